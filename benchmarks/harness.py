@@ -1,0 +1,80 @@
+"""Runs commands as whole processes, and measures their time and memory."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+DATA = Path(os.environ.get("MIXPREP_BENCH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+MIXPREP = [sys.executable, "-m", "mixprep"]
+
+
+@dataclass(frozen=True)
+class Measure:
+    seconds: float
+    peak: int
+    """The most resident bytes, summed over the process and its children, sampled 20 times a second."""
+    peak_unmapped: int
+    """The same, less the pages of mapped files."""
+    out: str
+
+    def __str__(self) -> str:
+        memory = f"peak {self.peak / 1e6:,.0f} MB ({self.peak_unmapped / 1e6:,.0f} MB without mapped files)"
+        return f"{self.seconds:.2f} s, {memory}"
+
+
+def measure(*command: object) -> Measure:
+    environment = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    peaks, ended = [0, 0], threading.Event()
+
+    def watch(root: psutil.Process) -> None:
+        family, ticks = [root], 0
+        while not ended.wait(0.05):
+            with suppress(psutil.Error):
+                # Finding the children costs far more than reading their memory.
+                if ticks % 5 == 0:
+                    family = [root, *root.children(recursive=True)]
+            ticks, memory = ticks + 1, []
+            for process in family:
+                with suppress(psutil.Error):
+                    memory.append(process.memory_info())
+            peaks[0] = max(peaks[0], sum(m.rss for m in memory))
+            peaks[1] = max(peaks[1], sum(m.rss - getattr(m, "shared", 0) for m in memory))
+
+    # The previous command's unwritten pages must not slow this one.
+    os.sync()
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        started = time.perf_counter()
+        child = psutil.Popen([str(word) for word in command], stdout=out, stderr=err, env=environment)
+        watcher = threading.Thread(target=watch, args=[child])
+        watcher.start()
+        status = child.wait()
+        seconds = time.perf_counter() - started
+        ended.set()
+        watcher.join()
+        out.seek(0)
+        err.seek(0)
+        if status:
+            print(err.read()[-4000:], file=sys.stderr)
+            raise subprocess.CalledProcessError(status, str(command))
+        return Measure(seconds, peaks[0], peaks[1], out.read())
+
+
+def machine() -> str:
+    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+
+
+def verdict(what: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+    """Prints a figure beside its target, and returns whether it meets it."""
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
+    print(f"{what}: {value:.2f} (target: {target}; {'met' if met else 'MISSED'})", flush=True)
+    return met

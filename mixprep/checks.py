@@ -1,0 +1,26 @@
+"""Checks that option dataclasses run on themselves, so that the CLI, configs and Python agree."""
+
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from mixprep.errors import OptionError, suggest
+
+
+def check_choices(options: Any) -> None:
+    """Refuses a value outside the `Literal` of its field, which may be joined with None."""
+    for field in fields(options):
+        value = getattr(options, field.name)
+        if value is None and type(None) in get_args(field.type):
+            continue
+        for kind in (field.type, *get_args(field.type)):
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                choices = [str(choice) for choice in get_args(kind)]
+                raise OptionError(f"{field.name} can't be {value!r}. {suggest(str(value), choices)}")
+
+
+def check_positive(options: Any, *names: str) -> None:
+    """Refuses anything but None or a whole number from 1."""
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+            raise OptionError(f"{name} is {value!r}. Give a whole number, 1 or more.")

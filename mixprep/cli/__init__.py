@@ -1,0 +1,1 @@
+"""One file per command. Each parses, calls one library function and prints."""

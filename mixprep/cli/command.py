@@ -1,0 +1,27 @@
+"""What every command has."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(ABC):
+    """A subclass's fields are its flags. It imports the library inside `run`, so that help is quick."""
+
+    json: bool = False
+    """Print the result as one JSON object."""
+    debug: bool = False
+    """Show the traceback of an error."""
+
+    @abstractmethod
+    def run(self) -> Result: ...
+
+    @abstractmethod
+    def show(self, result: Result, console: "Console") -> None:
+        """Prints the result for a person. The console has markup off, so users' text stays text."""

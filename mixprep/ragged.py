@@ -1,0 +1,134 @@
+"""Rows of different lengths as one flat array with offsets."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+
+
+def offsets_of(lengths: ArrayLike) -> Ints:
+    lengths = np.asarray(lengths, dtype=np.int64)
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def to_numpy(array: pa.Array) -> Array:
+    """A view of a numeric Arrow array with no nulls. pyarrow's own conversions import pandas."""
+    if not len(array):
+        return np.empty(0, _dtype(array.type))
+    return np.frombuffer(array.buffers()[1], _dtype(array.type), len(array) + array.offset)[array.offset :]
+
+
+def to_arrow(values: Array) -> pa.Array:
+    """A view of a numeric NumPy array."""
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. Offsets run from 0 to `len(values)`."""
+
+    values: Array
+    offsets: Ints
+
+    @staticmethod
+    def from_lists(rows: Sequence[Iterable[int]], dtype: DTypeLike = np.uint32) -> "Ragged":
+        lists = [list(row) for row in rows]
+        return Ragged(np.fromiter(chain.from_iterable(lists), dtype), offsets_of([len(row) for row in lists]))
+
+    @staticmethod
+    def from_arrays(rows: Sequence[Array], dtype: DTypeLike = np.uint32) -> "Ragged":
+        values = np.concatenate(rows, dtype=dtype, casting="unsafe") if rows else np.empty(0, dtype)
+        return Ragged(values, offsets_of([len(row) for row in rows]))
+
+    @staticmethod
+    def from_matrix(matrix: Array) -> "Ragged":
+        return Ragged(matrix.reshape(-1), np.arange(len(matrix) + 1) * matrix.shape[1])
+
+    @staticmethod
+    def from_arrow(array: pa.Array | pa.ChunkedArray) -> "Ragged":
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if not len(array):
+            return Ragged(np.empty(0, _dtype(array.type.value_type)), np.zeros(1, np.int64))
+        offsets = to_numpy(array.offsets).astype(np.int64, copy=False)
+        values = to_numpy(array.values)[offsets[0] : offsets[-1]]
+        return Ragged(values, offsets - offsets[0] if offsets[0] else offsets)
+
+    def to_arrow(self, dtype: DTypeLike | None = None) -> pa.Array:
+        values = self.values if dtype is None else self.values.astype(dtype, copy=False)
+        return pa.LargeListArray.from_arrays(to_arrow(self.offsets), to_arrow(values))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Array:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def slices(self, starts: Ints, stops: Ints) -> "Ragged":
+        """One row for each range of `values`."""
+        values = self.values
+        rows = [values[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return Ragged(np.concatenate(rows) if rows else values[:0], offsets_of(stops - starts))
+
+    def take(self, rows: Ints) -> "Ragged":
+        return self.slices(self.offsets[rows], self.offsets[rows + 1])
+
+    def cut(self, limit: int | Ints) -> "Ragged":
+        """The first `limit` values of each row."""
+        if (self.lengths <= limit).all():
+            return self
+        return self.slices(self.offsets[:-1], np.minimum(self.offsets[1:], self.offsets[:-1] + limit))
+
+    def replace(self, rows: Ints, others: "Ragged") -> "Ragged":
+        """A copy in which `rows` hold the rows of `others`."""
+        starts, stops = self.offsets[:-1].copy(), self.offsets[1:].copy()
+        starts[rows], stops[rows] = (
+            others.offsets[:-1] + len(self.values),
+            others.offsets[1:] + len(self.values),
+        )
+        return Ragged(np.concatenate([self.values, others.values]), self.offsets).slices(starts, stops)
+
+    def leading(self, counts: Ints) -> NDArray[np.bool_]:
+        """A mask over `values`, true for the first `counts[i]` of row `i`."""
+        runs = np.stack([counts, self.lengths - counts], axis=1).reshape(-1)
+        return np.repeat(np.tile([True, False], len(self)), runs)
+
+    def count(self, mask: NDArray[np.bool_]) -> Ints:
+        """How many values of each row `mask` marks."""
+        return np.diff(np.searchsorted(np.flatnonzero(mask), self.offsets))
+
+    def padded(self, width: int, fill: int, dtype: DTypeLike, *, left: bool = False) -> Array:
+        """A matrix of [rows, width]. No row may be longer than `width`."""
+        lengths = self.lengths
+        runs = np.stack([width - lengths, lengths] if left else [lengths, width - lengths], axis=1)
+        filled = np.repeat(np.tile([not left, left], len(self)), runs.reshape(-1))
+        matrix = np.full(len(self) * width, fill, dtype)
+        matrix[filled] = self.values.astype(dtype, copy=False)
+        return matrix.reshape(len(self), width)
+
+    def common_prefix(self, other: "Ragged") -> Ints:
+        """For each row, how many leading values it shares with that row of `other`."""
+        shared = np.minimum(self.lengths, other.lengths)
+        mine, theirs = self.cut(shared), other.cut(shared)
+        differences = np.append(np.flatnonzero(mine.values != theirs.values), len(mine.values))
+        first = differences[np.searchsorted(differences, mine.offsets[:-1])]
+        return np.minimum(first - mine.offsets[:-1], shared)

@@ -1,0 +1,80 @@
+"""What a recipe is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from mixprep.encoding.encoder import Encoder
+from mixprep.ragged import Ints
+from mixprep.recipes.options import RecipeOptions
+from mixprep.sources.batch import Batch, Row
+from mixprep.store.columns import Columns
+from mixprep.store.manifest import Kind
+
+
+@dataclass(frozen=True)
+class BadRow:
+    position: int
+    field: str
+    cause: str
+    """What is wrong, and the fix if there is one. The caller adds the file and the line."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A recipe's result. Each row of the batch is in `kept`, in `bad`, or counted in `dropped`."""
+
+    columns: Columns
+    kept: Ints
+    """For each output row, its position in the batch, ascending. A split document appears several times."""
+    bad: list[BadRow] = field(default_factory=list)
+    dropped: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+class Recipe(ABC):
+    """Each process builds its own, so a recipe need not be picklable."""
+
+    kind: ClassVar[Kind] = "sequences"
+    roles: ClassVar[tuple[str, ...]]
+    """The columns that it may read, by their usual names. `--columns` maps them to others."""
+    option_names: ClassVar[tuple[str, ...]]
+    """The fields of `RecipeOptions` that it uses. Setting another is an error."""
+    keeps_input: ClassVar[bool] = False
+    adds_pad_token: ClassVar[bool] = False
+
+    def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
+        """Raises OptionError if the options or the tokenizer don't suit the recipe."""
+        self.options, self.encoder = options, encoder
+
+    @staticmethod
+    @abstractmethod
+    def matches(columns: Set[str]) -> bool:
+        """Whether `auto` may choose this recipe for rows with these columns, given in lower case."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> Prepared: ...
+
+    def reads(self) -> tuple[str, ...]:
+        """`roles`, and any column that the options name."""
+        return self.roles
+
+    def split_suffix(self, row: Row) -> str:
+        """What to add to the name of the split for this row. A batch holds rows of one suffix."""
+        return ""
+
+
+def text_fault(value: Any) -> str | None:
+    """Why `value` can't be encoded as text, or None if it can."""
+    if value is None:
+        return "it is missing or null, and must be text"
+    if not isinstance(value, str):
+        kinds = {bool: "true or false", list: "a list", dict: "an object", int: "a number", float: "a number"}
+        return f"it is {kinds.get(type(value), type(value).__name__)}, and must be text"
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            return f"it holds half of a surrogate pair (\\u{ord(value[error.start]):04x}), which is not text"
+    return None

@@ -1,0 +1,1 @@
+"""Runs tasks in this process, in a local pool or on Ray."""

@@ -1,0 +1,1 @@
+"""Input files as batches of rows."""

@@ -1,0 +1,80 @@
+"""The one record type between readers and recipes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.ragged import Ints, to_arrow
+
+Row = dict[str, Any]
+
+
+def fold(name: str) -> str:
+    """A column or role name, less its case and the spaces around it."""
+    return name.strip().casefold()
+
+
+def lookup(row: Mapping[str, Any], name: str) -> Any:
+    """The field `name`, however it is cased or spaced, or None. `a.b` reaches into an object."""
+    if name in row:
+        return row[name]
+    folded = fold(name)
+    for key, value in row.items():
+        if fold(key) == folded:
+            return value
+    outer, dot, inner = name.partition(".")
+    nested = lookup(row, outer) if dot else None
+    return lookup(nested, inner) if isinstance(nested, dict) else None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A row that could not be parsed."""
+
+    line: int
+    cause: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    lines: Ints
+    """Where each row starts in its file, from 1: its line, or its row number if the format has no lines."""
+    unreadable: list[Unreadable] = field(default_factory=list)
+    table: pa.RecordBatch | None = None
+    """The same rows, where the format has types of its own."""
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """The column for each role that the user has mapped."""
+
+    @staticmethod
+    def of(rows: Sequence[Row]) -> "Batch":
+        return Batch(list(rows), np.arange(1, len(rows) + 1))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, role: str) -> str:
+        """The column that plays `role`, for messages."""
+        return self.roles.get(role, role)
+
+    def column(self, role: str) -> list[Any]:
+        """Each row's value for `role`, with None where it has none."""
+        name = self.name(role)
+        try:
+            return [row[name] for row in self.rows]
+        except KeyError:
+            pass
+        wanted = {fold(name), fold(name.partition(".")[0])}
+        if not any(fold(key) in wanted for key in set().union(*self.rows)):
+            return [None] * len(self.rows)
+        return [lookup(row, name) for row in self.rows]
+
+    def take(self, positions: Ints) -> "Batch":
+        """Those rows, and none of the unreadable ones."""
+        rows = [self.rows[position] for position in positions.tolist()]
+        table = None if self.table is None else self.table.take(to_arrow(positions))
+        return replace(self, rows=rows, lines=self.lines[positions], unreadable=[], table=table)

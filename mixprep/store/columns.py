@@ -1,0 +1,85 @@
+"""The columns that every prepared dataset has."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mixprep.hashing import scramble
+from mixprep.ragged import Ints, Ragged, to_arrow, to_numpy
+
+IGNORE = -100
+TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
+SCALAR_COLUMNS = ("prompt_length", "length", "trained_length", "row_hash")
+MIXTURE_COLUMNS = ("source", "source_row")
+
+Columns = dict[str, pa.Array]
+
+
+def id_dtype(vocabulary_size: int) -> np.dtype[Any]:
+    return np.min_scalar_type(vocabulary_size - 1)
+
+
+def label_dtype(vocabulary_size: int) -> np.dtype[Any]:
+    return np.min_scalar_type(min(-vocabulary_size, IGNORE))
+
+
+def hash_rows(rows: Ragged) -> NDArray[np.uint64]:
+    """A hash of each row's bytes."""
+    from xxhash import xxh3_64_intdigest
+
+    data = np.ascontiguousarray(rows.values).view(np.uint8).data
+    borders = (rows.offsets * rows.values.itemsize).tolist()
+    return np.array([xxh3_64_intdigest(data[a:b]) for a, b in pairwise(borders)], np.uint64)
+
+
+def _hash_ids(ids: Ragged, trained: NDArray[np.bool_] | None = None) -> NDArray[np.uint64]:
+    # 32 bits whatever the stored type, so that an added token changes no hash; the top bit holds the mask.
+    values = ids.values.astype(np.uint32, copy=False)
+    if trained is not None:
+        values = values | ((~trained).astype(np.uint32) << np.uint32(31))
+    return hash_rows(Ragged(values, ids.offsets))
+
+
+def sequence_columns(ids: Ragged, trained: NDArray[np.bool_] | None, vocabulary_size: int) -> Columns:
+    """The columns of sequences. `trained` is a mask over `ids.values`, or None for plain text."""
+    columns = {"input_ids": ids.to_arrow(id_dtype(vocabulary_size))}
+    trained_length = ids.lengths
+    if trained is not None:
+        labels = ids.values.astype(label_dtype(vocabulary_size))
+        labels[~trained] = IGNORE
+        columns["labels"] = Ragged(labels, ids.offsets).to_arrow()
+        trained_length = ids.count(trained)
+    return columns | _scalars(ids.lengths, trained_length, _hash_ids(ids, trained))
+
+
+def pair_columns(chosen: Ragged, rejected: Ragged, prompt_length: Ints, vocabulary_size: int) -> Columns:
+    """The columns of pairs. Both sides start with the same `prompt_length` ids."""
+    hashes = scramble(scramble(_hash_ids(chosen) + prompt_length.astype(np.uint64)) + _hash_ids(rejected))
+    trained_length = chosen.lengths + rejected.lengths - 2 * prompt_length
+    return {
+        "chosen_ids": chosen.to_arrow(id_dtype(vocabulary_size)),
+        "rejected_ids": rejected.to_arrow(id_dtype(vocabulary_size)),
+        "prompt_length": to_arrow(prompt_length.astype(np.int32)),
+    } | _scalars(np.maximum(chosen.lengths, rejected.lengths), trained_length, hashes)
+
+
+def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -> Columns:
+    return {
+        "length": to_arrow(length.astype(np.int32)),
+        "trained_length": to_arrow(trained_length.astype(np.int32)),
+        "row_hash": to_arrow(row_hash),
+    }
+
+
+def count_tokens(batch: pa.RecordBatch) -> tuple[int, int]:
+    """The tokens and the trained tokens of tokenized rows. A pair's tokens count both sides."""
+
+    def total(name: str) -> int:
+        return int(to_numpy(batch[name]).sum(dtype=np.int64))
+
+    if "prompt_length" in batch.schema.names:
+        return total("trained_length") + 2 * total("prompt_length"), total("trained_length")
+    return total("length"), total("trained_length")

@@ -1,0 +1,93 @@
+"""Rows gathered from several datasets: how a mixture is written, and how an unmaterialized one is read."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.ragged import Array, Ints, to_numpy
+from mixprep.store.columns import MIXTURE_COLUMNS, label_dtype
+from mixprep.store.manifest import Kind, SplitInfo
+from mixprep.store.split import Split, groups, restore_order
+
+LINK = "link"
+"""The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""
+
+_BATCH_TOKENS = 1 << 22
+
+
+def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
+    """The columns that survive a mix of tokenized splits, less `source` and `source_row`."""
+    fields = []
+    for field in parts[0].schema:
+        kinds = [part.schema.field(field.name).type for part in parts if field.name in part.schema.names]
+        if len(kinds) < len(parts) or field.name in (*MIXTURE_COLUMNS, "labels"):
+            continue
+        try:
+            # Widens ids, since an added pad token may need more bits.
+            schemas = [pa.schema([(field.name, kind)]) for kind in kinds]
+            fields.append(pa.unify_schemas(schemas, promote_options="permissive")[0])
+        except pa.ArrowException:
+            continue
+        if field.name == "input_ids" and any("labels" in part.schema.names for part in parts):
+            fields.append(
+                pa.field("labels", pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size))))
+            )
+    return pa.schema(fields)
+
+
+def _stored_name(part: Split, name: str) -> str:
+    return "input_ids" if name == "labels" and name not in part.schema.names else name
+
+
+def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema) -> pa.RecordBatch:
+    """For each `i`, row `rows[i]` of `parts[part_of[i]]`. Plain text gets its ids as labels."""
+    found = list(groups(part_of)) or [(0, np.empty(0, np.int64))]
+    batches = []
+    for number, at in found:
+        names = [_stored_name(parts[number], name) for name in schema.names]
+        taken = parts[number].take(rows[at], list(dict.fromkeys(names)))
+        arrays = [taken[name].cast(field.type) for name, field in zip(names, schema, strict=True)]
+        batches.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
+    return restore_order(batches, [at for _, at in found])
+
+
+class LinkedSplit(Split):
+    """A split whose shards hold the scalar columns, `source`, `source_row` and `link`, but no tokens."""
+
+    def __init__(
+        self, root: Path, name: str, info: SplitInfo, kind: Kind, parts: list[Split], vocabulary_size: int
+    ) -> None:
+        super().__init__(root, name, info, kind)
+        self.parts, self.vocabulary_size = parts, vocabulary_size
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        own = self.shard(0).schema
+        return pa.schema([*shared_schema(self.parts, self.vocabulary_size), *map(own.field, MIXTURE_COLUMNS)])
+
+    def views(self, name: str, rows: Ints) -> list[Array]:
+        links = super().take(rows, [LINK, "source_row"])
+        source_rows = to_numpy(links["source_row"])
+        found: dict[int, Array] = {}
+        for number, at in groups(to_numpy(links[LINK])):
+            part = self.parts[number]
+            found.update(zip(at.tolist(), part.views(_stored_name(part, name), source_rows[at]), strict=True))
+        return [found[position] for position in range(len(rows))]
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        names = list(self.schema.names if columns is None else columns)
+        own = super().take(rows, self.shard(0).schema.names)
+        if linked := [self.schema.field(name) for name in names if name not in own.schema.names]:
+            taken = gather(self.parts, to_numpy(own[LINK]), to_numpy(own["source_row"]), pa.schema(linked))
+            for field in linked:
+                own = own.append_column(field, taken[field.name])
+        return own.select(names)
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        for number in range(len(self.info.shards)):
+            runs = np.cumsum(to_numpy(self.shard(number)["length"]), dtype=np.int64) // _BATCH_TOKENS
+            for _, at in groups(runs):
+                yield self.take(at + self.starts[number], columns)

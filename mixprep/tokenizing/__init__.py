@@ -1,0 +1,1 @@
+"""Runs a recipe over inputs and stores the result."""

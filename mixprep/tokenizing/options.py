@@ -1,0 +1,45 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from mixprep.errors import OptionError
+from mixprep.recipes.options import RecipeOptions
+from mixprep.sources.options import ReadOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MainOptions:
+    tokenizer: str
+    """A tokenizer on the Hub (NAME or NAME@REVISION), or its folder."""
+    recipe: Literal["auto", "text", "tldr", "comparisons", "chat", "preference"] = "auto"
+    """How rows become tokens. `auto` chooses by the columns."""
+    columns: tuple[str, ...] = ()
+    """ROLE=NAME for each column that has another name than the recipe expects, such as text=body."""
+    keep_columns: tuple[str, ...] = ()
+    """Input columns to store beside the tokens. tldr and comparisons keep all unless you name some."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Stop at the first bad row, or list each in rejects.jsonl and go on."""
+    max_errors: float = 0.1
+    """With --on-error skip, fail if more than this share of the rows is bad. One bad row always passes,
+    unless this is 0."""
+    encoder: Literal["auto", "reference"] = "auto"
+    """`auto` uses the fast encoder wherever it gives the same ids as the reference."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the tokenizer."""
+
+
+# Dataclasses list the fields of the last base first.
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions(ReadOptions, RecipeOptions, _MainOptions):
+    """The options of `tokenize`, and of a raw source in a mixture config."""
+
+    def __post_init__(self) -> None:
+        ReadOptions.__post_init__(self)
+        RecipeOptions.__post_init__(self)
+        if not 0 <= self.max_errors <= 1:
+            raise OptionError(f"max_errors is {self.max_errors}. Give a share from 0 to 1, such as 0.05.")
+        for name in ("columns", "keep_columns"):
+            if isinstance(getattr(self, name), str):
+                raise OptionError(f"{name} must be a list, such as [{getattr(self, name)!r}].")
+        for entry in self.columns:
+            if not all(part.strip() for part in entry.partition("=")):
+                raise OptionError(f"columns has {entry!r}. Write ROLE=NAME, such as text=body.")

@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+# Keep the clients on this machine, apart from fetching the test tokenizers.
+os.environ.update(
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    RAY_USAGE_STATS_ENABLED="0",
+    OMP_NUM_THREADS="1",
+)
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """A cache for this run alone, shared by its xdist workers."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["MIXPREP_CACHE"] = str(
+        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    )
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data and expected results that lies beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("needs the public data in ../shared/data")
+    return folder
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def _checked(outcome, status):
+    assert status is None or outcome.status == status, outcome.err
+    assert "Traceback" not in outcome.err
+    return outcome
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and checks its exit status."""
+    from mixprep.cli.main import run
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        found = run([str(argument) for argument in arguments])
+        return _checked(Outcome(found, *capsys.readouterr()), status)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def process():
+    """As `cli`, in a process of its own. Other keywords go to `subprocess.run`."""
+
+    def call(*arguments, status=0, **keywords):
+        command = [sys.executable, "-m", "mixprep", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, timeout=600, **keywords)
+        return _checked(Outcome(done.returncode, done.stdout.decode(), done.stderr.decode()), status)
+
+    return call

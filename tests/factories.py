@@ -1,0 +1,59 @@
+"""Small inputs and datasets for tests."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.ragged import Ragged, offsets_of
+from mixprep.store.build import publish_dataset
+from mixprep.store.columns import pair_columns, sequence_columns
+from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.store.output import claim
+from mixprep.store.shards import write_shard
+
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+BERT = "google-bert/bert-base-uncased"
+ROBERTA = "FacebookAI/roberta-base"
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def make_dataset(path, lengths, *, first=1, size=50_000, prompt=None, pairs=False, shard_rows=1000):
+    """A dataset whose ids count up from `first` through all rows, wrapping at `size`; 0 is pad and EOS.
+
+    `lengths` is a list, or a dict of them by split. With `prompt`, that many leading ids are untrained.
+    With `pairs`, the rejected side is the chosen one less its last id.
+    """
+    kind, splits = "pairs" if pairs else "sequences", {}
+    with claim(path) as output:
+        area = output.begin("test")
+        for name, all_lengths in (lengths if isinstance(lengths, dict) else {"train": lengths}).items():
+            shards = []
+            for start in range(0, len(all_lengths), shard_rows):
+                offsets = offsets_of(all_lengths[start : start + shard_rows])
+                ids = Ragged((np.arange(offsets[-1]) + first - 1) % (size - 1) + 1, offsets)
+                first += int(offsets[-1])
+                prompts = np.minimum(prompt or 0, ids.lengths - 1)
+                if pairs:
+                    columns = pair_columns(ids, ids.cut(ids.lengths - 1), prompts, size)
+                else:
+                    columns = sequence_columns(ids, None if prompt is None else ~ids.leading(prompts), size)
+                shards.append(
+                    write_shard(area.data, name, f"{len(shards):05}", pa.record_batch(columns), kind)
+                )
+            splits[name] = SplitInfo(shards, Tally(len(all_lengths)))
+        tokenizer = TokenizerInfo("ranges", f"ranges-{size}", f"ranges-{size}", size, pad_id=0, eos_id=0)
+        options = {"recipe": "preference" if pairs else "text" if prompt is None else "chat"}
+        manifest = Manifest(
+            command="tokenize", kind=kind, options=options, tokenizer=tokenizer, splits=splits
+        )
+        publish_dataset(output, manifest, {})
+    return path
