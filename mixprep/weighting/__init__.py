@@ -1,0 +1,1 @@
+"""Policies that change the weights of sources during training."""
