@@ -1,0 +1,1 @@
+"""Plots of a dataset, and the HTML report that holds them."""
