@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from mixprep.store.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
@@ -60,6 +59,6 @@ def token_texts(ids: Sequence[int], trained: Sequence[bool], tokenizer: "Tokeniz
             texts.append("")
             continue
         before = tokenizer.decode(ids[context:start], skip_special_tokens=False)
-        texts.append(text[len(commonprefix([before, text])) :])
+        texts.append(text[len(before) :])
         context, start = (stop if text.endswith("\ufffd") else start), stop
     return texts
