@@ -1,0 +1,138 @@
+"""What a policy is, and the built-in ones."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from mixprep.errors import DataError
+from mixprep.progress import log
+from mixprep.store.manifest import FORMAT_VERSION
+from mixprep.weighting import rules
+from mixprep.weighting.options import PolicyOptions, policy_options
+from mixprep.weighting.stored import from_state, to_state
+from mixprep.weighting.weights import Weights, check_step, check_weights, finite_losses, flat, normalize
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """Turns losses into weights. The same state and the same calls must give the same weights.
+
+    `OnlineReader` also calls `set_weights(weights)` and `metrics()` where a policy has them.
+    """
+
+    def update(self, step: int, losses: Mapping[str, float]) -> Mapping[str, float]:
+        """Takes the losses of some sources at a step, and returns the weights of all."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the policy has learned, as JSON values."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _State:
+    """Never changed in place, so that holding one is a snapshot."""
+
+    format_version: int = FORMAT_VERSION
+    method: str
+    weights: Weights
+    scores: Weights = field(default_factory=dict)
+    """Of the sources that take part."""
+    floor: float = 1.0
+    learned: bool = False
+
+
+class RulePolicy:
+    """A policy that follows one of `rules.RULES`, or none if it is `static`."""
+
+    def __init__(self, weights: Mapping[str, float], options: PolicyOptions) -> None:
+        self.options, self._rule = options, rules.RULES.get(options.method)
+        self._now = _State(method=options.method, weights=check_weights(weights, None, "weights"))
+        self._warned = False
+        self.set_weights(weights)
+
+    @property
+    def weights(self) -> Weights:
+        return dict(self._now.weights)
+
+    def metrics(self) -> dict[str, float]:
+        """`weight/SOURCE` and `score/SOURCE`, for a logger."""
+        return flat(weight=self._now.weights, score=dict.fromkeys(self._now.weights, 0.0) | self._now.scores)
+
+    def update(self, step: int, losses: Mapping[str, float]) -> Weights:
+        step, now, options = check_step(step), self._now, self.options
+        usable = {n: x for n, x in finite_losses(step, losses, now.weights).items() if n in now.scores}
+        due = step > options.warmup_steps and step % options.update_every == 0
+        if self._rule and usable and (due or options.accumulate):
+            self._warn_if_partial(step, losses)
+            moved = self._rule.score(usable, rules.Before(step, now.scores, now.weights, options.smoothing))
+            scores = now.scores | _finite(moved)
+            weights, floor = self._weigh(self._rule, scores, step) if due else (now.weights, now.floor)
+            self._now = _State(method=now.method, weights=weights, scores=scores, floor=floor, learned=True)
+        return self.weights
+
+    def _weigh(self, rule: rules.Rule, scores: Weights, step: int) -> tuple[Weights, float]:
+        floor = rules.floor(len(scores), step)
+        sizes = rule.weigh(scores, self._now.floor)
+        if not (total := math.fsum(sizes.values())):
+            return self._now.weights, floor
+        least = floor if rule.explores else 0.0
+        rest = max(1 - len(scores) * least, 0.0)
+        return self._now.weights | {
+            name: rest * (size / total) + least for name, size in sizes.items()
+        }, floor
+
+    def _warn_if_partial(self, step: int, losses: Mapping[str, float]) -> None:
+        if self.options.method != "validation" or self._warned:
+            return
+        if missing := [name for name in self._now.scores if name not in losses]:
+            self._warned = True
+            log.warning(
+                f"step {step}: the method 'validation' compares the held-out losses of all sources, "
+                f"and got none for {missing[0]!r}, whose score falls behind."
+            )
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Replaces the weights until the next update. A source set to 0 stays there until set again."""
+        self._start(check_weights(weights, self._now.weights, "weights"), self._now)
+
+    def _start(self, given: Weights, old: _State) -> None:
+        weights = normalize(given)
+        scores = {name: given[name] if old.method == "ema" else 0.0 for name in weights if weights[name]}
+        floor = 1 / len(scores)
+        if old.learned:
+            # Scores grow with time, so a newcomer that started at 0 would never catch up.
+            mean = math.fsum(old.scores.values()) / len(old.scores)
+            scores, floor = {name: old.scores.get(name, mean) for name in scores}, min(floor, old.floor)
+        self._now = _State(
+            method=old.method, weights=weights, scores=scores, floor=floor, learned=old.learned
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return to_state(self._now)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """With other sources than the state's, this policy keeps its weights and takes the scores."""
+        old = from_state(state, _State, "the policy's state")
+        if old.method != self.options.method:
+            raise DataError(
+                f"the state is of the method {old.method!r}, and this policy is {self.options.method!r}. "
+                f"Make the policy with {old.method!r}."
+            )
+        if old.weights.keys() == self._now.weights.keys():
+            self._now = old
+        else:
+            self._start(self._now.weights, old)
+
+
+def _finite(scores: Weights) -> Weights:
+    limit = rules.LARGEST_SCORE
+    if sum(map(abs, scores.values())) < limit:
+        return scores
+    return {name: min(max(score, -limit), limit) for name, score in scores.items()}
+
+
+def make_policy(method: str, weights: Mapping[str, float], **options: Any) -> RulePolicy:
+    """A built-in policy that starts at `weights`. For the options, see `PolicyOptions`."""
+    return RulePolicy(weights, policy_options(method, options))
