@@ -107,6 +107,14 @@ class Ragged:
         )
         return Ragged(np.concatenate([self.values, others.values]), self.offsets).slices(starts, stops)
 
+    def wrap(self, prefix: Sequence[int], suffix: Sequence[int]) -> "Ragged":
+        """Each row between `prefix` and `suffix`."""
+        if not prefix and not suffix:
+            return self
+        borders = np.stack([self.offsets[:-1]] * len(prefix) + [self.offsets[1:]] * len(suffix), axis=1)
+        values = np.insert(self.values, borders.reshape(-1), np.tile([*prefix, *suffix], len(self)))
+        return Ragged(values, offsets_of(self.lengths + len(prefix) + len(suffix)))
+
     def leading(self, counts: Ints) -> NDArray[np.bool_]:
         """A mask over `values`, true for the first `counts[i]` of row `i`."""
         runs = np.stack([counts, self.lengths - counts], axis=1).reshape(-1)

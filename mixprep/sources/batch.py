@@ -37,6 +37,7 @@ class Unreadable:
     line: int
     cause: str
     text: str = ""
+    field: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,94 @@
+"""What a file holds. Its content decides; its name only settles what the content leaves open."""
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+
+from mixprep.errors import DataError
+from mixprep.sources.decoding import as_utf8, encoding_of
+from mixprep.sources.files import InputFile, compression_of, open_raw, open_unpacked
+from mixprep.sources.headers import Dialect, find_dialect
+from mixprep.sources.options import ReadOptions
+
+_HEAD_BYTES = 1 << 17
+_EXTENSIONS = {"ndjson": "jsonl", "pq": "parquet", "feather": "arrow", "txt": "text", "md": "text"} | {
+    name: name for name in ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text")
+}
+_FOREIGN = {b"PK\x03\x04": "a ZIP archive or a spreadsheet", b"%PDF-": "a PDF", b"\x80\x04\x95": "a pickle"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    """jsonl, json, csv, text, parquet or arrow."""
+    compression: str | None = None
+    encoding: str = "utf-8"
+    returns_end_lines: bool = False
+    dialect: Dialect | None = None
+
+
+def format_by_name(name: str) -> str | None:
+    found = re.search(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", name.lower())
+    return _EXTENSIONS.get(found[1]) if found else None
+
+
+def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> Layout:
+    """`known_columns` are lower-case names that would mark a line as the header of a table."""
+    with open_raw(file.location) as raw:
+        compression = compression_of(raw.read(16))
+    with open_unpacked(file, compression) as (stream, _):
+        head = stream.read(512)
+    if binary := _binary_format(head, file.name, options.format):
+        return Layout(binary, compression)
+    encoding = encoding_of(head, options.encoding)
+    with open_unpacked(file, compression) as (stream, _):
+        data = as_utf8(stream, encoding, False, file.name).read(_HEAD_BYTES)
+    text = data.decode("utf-8", "replace").removeprefix("\ufeff")
+    named = format_by_name(file.name) if options.format == "auto" else options.format
+    kind = _text_format(text, named, known_columns) if options.format == "auto" else options.format
+    if kind in ("csv", "tsv"):
+        delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+        dialect = find_dialect(text, known_columns, delimiter, options.header_line, tabs=named == "tsv")
+        return Layout("csv", compression, encoding, dialect=dialect)
+    if options.format == "auto" and kind == "text" and text.count("\0") > len(text) // 100:
+        raise DataError(
+            f"{file.name} is not text, Parquet or Arrow. If it is text, give --format or --encoding."
+        )
+    return Layout(kind, compression, encoding, returns_end_lines="\r" in text[:-1] and "\n" not in text)
+
+
+def _binary_format(head: bytes, name: str, stated: str) -> str | None:
+    if stated != "auto":
+        return stated if stated in ("parquet", "arrow") else None
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    foreign = "a tar archive" if head[257:262] == b"ustar" else None
+    if what := next((what for mark, what in _FOREIGN.items() if head.startswith(mark)), foreign):
+        raise DataError(f"{name} is {what}. Unpack it, or save its rows as JSON Lines, CSV or Parquet.")
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return None
+
+
+def _text_format(text: str, named: str | None, known_columns: Set[str]) -> str:
+    start = text.lstrip()
+    lines = [line for line in re.split(r"[\r\n]+", start, maxsplit=20)[:20] if line.strip()]
+    named_json = named in ("json", "jsonl")
+    if re.match(r'\[\s*(\{\s*["}]|\]\s*$)', start):
+        return "json"
+    if re.match(r'\{\s*"', start):
+        # An object that goes on past its first line is JSON that was printed with indents.
+        spans_lines = len(lines) > 1 and not lines[0].rstrip().endswith("}") and not lines[1].startswith("{")
+        return "json" if spans_lines else "jsonl"
+    if named_json and any(line.startswith("{") for line in lines):
+        return "jsonl"
+    if named in ("csv", "tsv"):
+        return "csv"
+    dialect = find_dialect(text, known_columns)
+    if dialect.known and len(dialect.names) > 1 and dialect.line == 1 and dialect.regular:
+        return "csv"
+    if named_json:
+        return "json" if start.startswith("[") else "jsonl"
+    return named if named in ("parquet", "arrow") and text else "text"

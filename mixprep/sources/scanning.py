@@ -1,0 +1,126 @@
+"""One quick pass over the inputs, which hashes their content and counts their lines."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from xxhash import xxh3_128
+
+from mixprep.errors import DataError
+from mixprep.hashing import digest
+from mixprep.progress import track
+from mixprep.running.options import RunOptions
+from mixprep.running.tasks import run_tasks, worker_count
+from mixprep.sources.detection import Layout, detect
+from mixprep.sources.files import STANDARD_INPUT, InputFile, open_raw, open_unpacked, stamp
+from mixprep.sources.formats.lines import count_lines
+from mixprep.sources.options import ReadOptions
+from mixprep.store.folder import is_url
+
+
+@dataclass(frozen=True)
+class Opened:
+    """An input that can be read any number of times."""
+
+    file: InputFile
+    layout: Layout
+    size: int
+    version: str
+    only_here: bool
+    """Whether it lies where other machines can't read it."""
+
+
+@dataclass(frozen=True)
+class Scanned(Opened):
+    hash: str
+    lines: list[int]
+    """The line breaks in each block of `shard_bytes`."""
+
+    def check_unchanged(self) -> None:
+        if stamp(self.file.location) != (self.size, self.version):
+            raise DataError(f"{self.file.name} changed while it was read. Run again once it is complete.")
+
+
+def open_input(file: InputFile, options: ReadOptions, known_columns: Set[str], spools: ExitStack) -> Opened:
+    """Copies what can be read only once, or only from its start, to a file that lasts as long as `spools`."""
+    original = file.location
+    if original == STANDARD_INPUT:
+        file = _spool(file, sys.stdin.buffer, spools)
+    elif original.startswith(("http://", "https://")):
+        file = _download(file, spools)
+    elif not is_url(original) and not Path(original).is_file():
+        with open_raw(original) as stream:
+            file = _spool(file, stream, spools)
+    layout = detect(file, options, known_columns)
+    if layout.format == "parquet" and layout.compression:
+        with open_unpacked(file, layout.compression) as (stream, _):
+            file, layout = _spool(file, stream, spools), replace(layout, compression=None)
+    return Opened(file, layout, *stamp(file.location), file.location != original or file.revision is not None)
+
+
+def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack) -> InputFile:
+    copy = spools.enter_context(tempfile.NamedTemporaryFile(prefix="mixprep-"))  # noqa: SIM115
+    shutil.copyfileobj(stream, copy, 1 << 20)
+    copy.flush()
+    return replace(file, location=copy.name)
+
+
+def _download(file: InputFile, spools: ExitStack) -> InputFile:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    try:
+        with urlopen(file.location, timeout=60) as response:
+            copy, promised = _spool(file, response, spools), response.headers.get("Content-Length")
+    except (OSError, HTTPException) as error:
+        raise DataError(f"{file.name} can't be fetched ({error}). Check the URL, or try again.") from error
+    if promised and int(promised) != os.path.getsize(copy.location):  # noqa: PTH202
+        raise DataError(f"the download of {file.name} was cut short. Try again.")
+    return copy
+
+
+def _scan_block(block: tuple[str, int, int]) -> tuple[str, int, int]:
+    location, start, size = block
+    hasher, lines, left = xxh3_128(), 0, size
+    with open_raw(location) as stream:
+        stream.seek(start)
+        # Local reads stay within the processor's cache; a remote read is one request.
+        while left and (data := stream.read(left if is_url(location) else min(left, 1 << 18))):
+            hasher.update(data)
+            lines, left = lines + count_lines(data), left - len(data)
+    return hasher.hexdigest(), lines, size
+
+
+def scan(inputs: Sequence[Opened], block_bytes: int, run: RunOptions) -> list[Scanned]:
+    starts = [range(0, opened.size, block_bytes) for opened in inputs]
+    blocks = [
+        (opened.file.location, start, min(block_bytes, opened.size - start))
+        for opened, its_starts in zip(inputs, starts, strict=True)
+        for start in its_starts
+    ]
+    scanned = []
+    with ExitStack() as stack:
+        advance = stack.enter_context(track("hash inputs", sum(opened.size for opened in inputs), "bytes"))
+        results: Iterator[tuple[str, int, int]]
+        if run.executor == "ray" and not any(opened.only_here for opened in inputs):
+            results = run_tasks(_scan_block, blocks, run)
+        else:
+            pool = ThreadPoolExecutor(min(worker_count(run), 32))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(_scan_block, blocks)
+        for opened, its_starts in zip(inputs, starts, strict=True):
+            hashes, lines = [], []
+            for block_hash, block_lines, size in islice(results, len(its_starts)):
+                hashes.append(block_hash)
+                lines.append(block_lines)
+                advance(size)
+            scanned.append(Scanned(**vars(opened), hash=digest(hashes)[:32], lines=lines))
+    return scanned
