@@ -1,0 +1,66 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import tyro
+
+from mixprep.cli.command import Command, Result
+from mixprep.cli.tables import print_table
+from mixprep.indexing.options import IndexOptions
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_COUNTS = {
+    "steps": "steps",
+    "epochs": "epochs",
+    "rows": "rows",
+    "dropped_rows": "rows dropped in tails",
+    "repeated_rows": "rows repeated in tails",
+    "split_rows": "rows split",
+    "packs": "packs",
+    "step_tokens": "trained tokens",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Index(Command):
+    """Plan the steps of a training run, and store them in the dataset's folder."""
+
+    path: tyro.conf.Positional[str]
+    """A prepared dataset or a mixture."""
+    options: IndexOptions
+    overwrite: bool = False
+    """Build again, whatever index has this name."""
+
+    def run(self) -> Result:
+        from mixprep.indexing.run import index
+
+        return index(self.path, self.options, overwrite=self.overwrite)
+
+    def show(self, result: Result, console: "Console") -> None:
+        console.print(result["path"], style="bold")
+        print_index(console, result)
+
+
+def print_index(console: "Console", summary: Result) -> None:
+    """Prints what `indexing.statistics.summarize_index` gives, with a column for each split."""
+    options, splits = summary["options"], list(summary["splits"].values())
+    unit = f"packs of {options['pack_length']:,} tokens" if options["pack_length"] else "rows"
+    console.print(f"strategy {options['strategy']}, {options['batch_size']:,} {unit} a step")
+    lines: list[list[Any]] = [
+        [label, *(split[key] for split in splits)]
+        for key, label in _COUNTS.items()
+        if any(split.get(key) for split in splits)
+    ]
+    if options["pack_length"]:
+        lines.append(["pack fill", *(f"{split['fill']:.1%}" for split in splits)])
+    for key, label in (("padding", "padding"), ("idle", "rank idle time")):
+        lines.append([f"{label}, world size {summary['world_size']}", *(f"{s[key]:.1%}" for s in splits)])
+        if options["strategy"] != "random":
+            lines.append(["  with random", *(f"{split['random'][key]:.1%}" for split in splits)])
+    print_table(console, ["", *summary["splits"]], lines)
+    for name, split in summary["splits"].items():
+        if len(starts := split["stage_starts"][0]) > 1:
+            console.print(f"the stages of {name} start at steps {', '.join(map(str, starts))}")
+        if split["sampled"]:
+            console.print(f"padding and idle time of {name} are measured on a sample of its steps")

@@ -1,0 +1,123 @@
+"""Opening the indexes of a dataset."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from mixprep.errors import DataError, OptionError, suggest
+from mixprep.hashing import digest
+from mixprep.indexing.options import NAME, IndexOptions, check_index_name
+from mixprep.indexing.record import RECORD, IndexRecord, parse_record
+from mixprep.indexing.steps import Steps
+from mixprep.ragged import Ints, to_numpy
+from mixprep.store.dataset import Dataset
+from mixprep.store.shards import check_size, read_arrow
+
+
+class SplitIndex:
+    """The steps of one split, over all epochs. Steps, epochs and stages count from 1."""
+
+    def __init__(self, root: Path, record: IndexRecord, split: str) -> None:
+        self.root, self.record = root, record.splits[split]
+        self.options = IndexOptions(**record.options)
+        self.sources = self.record.sources
+        epochs = self.record.epochs
+        self.shards = [shard for epoch in epochs for shard in epoch.shards]
+        self._firsts = list(accumulate((shard.steps for shard in self.shards), initial=1))
+        self.epoch_starts = list(accumulate((epoch.steps for epoch in epochs[:-1]), initial=1))
+        self.stage_starts = [
+            list(accumulate(epoch.stages[:-1], initial=first))
+            for epoch, first in zip(epochs, self.epoch_starts, strict=True)
+        ]
+        # Less the later epochs, so that a run can go on in an index that only adds some.
+        plan = [record.options | {"epochs": 1}, [shard.sha256 for shard in epochs[0].shards]]
+        self.identity = digest(plan)[:32]
+        self._mapped: dict[int, tuple[Steps, Ints]] = {}
+
+    def __len__(self) -> int:
+        return self._firsts[-1] - 1
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_mapped": {}}
+
+    def shard(self, number: int) -> tuple[Steps, Ints]:
+        """One shard's steps, memory-mapped, and the `step_tokens` of each."""
+        found = self._mapped.get(number)
+        if found is None:
+            batch = read_arrow(self.root / self.shards[number].file)
+            found = Steps.from_arrow(batch), to_numpy(batch["step_tokens"])
+            self._mapped = {number: found}
+        return found
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The shard that holds a step, and its position there."""
+        if not 1 <= step <= len(self):
+            raise OptionError(f"there is no step {step:,}: the steps of {self.root} are 1 to {len(self):,}.")
+        number = bisect_right(self._firsts, step) - 1
+        return number, step - self._firsts[number]
+
+    def step(self, step: int) -> Steps:
+        """The entries of one step, over all ranks."""
+        number, position = self.locate(step)
+        return self.shard(number)[0].part(position, position + 1)
+
+    def step_tokens(self, step: int) -> int:
+        number, position = self.locate(step)
+        return int(self.shard(number)[1][position])
+
+    def epoch_and_stage(self, step: int) -> tuple[int, int]:
+        epoch = bisect_right(self.epoch_starts, step)
+        return epoch, bisect_right(self.stage_starts[epoch - 1], step)
+
+    def runs(self, epoch: int | None = None) -> Iterator[Steps]:
+        """The steps of one epoch, or of all, a shard at a time."""
+        for number, first in enumerate(self._firsts[:-1]):
+            if epoch in (None, self.epoch_and_stage(first)[0]):
+                yield self.shard(number)[0]
+
+
+@dataclass(frozen=True)
+class Index:
+    name: str
+    root: Path
+    record: IndexRecord
+
+    @property
+    def options(self) -> IndexOptions:
+        return IndexOptions(**self.record.options, name=self.name)
+
+    def split(self, name: str) -> SplitIndex:
+        if name not in self.record.splits:
+            raise OptionError(f"{self.root} has no split {name!r}. {suggest(name, self.record.splits)}")
+        return SplitIndex(self.root, self.record, name)
+
+
+def list_indexes(dataset: Dataset) -> list[str]:
+    found = (path.parent.name for path in dataset.root.glob(f"index/*/{RECORD}"))
+    return sorted(name for name in found if NAME.fullmatch(name))
+
+
+def read_index(dataset: Dataset, name: str) -> Index:
+    """An index that was made for the rows of `dataset`. Its shards are not looked at."""
+    root = dataset.root / "index" / check_index_name(name)
+    if not (root / RECORD).is_file():
+        others = list_indexes(dataset)
+        make = f"Make one with: mixprep index {dataset.home} --strategy bins --batch-size N --name {name}"
+        raise DataError(f"{dataset.home} has no index {name!r}. {suggest(name, others) if others else make}")
+    record = parse_record((root / RECORD).read_bytes(), str(root / RECORD))
+    if record.dataset != dataset.identity:
+        raise DataError(
+            f"{root / RECORD} was made for other rows: its dataset had the identity {record.dataset}, and "
+            f"this one has {dataset.identity}. Index again with --overwrite."
+        )
+    return Index(name, root, record)
+
+
+def open_index(dataset: Dataset, name: str = "default") -> Index:
+    """An index of `dataset`, with every shard present at its full size."""
+    index = read_index(dataset, name)
+    for shard in index.record.shards:
+        check_size(index.root / shard.file, shard.bytes)
+    return index

@@ -1,0 +1,99 @@
+"""What planning needs to know of a split's rows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mixprep.errors import DataError
+from mixprep.mixing.record import read_record
+from mixprep.ragged import Array, Ragged, to_numpy
+from mixprep.store.columns import IGNORE
+from mixprep.store.dataset import Dataset
+from mixprep.store.linked import LINK, LinkedSplit
+from mixprep.store.split import Split, groups
+
+
+@dataclass(frozen=True)
+class RowTable:
+    lengths: Array
+    borders: list[int]
+    """The first row of each stage, then the number of rows."""
+    source_names: list[str] = field(default_factory=list)
+    sources: Array | None = None
+    """In a mixture, each row's position in `source_names`."""
+    source_sizes: list[int] = field(default_factory=list)
+    """The rows after which each source starts to repeat."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def every(self, stride: int) -> "RowTable":
+        """A sample: rows 0, `stride`, 2 * `stride` and so on."""
+        return RowTable(
+            self.lengths[::stride],
+            [-(-border // stride) for border in self.borders],
+            self.source_names,
+            None if self.sources is None else self.sources[::stride],
+            [-(-size // stride) for size in self.source_sizes],
+        )
+
+
+def read_table(dataset: Dataset, split: Split) -> RowTable:
+    lengths, borders = split.column("length"), [0, len(split)]
+    if not dataset.is_mixture:
+        return RowTable(lengths, borders)
+    names, sources = split.sources()
+    available = {}
+    if split.name == "train" and (record := read_record(dataset.manifest)):
+        borders = [*(stage.start for stage in record.stages), len(split)]
+        available = {source.name: source.available["rows"] for source in record.sources}
+    return RowTable(lengths, borders, names, sources, [available.get(name) or len(split) for name in names])
+
+
+def predicted_tokens(split: Split) -> Array:
+    """For each row, the trained tokens that a model predicts: all but one that comes first."""
+    trained = split.column("trained_length")
+    if split.kind == "pairs":
+        return np.maximum(trained - (split.column("prompt_length") == 0) * np.int32(2), 0)
+    trained -= _starts_trained(split)
+    return trained
+
+
+def _starts_trained(split: Split) -> Array:
+    if "labels" not in split.schema.names:
+        return split.column("length") > 0
+    if isinstance(split, LinkedSplit):
+        found, source_rows = np.empty(len(split), bool), split.column("source_row")
+        for number, at in groups(split.column(LINK)):
+            found[at] = _starts_trained(split.parts[number])[source_rows[at]]
+        return found
+    parts = []
+    for batch in split.batches(["labels", "length", "trained_length"]):
+        lengths, trained = to_numpy(batch["length"]), to_numpy(batch["trained_length"])
+        # The counts settle it for plain text, whose labels are then never touched.
+        starts, unsure = trained > 0, np.flatnonzero((trained > 0) & (trained < lengths))
+        labels = Ragged.from_arrow(batch["labels"])
+        starts[unsure] = labels.values[labels.offsets[unsure]] != IGNORE
+        parts.append(starts)
+    return np.concatenate(parts)
+
+
+def refuse_overlong(dataset: Dataset, split: Split, table: RowTable, pack_length: int) -> None:
+    """Refuses rows that no pack can hold, unless they are plain text."""
+    rows = np.flatnonzero(table.lengths > pack_length)
+    if table.sources is None:
+        rows = rows[:0] if split.kind == "sequences" and "labels" not in split.schema.names else rows
+    elif split.kind == "pairs" or "labels" in split.schema.names:
+        record = read_record(dataset.manifest)
+        texts = {source.name for source in record.sources if source.recipe == "text"} if record else set()
+        rows = rows[np.array([name not in texts for name in table.source_names])[table.sources[rows]]]
+    else:
+        rows = rows[:0]
+    if len(rows):
+        row, longest = rows[table.lengths[rows].argmax()], table.lengths[rows].max()
+        source = "" if table.sources is None else f", from {table.source_names[table.sources[row]]!r},"
+        raise DataError(
+            f"{len(rows):,} of the rows in {split.name!r} are longer than a pack of {pack_length:,}, and "
+            f"only plain text is split. The longest is row {row}{source} with {longest:,} tokens. "
+            f"Use --pack-length {longest} or more, or tokenize again with --max-length {pack_length}."
+        )

@@ -1,0 +1,44 @@
+"""This process's place among the data-parallel ranks."""
+
+import os
+import sys
+
+from mixprep.errors import OptionError
+
+# SLURM_NTASKS is set in a batch script too, where only one process runs; the step's count is not.
+_LAUNCHERS = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+]
+
+
+def _launched() -> tuple[int, int]:
+    # A script that has a process group has imported torch already.
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for names in _LAUNCHERS:
+        rank, world_size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and world_size.isdecimal():
+            return int(rank), int(world_size)
+    return 0, 1
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size: as given, else torch.distributed's, else the launcher's, else 0 of 1."""
+    if rank is None or world_size is None:
+        found_rank, found_size = _launched()
+        if rank is None and world_size not in (None, 1, found_size):
+            raise OptionError(
+                f"world_size is {world_size}, but {found_size} processes were launched, so the rank can't be "
+                "worked out. Give the data-parallel rank too."
+            )
+        world_size = found_size if world_size is None else world_size
+        rank = rank if rank is not None else 0 if world_size == 1 else found_rank
+    if not 0 <= rank < world_size:
+        raise OptionError(
+            f"rank is {rank} and world_size is {world_size}. Ranks go from 0 to world_size - 1."
+        )
+    return rank, world_size

@@ -1,0 +1,132 @@
+"""The reader that a training run iterates over."""
+
+import copy
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+
+from mixprep.errors import OptionError
+from mixprep.indexing.stored import open_index
+from mixprep.progress import log
+from mixprep.reading.assembly import Batch, packed_batch, padded_batch
+from mixprep.reading.extras import check_columns, extra_columns
+from mixprep.reading.hands import Dealer
+from mixprep.reading.opening import open_tokenized
+from mixprep.reading.ranks import find_rank
+from mixprep.reading.state import ReaderState, steps_read
+from mixprep.store.folder import Location
+
+
+class Reader:
+    """This rank's part of each step of an index, as dicts of NumPy arrays.
+
+    Iterating goes on from the state, which counts whole steps. With `micro_batches=K`, every step comes as
+    K batches in a row, on every rank. `columns` names other columns of the dataset to add to each batch.
+    A reader writes nothing, and can be pickled or forked.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        split: str = "train",
+        index: str = "default",
+        rank: int | None = None,
+        world_size: int | None = None,
+        start_step: int | None = None,
+        *,
+        micro_batches: int = 1,
+        columns: Sequence[str] = (),
+    ) -> None:
+        dataset, self.pad_id = open_tokenized(path)
+        self._identity, self._split = dataset.identity, dataset.split(split)
+        self._columns = check_columns(self._split, columns)
+        self._index = open_index(dataset, index).split(split)
+        self._sources = np.array(self._index.sources or [split])
+        self._place(*find_rank(rank, world_size), micro_batches)
+        self.steps = len(self._index)
+        self.batch_size, self.pack_length = self._index.options.batch_size, self._index.options.pack_length
+        self.epoch_starts, self.stage_starts = self._index.epoch_starts, self._index.stage_starts
+        self.seek(1 if start_step is None else start_step)
+
+    def _place(self, rank: int, world_size: int, micro_batches: int) -> None:
+        if type(micro_batches) is not int or micro_batches < 1:
+            raise OptionError(f"micro_batches is {micro_batches!r}. Give a whole number, 1 or more.")
+        self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
+        self._dealer = Dealer(self._index, world_size, micro_batches)
+
+    def for_rank(self, rank: int, world_size: int, *, micro_batches: int | None = None) -> Self:
+        """A copy at the same state, for another rank, world size or number of micro-batches."""
+        other = copy.copy(self)
+        other._place(
+            *find_rank(rank, world_size), self.micro_batches if micro_batches is None else micro_batches
+        )
+        return other
+
+    def __len__(self) -> int:
+        """The batches of all epochs, wherever the reader stands."""
+        return self.steps * self.micro_batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._ran_out:
+            log.warning("this Reader is at its end. To read the steps again, call reader.seek(1) first.")
+        while self._done < self.steps:
+            step, seeks = self._done + 1, self._seeks
+            for micro_batch in range(self.micro_batches):
+                batch = self.batch(step, micro_batch)
+                if batch["ends_step"]:
+                    self._done = step
+                yield batch
+                if self._seeks is not seeks:
+                    break
+        self._ran_out = True
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next one. It costs the same at any step."""
+        if not 1 <= step <= self.steps + 1:
+            raise OptionError(f"there is no step {step:,} to start at: the steps are 1 to {self.steps:,}.")
+        self._done, self._ran_out = operator.index(step) - 1, False
+        self._seeks = object()
+
+    def rows(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> list[int]:
+        """`batch(...)["rows"]`, without reading a token."""
+        hand = self._dealer.hand(step, micro_batch, self.rank if rank is None else rank)
+        return list(hand["rows"].tolist())
+
+    def batch(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> Batch:
+        """Any batch of this rank, or of another. The state doesn't move."""
+        hand = self._dealer.hand(step, micro_batch, self.rank if rank is None else rank)
+        rows = hand["rows"].astype(np.int64)
+        if self.pack_length:
+            layout = {name: hand[name] for name in ("packs", "starts", "lengths")}
+            batch = packed_batch(self._split, rows, self.pad_id, pack_length=self.pack_length, **layout)
+        else:
+            batch = padded_batch(self._split, rows, self.pad_id)
+        epoch, stage = self._index.epoch_and_stage(step)
+        return {
+            **batch,
+            **extra_columns(self._split, rows, self._columns, self.pad_id),
+            "rows": rows,
+            "sources": self._sources[hand.get("sources", np.zeros_like(rows))],
+            "step": step,
+            "step_tokens": self._index.step_tokens(step),
+            "epoch": epoch,
+            "stage": stage,
+            "micro_batch": micro_batch,
+            "ends_step": micro_batch == self.micro_batches - 1,
+        }
+
+    def state_dict(self, after_step: int | None = None) -> dict[str, Any]:
+        """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank."""
+        return asdict(self._state(self._done if after_step is None else operator.index(after_step)))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on after the last step of `state`, which may come from any world size."""
+        self.seek(steps_read(state, self._state(0), self.steps) + 1)
+
+    def _state(self, step: int) -> ReaderState:
+        return ReaderState(
+            dataset=self._identity, split=self._split.name, index=self._index.identity, step=step
+        )
