@@ -1,0 +1,1 @@
+"""Writes a prepared dataset in the formats of other tools."""
