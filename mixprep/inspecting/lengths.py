@@ -1,0 +1,90 @@
+"""The lengths in a dataset, against the limits that it was built with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.inspecting.histogram import choose_bins
+from mixprep.ragged import Array
+from mixprep.store.dataset import Dataset
+from mixprep.store.split import Split
+from mixprep.store.summary import percentiles
+
+_TERMINAL_BINS = 10
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """One length column of one split."""
+
+    column: str
+    split: str
+    values: Array
+    stats: dict[str, Any]
+    """As `percentiles` gives them."""
+    limit: int | None
+    cut: dict[str, int]
+    """The rows that were over the limit and are not among `values`, by what became of them."""
+    rows: int
+    """What the rows over the limit are a share of: those read, if any were cut."""
+
+    @property
+    def over(self) -> int:
+        return sum(self.cut.values()) + (int((self.values > self.limit).sum()) if self.limit else 0)
+
+    def describe(self) -> dict[str, Any]:
+        bins = choose_bins(*(self.stats[name] for name in ("min", "p50", "max")), _TERMINAL_BINS)
+        edges, counts = bins.edges.tolist(), bins.count(self.values).tolist()
+        histogram = [
+            {"from": max(edges[at] + 1, 0), "to": edges[at + 1], "rows": rows}
+            for at, rows in enumerate(counts)
+        ]
+        over = {"limit": self.limit, "over_limit": self.over, "over_limit_share": self.over / self.rows}
+        return self.stats | over | {"histogram": histogram}
+
+
+def read_lengths(dataset: Dataset, max_length: int | None = None) -> list[Lengths]:
+    """Every length column of every split, by column. `max_length` stands in for the limit of `length`."""
+    if dataset.manifest.kind == "raw":
+        return []
+    found = [
+        _read(dataset, split, column, max_length)
+        for split in dataset.splits.values()
+        for column in _length_columns(dataset, split)
+    ]
+    order = list(dict.fromkeys(lengths.column for lengths in found))
+    return sorted(found, key=lambda lengths: order.index(lengths.column))
+
+
+def _length_columns(dataset: Dataset, split: Split) -> list[str]:
+    names = ["length", *["prompt_length"] * (split.kind == "pairs")]
+    if split.info.trained_tokens != split.info.tokens:
+        names.append("trained_length")
+    if dataset.manifest.options.get("recipe") not in ("tldr", "comparisons") or dataset.is_mixture:
+        return names
+    # A kept input column of the same name has the prefix, and was not made with these limits.
+    made = [field.name for field in split.schema if pa.types.is_integer(field.type)]
+    padded = [name for name in made if name.endswith("_token_len") and not name.startswith("original_")]
+    return names + [name for name in padded if name.removesuffix("_len") in split.schema.names]
+
+
+def _read(dataset: Dataset, split: Split, column: str, max_length: int | None) -> Lengths:
+    values, tally = split.column(column), split.info.tally
+    limit, cut = None, {}
+    if column == "length":
+        built_with = None if dataset.is_mixture else dataset.manifest.options.get("max_length")
+        limit = max_length or built_with
+        if limit and limit == built_with:
+            cut = {
+                "dropped": tally.dropped.get("overlong", 0),
+                "truncated": tally.counts.get("truncated", 0),
+                "split": tally.counts.get("split_documents", 0),
+            }
+    elif column.endswith("_token_len") and column != "query_token_len":
+        # The ids are padded to their limit, which depends on the preset and on the kind of split.
+        limit = len(split.views(column.removesuffix("_len"), np.zeros(1, np.int64))[0])
+    cut = {fate: count for fate, count in cut.items() if count}
+    rows = tally.rows_read if cut else len(values)
+    return Lengths(column, split.name, values, percentiles(values), limit, cut, rows)

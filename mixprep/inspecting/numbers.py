@@ -1,0 +1,24 @@
+"""Numbers as people read them."""
+
+
+def percent(share: float) -> str:
+    """Only none reads as 0%, and only all as 100%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    if share < 0.00005:
+        return "<0.01%"
+    if 0.99995 <= share < 1:
+        return ">99.99%"
+    return f"{share:.2%}" if share < 0.01 or 0.999 < share < 1 else f"{share:.1%}"
+
+
+def compact(value: float) -> str:
+    """A short form for an axis, such as 12.5k."""
+    for size, suffix, least in ((1e12, "T", 1e12), (1e9, "B", 1e9), (1e6, "M", 1e6), (1e3, "k", 1e4)):
+        if abs(value) >= least:
+            return f"{value / size:.5g}{suffix}"
+    return f"{value:,.5g}"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

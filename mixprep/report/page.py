@@ -1,0 +1,96 @@
+"""`report.html`: every plot with its numbers, in one file that loads nothing else."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from mixprep.inspecting.numbers import count_of, percent
+from mixprep.mixing.record import read_record
+from mixprep.report.sheet import Sheet, Table
+from mixprep.store.dataset import Dataset
+from mixprep.store.manifest import Manifest, Tally
+
+REPORT = "report.html"
+_TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What is kept of a sheet, whose figure takes far more memory."""
+
+    file: str
+    title: str
+    caption: str
+    table: Table
+    png: bytes
+
+    @staticmethod
+    def of(sheet: Sheet) -> "Picture":
+        return Picture(sheet.file, sheet.title, sheet.caption, sheet.table, sheet.png())
+
+
+def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
+    environment.filters["cell"] = lambda value: f"{value:,}" if isinstance(value, int) else value
+    template = environment.from_string((files("mixprep.report") / "page.html").read_text("utf-8"))
+    head = (
+        _head(dataset.manifest)
+        if dataset
+        else {"title": "A training run", "facts": {}, "totals": {}, "tables": {}}
+    )
+    return template.render(pictures=pictures, **head).encode(errors="backslashreplace")
+
+
+def _head(manifest: Manifest) -> dict[str, Any]:
+    """What the page says above the plots. It is shared, so it holds no path."""
+    record, splits = read_record(manifest), manifest.splits
+    facts = {"recipe": manifest.options.get("recipe"), "tokenizer": _tokenizer_name(manifest)}
+    totals = {"rows": f"{sum(split.rows for split in splits.values()):,}"}
+    if tokens := sum(split.tokens for split in splits.values()):
+        trained = sum(split.trained_tokens for split in splits.values())
+        totals |= {"tokens": f"{tokens:,}", "of them trained": percent(trained / tokens)}
+    totals["rows dropped"] = f"{sum(sum(split.tally.dropped.values()) for split in splits.values()):,}"
+    sizes = ["rows", "tokens", "trained_tokens"] if tokens else ["rows"]
+    by_split = {
+        name: (split.tally, [getattr(split, size) for size in sizes]) for name, split in splits.items()
+    }
+    tables = {"Splits": _counts("split", [size.replace("_", " ") for size in sizes], by_split)}
+    if record:
+        by_source = {source.name: (source.tally, [source.taken["rows"]]) for source in record.sources}
+        tables["Sources"] = _counts("source", ["rows in train"], by_source)
+    return {
+        "title": f"A mixture of {count_of(len(record.sources), 'source')}"
+        if record
+        else _TITLES[manifest.kind],
+        "facts": {name: value for name, value in facts.items() if value} | {"identity": manifest.identity},
+        "totals": totals,
+        "tables": tables,
+    }
+
+
+def _tokenizer_name(manifest: Manifest) -> str | None:
+    if manifest.tokenizer is None:
+        return None
+    name = manifest.tokenizer.name
+    is_hub_id = name.count("/") <= 1 and name[:1].isalnum() and "\\" not in name
+    return name if is_hub_id else PurePath(name).name
+
+
+def _counts(what: str, sizes: list[str], entries: dict[str, tuple[Tally, list[int]]]) -> Table:
+    every = Tally.sum(tally for tally, _ in entries.values())
+    names = [*(f"dropped: {reason}" for reason in every.dropped), *every.counts]
+    rows = [
+        [name, *amounts, tally.rows_read]
+        + [tally.dropped.get(reason, 0) for reason in every.dropped]
+        + [tally.counts.get(count, 0) for count in every.counts]
+        for name, (tally, amounts) in entries.items()
+    ]
+    return Table([what, *sizes, "rows read", *(name.replace("_", " ") for name in names)], rows)

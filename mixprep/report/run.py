@@ -1,0 +1,99 @@
+"""The `visualize` command."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mixprep.checks import check_positive
+from mixprep.errors import MixprepError
+from mixprep.hashing import digest
+from mixprep.inspecting.lengths import Lengths, read_lengths
+from mixprep.mixing.record import read_record
+from mixprep.report.comparisons import comparison_plots
+from mixprep.report.indexes import index_plots
+from mixprep.report.lengths import length_plots
+from mixprep.report.marker import MARKER, VISUALS, PlotInfo, Visuals
+from mixprep.report.mixture import mixture_plots
+from mixprep.report.page import REPORT, Picture, render_page
+from mixprep.report.sheet import Sheet, plot_style
+from mixprep.report.sources import source_plots
+from mixprep.report.weights import weights_plot
+from mixprep.store.dataset import Dataset, open_dataset
+from mixprep.store.folder import Folder, Location, is_url, local_path
+from mixprep.store.manifest import to_json
+from mixprep.store.output import claim, listed_files
+from mixprep.weighting.history import read_history
+
+
+@dataclass(frozen=True)
+class _Options:
+    max_length: int | None
+    world_size: int | None
+
+    def __post_init__(self) -> None:
+        check_positive(self, "max_length", "world_size")
+
+
+def visualize(
+    path: Location,
+    out: Location | None = None,
+    *,
+    max_length: int | None = None,
+    world_size: int | None = None,
+    history: Location | None = None,
+) -> dict[str, Any]:
+    """Writes a dataset's plots and `report.html` to `out`, by default its folder `visuals`.
+
+    `path` may also be a history of weights. The files depend only on the data and these options.
+    """
+    options = _Options(max_length, world_size)
+    if history is None and not is_url(path) and local_path(path).is_file():
+        dataset, history = None, path
+        target = Folder.at(out or f"{local_path(path).with_suffix('')}-{VISUALS}")
+    else:
+        dataset = open_dataset(path)
+        target = Folder.at(out) if out else dataset.home / VISUALS
+    entries = read_history(history) if history else None
+    lengths = read_lengths(dataset, options.max_length) if dataset else []
+    with plot_style():
+        pictures = [Picture.of(sheet) for sheet in (_sheets(dataset, lengths, options) if dataset else [])]
+        pictures += [Picture.of(weights_plot(entries))] if entries else []
+
+    files = {picture.file: picture.png for picture in pictures} | {REPORT: render_page(dataset, pictures)}
+    plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
+    marker = Visuals(identity=dataset.identity if dataset else None, files=list(files), plots=plots)
+    changed = _write(target, files | {MARKER: to_json(marker)})
+    described: dict[str, dict[str, Any]] = {}
+    for one in lengths:
+        described.setdefault(one.split, {})[one.column] = one.describe()
+    return {
+        "out": target.location,
+        "changed": changed,
+        "files": list(files),
+        "plots": [asdict(plot) for plot in plots],
+        "lengths": described,
+    }
+
+
+def _sheets(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> Iterator[Sheet]:
+    yield from length_plots(lengths, dataset.manifest.kind)
+    yield from comparison_plots(dataset)
+    if record := read_record(dataset.manifest):
+        yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
+        yield from source_plots(dataset, record)
+    yield from index_plots(dataset, options.world_size)
+
+
+def _write(target: Folder, files: Mapping[str, bytes]) -> bool:
+    """Whether anything had to be written. Plots of an earlier run go, and other files stay."""
+    if all(target.read(name) == data for name, data in files.items()):
+        return False
+    try:
+        with claim(target.location) as output:
+            output.begin(digest(list(files)))
+            output.publish([], files, listed_files(target, MARKER))
+    except PermissionError as error:
+        raise MixprepError(
+            f"can't write {target}: {error.strerror}. Give another folder with --out."
+        ) from error
+    return True

@@ -1,0 +1,151 @@
+"""A picture that grows downwards. Everything is placed in points from its top left, with measured text."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.transforms import Affine2D, ScaledTranslation
+
+from mixprep.report.labels import DPI, drawable, font, shorten_all, width_of, wrap
+
+MARGIN, INNER, GAP = 22.0, 716.0, 24.0
+SIZE, SMALL = 9.0, 8.0
+INK, MUTED, GRID, GREY = "#1c2430", "#5b6675", "#e7eaee", "#b4bcc8"
+BLUE, PALE, RED = "#3572b8", "#a9c6e8", "#d9552b"
+# After Paul Tol's schemes for colour-blind readers.
+PALETTE = (BLUE, "#ee9a3a", "#2a9d78", "#cc5a71", "#7a5cb0", "#66c2e0", "#c9b43c", "#8a5a3c", "#e79ac8")
+
+_STYLE = {
+    "text.parse_math": False,
+    "font.size": SMALL,
+    "axes.edgecolor": GREY,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.labelcolor": MUTED,
+    "grid.color": GRID,
+    "grid.linewidth": 0.6,
+    "xtick.color": GREY,
+    "xtick.labelcolor": MUTED,
+    "xtick.major.size": 2.5,
+    "ytick.labelcolor": MUTED,
+    "ytick.major.size": 0,
+    "agg.path.chunksize": 10_000,
+}
+
+
+@contextmanager
+def plot_style() -> Iterator[None]:
+    """Draw inside this, so that no matplotlibrc changes the plots."""
+    with style.context(["default", _STYLE]):
+        yield
+
+
+@dataclass(frozen=True)
+class Box:
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+def columns(count: int) -> list[tuple[float, float]]:
+    """The left edge and the width of each of `count` equal columns."""
+    width = (INNER - GAP * (count - 1)) / count
+    return [(MARGIN + number * (width + GAP), width) for number in range(count)]
+
+
+@dataclass
+class Sheet:
+    """One plot. `table` has its numbers in full, with names that the picture may shorten or leave out."""
+
+    file: str
+    title: str
+    caption: str
+    table: Table
+    y: float = field(init=False)
+    """How far down the sheet is filled."""
+
+    def __post_init__(self) -> None:
+        self._figure = Figure(dpi=DPI)
+        FigureCanvasAgg(self._figure)
+        top_left = ScaledTranslation(0, 1, self._figure.transFigure)
+        self._points = Affine2D().scale(1 / 72, -1 / 72) + self._figure.dpi_scale_trans + top_left
+        self._boxes: dict[Axes, Box] = {}
+        self.text(MARGIN, MARGIN + 8, shorten_all([self.title], INNER, 14, True)[0], size=14, bold=True)
+        self.y = self.paragraph(MARGIN, MARGIN + 22, INNER, self.caption, size=SIZE) + 10
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        text: str,
+        *,
+        size: float = SIZE,
+        color: str = INK,
+        bold: bool = False,
+        align: str = "left",
+    ) -> None:
+        """One line, with its middle at `y`."""
+        text = drawable(text)
+        properties = {"fontproperties": font(text, size, bold), "color": color, "ha": align}
+        self._figure.text(x, y + size * 0.35, text, transform=self._points, **properties)
+
+    def paragraph(
+        self, x: float, y: float, width: float, text: str, *, size: float = SMALL, color: str = MUTED
+    ) -> float:
+        """Wrapped text from `y` down. Returns where it ends."""
+        for line in wrap(text, width, size):
+            self.text(x, y + size * 0.75, line, size=size, color=color)
+            y += size * 1.5
+        return y
+
+    def legend(self, names: Sequence[str], colors: Sequence[str]) -> None:
+        x = MARGIN
+        for label, color in zip(shorten_all(names, INNER / 3 - 30, SIZE), colors, strict=True):
+            width = 13 + width_of(label, SIZE)
+            if x + width > MARGIN + INNER:
+                x, self.y = MARGIN, self.y + 15
+            self.fill(Box(x, self.y, 9, 9), color)
+            self.text(x + 13, self.y + 4.5, label)
+            x += width + 16
+        self.y += 22
+
+    def fill(self, box: Box, color: str) -> None:
+        shape = Rectangle((box.x, box.y), box.width, box.height, color=color, linewidth=0, zorder=-1)
+        shape.set_transform(self._points)
+        self._figure.add_artist(shape)
+
+    def axes(self, box: Box) -> Axes:
+        axes = self._figure.add_axes((0, 0, 1, 1), facecolor="none")
+        self._boxes[axes] = box
+        return axes
+
+    def finish(self) -> Figure:
+        """The figure, now that its height is known."""
+        width, height = INNER + 2 * MARGIN, round(self.y + MARGIN / 2)
+        self._figure.set_size_inches(width / 72, height / 72)
+        for axes, box in self._boxes.items():
+            bottom = 1 - (box.y + box.height) / height
+            axes.set_position((box.x / width, bottom, box.width / width, box.height / height))
+        return self._figure
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.finish().canvas.print_png(buffer, metadata={"Software": None})  # type: ignore[attr-defined]
+        return buffer.getvalue()

@@ -1,0 +1,126 @@
+"""Plots of a mixture's rows by source: their lengths, and their shares along the run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from mixprep.inspecting.histogram import Bins, choose_bins
+from mixprep.inspecting.numbers import count_of, percent
+from mixprep.mixing.record import MixtureRecord
+from mixprep.ragged import Array, Ints
+from mixprep.report.lists import FEW, MOST, Measure, draw_list, largest
+from mixprep.report.mixture import unit_name
+from mixprep.report.panels import Panel, bin_borders, bin_scale, draw_boxes, draw_panels
+from mixprep.report.scales import Scale
+from mixprep.report.series import Series
+from mixprep.report.sheet import BLUE, INK, Sheet, Table
+from mixprep.store.dataset import Dataset
+from mixprep.store.split import Split, groups
+from mixprep.store.summary import percentiles
+
+_STATS = ("min", "p50", "p90", "p99", "max")
+_MOST_WINDOWS = 100
+
+
+def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Sheet]:
+    order = [source.name for source in record.sources]
+    if dataset.manifest.kind != "raw":
+        yield _lengths({name: _lengths_by_source(split) for name, split in dataset.splits.items()}, order)
+    if "train" in dataset.splits:
+        yield _along_the_run(dataset.splits["train"], record, order)
+
+
+def _lengths_by_source(split: Split) -> dict[str, Array]:
+    (names, codes), lengths = split.sources(), split.column("length")
+    return {names[code]: lengths[rows] for code, rows in groups(codes)}
+
+
+def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Sheet:
+    rows = [
+        [name, split, len(found[name]), *map(percentiles(found[name]).get, _STATS)]
+        for split, found in splits.items()
+        for name in order
+        if name in found
+    ]
+    names = [name for name in order if any(name in found for found in splits.values())]
+    sizes = [sum(len(found.get(name, ())) for found in splits.values()) for name in names]
+    names = [names[at] for at in largest(sizes, MOST)]
+    drawn = list(splits) if len(names) <= FEW else list(splits)[:1]
+    every = np.concatenate([values for split in drawn for values in splits[split].values()])
+    typical = min(int(np.median(values)) for split in drawn for values in splits[split].values())
+    bins = choose_bins(int(every.min()), typical, int(every.max()), 70 if len(names) <= FEW else 30)
+    caption = (
+        "Tokens in a row, as a histogram for each source, scaled to its own peak. The line is the median."
+    )
+    caption += " The axis has a log scale." * bins.log
+    caption += f" Only the {MOST} largest sources are drawn." * (len(names) < len(sizes))
+    table = Table(["source", "split", "rows", *_STATS], rows)
+    sheet = Sheet("source_len.png", "Lengths by source", caption, table)
+    for start in range(0, len(drawn), 2):
+        measures = [_length_measure(split, splits[split], names, bins) for split in drawn[start : start + 2]]
+        draw_list(sheet, names, measures, pitch=42 if len(names) <= 12 else 28)
+    return sheet
+
+
+def _length_measure(split: str, found: Mapping[str, Array], names: Sequence[str], bins: Bins) -> Measure:
+    borders = bin_borders(bins)
+    stats = {name: percentiles(found[name]) for name in names if name in found}
+
+    def draw(axes: Axes, part: slice) -> None:
+        for line, name in enumerate(names[part]):
+            if name in found:
+                counts, floor = bins.count(found[name]), np.array([line + 0.42])
+                heights = np.where(counts > 0, np.maximum(counts / counts.max(), 0.05), 0)
+                draw_boxes(axes, borders[:-1], borders[1:], floor, floor - 0.8 * heights, BLUE)
+                axes.plot([stats[name]["p50"]] * 2, [line - 0.42, line + 0.42], color=INK, linewidth=0.9)
+
+    pattern = "median {p50:,} · max {max:,}" if len(names) <= FEW else "{p50:,}"
+    texts = [pattern.format(**stats[name]) if name in stats else "no rows" for name in names]
+    return Measure(title=split, scale=bin_scale(bins), texts=texts, draw=draw)
+
+
+def window_borders(record: MixtureRecord, rows: int) -> Ints:
+    """Runs of rows that are long enough for shares to show, and that cross no stage's border."""
+    size = max(rows / _MOST_WINDOWS, min(rows / 10, 100), 1)
+    cuts = [
+        np.linspace(stage.start, stage.stop, max(round((stage.stop - stage.start) / size), 1) + 1)
+        for stage in record.stages
+    ]
+    return np.unique(np.rint(np.concatenate(cuts)).astype(np.int64))
+
+
+def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) -> Sheet:
+    names, codes = split.sources()
+    sizes = None
+    if record.unit != "rows":
+        sizes = split.token_counts() if record.unit == "tokens" else split.column("trained_length")
+    borders = window_borders(record, len(split))
+    windows = [
+        np.bincount(codes[a:b], None if sizes is None else sizes[a:b], len(names))
+        for a, b in pairwise(borders)
+    ]
+    present = [name for name in order if name in names]
+    amounts = np.array(windows).T[[names.index(name) for name in present]]  # [sources, windows]
+    shares = amounts / np.maximum(amounts.sum(axis=0), 1)
+
+    unit, series = unit_name(record.unit), Series.of(present, amounts.sum(axis=1))
+    caption = f"Each source's share of {unit} from the start of the train split to its end, in stored order."
+    spans = zip(present, shares.min(axis=1), shares.max(axis=1), strict=True)
+    table = Table(
+        ["source", "lowest share", "highest share"], [[n, percent(a), percent(b)] for n, a, b in spans]
+    )
+    sheet = Sheet("shares_along_run.png", "Shares along the run", caption, table)
+    series.draw_legend(sheet)
+    panel = Panel(
+        title=f"share of {unit}",
+        subtitle=f"in {count_of(len(windows), 'window')} of about {count_of(round(len(split) / len(windows)), 'row')}",
+        x=Scale(0, len(split)),
+        y=Scale(0, 1, "share"),
+        x_label="row",
+        draw=lambda axes: series.draw_stack(axes, borders, shares),
+        marks={f"stage {n}": stage.start for n, stage in enumerate(record.stages, 1) if n > 1},
+    )
+    draw_panels(sheet, [panel], 1)
+    return sheet
