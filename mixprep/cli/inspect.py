@@ -111,6 +111,8 @@ def _print_indexes(console: "Console", indexes: Result) -> None:
 
 
 def _print_step(console: "Console", step: Result) -> None:
+    from rich.cells import cell_len
+
     from mixprep.cli.display import printable
 
     entries = step["entries"]
@@ -121,5 +123,12 @@ def _print_step(console: "Console", step: Result) -> None:
         console.print(printable(", ".join(f"{name}: {count:,}" for name, count in step["sources"].items())))
     keys = [key for key in ("source", "pack", "bin", "start", "length") if key in entries[0]]
     # Row numbers have no separators, so that they can be pasted after --row.
-    rows = [[str(e["row"]), *(e[key] for key in keys), e["text"].replace("\n", NEWLINE)] for e in entries]
-    print_table(console, ["row", *keys, "trained text starts"], rows)
+    lines = [["row", *keys], *([printable(str(entry[key])) for key in ("row", *keys)] for entry in entries)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    texts = ["trained text starts", *(printable(entry["text"]).replace("\n", NEWLINE) for entry in entries)]
+    for number, (line, text) in enumerate(zip(lines, texts, strict=True)):
+        cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(line, widths, strict=True)]
+        style = None if number else "bold"
+        console.print(
+            "  ".join([*cells, text]), style=style, soft_wrap=False, no_wrap=True, overflow="ellipsis"
+        )

@@ -35,7 +35,7 @@ class Lengths:
         return sum(self.cut.values()) + (int((self.values > self.limit).sum()) if self.limit else 0)
 
     def describe(self) -> dict[str, Any]:
-        bins = choose_bins(*(self.stats[name] for name in ("min", "p50", "max")), _TERMINAL_BINS)
+        bins = choose_bins(self.stats["min"], self.stats["p50"], self.stats["max"], _TERMINAL_BINS)
         edges, counts = bins.edges.tolist(), bins.count(self.values).tolist()
         histogram = [
             {"from": max(edges[at] + 1, 0), "to": edges[at + 1], "rows": rows}

@@ -42,7 +42,7 @@ def _openings(split: Split, columns: dict[str, Array], tokenizer: Any) -> list[s
     else:
         ids = split.views("labels" if "labels" in split.schema.names else "input_ids", rows)
         starts = columns["starts"].tolist() if "starts" in columns else [0] * len(rows)
-    stops = columns["lengths"] + (columns["starts"] if "starts" in columns else 0)
+    stops = columns["lengths"] + columns.get("starts", 0)
     pieces = [row[start:stop] for row, start, stop in zip(ids, starts, stops, strict=True)]
     openings = [piece[piece >= 0][:_OPENING_TOKENS].tolist() for piece in pieces]
     if tokenizer is None:

@@ -32,9 +32,10 @@ def _plot(dataset: Dataset, index: Index, summary: dict[str, Any]) -> Sheet:
     steps = index.split(split)
     ours, random = compare(read_table(dataset, dataset.split(split)), steps, ranks)
     unit = count_of(options.batch_size, "pack" if options.pack_length else "row")
-    caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}: the first epoch of {split}."
+    caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}."
+    caption += f" The first epoch of {split} is drawn."
     caption += " Padding and idle time come from a sample of its steps." * summary["splits"][split]["sampled"]
-    sheet = Sheet(f"index_{index.name}.png", f"Index {index.name}", caption, _table(summary))
+    sheet = Sheet(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
     loads = {BLUE: ours}
     if options.strategy != "random":
         loads = {GREY: random} | loads
@@ -106,21 +107,24 @@ def _pack_panels(steps: SplitIndex) -> list[Panel]:
     rows = np.concatenate([np.diff(firsts) for firsts, _ in runs])
     size = steps.options.pack_length or 1
     fill = np.concatenate([np.diff(ends[firsts]) for firsts, ends in runs]) / size
-    counts = np.histogram(fill, _SHARE_BORDERS)[0]
+    # Good packing differs from very good in the last percent, and the last packs of a run may be near empty.
+    low = max(start for start in (0, 0.5, 0.8, 0.9, 0.95) if start <= np.percentile(fill, 2))
+    borders, below = low + (1 - low) * _SHARE_BORDERS, int((fill < low).sum())
+    counts = np.histogram(np.clip(fill, low, borders[-1]), borders)[0]
     panel = Panel(
         title="pack fill",
         figure=percent(fill.mean()),
         subtitle=f"packs, by the share of their {size:,} slots that hold tokens",
-        x=Scale(0, 1, "share"),
+        x=Scale(low, 1, "share"),
         y=Scale.up_to(counts.max()),
-        x_label="filled",
-        draw=lambda axes: draw_histogram(axes, _SHARE_BORDERS, counts, BLUE),
+        x_label="filled" + f"; the first bar has the {count_of(below, 'pack')} below {low:.0%}" * bool(below),
+        draw=lambda axes: draw_histogram(axes, borders, counts, BLUE),
     )
     return [panel, _counts("rows per pack", "packs, by the rows or pieces in them", "rows", rows)]
 
 
 def _waste_panel(what: str, loads: dict[str, Loads]) -> Panel:
-    """`loads` is by colour. The two orders may differ in their number of steps, so both are drawn as shares."""
+    """`loads` is by colour. The orders may differ in their number of steps, so these are drawn as shares."""
     shares = {}
     for color, load in loads.items():
         room = load.slots.sum(axis=1) if what == "padding" else load.tokens.max(axis=1) * load.tokens.shape[1]
@@ -129,14 +133,12 @@ def _waste_panel(what: str, loads: dict[str, Loads]) -> Panel:
 
     def draw(axes: Axes) -> None:
         for color, values in shares.items():
-            draw_histogram(axes, _SHARE_BORDERS, values, color)
-        if GREY in shares:
-            axes.stairs(shares[GREY], _SHARE_BORDERS, color=GREY, linewidth=0.8, baseline=None)
+            draw_histogram(axes, _SHARE_BORDERS, values, color, seam=0 if color == GREY else 0.15)
 
     totals = [percent(getattr(load, what)) for load in reversed(loads.values())]
     return Panel(
         title="padding" if what == "padding" else "rank imbalance",
-        figure=", random ".join(totals),
+        figure=", in random order ".join(totals),
         subtitle="steps, by the share of "
         + ("slots that are padding" if what == "padding" else "time that ranks wait"),
         x=Scale(0, 1, "share"),

@@ -1,49 +1,19 @@
-"""Users' text as labels: drawable, measured, and made to fit. Sizes and widths are in points."""
+"""Users' text as labels: measured, and made to fit. Sizes and widths are in points."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 
+from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import RendererAgg
-from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
+
+from mixprep.report.fonts import drawable, font
 
 DPI = 144
-# It comes with matplotlib, so that plots are the same on every machine.
-_FAMILY = "DejaVu Sans"
 _LONGEST = 400
 
 
 @cache
-def _characters(family: str) -> frozenset[int]:
-    try:
-        font = get_font(findfont(FontProperties(family=[family]), fallback_to_default=False))
-    except (OSError, RuntimeError, ValueError):
-        return frozenset()
-    return frozenset(font.get_charmap() if font.scalable else ())
-
-
-@cache
-def _family_of(character: str) -> str | None:
-    """The usual font if it has the character, else the first installed one that does."""
-    if ord(character) in _characters(_FAMILY):
-        return _FAMILY
-    # Matplotlib's Last Resort font has a placeholder for every character.
-    installed = {font.name for font in fontManager.ttflist if "Last Resort" not in font.name}
-    ordered = sorted(installed, key=lambda name: ("Sans" not in name, name))
-    return next((family for family in ordered if ord(character) in _characters(family)), None)
-
-
-def drawable(text: str) -> str:
-    """`text` on one line. A character that no font has is spelled out, since empty boxes all look alike."""
-    return "".join(c if c.isprintable() and _family_of(c) else ascii(c)[1:-1] for c in text)
-
-
-def font(text: str, size: float, bold: bool = False) -> FontProperties:
-    others = sorted({_family_of(character) or _FAMILY for character in text} - {_FAMILY})
-    return FontProperties(family=[_FAMILY, *others], size=size, weight="bold" if bold else "normal")
-
-
-@cache
-def _renderer() -> RendererAgg:
+def _renderer() -> RendererBase:
     return RendererAgg(1, 1, DPI)  # type: ignore[no-untyped-call]
 
 
@@ -75,19 +45,24 @@ def shorten(text: str, width: float, size: float, bold: bool = False) -> str:
 
 
 def shorten_all(names: Sequence[str], width: float, size: float, bold: bool = False) -> list[str]:
-    """As `shorten`. Names that would come out alike keep the part where they differ."""
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(shorten(name, width, size, bold), []).append(name)
-    labels = {}
-    for label, group in alike.items():
-        shared = next((at for at, cs in enumerate(zip(*group, strict=False)) if len(set(cs)) > 1), 0)
+    """As `shorten`. Names that would come out alike keep the part where they differ, or else get a number."""
+    labels = {name: shorten(name, width, size, bold) for name in names}
+    for group in _alike(labels):
+        shared = next((at for at, found in enumerate(zip(*group, strict=False)) if len(set(found)) > 1), 0)
         if shared > 5:
-            rests = shorten_all([f"…{name[shared - 4 :]}" for name in group], width, size, bold)
-            labels.update(zip(group, rests, strict=True))
-        else:
-            labels.update(dict.fromkeys(group, label))
+            labels |= {name: shorten(f"…{name[shared - 4 :]}", width, size, bold) for name in group}
+    for group in _alike(labels):
+        for number, name in enumerate(group, 1):
+            room = width - width_of(f"  #{number}", size, bold)
+            labels[name] = f"{shorten(name, room, size, bold)} #{number}"
     return [labels[name] for name in names]
+
+
+def _alike(labels: Mapping[str, str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, label in labels.items():
+        groups.setdefault(label, []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def wrap(text: str, width: float, size: float) -> list[str]:

@@ -20,8 +20,8 @@ def length_plots(lengths: Sequence[Lengths], kind: str) -> Iterator[Sheet]:
     sheet = Sheet("token_len.png", "Token lengths", _caption(lengths, kind), Table(header, _rows(lengths)))
     by_column = [list(group) for _, group in groupby(lengths, lambda one: one.column)]
     splits = max(map(len, by_column))
-    across = min(len(lengths), 2) if splits in (1, 2, 4) else 3
-    rows = [_panels(group, 150 // max(across + 1, 2)) for group in by_column]
+    across = min(len(lengths), 2) if splits in (1, 2, 4) and len(lengths) != 3 else 3
+    rows = [_panels(group, 150 // (across + 1), splits == 1) for group in by_column]
     for panels in [[row[0] for row in rows]] if splits == 1 else rows:
         draw_panels(sheet, panels, across)
     yield sheet
@@ -47,7 +47,7 @@ def _rows(lengths: Sequence[Lengths]) -> list[list[object]]:
     ]
 
 
-def _panels(group: Sequence[Lengths], most_bins: int) -> list[Panel]:
+def _panels(group: Sequence[Lengths], most_bins: int, one_split: bool) -> list[Panel]:
     """Splits with the same limit share their bins, so that they can be compared."""
     bins = {}
     for limit in {one.limit for one in group}:
@@ -58,27 +58,27 @@ def _panels(group: Sequence[Lengths], most_bins: int) -> list[Panel]:
         # A limit far past the longest row would squeeze the rows into a corner.
         border = limit if limit and limit <= 2 * high else None
         bins[limit] = choose_bins(low, biggest.stats["p50"], high, most, border)
-    return [_panel(one, bins[one.limit]) for one in group]
+    return [_panel(one, bins[one.limit], one_split) for one in group]
 
 
-def _panel(lengths: Lengths, bins: Bins) -> Panel:
+def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
     stats, limit = lengths.stats, lengths.limit
     counts, borders = bins.count(lengths.values), bin_borders(bins)
     colors = [RED if limit and edge >= limit else BLUE for edge in bins.edges[:-1]]
-    keeps = f"A limit of {stats['p95']:,} keeps 95%, {stats['p99']:,} keeps 99%, {stats['max']:,} keeps all."
+    keeps = " / ".join(f"{stats[name]:,}" for name in ("p95", "p99", "max"))
     return Panel(
-        title=lengths.split,
+        title=lengths.column if one_split else lengths.split,
         figure=f"max {stats['max']:,}",
-        subtitle=lengths.column,
+        subtitle=f"rows of {lengths.split}" if one_split else f"rows by {lengths.column}",
         x=bin_scale(bins),
         y=Scale.up_to(counts.max()),
         x_label="tokens, on a log scale" if bins.log else "tokens",
         draw=lambda axes: draw_histogram(axes, borders, counts, colors),
-        marks={name: stats[name] for name in ("p50", "p99", "p95")},
+        marks={name: stats[name] for name in ("p50", "p95", "p99")},
         limit=limit + 0.5 if limit and limit <= bins.edges[-1] else None,
         notes=[
             f"{count_of(len(lengths.values), 'row')}, median {stats['p50']:,}, mean {stats['mean']:,.0f}.",
-            f"Of the stored rows, a{keeps[1:]}" if lengths.cut else keeps,
+            f"Limit to keep 95 / 99 / 100%{' of them' * bool(lengths.cut)}: {keeps}.",
             *([f"No row is over the limit of {limit:,}."] if limit and not lengths.over else []),
         ],
         alarm=_over_limit(lengths) if lengths.over else "",

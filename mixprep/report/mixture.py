@@ -27,11 +27,10 @@ def unit_name(unit: str) -> str:
 def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Sheet:
     header = ["source", "role", "amount", f"requested, of {unit_name(record.unit)}"]
     header += [title for unit in units for title in (unit_name(unit), "share")]
-    rows = [
-        [source.name, source.role, source.amount, percent(source.requested_share)]
-        + [cell for unit in units for cell in (source.taken[unit], percent(source.shares[unit]))]
-        for source in record.sources
-    ]
+    rows = []
+    for source in record.sources:
+        taken = [cell for unit in units for cell in (f"{source.taken[unit]:,}", percent(source.shares[unit]))]
+        rows.append([source.name, source.role, source.amount, percent(source.requested_share), *taken])
     caption = f"Each source's share of the train split. The config asks in {unit_name(record.unit)}.{note}"
     sheet = Sheet("shares.png", "Requested and achieved shares", caption, Table(header, rows))
     others = [unit for unit in units if unit != record.unit] if len(drawn) <= FEW else []

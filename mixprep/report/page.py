@@ -28,10 +28,11 @@ class Picture:
     caption: str
     table: Table
     png: bytes
+    lacking: set[str]
 
     @staticmethod
     def of(sheet: Sheet) -> "Picture":
-        return Picture(sheet.file, sheet.title, sheet.caption, sheet.table, sheet.png())
+        return Picture(sheet.file, sheet.title, sheet.caption, sheet.table, sheet.png(), sheet.lacking)
 
 
 def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:

@@ -28,6 +28,8 @@ class Panel:
     draw: Callable[[Axes], object]
     marks: Mapping[str, float] = field(default_factory=dict)
     """Labelled lines at these places of the x axis. Where labels would collide, the earlier one stays."""
+    every_line: bool = False
+    """Draw a mark's line even if there is no room for its label."""
     limit: float | None = None
     notes: Sequence[str] = ()
     alarm: str = ""
@@ -37,7 +39,7 @@ class Panel:
 def draw_panels(sheet: Sheet, panels: Sequence[Panel], across: int, height: float | None = None) -> None:
     height = height or {1: 190, 2: 130}.get(across, 96)
     places = columns(across)
-    room = places[0][1] - max(width_of(panel.figure, SIZE, True) for panel in panels) - 10
+    room = places[0][1] - max(width_of(panel.figure, SIZE) for panel in panels) - 10
     titles = shorten_all([panel.title for panel in panels], room, SIZE, True)
     for start in range(0, len(panels), across):
         row = zip(panels[start:], titles[start:], places, strict=False)
@@ -49,7 +51,7 @@ def draw_panels(sheet: Sheet, panels: Sequence[Panel], across: int, height: floa
 
 def _draw(sheet: Sheet, panel: Panel, title: str, box: Box) -> float:
     sheet.text(box.x, box.y + 6, title, bold=True)
-    sheet.text(box.x + box.width, box.y + 6, panel.figure, bold=True, align="right")
+    sheet.text(box.x + width_of(title, SIZE, True) + 10, box.y + 6, panel.figure)
     sheet.text(box.x, box.y + 19, shorten(panel.subtitle, box.width, SMALL), size=SMALL, color=MUTED)
     top = box.y + (42 if panel.marks or panel.limit else 32)
     inner = Box(box.x + _TICK_ROOM, top, box.width - _TICK_ROOM - 6, box.height)
@@ -68,15 +70,22 @@ def _draw(sheet: Sheet, panel: Panel, title: str, box: Box) -> float:
 
 
 def _draw_marks(sheet: Sheet, axes: Axes, panel: Panel, box: Box) -> None:
-    marks = [(label, value, MUTED) for label, value in panel.marks.items()]
+    marks = [(label, value, INK) for label, value in panel.marks.items()]
     taken: list[tuple[float, float]] = []
     for label, value, color in [("limit", panel.limit, RED), *marks] if panel.limit else marks:
-        axes.axvline(value, color=color, linewidth=1 if color == RED else 0.6, dashes=(3, 2), zorder=3)
-        half = width_of(label, SMALL) / 2
-        x = min(box.x + box.width * panel.x.position(value), box.x + box.width + 6 - half)
-        if all(abs(x - other) > half + other_half + 3 for other, other_half in taken):
-            taken.append((x, half))
-            sheet.text(x, box.y - 7, label, size=SMALL, color=color, align="center")
+        width, line = width_of(label, SMALL), box.x + box.width * panel.x.position(value)
+        # Over the line if there is room, else ending or starting at it.
+        free = [
+            left
+            for left in (line - width / 2, line - width + 1, line - 1)
+            if left + width <= box.x + box.width + 14
+            and all(left > stop + 3 or left + width < start - 3 for start, stop in taken)
+        ]
+        if free:
+            taken.append((free[0], free[0] + width))
+            sheet.text(free[0], box.y - 7, label, size=SMALL, color=color)
+        if free or panel.every_line:
+            axes.axvline(value, color=color, linewidth=1.1 if color == RED else 0.7, dashes=(3, 2), zorder=3)
 
 
 def draw_boxes(
@@ -101,8 +110,10 @@ def bin_scale(bins: Bins) -> Scale:
     return Scale(max(low - room, -0.5), high + room)
 
 
-def draw_histogram(axes: Axes, borders: Array, counts: Array, color: str | list[str]) -> None:
+def draw_histogram(
+    axes: Axes, borders: Array, counts: Array, color: str | list[str], seam: float = 0.05
+) -> None:
     # A bin with any rows stays in sight beside one with millions.
     heights = np.where(counts > 0, np.maximum(counts, counts.max() * 0.012), 0)
-    seam = np.diff(borders) * 0.05
-    draw_boxes(axes, borders[:-1] + seam, borders[1:] - seam, np.zeros(1), heights, color)
+    gaps = np.diff(borders) * seam
+    draw_boxes(axes, borders[:-1] + gaps, borders[1:] - gaps, np.zeros(1), heights, color)

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from matplotlib import get_cachedir
+
 from mixprep.checks import check_positive
-from mixprep.errors import MixprepError
+from mixprep.errors import DataError, MixprepError
 from mixprep.hashing import digest
 from mixprep.inspecting.lengths import Lengths, read_lengths
 from mixprep.mixing.record import read_record
+from mixprep.progress import log
 from mixprep.report.comparisons import comparison_plots
 from mixprep.report.indexes import index_plots
 from mixprep.report.lengths import length_plots
@@ -20,9 +23,11 @@ from mixprep.report.sources import source_plots
 from mixprep.report.weights import weights_plot
 from mixprep.store.dataset import Dataset, open_dataset
 from mixprep.store.folder import Folder, Location, is_url, local_path
-from mixprep.store.manifest import to_json
+from mixprep.store.manifest import from_json, to_json
 from mixprep.store.output import claim, listed_files
-from mixprep.weighting.history import read_history
+from mixprep.weighting.history import Entry, read_history
+
+_LONGEST_ENTRY = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,16 @@ def visualize(
     """
     options = _Options(max_length, world_size)
     if history is None and not is_url(path) and local_path(path).is_file():
-        dataset, history = None, path
+        dataset, entries = None, _lone_history(path)
         target = Folder.at(out or f"{local_path(path).with_suffix('')}-{VISUALS}")
     else:
-        dataset = open_dataset(path)
+        dataset, entries = open_dataset(path), read_history(history) if history else []
         target = Folder.at(out) if out else dataset.home / VISUALS
-    entries = read_history(history) if history else None
     lengths = read_lengths(dataset, options.max_length) if dataset else []
     with plot_style():
         pictures = [Picture.of(sheet) for sheet in (_sheets(dataset, lengths, options) if dataset else [])]
         pictures += [Picture.of(weights_plot(entries))] if entries else []
+    _warn_of_fonts(pictures)
 
     files = {picture.file: picture.png for picture in pictures} | {REPORT: render_page(dataset, pictures)}
     plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
@@ -82,6 +87,28 @@ def _sheets(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> 
         yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
         yield from source_plots(dataset, record)
     yield from index_plots(dataset, options.world_size)
+
+
+def _lone_history(path: Location) -> list[Entry]:
+    try:
+        # A file given here is more often raw data, perhaps huge, so its start is tried first.
+        with local_path(path).open("rb") as file:
+            from_json(file.readline(_LONGEST_ENTRY), Entry, str(path))
+    except DataError as error:
+        raise DataError(
+            f"{path} is neither a prepared dataset nor a history of weights. "
+            "If it holds raw rows, run `mixprep tokenize` on it and give the output folder."
+        ) from error
+    return read_history(path)
+
+
+def _warn_of_fonts(pictures: Sequence[Picture]) -> None:
+    if lacking := sorted(set().union(*(picture.lacking for picture in pictures))):
+        log.warning(
+            f"no installed font has {''.join(lacking[:10])}, so the plots show such characters as codes. "
+            "The report's tables have the names. To draw them, install a font such as Noto Sans, "
+            f"and delete matplotlib's font list in {get_cachedir()}."
+        )
 
 
 def _write(target: Folder, files: Mapping[str, bytes]) -> bool:

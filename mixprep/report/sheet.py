@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.transforms import Affine2D, ScaledTranslation
 
-from mixprep.report.labels import DPI, drawable, font, shorten_all, width_of, wrap
+from mixprep.report.fonts import drawable, family_of, font
+from mixprep.report.labels import DPI, shorten_all, width_of, wrap
 
 MARGIN, INNER, GAP = 22.0, 716.0, 24.0
 SIZE, SMALL = 9.0, 8.0
 INK, MUTED, GRID, GREY = "#1c2430", "#5b6675", "#e7eaee", "#b4bcc8"
 BLUE, PALE, RED = "#3572b8", "#a9c6e8", "#d9552b"
-# After Paul Tol's schemes for colour-blind readers.
 PALETTE = (BLUE, "#ee9a3a", "#2a9d78", "#cc5a71", "#7a5cb0", "#66c2e0", "#c9b43c", "#8a5a3c", "#e79ac8")
 
 _STYLE = {
@@ -80,15 +80,17 @@ class Sheet:
     table: Table
     y: float = field(init=False)
     """How far down the sheet is filled."""
+    lacking: set[str] = field(default_factory=set)
+    """The characters of its labels that no installed font has."""
 
     def __post_init__(self) -> None:
         self._figure = Figure(dpi=DPI)
         FigureCanvasAgg(self._figure)
-        top_left = ScaledTranslation(0, 1, self._figure.transFigure)
+        top_left = ScaledTranslation(0, 1, self._figure.transFigure)  # type: ignore[arg-type]
         self._points = Affine2D().scale(1 / 72, -1 / 72) + self._figure.dpi_scale_trans + top_left
         self._boxes: dict[Axes, Box] = {}
         self.text(MARGIN, MARGIN + 8, shorten_all([self.title], INNER, 14, True)[0], size=14, bold=True)
-        self.y = self.paragraph(MARGIN, MARGIN + 22, INNER, self.caption, size=SIZE) + 10
+        self.y = self.paragraph(MARGIN, MARGIN + 22, INNER, self.caption, size=SIZE) + 14
 
     def text(
         self,
@@ -102,8 +104,9 @@ class Sheet:
         align: str = "left",
     ) -> None:
         """One line, with its middle at `y`."""
+        self.lacking.update(c for c in text if c.isprintable() and not family_of(c))
         text = drawable(text)
-        properties = {"fontproperties": font(text, size, bold), "color": color, "ha": align}
+        properties: dict[str, Any] = {"fontproperties": font(text, size, bold), "color": color, "ha": align}
         self._figure.text(x, y + size * 0.35, text, transform=self._points, **properties)
 
     def paragraph(

@@ -115,11 +115,12 @@ def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) ->
     series.draw_legend(sheet)
     panel = Panel(
         title=f"share of {unit}",
-        subtitle=f"in {count_of(len(windows), 'window')} of about {count_of(round(len(split) / len(windows)), 'row')}",
+        subtitle=f"in windows of about {count_of(round(len(split) / len(windows)), 'row')}",
         x=Scale(0, len(split)),
         y=Scale(0, 1, "share"),
         x_label="row",
         draw=lambda axes: series.draw_stack(axes, borders, shares),
+        every_line=True,
         marks={f"stage {n}": stage.start for n, stage in enumerate(record.stages, 1) if n > 1},
     )
     draw_panels(sheet, [panel], 1)

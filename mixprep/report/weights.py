@@ -21,7 +21,7 @@ def weights_plot(history: Sequence[Entry]) -> Sheet:
     last, unit = history[-1], unit_name(history[-1].unit)
     # Each point stands for a run of entries, or a long history would be a smear.
     starts = np.arange(0, len(history), -(-len(history) // _MOST_POINTS))
-    steps = np.array([history[start].step for start in starts])
+    steps = np.array([history[start].step for start in starts.tolist()])
     weights = _means([entry.weights for entry in history], names, starts)
     losses = _means([entry.losses for entry in history], names, starts)
     drawn = _means([_as_shares(entry.drawn) for entry in history], names, starts)
@@ -76,17 +76,19 @@ def _means(entries: Sequence[Mapping[str, float]], names: Sequence[str], starts:
 def _loss_scale(losses: Array) -> tuple[Scale, str]:
     low, usual = min(losses.min(), 0), 3 * abs(np.percentile(losses, 95))
     if usual and losses.max() > usual:
-        return Scale(low, usual, "real"), f"as reported; spikes of up to {losses.max():,.4g} run off the top"
+        return Scale(
+            low, abs(losses[losses <= usual].max()) * 1.2 or usual, "real"
+        ), "as reported; spikes run off the top"
     return Scale(low, max(losses.max(), 0) * 1.04 or 1, "real"), "as reported"
 
 
 def _table(history: Sequence[Entry], names: Sequence[str]) -> Table:
     first, last = history[0], history[-1]
     drawn = _as_shares(last.drawn)
+    epochs = {name: f"{value:,.2f}" for name, value in last.epochs.items()}
+    shares = first.weights, last.weights, drawn
     rows = [
-        [name, *(percent(shares.get(name, 0)) for shares in (first.weights, last.weights, drawn))]
-        + [f"{last.epochs[name]:,.2f}" if name in last.epochs else ""]
-        for name in names
+        [name, *(percent(found.get(name, 0)) for found in shares), epochs.get(name, "")] for name in names
     ]
     return Table(
         ["source", f"weight at step {first.step:,}", f"at step {last.step:,}", "drawn", "epochs"], rows
