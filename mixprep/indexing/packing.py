@@ -106,7 +106,8 @@ def _fill_greedily(packs: Ints, sizes: Ints, capacity: int, *, above: int) -> No
 
 def _patterns(stock: dict[int, int], capacity: int, above: int) -> list[int]:
     """Fours of (size, each, first, repeats): `repeats` packs from number `first` hold `each` of that size."""
-    kinds, found, first = list(stock), [], 0
+    found: list[int] = []
+    kinds, first = list(stock), 0
     while kinds and kinds[-1] > above:
         room, pattern, repeats = capacity, [], 1 << 62
         at = len(kinds)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mixprep.hashing import permutation, stream
 from mixprep.indexing.dealing import deal
 from mixprep.indexing.options import IndexOptions
 from mixprep.indexing.planning import plan_stage
@@ -15,7 +16,7 @@ from mixprep.indexing.table import RowTable, read_table
 from mixprep.ragged import Ints
 from mixprep.store.dataset import Dataset
 
-_SAMPLE_ROWS = 1 << 21
+_SAMPLE_ROWS = 1 << 19
 _USUAL_WORLD_SIZE = 8
 
 
@@ -53,14 +54,18 @@ def rank_loads(runs: Iterable[Steps], options: IndexOptions, world_size: int) ->
     )
 
 
+def _sample(steps: Steps, stride: int) -> Steps:
+    # At random, since an even stride could fall in with the windows.
+    return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
+
+
 def compare(table: RowTable, index: SplitIndex, world_size: int) -> tuple[Loads, Loads]:
-    """The loads of the first epoch, and of strategy `random`. Of a large split, an even sample."""
+    """The loads of the first epoch, and of strategy `random`. Of a large split, a sample."""
     stride, options = -(-len(table) // _SAMPLE_ROWS), index.options
-    sample = (steps.take(np.arange(0, len(steps), stride)) for steps in index.runs(epoch=1))
-    ours = rank_loads(sample, options, world_size)
+    ours = rank_loads((_sample(steps, stride) for steps in index.runs(epoch=1)), options, world_size)
     if options.strategy == "random":
         return ours, ours
-    plain, table = IndexOptions(batch_size=options.batch_size, seed=options.seed), table.every(stride)
+    plain, table = IndexOptions(batch_size=options.batch_size, seed=options.seed), table.sample(stride)
     tail = index.record.tail if np.diff(table.borders).min() >= plain.batch_size else "keep"
     runs = (run for stage in range(1, len(table.borders)) for run in plan_stage(table, plain, tail, 1, stage))
     return ours, rank_loads(runs, plain, world_size)

@@ -80,21 +80,28 @@ def in_packs(job: Job) -> Iterator[Steps]:
 
 
 def _packed_windows(job: Job) -> Iterator[Steps]:
-    """The packs of each window: of the rows that have about that many steps' worth of tokens."""
-    options, pack_length = job.options, job.options.pack_length
-    assert pack_length
-    stops = [len(job.order)]
-    if options.window != "all":
-        ends = np.cumsum(job.lengths[job.order], dtype=np.int64)
-        budget = min(int(options.window) * options.batch_size * pack_length, int(ends[-1]) + 1)
-        stops = [*np.searchsorted(ends, np.arange(budget, ends[-1], budget), side="right").tolist(), *stops]
-        del ends
-    for start, stop in pairwise([0, *stops]):
-        if start < stop:
-            rows = job.order[start:stop]
-            packs = pack_rows(job.lengths[rows], pack_length, stream(job.key, "pack", start))
+    assert job.options.pack_length
+    for start, stop in pairwise(_token_borders(job, job.options.pack_length)):
+        window = job.order[start:stop]
+        if len(window) > _RUN_ROWS:
+            # Random parts of a window this large pack as well as the whole, in bounded memory.
+            window = window[permutation(stream(job.key, "parts", start), len(window))]
+        for part, rows in enumerate(np.array_split(window, -(-len(window) // _RUN_ROWS))):
+            packs = pack_rows(
+                job.lengths[rows], job.options.pack_length, stream(job.key, "pack", start, part)
+            )
             narrow = {name: packs[name].astype(np.int32) for name in ("lengths", "starts")}
             yield Steps(packs.offsets, {"rows": rows[packs["rows"]], **narrow})
+
+
+def _token_borders(job: Job, pack_length: int) -> list[int]:
+    """Cuts the order into windows whose rows have the tokens of that many full steps."""
+    if job.options.window == "all":
+        return [0, len(job.order)]
+    ends = np.cumsum(job.lengths[job.order], dtype=np.int64)
+    budget = min(int(job.options.window) * job.options.batch_size * pack_length, int(ends[-1]) + 1)
+    cuts = np.searchsorted(ends, np.arange(budget, ends[-1], budget), side="right")
+    return sorted({0, *cuts.tolist(), len(job.order)})
 
 
 def _into_steps(packs: Steps, size: int) -> Steps:

@@ -1,16 +1,19 @@
 """What planning needs to know of a split's rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mixprep.errors import DataError
+from mixprep.indexing.steps import ranges
 from mixprep.mixing.record import read_record
 from mixprep.ragged import Array, Ragged, to_numpy
 from mixprep.store.columns import IGNORE
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import LINK, LinkedSplit
 from mixprep.store.split import Split, groups
+
+_SAMPLE_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,15 @@ class RowTable:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def every(self, stride: int) -> "RowTable":
-        """A sample: rows 0, `stride`, 2 * `stride` and so on."""
-        return RowTable(
-            self.lengths[::stride],
-            [-(-border // stride) for border in self.borders],
-            self.source_names,
-            None if self.sources is None else self.sources[::stride],
-            [-(-size // stride) for size in self.source_sizes],
+    def sample(self, stride: int) -> "RowTable":
+        """About one row in `stride`. They are taken in runs, which keep a mixture's pattern of sources."""
+        starts = np.arange(0, len(self), _SAMPLE_RUN * stride)
+        rows = ranges(starts, np.minimum(len(self) - starts, _SAMPLE_RUN))
+        return replace(
+            self,
+            lengths=self.lengths[rows],
+            borders=np.searchsorted(rows, self.borders).tolist(),
+            sources=None if self.sources is None else self.sources[rows],
         )
 
 
@@ -54,8 +58,9 @@ def predicted_tokens(split: Split) -> Array:
     """For each row, the trained tokens that a model predicts: all but one that comes first."""
     trained = split.column("trained_length")
     if split.kind == "pairs":
-        return np.maximum(trained - (split.column("prompt_length") == 0) * np.int32(2), 0)
-    trained -= _starts_trained(split)
+        trained[split.column("prompt_length") == 0] -= 2
+    else:
+        trained -= _starts_trained(split)
     return trained
 
 
@@ -80,15 +85,12 @@ def _starts_trained(split: Split) -> Array:
 
 def refuse_overlong(dataset: Dataset, split: Split, table: RowTable, pack_length: int) -> None:
     """Refuses rows that no pack can hold, unless they are plain text."""
+    if split.kind == "sequences" and "labels" not in split.schema.names:
+        return
     rows = np.flatnonzero(table.lengths > pack_length)
-    if table.sources is None:
-        rows = rows[:0] if split.kind == "sequences" and "labels" not in split.schema.names else rows
-    elif split.kind == "pairs" or "labels" in split.schema.names:
-        record = read_record(dataset.manifest)
-        texts = {source.name for source in record.sources if source.recipe == "text"} if record else set()
+    if table.sources is not None and (record := read_record(dataset.manifest)):
+        texts = {source.name for source in record.sources if source.recipe == "text"}
         rows = rows[np.array([name not in texts for name in table.source_names])[table.sources[rows]]]
-    else:
-        rows = rows[:0]
     if len(rows):
         row, longest = rows[table.lengths[rows].argmax()], table.lengths[rows].max()
         source = "" if table.sources is None else f", from {table.source_names[table.sources[row]]!r},"

@@ -47,7 +47,8 @@ def padded_batch(split: Split, rows: Ints, pad_id: int) -> Batch:
     """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`. No rows give a dummy."""
     sides = list(_sides(split, rows))
     width = max((len(row) for side in sides for row in side[1]), default=_DUMMY_WIDTH)
-    shape, batch = (max(len(rows), 1), width), {}
+    shape = max(len(rows), 1), width
+    batch: Batch = {}
     for side in sides:
         prefix, lengths = side[0], np.array([len(row) for row in side[1]], np.int64)
         ids, labels = _lay_out(side, np.arange(len(rows)) * width, shape, pad_id)
@@ -71,7 +72,8 @@ def packed_batch(
     opens = np.ones(len(rows), bool)
     opens[1:] = packs[1:] != packs[:-1]
     pack_of, firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
-    shape, batch = (max(len(firsts), 1), pack_length), {}
+    shape = max(len(firsts), 1), pack_length
+    batch: Batch = {}
     pieces = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
 
     def cut(views: list[Array]) -> list[Array]:

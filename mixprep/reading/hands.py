@@ -9,15 +9,13 @@ from mixprep.indexing.stored import SplitIndex
 from mixprep.ragged import Array, Ints, offsets_of
 
 # Dealing many steps at once costs little more than dealing one.
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS, _FEWEST_STEPS = 8192, 16
 
 
 class Dealer:
     def __init__(self, index: SplitIndex, world_size: int, micro_batches: int) -> None:
         self.index, self.world_size, self.micro_batches = index, world_size, micro_batches
-        self._block = max(
-            _BLOCK_ROWS // index.options.batch_size // (8 if index.options.pack_length else 1), 1
-        )
+        self._block = max(_BLOCK_ROWS // index.options.batch_size, _FEWEST_STEPS)
         self._dealt: tuple[tuple[int, int], Steps, Ints] | None = None
 
     def hand(self, step: int, micro_batch: int, rank: int) -> dict[str, Array]:
@@ -52,4 +50,5 @@ class Dealer:
             entries = entries[np.argsort(-steps["lengths"][entries], kind="stable")]
             units = np.arange(len(entries))
         borders = offsets_of(shares(int(units.max(initial=-1)) + 1, self.micro_batches))
-        return entries[(borders[micro_batch] <= units) & (units < borders[micro_batch + 1])]
+        start, stop = np.searchsorted(units, borders[micro_batch : micro_batch + 2]).tolist()
+        return entries[start:stop]

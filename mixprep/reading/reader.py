@@ -49,7 +49,9 @@ class Reader:
         self.steps = len(self._index)
         self.batch_size, self.pack_length = self._index.options.batch_size, self._index.options.pack_length
         self.epoch_starts, self.stage_starts = self._index.epoch_starts, self._index.stage_starts
-        self.seek(1 if start_step is None else start_step)
+        self._done, self._seeks, self._ran_out = 0, 0, False
+        if start_step is not None:
+            self.seek(start_step)
 
     def _place(self, rank: int, world_size: int, micro_batches: int) -> None:
         if type(micro_batches) is not int or micro_batches < 1:
@@ -79,7 +81,7 @@ class Reader:
                 if batch["ends_step"]:
                     self._done = step
                 yield batch
-                if self._seeks is not seeks:
+                if self._seeks != seeks:  # The loop's body has moved the state.
                     break
         self._ran_out = True
 
@@ -87,8 +89,7 @@ class Reader:
         """Makes `step` the next one. It costs the same at any step."""
         if not 1 <= step <= self.steps + 1:
             raise OptionError(f"there is no step {step:,} to start at: the steps are 1 to {self.steps:,}.")
-        self._done, self._ran_out = operator.index(step) - 1, False
-        self._seeks = object()
+        self._done, self._seeks, self._ran_out = operator.index(step) - 1, self._seeks + 1, False
 
     def rows(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> list[int]:
         """`batch(...)["rows"]`, without reading a token."""

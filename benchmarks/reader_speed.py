@@ -1,0 +1,67 @@
+"""Tokens a second from one Reader, beside a shuffled DataLoader over the same folder.
+
+Both give the same three padded arrays, in one process, for rows in a random order. Padding is not counted.
+The DataLoader is tried with each format of `datasets`, and the fastest counts.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import torch
+from harness import machine, verdict
+from index_inputs import prose_and_math
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from mixprep import IndexOptions, Reader, index
+
+
+def collate(rows: list[dict]) -> dict:
+    ids = [torch.as_tensor(row["input_ids"], dtype=torch.int64) for row in rows]
+    labels = pad_sequence(ids, batch_first=True, padding_value=-100)
+    mask = labels != -100
+    lengths = torch.tensor([len(row) for row in ids])
+    return {
+        "input_ids": labels.where(mask, 0),
+        "attention_mask": mask.long(),
+        "labels": labels,
+        "lengths": lengths,
+    }
+
+
+def rate(name: str, batches: Iterable[dict], steps: int | None) -> float:
+    started = time.perf_counter()
+    tokens = sum(int(batch["lengths"].sum()) for batch in islice(batches, steps))
+    found = tokens / (time.perf_counter() - started)
+    print(f"{name}: {found / 1e6:.1f}M tokens/s", flush=True)
+    return found
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--steps", type=int, help="default: one epoch")
+    size, steps = vars(parser.parse_args()).values()
+    torch.set_num_threads(1)
+    print(f"{machine()}; the prose and GSM8K, {size} rows a batch")
+    with tempfile.TemporaryDirectory() as folder:
+        path, ours = prose_and_math(Path(folder)), {}
+        for strategy, length in (("random", None), ("bins", None), ("pack", 2048)):
+            index(path, IndexOptions(strategy=strategy, batch_size=size, pack_length=length), overwrite=True)
+            ours[strategy] = rate(f"Reader, {strategy}", Reader(path), steps)
+        dataset, theirs = datasets.load_from_disk(path)["train"].select_columns("input_ids"), []
+        for form in (None, "numpy", "torch"):
+            loader = DataLoader(dataset.with_format(form), size, shuffle=True, collate_fn=collate)
+            theirs.append(rate(f"DataLoader, format {form}", loader, steps))
+    print(f"times the DataLoader in the default format: {ours['random'] / theirs[0]:.1f}")
+    return verdict("times the fastest DataLoader", ours["random"] / max(theirs), at_least=10)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
