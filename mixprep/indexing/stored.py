@@ -53,7 +53,7 @@ class SplitIndex:
 
     def locate(self, step: int) -> tuple[int, int]:
         """The shard that holds a step, and its position there."""
-        if not 1 <= step <= len(self):
+        if not 1 <= step < self._firsts[-1]:
             raise OptionError(f"there is no step {step:,}: the steps of {self.root} are 1 to {len(self):,}.")
         number = bisect_right(self._firsts, step) - 1
         return number, step - self._firsts[number]

@@ -4,8 +4,9 @@ A model predicts each token from those before it, so the first label of every ro
 split text, is -100. The labels that are left are exactly the terms of the loss, padded or packed.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,50 +15,63 @@ from mixprep.store.columns import IGNORE
 from mixprep.store.split import Split
 
 Batch = dict[str, Any]
-_Side = tuple[str, list[Array], list[Array] | None, list[int]]
 
 # A dummy keeps one position once its labels are shifted.
 _DUMMY_WIDTH = 2
 
 
-def _sides(split: Split, rows: Ints) -> Iterator[_Side]:
-    """For each side: the prefix of its keys, and each row's ids, labels and count of leading masked ids."""
+class _Side(NamedTuple):
+    """The rows of sequences, or one side of the rows of pairs."""
+
+    prefix: str
+    ids: list[Array]
+    labels: list[Array] | None
+    """None where the ids are the labels."""
+    masked: list[int]
+    """How many labels at the start of each row are not trained."""
+
+
+def _sides(split: Split, rows: Ints) -> list[_Side]:
     if split.kind == "pairs":
         prompts = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
-        for side in ("chosen_", "rejected_"):
-            yield side, split.views(f"{side}ids", rows), None, prompts
-    else:
-        labels = split.views("labels", rows) if "labels" in split.schema.names else None
-        yield "", split.views("input_ids", rows), labels, [1] * len(rows)
+        return [
+            _Side(side, split.views(f"{side}ids", rows), None, prompts) for side in ("chosen_", "rejected_")
+        ]
+    labels = split.views("labels", rows) if "labels" in split.schema.names else None
+    return [_Side("", split.views("input_ids", rows), labels, [1] * len(rows))]
 
 
-def _lay_out(side: _Side, offsets: Ints, shape: tuple[int, int], pad_id: int) -> tuple[Array, Array]:
+def _lay_out(side: _Side, offsets: Sequence[int], shape: tuple[int, int], pad_id: int) -> tuple[Array, Array]:
     """Ids and labels of that shape, with each row at its offset in the flattened arrays."""
-    _, rows, row_labels, masked = side
-    ids = np.full(shape[0] * shape[1], pad_id, np.int64)
-    labels = np.full(len(ids), IGNORE, np.int64)
-    for start, row, wanted, skip in zip(offsets.tolist(), rows, row_labels or rows, masked, strict=True):
+    ids, labels = np.empty(shape[0] * shape[1], np.int64), np.empty(shape[0] * shape[1], np.int64)
+    ids.fill(pad_id)
+    labels.fill(IGNORE)
+    for number, (start, row, skip) in enumerate(zip(offsets, side.ids, side.masked, strict=True)):
         stop = start + len(row)
         ids[start:stop] = row
-        labels[start + skip : stop] = wanted[skip:]
+        labels[start + skip : stop] = side.labels[number][skip:] if side.labels else ids[start + skip : stop]
     return ids.reshape(shape), labels.reshape(shape)
+
+
+@cache
+def _masks(width: int) -> Array:
+    """Row `n` is `n` ones and then zeros. The rows overlap in memory."""
+    return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
 
 def padded_batch(split: Split, rows: Ints, pad_id: int) -> Batch:
     """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`. No rows give a dummy."""
-    sides = list(_sides(split, rows))
-    width = max((len(row) for side in sides for row in side[1]), default=_DUMMY_WIDTH)
-    shape = max(len(rows), 1), width
+    sides = _sides(split, rows)
+    sizes = [list(map(len, side.ids)) for side in sides]
+    width = max(map(max, sizes)) if len(rows) else _DUMMY_WIDTH
     batch: Batch = {}
-    for side in sides:
-        prefix, lengths = side[0], np.array([len(row) for row in side[1]], np.int64)
-        ids, labels = _lay_out(side, np.arange(len(rows)) * width, shape, pad_id)
+    for side, size in zip(sides, sizes, strict=True):
+        prefix, lengths = side.prefix, np.array(size, np.int64)
+        ids, labels = _lay_out(side, range(0, len(size) * width, width), (len(size) or 1, width), pad_id)
         # A dummy is attended to, since some attention kernels fail on a batch with no token.
-        mask = np.zeros(shape, np.int64) if len(rows) else np.ones(shape, np.int64)
-        for number, length in enumerate(lengths.tolist()):
-            mask[number, :length] = 1
-        arrays = {"input_ids": ids, "attention_mask": mask, "labels": labels, "lengths": lengths}
-        batch |= {prefix + key: array for key, array in arrays.items()}
+        mask = _masks(1 << width.bit_length())[lengths if size else [width], :width]
+        batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
+        batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
     return batch
 
 
@@ -79,16 +93,16 @@ def packed_batch(
     def cut(views: list[Array]) -> list[Array]:
         return [view[piece] for view, piece in zip(views, pieces, strict=True)]
 
-    for prefix, whole_ids, whole_labels, masked in _sides(split, rows):
-        side = prefix, cut(whole_ids), whole_labels and cut(whole_labels), masked
-        sizes = np.array([len(piece) for piece in side[1]], np.int64)
+    for whole in _sides(split, rows):
+        side = whole._replace(ids=cut(whole.ids), labels=whole.labels and cut(whole.labels))
+        sizes = np.array(list(map(len, side.ids)), np.int64)
         before = offsets_of(sizes)[:-1]
         offsets = pack_of * pack_length + before - before[firsts][pack_of]
-        ids, labels = _lay_out(side, offsets, shape, pad_id)
+        ids, labels = _lay_out(side, offsets.tolist(), shape, pad_id)
         borders = np.sort(np.concatenate([offsets + sizes, np.arange(shape[0] + 1) * pack_length]))
         borders = borders[np.diff(borders, prepend=-1) > 0]
         positions = np.arange(ids.size) - np.repeat(borders[:-1], np.diff(borders))
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions.reshape(shape)}
         arrays |= {"cu_seqlens": borders.astype(np.int32), "offsets": offsets, "lengths": sizes}
-        batch |= {prefix + key: array for key, array in arrays.items()}
+        batch |= {side.prefix + key: array for key, array in arrays.items()}
     return batch

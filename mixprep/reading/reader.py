@@ -106,11 +106,13 @@ class Reader:
         else:
             batch = padded_batch(self._split, rows, self.pad_id)
         epoch, stage = self._index.epoch_and_stage(step)
-        return {
-            **batch,
-            **extra_columns(self._split, rows, self._columns, self.pad_id),
+        if self._columns:
+            batch |= extra_columns(self._split, rows, self._columns, self.pad_id)
+        return batch | {
             "rows": rows,
-            "sources": self._sources[hand.get("sources", np.zeros_like(rows))],
+            "sources": self._sources[hand["sources"]]
+            if "sources" in hand
+            else self._sources.repeat(len(rows)),
             "step": step,
             "step_tokens": self._index.step_tokens(step),
             "epoch": epoch,
