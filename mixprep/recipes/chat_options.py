@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# A role's other usual names (conversations for messages, question for prompt ...) are roles too.
+# Each tuple lists the usual names of one thing. The first that a row has is used.
+MESSAGES_ROLES = ("messages", "conversations", "conversation")
+QUESTION_ROLES = ("instruction", "prompt", "question", "input")
 MEDIA_ROLES = ("images", "image", "audios", "audio", "videos", "video")
 PROMPT_ROLES = (
-    *("messages", "conversations", "conversation", "system", "tools", "chat_template_kwargs"),
-    *("instruction", "input", "history", "prompt", "question"),
+    *MESSAGES_ROLES,
+    *QUESTION_ROLES,
+    *("context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
 )
 ANSWER_ROLES = ("output", "completion", "answer", "response", "canonical_solution")
 CHAT_ROLES = (*PROMPT_ROLES, *ANSWER_ROLES, *MEDIA_ROLES)
