@@ -1,0 +1,46 @@
+"""Prepared datasets of random ids, for benchmarks that depend on lengths and not on text."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.hashing import random_bits, stream
+from mixprep.ragged import Ragged, offsets_of, to_arrow
+from mixprep.store.build import publish_dataset
+from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.store.output import claim
+from mixprep.store.shards import write_shard
+
+TOKENIZER = TokenizerInfo("made-up", "made-up", "made-up", 1 << 16, pad_id=0, eos_id=0)
+SHARD_BYTES = 16_000_000
+
+
+def make_source(path: Path, rows: int, mean_length: int, *, lengths_only: bool = False) -> None:
+    """Lengths are log-normal. With `lengths_only`, each row stores one id, whatever its `length` says."""
+    key = stream(path.name)
+    random, shards = np.random.default_rng(key), []
+    step = SHARD_BYTES // (24 + 2 * (1 if lengths_only else mean_length))
+    with claim(path) as output:
+        area = output.begin("made up")
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            lengths = np.rint(mean_length * random.lognormal(-0.32, 0.8, count)).clip(2).astype(np.int32)
+            offsets = offsets_of(np.ones(count) if lengths_only else lengths)
+            columns = {
+                "input_ids": Ragged(random.integers(1, 50_000, offsets[-1], np.uint16), offsets).to_arrow(),
+                "length": to_arrow(lengths),
+                "trained_length": to_arrow(lengths),
+                "row_hash": to_arrow(random_bits(key, count, start)),
+            }
+            shards.append(
+                write_shard(area.data, "train", f"{len(shards):05}", pa.record_batch(columns), "sequences")
+            )
+        manifest = Manifest(
+            command="tokenize",
+            kind="sequences",
+            options={"recipe": "text"},
+            tokenizer=TOKENIZER,
+            splits={"train": SplitInfo(shards, Tally(rows))},
+        )
+        publish_dataset(output, manifest, {})

@@ -1,0 +1,1 @@
+"""Other tools' mixture configs, translated to mixprep's with their own meanings and row counts."""

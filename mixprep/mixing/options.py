@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+from mixprep.checks import check_positive
+from mixprep.errors import OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions:
+    """What `mix` takes besides the config."""
+
+    tokenizer: str | None = None
+    """The tokenizer for raw sources, in place of the config's."""
+    task: str | None = None
+    """The task to mix, if a HeteroFusion config has several."""
+    dry_run: bool = False
+    """Print the plan and write no mixture. Raw sources are still tokenized, into the cache."""
+    print_config: bool = False
+    """Print the config in mixprep's own form, and read no data."""
+    cache_dir: str | None = None
+    """Where raw sources are kept once tokenized: a folder or a URL. Default: `sources` in mixprep's cache."""
+    trust_remote_code: bool = False
+    """Run the code that comes with the tokenizer."""
+    max_config_values: int = 1_000_000
+    """The most values in a config, with its YAML aliases expanded."""
+    max_config_depth: int = 32
+    """How deep a config's lists and mappings may nest."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "max_config_values", "max_config_depth")
+        if self.max_config_depth > 200:
+            raise OptionError(f"max_config_depth is {self.max_config_depth}. Give 200 or less.")

@@ -1,0 +1,144 @@
+"""A config in mixprep's own form, checked as far as it can be without reading data."""
+
+import posixpath
+from collections.abc import Mapping
+
+from mixprep.errors import OptionError, suggest
+from mixprep.mixing.config import AMOUNTS, Defaults, MixConfig, SourceConfig
+from mixprep.mixing.convert import build, convert, field_names
+from mixprep.mixing.dataset_info import DatasetInfos
+from mixprep.mixing.node import Node
+from mixprep.mixing.options import MixOptions
+from mixprep.recipes.options import RecipeOptions
+from mixprep.store.manifest import check_split_name
+from mixprep.tokenizing.options import TokenizeOptions
+
+_TOP_KEYS = [*field_names(MixConfig), *field_names(Defaults)]
+_SOURCE_KEYS = [key for key in field_names(SourceConfig) if key != "tokenize"]
+_SOURCE_KEYS += ["dataset_info", *field_names(TokenizeOptions)]
+_NEED_TOKENIZER = ("recipe", "columns", "encoder", *field_names(RecipeOptions))
+
+Entries = Mapping[str, Node]
+
+
+def parse_config(root: Node, base: str, options: MixOptions) -> MixConfig:
+    """`base` is the folder in which the config's paths start."""
+    top = root.entries(_TOP_KEYS)
+    if "sources" not in top or not top["sources"].items():
+        root.fail("there are no sources. Add a list such as sources: [{name: web, path: web.jsonl}].")
+    build(Defaults, root, top)
+    nodes, infos = top["sources"].items(), DatasetInfos(base, options)
+    sources = tuple(_source(node, top, infos, options) for node in nodes)
+    config = build(MixConfig, root, top, sources=sources)
+    _check_names(config, nodes)
+    if config.stages:
+        _check_stages(config, top, nodes)
+    else:
+        _check_weights(config, top, nodes)
+    _check_replay(config, top, nodes)
+    return config
+
+
+def as_source(node: Node) -> Node:
+    """A source may be given by its path alone."""
+    return node.wrap({"path": node}) if isinstance(node.value, str) else node
+
+
+def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) -> SourceConfig:
+    own = as_source(node).entries(_SOURCE_KEYS)
+    _check_source(own, top, options)
+    entries = {key: top[key] for key in ("tokenizer", *field_names(Defaults)) if key in top} | own
+    if "expect" in top and "expect" in own:
+        entries["expect"] = node.wrap(top["expect"].entries() | own["expect"].entries())
+    if "dataset_info" in own:
+        entries = infos.keys_of(node, entries) | entries
+    if "name" not in entries and "path" in entries and (paths := convert(entries["path"], tuple[str, ...])):
+        file = posixpath.basename(paths[0].rpartition("=")[2].rstrip("/"))
+        entries["name"] = node.wrap(file.partition(".")[0] or file)
+    tokenizer = entries["tokenizer"].text() if "tokenizer" in entries else ""
+    tokenize = build(
+        TokenizeOptions, node, entries, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code
+    )
+    return build(SourceConfig, node, entries, tokenize=tokenize)
+
+
+def _check_source(own: Entries, top: Entries, options: MixOptions) -> None:
+    if "trust_remote_code" in own and own["trust_remote_code"].flag() and not options.trust_remote_code:
+        own["trust_remote_code"].fail("a config can't allow code to run. Add --trust-remote-code.")
+    for key in _NEED_TOKENIZER:
+        if key in own and "tokenizer" not in own and "tokenizer" not in top:
+            own[key].fail("this needs a tokenizer. Add `tokenizer:` at the top, or --tokenizer.")
+    if "max_epochs" in own and "replay" in own:
+        own["max_epochs"].fail("replay never repeats rows. Remove max_epochs.")
+    if "max_epochs" in own and "epochs" in own and own["epochs"].number() > own["max_epochs"].number():
+        own["epochs"].fail("this is above max_epochs. Change one of them.")
+    if "holdout_by" in own and "holdout" not in own and "holdout" not in top:
+        own["holdout_by"].fail("this needs a share to hold out, such as holdout: 0.02.")
+    for target in own["carry"].mapping().values() if "carry" in own else ():
+        try:
+            check_split_name(target.text())
+        except OptionError as error:
+            target.fail(str(error))
+        if target.text() == "train":
+            target.fail("rows are not carried into train. Add that split as a source of its own.")
+
+
+def _check_names(config: MixConfig, nodes: list[Node]) -> None:
+    seen: dict[str, Node] = {}
+    for source, node in zip(config.sources, nodes, strict=True):
+        if seen.setdefault(source.name, node) is not node:
+            node.fail(f"{seen[source.name].key} is named {source.name!r} too. Give each source its own name.")
+
+
+def _main(config: MixConfig, nodes: list[Node]) -> list[tuple[SourceConfig, Node]]:
+    return [pair for pair in zip(config.sources, nodes, strict=True) if pair[0].replay is None]
+
+
+def _check_unit(top: Entries, key: str) -> None:
+    if key in top and "unit" not in top:
+        top[key].fail("say what the total counts. Add unit: rows, tokens or trained_tokens.")
+
+
+def _check_weights(config: MixConfig, top: Entries, nodes: list[Node]) -> None:
+    main = _main(config, nodes)
+    weighted = [source for source, _ in main if source.weight is not None]
+    if "total" in top and not weighted:
+        top["total"].fail("a total needs weights. Give each main source a weight, or remove total.")
+    _check_unit(top, "total")
+    for source, node in main:
+        if weighted and source.weight is None:
+            node.fail(
+                f"{source.name!r} has no weight, but {weighted[0].name!r} has. "
+                "Give every source without `replay` a weight, or none."
+            )
+    if main and all(config.is_idle(source) for source, _ in main):
+        key = "weights" if weighted else "amounts"
+        top["sources"].fail(f"the main sources' {key} are all 0. Give one of them more.")
+
+
+def _check_stages(config: MixConfig, top: Entries, nodes: list[Node]) -> None:
+    _check_unit(top, "stages")
+    for key in ("total", "test_split_size"):
+        if key in top:
+            top[key].fail("this doesn't go with stages. Remove one of them.")
+    main = _main(config, nodes)
+    names = [source.name for source, _ in main]
+    for stage in top["stages"].items():
+        for name, weight in stage.entries()["weights"].mapping().items():
+            if name not in names:
+                weight.fail(f"{name!r} is no main source. {suggest(name, names)}")
+    for source, node in main:
+        if (key := source.amount[0]) in AMOUNTS:
+            node.fail(f"{source.name!r} has {key}, but the stages decide its amount. Remove {key}.")
+        if not any(source.name in stage.weights for stage in config.stages):
+            node.fail(f"{source.name!r} is in no stage. Give it a weight in one, even 0, or remove it.")
+
+
+def _check_replay(config: MixConfig, top: Entries, nodes: list[Node]) -> None:
+    if not _main(config, nodes):
+        top["sources"].fail("there is no main source, as all have `replay`. Remove it from one.")
+    shared = [node for source, node in zip(config.sources, nodes, strict=True) if source.replay == "shared"]
+    if shared and "replay_total" not in top:
+        shared[0].fail("replay: shared needs a budget. Add replay_total at the top, such as 0.1.")
+    if "replay_total" in top and not shared:
+        top["replay_total"].fail("no source shares this budget. Mark some with replay: shared.")

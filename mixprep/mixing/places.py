@@ -1,0 +1,46 @@
+"""Where the paths in a config lead."""
+
+import glob
+import posixpath
+import re
+
+from mixprep.sources.detection import format_by_name
+from mixprep.store.folder import Folder, is_url, local_path
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^@/]+)?(@.+)?")
+
+
+def beside(base: str, path: str) -> str:
+    """`path`, taken from the folder or URL `base` unless it is absolute."""
+    if is_url(path):
+        return path
+    path = str(local_path(path)) if path.startswith(("~", "file://")) else path
+    if posixpath.isabs(path) or base == ".":
+        return path
+    scheme, mark, folder = base.rpartition("://")
+    joined = posixpath.join(folder, path)
+    return scheme + mark + posixpath.normpath(joined) if mark else joined
+
+
+def exists(location: str) -> bool:
+    """For a local path or glob."""
+    return local_path(location).exists() or any(glob.iglob(location, recursive=True))  # noqa: PTH207
+
+
+def is_hub_id(base: str, path: str) -> bool:
+    """Whether `path` looks like OWNER/NAME, and there is no folder OWNER beside the config."""
+    if not _HUB_ID.fullmatch(path) or format_by_name(path):
+        return False
+    if is_url(base):
+        return not Folder.at(beside(base, path)).sizes()
+    return not exists(beside(base, path.partition("/")[0]))
+
+
+def split_prefix(base: str, entry: str) -> tuple[str, str]:
+    """`SPLIT=` or nothing, and the rest of a path entry."""
+    found = re.match(r"\w[\w.]*=", entry)
+    return (found[0], entry[found.end() :]) if found and not exists(beside(base, entry)) else ("", entry)
+
+
+def tokenizer_at(base: str, name: str) -> str:
+    return beside(base, name) if name.startswith((".", "~")) or exists(beside(base, name)) else name

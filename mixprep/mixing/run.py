@@ -1,0 +1,162 @@
+"""`mix`: from a config to a mixture, and its index if the config asks for one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from mixprep.errors import DataError, OptionError
+from mixprep.hashing import digest
+from mixprep.mixing.accounting import check_expectations, warn_of_surprises
+from mixprep.mixing.config import MixConfig
+from mixprep.mixing.loading import Loaded, load_config
+from mixprep.mixing.options import MixOptions
+from mixprep.mixing.origins import Origin, Unprepared, naming, prepare
+from mixprep.mixing.parts import Source, widest
+from mixprep.mixing.planning import Mixture, plan_mixture
+from mixprep.mixing.record import MixtureRecord, read_record
+from mixprep.mixing.request import make_request, rebuilding_config
+from mixprep.mixing.resolving import check_reachable, resolve
+from mixprep.mixing.writing import write_shards
+from mixprep.progress import log
+from mixprep.running.options import RunOptions
+from mixprep.store.build import is_up_to_date, protect_inputs, publish_dataset
+from mixprep.store.content import identity_of
+from mixprep.store.dataset import open_dataset
+from mixprep.store.folder import Folder, Location
+from mixprep.store.manifest import Manifest, SplitInfo, Tally, read_manifest
+from mixprep.store.output import Output, claim
+from mixprep.store.summary import summarize, summarize_manifest
+from mixprep.version import __version__
+
+
+def mix(
+    config: Location | Mapping[str, Any],
+    out: Location | None = None,
+    options: MixOptions = MixOptions(),  # noqa: B008
+    run: RunOptions = RunOptions(),  # noqa: B008
+) -> dict[str, Any]:
+    """Writes the mixture to `out`, unless it is there already, and returns what was asked for and given.
+
+    `config` is a YAML or JSON file, or the same as a dict, whose paths start in the working folder.
+    """
+    loaded = load_config(config, options)
+    about = {"form": loaded.form, "unused_keys": loaded.unused_keys}
+    if options.print_config:
+        return {"changed": False, "config": loaded.written} | about
+    if out is None and not options.dry_run:
+        raise OptionError("there is no folder for the mixture. Add --out DIR, or --dry-run to see the plan.")
+    origins = resolve(loaded.config, loaded.base, options, run)
+    if out is None or options.dry_run:
+        return _describe_plan(_plan(loaded.config, origins, Folder.at(out) if out else None, run)) | about
+    with claim(out) as output:
+        inputs = [location for origin in origins for location in origin.locations]
+        protect_inputs(output, inputs if isinstance(config, Mapping) else [config, *inputs])
+        changed = _bring_up_to_date(output, loaded, origins, run)
+    result = _describe(output.target) | about | {"changed": changed}
+    if loaded.config.index:
+        from mixprep.indexing.run import index
+
+        result["index"] = index(out, loaded.config.index, overwrite=run.overwrite)
+        result["changed"] |= result["index"]["changed"]
+    return result
+
+
+def _prepare(origins: Sequence[Origin], run: RunOptions) -> list[Source]:
+    sources = []
+    for origin in origins:
+        with naming(origin.config.name):
+            sources.append(prepare(origin, run))
+    return sources
+
+
+def _review(config: MixConfig, record: MixtureRecord) -> None:
+    check_expectations(config, record)
+    warn_of_surprises(config, record)
+
+
+def _plan(config: MixConfig, origins: Sequence[Origin], out: Folder | None, run: RunOptions) -> Mixture:
+    mixture = plan_mixture(config, _prepare(origins, run), out)
+    _review(config, mixture.record)
+    return mixture
+
+
+def _bring_up_to_date(output: Output, loaded: Loaded, origins: Sequence[Origin], run: RunOptions) -> bool:
+    config, request = loaded.config, make_request(loaded.config, origins, output.target)
+    check_reachable(config, origins, output.target)
+    if is_up_to_date(output, request, overwrite=run.overwrite):
+        _review(config, _record_in(output.target))
+        if not config.materialize:
+            # It needs its sources, and the cache may have been cleared.
+            _prepare(origins, run)
+        log.info(f"{output.target} is up to date")
+        return False
+    mixture = _plan(config, origins, output.target, run)
+    if not config.materialize and (cached := [o.home for o in origins if isinstance(o, Unprepared)]):
+        log.info(f"the mixture points into the cache, and needs {cached[0].rpartition('/')[0]} to stay")
+    _write(output, mixture, request, rebuilding_config(loaded, origins), run, materialize=config.materialize)
+    return True
+
+
+def _write(
+    output: Output,
+    mixture: Mixture,
+    request: dict[str, Any],
+    written: dict[str, Any],
+    run: RunOptions,
+    *,
+    materialize: bool,
+) -> None:
+    area = output.begin(digest([__version__, request]))
+    results = write_shards(area, mixture.contents, run, materialize=materialize)
+    splits, as_read = {}, {}
+    for name, layout in mixture.contents.splits.items():
+        own, tally = [result for result in results if result.split == name], Tally(len(layout.part_of))
+        splits[name] = SplitInfo([result.shard for result in own], tally)
+        as_read[name] = SplitInfo([replace(result.shard, content=result.content) for result in own], tally)
+    model = widest([source for source, _ in mixture.contents.parts])
+    manifest = Manifest(
+        command="mix",
+        kind=model.manifest.kind,
+        identity=identity_of(as_read),
+        request=request,
+        options=written,
+        tokenizer=model.manifest.tokenizer,
+        mixture=msgspec.to_builtins(mixture.record),
+        links=[] if materialize else mixture.links,
+        splits=splits,
+    )
+    publish_dataset(output, manifest, model.tokenizer_files())
+
+
+def _record_in(folder: Folder) -> MixtureRecord:
+    if (record := read_record(read_manifest(folder))) is None:
+        raise DataError(f"{folder} has lost the record of its sources. Add --overwrite to build again.")
+    return record
+
+
+def _shares(record: MixtureRecord) -> dict[str, Any]:
+    return {key: value for key, value in msgspec.to_builtins(record).items() if key != "parts"}
+
+
+def _describe(folder: Folder) -> dict[str, Any]:
+    # Length percentiles would mean fetching a remote mixture again.
+    summary = (
+        summarize_manifest(folder.location, read_manifest(folder))
+        if folder.remote
+        else summarize(open_dataset(folder.location))
+    )
+    return summary | {"mixture": _shares(_record_in(folder))}
+
+
+def _describe_plan(mixture: Mixture) -> dict[str, Any]:
+    splits = {name: {"rows": len(layout.part_of)} for name, layout in mixture.contents.splits.items()}
+    kind = mixture.contents.parts[0][1].split.kind
+    return {
+        "changed": False,
+        "dry_run": True,
+        "kind": kind,
+        "splits": splits,
+        "mixture": _shares(mixture.record),
+    }
