@@ -10,6 +10,8 @@ from mixprep.errors import DataError
 from mixprep.store.folder import Location, local_path
 from mixprep.store.manifest import FORMAT_VERSION, from_json
 
+_OPENING = b'{"format_version":%d,"step":' % FORMAT_VERSION
+
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
@@ -41,7 +43,7 @@ def drop_torn_line(location: Location) -> None:
     path = local_path(location)
     data = path.read_bytes() if path.is_file() else b""
     whole = data.rfind(b"\n") + 1
-    if data[whole:].startswith(b"{"):
+    if data[whole:] and _OPENING.startswith(data[whole : whole + len(_OPENING)]):
         os.truncate(path, whole)
 
 

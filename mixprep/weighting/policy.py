@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from mixprep.errors import DataError
@@ -61,8 +61,16 @@ class RulePolicy:
         return flat(weight=self._now.weights, score=dict.fromkeys(self._now.weights, 0.0) | self._now.scores)
 
     def update(self, step: int, losses: Mapping[str, float]) -> Weights:
-        step, now, options = check_step(step), self._now, self.options
-        usable = {n: x for n, x in finite_losses(step, losses, now.weights).items() if n in now.scores}
+        return self.learn(check_step(step), finite_losses(step, losses, self._now.weights))
+
+    def learn(self, step: int, losses: Weights) -> Weights:
+        """`update`, for losses that have been checked."""
+        now, options = self._now, self.options
+        usable = (
+            losses
+            if len(now.scores) == len(now.weights)
+            else {n: losses[n] for n in losses if n in now.scores}
+        )
         due = step > options.warmup_steps and step % options.update_every == 0
         if self._rule and usable and (due or options.accumulate):
             self._warn_if_partial(step, losses)
@@ -121,7 +129,7 @@ class RulePolicy:
                 f"Make the policy with {old.method!r}."
             )
         if old.weights.keys() == self._now.weights.keys():
-            self._now = old
+            self._now = replace(old, weights={name: old.weights[name] for name in self._now.weights})
         else:
             self._start(self._now.weights, old)
 

@@ -1,0 +1,1 @@
+"""Streams sources by weights that change during training. It needs no index."""
