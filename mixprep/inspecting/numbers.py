@@ -16,8 +16,8 @@ def compact(value: float) -> str:
     """A short form for an axis, such as 12.5k."""
     for size, suffix, least in ((1e12, "T", 1e12), (1e9, "B", 1e9), (1e6, "M", 1e6), (1e3, "k", 1e4)):
         if abs(value) >= least:
-            return f"{value / size:.5g}{suffix}"
-    return f"{value:,.5g}"
+            return f"{value / size:.8g}{suffix}"
+    return f"{value:,.8g}"
 
 
 def count_of(count: int, noun: str) -> str:

@@ -16,6 +16,7 @@ FEW = 40
 """Up to this many names get the whole width, and so have room for several measures."""
 MOST = 600
 """More names than this are not drawn."""
+_NARROWEST = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +41,12 @@ def largest(amounts: Sequence[float] | Array, most: int) -> list[int]:
 
 def draw_list(sheet: Sheet, names: Sequence[str], measures: Sequence[Measure], pitch: float = 20) -> None:
     """`pitch` is the height of a line in a short list. A long list with one measure runs in columns."""
-    blocks = 1 if len(names) <= FEW or len(measures) > 1 else 2 if len(names) <= 4 * FEW else 3
-    size, pitch = (SIZE, pitch) if len(names) <= FEW else (SMALL, max(12, pitch * 0.4))
-    places = columns(blocks)
-    labels = shorten_all(names, places[0][1] * (0.42 if len(measures) < 3 else 0.3), size)
-    indent = max(width_of(label, size) for label in labels) + 10
+    size, pitch = (SIZE, pitch) if len(names) <= FEW else (SMALL, max(12, pitch * 0.5))
+    blocks, room = _layout(names, measures, size)
+    labels = shorten_all(names, room, size)
+    indent = max(width_of(label, size) for label in labels)
     lines = -(-len(names) // blocks)
-    for block, (x, width) in enumerate(places):
+    for block, (x, width) in enumerate(columns(blocks)):
         part = slice(block * lines, (block + 1) * lines)
         box = Box(x, sheet.y + 16, width, pitch * len(labels[part]))
         for line, label in enumerate(labels[part]):
@@ -57,19 +57,35 @@ def draw_list(sheet: Sheet, names: Sequence[str], measures: Sequence[Measure], p
     sheet.y += 16 + lines * pitch + 30
 
 
+def _layout(names: Sequence[str], measures: Sequence[Measure], size: float) -> tuple[int, float]:
+    """How many columns the list runs in, and the width that a name may have."""
+    wanted = min(max(width_of(name[:100], size) for name in names), 130)
+    taken = sum(_lead(measure) + _NARROWEST for measure in measures)
+    blocks = 1 if len(names) <= FEW or len(measures) > 1 else 2 if len(names) <= 4 * FEW else 3
+    while blocks > 1 and columns(blocks)[0][1] - taken < wanted:
+        blocks -= 1
+    width = columns(blocks)[0][1]
+    return blocks, min(width - taken, max(wanted, width * (0.36 if blocks == 1 else 0.5)))
+
+
+def _lead(measure: Measure) -> float:
+    """The width before a measure's chart, where its texts stand."""
+    return max(width_of(text, SMALL) for text in measure.texts) + 22
+
+
 def _draw_measures(sheet: Sheet, measures: Sequence[Measure], part: slice, box: Box) -> None:
-    gap = 18
-    width = (box.width - gap * (len(measures) - 1)) / len(measures)
-    titles = shorten_all([measure.title for measure in measures], width, SIZE, True)
-    for number, (measure, title) in enumerate(zip(measures, titles, strict=True)):
-        x, texts = box.x + number * (width + gap), measure.texts[part]
+    leads = [_lead(measure) for measure in measures]
+    length, x = (box.width - sum(leads)) / len(measures), box.x
+    titles = shorten_all([measure.title for measure in measures], length + 12, SIZE, True)
+    for measure, title, lead in zip(measures, titles, leads, strict=True):
+        x, texts = x + lead, measure.texts[part]
         sheet.text(x, box.y - 10, title, bold=True)
         for line, text in enumerate(texts):
             y = box.y + (line + 0.5) * box.height / len(texts)
-            sheet.text(x + width, y, text, size=SMALL, color=MUTED, align="right")
-        length = width - max(width_of(text, SMALL) for text in measure.texts) - 8
+            sheet.text(x - 6, y, text, size=SMALL, color=MUTED, align="right")
         axes = sheet.axes(Box(x, box.y, length, box.height))
         measure.scale.apply(axes.xaxis, length)
         axes.set(ylim=(len(texts) - 0.5, -0.5), yticks=[])
         axes.grid(axis="x")
         measure.draw(axes, part)
+        x += length

@@ -53,13 +53,13 @@ def _share_measure(sources: Sequence[SourceRecord], unit: Unit, asked: bool, sca
             lines = np.arange(len(requested[part]))
             axes.vlines(requested[part], lines - 0.46, lines + 0.46, color=INK, linewidth=1.5)
 
-    texts = [
-        f"{percent(got)}, not {percent(wanted)}"
-        if asked and abs(got - wanted) > wanted / 50
-        else percent(got)
-        for got, wanted in zip(achieved, requested, strict=True)
-    ]
+    texts = [_against(got, wanted if asked else got) for got, wanted in zip(achieved, requested, strict=True)]
     return Measure(title=unit_name(unit), scale=scale, texts=texts, draw=draw)
+
+
+def _against(achieved: float, requested: float) -> str:
+    missed = abs(achieved - requested) > requested / 50 and percent(achieved) != percent(requested)
+    return percent(achieved) + f", not {percent(requested)}" * bool(missed)
 
 
 def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> Sheet:

@@ -1,13 +1,17 @@
 """Axes with as many ticks as their labels leave room for."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator, NullLocator
 
 from mixprep.inspecting.numbers import compact
+from mixprep.report.labels import width_of
+from mixprep.report.sheet import SMALL
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,24 @@ class Scale:
             return math.log(max(value, self.low) / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
-    def ticks(self, most: int) -> list[float]:
-        if self.kind == "log":
-            decades = range(math.ceil(math.log10(self.high)) + 1)
-            for steps in ((1, 2, 5), (1, 3), (1,)):
-                found = self._within([step * 10.0**decade for decade in decades for step in steps])
-                if len(found) <= most:
-                    break
-            return found[:: math.ceil(len(found) / most)]
-        locator = MaxNLocator(most, steps=[1, 2, 2.5, 5, 10], integer=self.kind == "count", min_n_ticks=1)
-        return self._within(list(locator.tick_values(self.low, self.high)))
+    def ticks(self, length: float, across: bool) -> list[float]:
+        """The densest round values whose labels stay apart on an axis of `length` points."""
+        for values in self._candidates():
+            # Adding zero turns -0.0 into 0.0.
+            ticks = [tick + 0.0 for tick in np.round(values, 12).tolist() if self.low <= tick <= self.high]
+            sizes = [width_of(self.label(tick), SMALL) + 12 if across else 20 for tick in ticks]
+            if (np.diff([length * self.position(tick) for tick in ticks]) >= max(sizes, default=0)).all():
+                break
+        return ticks
 
-    def _within(self, values: list[float]) -> list[float]:
-        # Adding zero turns -0.0 into 0.0.
-        return [round(value, 12) + 0.0 for value in values if self.low <= round(value, 12) <= self.high]
+    def _candidates(self) -> Iterator[Sequence[float]]:
+        if self.kind == "log":
+            for steps, stride in (((1, 2, 5), 1), ((1, 3), 1), ((1,), 1), ((1,), 2), ((1,), 3)):
+                yield [step * 10.0**decade for decade in range(0, 13, stride) for step in steps]
+        else:
+            for count in (10, 7, 5, 4, 3, 2, 1):
+                locator = MaxNLocator(count, steps=[1, 2, 5, 10], integer=self.kind == "count", min_n_ticks=1)
+                yield locator.tick_values(self.low, self.high)
 
     def label(self, value: float) -> str:
         return f"{value * 100:.4g}%" if self.kind == "share" else compact(value)
@@ -53,6 +61,6 @@ class Scale:
             axis.axes.set(**{f"{name}scale": "log"})
             axis.set_minor_locator(NullLocator())
         axis.axes.set(**{f"{name}lim": (self.low, self.high)})
-        ticks = self.ticks(max(2, min(int(length // (40 if across else 22)), 10)))
+        ticks = self.ticks(length, across)
         axis.set_major_locator(FixedLocator(ticks))
         axis.set_major_formatter(FixedFormatter([self.label(tick) for tick in ticks]))

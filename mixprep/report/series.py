@@ -28,19 +28,21 @@ class Series:
     def others(self) -> list[int]:
         return sorted(set(range(len(self.names))) - set(self.named))
 
-    @property
-    def colors(self) -> list[str]:
-        return [*PALETTE[: len(self.named)], *[GREY] * bool(self.others)]
-
     def draw_legend(self, sheet: Sheet) -> None:
         rest = [self.names[at] for at in self.others]
         rest = [count_of(len(rest), "other")] if len(rest) > 1 else rest
-        sheet.legend([*(self.names[at] for at in self.named), *rest], self.colors)
+        sheet.legend(
+            [*(self.names[at] for at in self.named), *rest],
+            [*PALETTE[: len(self.named)], *[GREY] * len(rest)],
+        )
 
     def draw_stack(self, axes: Axes, borders: Array, shares: Array) -> None:
         """Column `i` of `shares` holds from `borders[i]` to `borders[i + 1]`."""
-        layers = [*shares[self.named], *[shares[self.others].sum(axis=0)] * bool(self.others)]
-        axes.stackplot(np.repeat(borders, 2)[1:-1], np.repeat(layers, 2, axis=1), colors=self.colors, lw=0)
+        # The others lie in bands of two greys, so that a drift among them shows.
+        bands = np.array_split(shares[self.others], min(len(self.others), 8)) if self.others else []
+        layers = [*shares[self.named], *(band.sum(axis=0) for band in bands)]
+        colors = [*PALETTE[: len(self.named)], *[GREY, "#d3d8e0"] * len(bands)]
+        axes.stackplot(np.repeat(borders, 2)[1:-1], np.repeat(layers, 2, axis=1), colors=colors, lw=0)
 
     def draw_lines(self, axes: Axes, steps: Array, values: Array, style: str = "default") -> None:
         """NaN stands for no value."""

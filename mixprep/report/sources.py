@@ -51,16 +51,15 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) ->
     every = np.concatenate([values for split in drawn for values in splits[split].values()])
     typical = min(int(np.median(values)) for split in drawn for values in splits[split].values())
     bins = choose_bins(int(every.min()), typical, int(every.max()), 70 if len(names) <= FEW else 30)
-    caption = (
-        "Tokens in a row, as a histogram for each source, scaled to its own peak. The line is the median."
-    )
+    caption = "Tokens in a row, as a histogram for each source, scaled to its own peak."
+    caption += " The line is the median." if len(names) <= FEW else " The number and the line are the median."
     caption += " The axis has a log scale." * bins.log
     caption += f" Only the {MOST} largest sources are drawn." * (len(names) < len(sizes))
     table = Table(["source", "split", "rows", *_STATS], rows)
     sheet = Sheet("source_len.png", "Lengths by source", caption, table)
-    for start in range(0, len(drawn), 2):
-        measures = [_length_measure(split, splits[split], names, bins) for split in drawn[start : start + 2]]
-        draw_list(sheet, names, measures, pitch=42 if len(names) <= 12 else 28)
+    for split in drawn:
+        measure = _length_measure(split, splits[split], names, bins)
+        draw_list(sheet, names, [measure], pitch=42 if len(names) <= 12 else 28)
     return sheet
 
 
