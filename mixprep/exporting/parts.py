@@ -14,7 +14,7 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.exporting import megatron
 from mixprep.exporting.options import SHARD_BYTES, ExportOptions
 from mixprep.exporting.packs import Packs
-from mixprep.exporting.tables import Rows, Table
+from mixprep.exporting.tables import Rows, Table, check_shards
 from mixprep.hashing import digest
 from mixprep.progress import track
 from mixprep.ragged import Ints, offsets_of
@@ -155,8 +155,18 @@ class PartWriter:
         return Shard(name, part.rows, self.area.data.size(name) or 0, hasher.hexdigest(), content="")
 
 
-def write_parts(writer: PartWriter, parts: Sequence[Part], run: RunOptions) -> dict[str, list[Shard]]:
+def write_parts(
+    dataset: Dataset,
+    parts: Sequence[Part],
+    options: ExportOptions,
+    area: Area,
+    run: RunOptions,
+    *,
+    describe: bool = False,
+) -> dict[str, list[Shard]]:
     """The files of each split. Those that an earlier run finished are kept."""
+    check_shards(dataset.split(part.split) for part in parts)
+    writer = PartWriter(dataset.home.location, dataset.identity, options, area, describe)
     files: dict[str, list[Shard]] = {}
     with track("write", sum(part.rows for part in parts)) as advance:
         for part, written in zip(parts, run_tasks(writer, parts, run), strict=True):

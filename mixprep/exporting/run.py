@@ -6,7 +6,7 @@ from typing import Any
 from mixprep.exporting import megatron
 from mixprep.exporting.options import SHARD_BYTES, ExportOptions
 from mixprep.exporting.packs import Packs
-from mixprep.exporting.parts import PartWriter, plan_parts, write_parts
+from mixprep.exporting.parts import plan_parts, write_parts
 from mixprep.exporting.record import RECORD, ExportedFile, ExportRecord, up_to_date
 from mixprep.hashing import digest
 from mixprep.progress import log
@@ -49,7 +49,7 @@ def _build(
     key = digest(request)
     parts = plan_parts(dataset, options.splits, options, key)
     area = output.begin(digest([key, [part.borders for part in parts]]))
-    written = write_parts(PartWriter(dataset.home.location, dataset.identity, options, area), parts, run)
+    written = write_parts(dataset, parts, options, area, run)
     files = {
         file.file: ExportedFile(split, file.rows, file.bytes, file.sha256)
         for split in written

@@ -10,7 +10,7 @@ import pytest
 from mixprep.exporting.jsonl import encode_jsonl
 from mixprep.exporting.parquet import decode_parquet, encode_parquet
 from mixprep.store.dataset import open_dataset
-from tests.factories import make_dataset
+from tests.factories import make_dataset, write_jsonl
 from tests.needs import need
 
 LENGTHS = {"train": [5, 70_000, 3, 9] + [20] * 40, "validation": [4, 6], "validation_cnndm": [7]}
@@ -126,3 +126,17 @@ def test_megatron_refuses_to_lose_a_mask_unasked(cli, tmp_path):
     assert not (tmp_path / "out").exists()
     cli("export", masked, *flags, "--drop-mask")
     assert np.fromfile(next((tmp_path / "out").glob("*.bin")), "<u2").tolist() == [1, 2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl", "megatron"])
+def test_an_unmaterialized_mixture_exports_as_its_twin(cli, tmp_path, format):
+    make_dataset(tmp_path / "web", [9, 4, 7] * 10, shard_rows=7)
+    make_dataset(tmp_path / "chat", [6, 5] * 10, first=1000, prompt=2)
+    sources, files = [{"name": name, "path": name} for name in ("web", "chat")], []
+    for materialize in (True, False):
+        config = write_jsonl(tmp_path / "mix.json", [{"sources": sources, "materialize": materialize}])
+        mixed, out = tmp_path / f"mixed-{materialize}", tmp_path / f"out-{materialize}"
+        cli("mix", config, "--out", mixed)
+        cli("export", mixed, "--out", out, "--format", format, *["--drop-mask"] * (format == "megatron"))
+        files.append({path.name: path.read_bytes() for path in out.rglob("train-*")})
+    assert files[0] == files[1] != {}

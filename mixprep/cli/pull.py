@@ -1,0 +1,38 @@
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import tyro
+
+from mixprep.cli.command import Command, Result
+from mixprep.cli.display import printable
+from mixprep.cli.tables import print_summary
+from mixprep.running.options import RunOptions
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pull(Command):
+    """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it."""
+
+    repo: tyro.conf.Positional[str]
+    """OWNER/NAME[:CONFIG][@REVISION] on the Hub, or a URL such as s3://bucket/path."""
+    out: str
+    """The folder to write."""
+    revision: str | None = None
+    """A branch, a tag or a commit. Default: main."""
+    config_name: str | None = None
+    """The config that it was pushed as."""
+    running: RunOptions = field(default_factory=RunOptions)
+
+    def run(self) -> Result:
+        from mixprep.hub.pull import pull
+
+        return pull(self.repo, self.out, self.running, revision=self.revision, config_name=self.config_name)
+
+    def show(self, result: Result, console: "Console") -> None:
+        print_summary(console, result)
+        console.print(
+            printable(f"{'Pulled from' if result['changed'] else 'Up to date with'} {result['source']}")
+        )

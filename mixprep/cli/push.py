@@ -1,0 +1,47 @@
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import tyro
+
+from mixprep.cli.command import Command, Result
+from mixprep.cli.display import printable
+from mixprep.cli.tables import print_table
+from mixprep.hub.address import URL, Address
+from mixprep.hub.options import PushOptions
+from mixprep.progress import human_bytes
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@dataclass(frozen=True, kw_only=True)
+class Push(Command):
+    """Publish a dataset on the Hugging Face Hub, with its indexes, tokenizer, plots and a card."""
+
+    dir: tyro.conf.Positional[str]
+    """A prepared dataset."""
+    repo: tyro.conf.Positional[str]
+    """OWNER/NAME, or NAME for one of your own."""
+    options: PushOptions = field(default_factory=PushOptions)
+
+    def run(self) -> Result:
+        from mixprep.hub.push import push
+
+        return push(self.dir, self.repo, self.options)
+
+    def show(self, result: Result, console: "Console") -> None:
+        files, place = result["files"], f"{result['url']} ({'private' if result['private'] else 'public'})"
+        if result["dry_run"]:
+            console.print(f"A push would upload to {place}:", style="bold")
+            sizes = ["" if file["bytes"] is None else human_bytes(file["bytes"]) for file in files]
+            print_table(console, ["file", "size"], zip((file["path"] for file in files), sizes, strict=True))
+            console.print(printable(f"The card is in {result['card']}"))
+            return
+        console.print(place if result["changed"] else f"{place} is up to date", style="bold")
+        if result["changed"]:
+            size = human_bytes(sum(file["bytes"] for file in files))
+            removed = f"removed {len(result['deleted'])}"
+            console.print(
+                printable(f"Uploaded {len(files)} file(s), {size}, to {result['revision']}; {removed}.")
+            )
+        console.print(f"This version is {URL}{Address(result['repo'], result['config'], result['commit'])}")

@@ -1,0 +1,1 @@
+"""Publishes datasets on the Hugging Face Hub, and fetches them from there or from an object store."""

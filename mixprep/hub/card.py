@@ -1,0 +1,114 @@
+"""A dataset's section of the card, made from its manifest. Users' text stays text."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import pyarrow as pa
+from jinja2 import Environment, StrictUndefined
+
+from mixprep.hub.address import DEFAULT, URL, Address, prefix_of
+from mixprep.hub.bundle import Bundle
+from mixprep.hub.columns import meaning_of
+from mixprep.hub.front_matter import Section
+from mixprep.hub.rebuilding import hub_commits
+from mixprep.mixing.record import read_record
+from mixprep.progress import human_bytes, log
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text) or " "
+    gap = " " if "`" in text else ""
+    return _ticks(text, 1) + gap + text + gap + _ticks(text, 1)
+
+
+def _cell(text: str) -> str:
+    return _code(text).replace("|", "\\|")
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{_cell(name)} {count:,}" for name, count in counts.items()) or "none"
+
+
+_FILTERS = {
+    "code": _code,
+    "cell": _cell,
+    "tally": _tally,
+    "text": lambda text: re.sub(r"[\\`*_\[\]<>&|#~$!:@]", r"\\\g<0>", " ".join(text.split())),
+    "fenced": lambda text, language: f"{_ticks(text, 3)}{language}\n{text}{_ticks(text, 3)}",
+    "number": "{:,}".format,
+    "share": "{:.1%}".format,
+    "size": human_bytes,
+}
+
+
+def _arguments(*values: str, **keywords: str | None) -> str:
+    named = [f"{key}={json.dumps(value)}" for key, value in keywords.items() if value not in (None, DEFAULT)]
+    return ", ".join([*map(json.dumps, values), *named])
+
+
+def _features(schemas: Sequence[pa.Schema]) -> Any:
+    """As `dataset_info` spells them, or None."""
+    from datasets import DatasetInfo, Features
+    from datasets.info import DatasetInfosDict
+    from huggingface_hub import DatasetCardData
+
+    try:
+        features = Features.from_arrow_schema(pa.unify_schemas(schemas, promote_options="permissive"))
+    except (pa.ArrowException, ValueError) as error:
+        log.warning(f"the card lists no features, and `load_dataset` may refuse these columns: {error}")
+        return None
+    card = DatasetCardData()
+    DatasetInfosDict({DEFAULT: DatasetInfo(features=features)}).to_dataset_card_data(card)
+    return card["dataset_info"]["features"]
+
+
+def _type_name(kind: pa.DataType) -> str:
+    return re.sub(r"large_|(?<=list<)\w+: ", "", str(kind)).replace("extension<arrow.json>", "json")
+
+
+def card_section(bundle: Bundle, address: Address, license: str | None) -> Section:
+    manifest, splits, config = bundle.manifest, bundle.dataset.splits, address.config or DEFAULT
+    mixture, prefix = read_record(manifest), prefix_of(config)
+    inputs = [each for source in mixture.sources for each in source.inputs] if mixture else manifest.inputs
+    types = {field.name: field.type for split in reversed(splits.values()) for field in split.schema}
+    steps = [{name: len(index.split(name)) for name in index.record.splits} for index in bundle.indexes]
+    first = bundle.indexes[0].name if bundle.indexes else None
+
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True)
+    environment.filters.update(_FILTERS)
+    text = environment.from_string(files("mixprep.hub").joinpath("card.md").read_text("utf-8")).render(
+        title=str(Address(address.repo.rpartition("/")[2], config)),
+        address=Address(address.repo, config),
+        prefix=prefix,
+        manifest=manifest,
+        tokenizer=manifest.tokenizer,
+        mixture=mixture,
+        noun={"sequences": "tokenized rows", "pairs": "tokenized pairs", "raw": "rows"}[manifest.kind],
+        rows=sum(split.rows for split in manifest.splits.values()),
+        tokens=sum(split.tokens for split in manifest.splits.values()),
+        load_arguments=_arguments(address.repo, name=config),
+        reader_arguments=_arguments(f"{URL}{Address(address.repo, config)}", index=first),
+        columns=[(name, _type_name(kind), meaning_of(name, manifest)) for name, kind in types.items()],
+        indexes=list(zip(bundle.indexes, steps, strict=True)),
+        plots=bundle.plots,
+        inputs=list(dict.fromkeys(inputs)),
+        sources=list(hub_commits(inputs)),
+        rebuild=bundle.rebuild,
+    )
+    return Section(
+        config=config,
+        text=text,
+        patterns={name: f"{prefix}data/{name}-*-{bundle.key}.parquet" for name in splits},
+        rows={name: len(split) for name, split in splits.items()},
+        sizes=bundle.sizes,
+        features=_features([split.schema for split in splits.values()]),
+        sources=list(hub_commits(inputs)),
+        license=license and license.lower(),
+    )

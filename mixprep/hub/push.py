@@ -1,0 +1,89 @@
+"""`mixprep push`."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from huggingface_hub import constants, get_token
+
+from mixprep.errors import DataError
+from mixprep.hub.address import DEFAULT, Address, parse_address, prefix_of
+from mixprep.hub.bundle import Bundle
+from mixprep.hub.card import card_section
+from mixprep.hub.client import with_owner
+from mixprep.hub.companions import Upload
+from mixprep.hub.front_matter import Section, merge_card
+from mixprep.hub.options import PushOptions
+from mixprep.hub.pushed import CARD
+from mixprep.hub.sending import Sender
+from mixprep.hub.target import Target
+from mixprep.store.dataset import open_dataset
+from mixprep.store.folder import Folder, Location, cache_home
+from mixprep.store.lock import locked
+from mixprep.store.manifest import MANIFEST, to_json
+
+
+def push(path: Location, repo: str, options: PushOptions | None = None) -> dict[str, Any]:
+    """Publishes a dataset and its card. Readers see the old version or the new one, never a blend."""
+    options = options or PushOptions()
+    address = parse_address(repo, options.config_name, options.revision)
+    if options.timestamp:
+        address = replace(address, repo=f"{address.repo}-{datetime.now(UTC):%Y%m%d-%H%M%S}")
+    prefix_of(address.config)
+    dataset = open_dataset(path)
+    if options.dry_run:
+        return _dry_run(Bundle(dataset, options), address, options)
+    target = Target(address, options)
+    bundle = Bundle(dataset, options)
+    section = card_section(bundle, target.address, options.license)
+    _refuse_token(bundle, section)
+    target.create()
+    folder = cache_home() / "push" / bundle.key
+    with locked(folder.with_suffix(".lock"), str(folder), wait=True):
+        sender = Sender(bundle, section, target, folder, create_pr=options.create_pr)
+        commit = sender.run()
+        shutil.rmtree(folder, ignore_errors=True)
+    outcome = {
+        "commit": commit,
+        "deleted": sorted(sender.deleted),
+        "changed": bool(sender.sent or sender.deleted),
+    }
+    return _result(sender.address, target.private, sender.sent, **outcome)
+
+
+def _refuse_token(bundle: Bundle, section: Section) -> None:
+    """A last check, for a token in a place that holds no path, such as a chat template."""
+    texts = {name: upload.content for name, upload in bundle.files.items()}
+    texts |= {CARD: section.text.encode(), MANIFEST: to_json(bundle.manifest)}
+    token = (get_token() or "").encode()
+    for name, text in texts.items():
+        if len(token) >= 20 and isinstance(text, bytes) and token in text:
+            raise DataError(f"{name} would hold your Hub token. Build the dataset again without it.")
+
+
+def _result(address: Address, private: bool, files: Mapping[str, int | None], **rest: Any) -> dict[str, Any]:
+    return {
+        "repo": address.repo,
+        "url": f"{constants.ENDPOINT}/datasets/{address.repo}",
+        "config": address.config or DEFAULT,
+        "revision": address.revision or "main",
+        "private": private,
+        "files": [{"path": name, "bytes": size} for name, size in files.items()],
+    } | {"deleted": [], "commit": None, "card": None, "dry_run": False, "changed": False, **rest}
+
+
+def _dry_run(bundle: Bundle, address: Address, options: PushOptions) -> dict[str, Any]:
+    """Writes the small files where they can be read. The sizes of the others are not known yet."""
+    address = with_owner(address, "YOUR_NAME")
+    prefix, card = prefix_of(address.config), merge_card("", card_section(bundle, address, options.license))
+    files = {CARD: Upload(card.encode())} | {prefix + name: upload for name, upload in bundle.files.items()}
+    folder = Folder.at(cache_home() / "push" / "dry-run" / address.repo)
+    folder.remove(folder.sizes())
+    for name, upload in files.items():
+        if isinstance(upload.content, bytes):
+            folder.write(name, [upload.content])
+    sizes: dict[str, int | None] = {name: upload.size for name, upload in files.items()}
+    sizes |= dict.fromkeys([prefix + MANIFEST, *(f"{prefix}{part.stem}.parquet" for part in bundle.parts)])
+    return _result(address, not options.public, sizes, card=str(folder.path(CARD)), dry_run=True)

@@ -1,0 +1,95 @@
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from mixprep.errors import DataError
+from mixprep.hub.front_matter import Section, merge_card, split_card
+from mixprep.hub.scrubbing import scrub, scrub_tokenizer_file
+from tests.factories import write_jsonl
+from tests.hub.client import load
+
+
+def section(rows=5, text="Text.", license=None):
+    return Section("default", text, {"train": "data/*"}, {"train": rows}, {"train": 9}, None, [], license)
+
+
+@pytest.mark.parametrize(
+    ("rows", "size"), [(999, "n<1K"), (1000, "1K<n<10K"), (2_000_000, "1M<n<10M"), (10**12, "n>1T")]
+)
+def test_the_size_category(rows, size):
+    assert split_card(merge_card("", section(rows)))[0]["size_categories"] == [size]
+
+
+def test_a_licence_is_stated_only_if_somebody_gave_it():
+    assert "licen" not in merge_card("", section())
+    card = merge_card("", section(license="mit"))
+    assert split_card(merge_card(card, section(6)))[0]["license"] == "mit"
+
+
+def test_a_source_that_is_no_longer_used_leaves_the_metadata():
+    first = replace(section(text="[a/b](https://example.com/a/b)"), sources=["a/b"])
+    card = merge_card("---\nsource_datasets: [original]\n---\n", first)
+    assert split_card(card)[0]["source_datasets"] == ["original", "a/b"]
+    assert split_card(merge_card(card, section()))[0]["source_datasets"] == ["original"]
+
+
+def test_a_card_that_needs_no_change_keeps_every_byte():
+    card = merge_card("---\r\ntags: mine\r\n---\r\nHello\r\n", section()).replace("tags:", "# A note\ntags:")
+    assert split_card(card)[0]["tags"] == ["mine", "mixprep"] and "Hello\r\n" in card
+    assert merge_card(card, section()) == card
+
+
+def test_a_mark_in_users_text_does_not_end_the_block():
+    card = merge_card("", section(text="a\n<!-- mixprep:end default -->\nleft over"))
+    assert "left over" not in merge_card(card, section())
+
+
+@pytest.mark.parametrize("card", ["---\na: [\n---\n", "<!-- mixprep:begin default -->\nMy text"])
+def test_a_broken_card_is_not_written_over(card):
+    with pytest.raises(DataError, match="README"):
+        merge_card(card, section())
+
+
+def test_users_text_stays_text(hub, machine, cli, repo, tmp_path):
+    odd = "a|b `c` <script>*d*</script> [e](f): {{ 1 }}"
+    write_jsonl(tmp_path / "rows.jsonl", [{odd: 1, "yes": "no"}])
+    config = write_jsonl(
+        tmp_path / "mix.json", [{"sources": [{"name": odd, "path": "rows.jsonl", "license": odd}]}]
+    )
+    cli("mix", config, "--out", tmp_path / "mixed")
+    machine.cli("push", tmp_path / "mixed", repo, "--workers", 1)
+    metadata, body = split_card(hub.repos[repo].files()["README.md"].decode())
+    html = MarkdownIt().enable("table").render(body)
+    assert html.count(f"<td><code>{odd.replace('<', '&lt;').replace('>', '&gt;')}</code></td>") == 3
+    assert "<script" not in html and "license" not in metadata
+    assert machine.call(load, repo)["train"] == [{odd: 1, "yes": "no", "source": odd, "source_row": 0}]
+
+
+@pytest.mark.parametrize(
+    ("given", "public"),
+    [
+        ("/home/ann/data/posts.jsonl", "posts.jsonl"),
+        ("test=/home/ann/my data/", "test=my data"),
+        ("~/data/*.jsonl", "*.jsonl"),
+        ("file:///home/ann/a.csv", "a.csv"),
+        ("../../home/ann/a.csv", "a.csv"),
+        ("zip://a.csv::/home/ann/all.zip", "zip://a.csv::all.zip"),
+        ("https://ann:p@ss@example.com/a.csv?signature=1#2", "https://example.com/a.csv"),
+        ("test=s3://KEY:se/cret@bucket/a?.csv", "test=s3://bucket/a?.csv"),
+        ("s3://bucket/a.csv?X-Amz-Credential=a/b", "s3://bucket/a.csv"),
+        ("token=hf_" + "a" * 34, "token=TOKEN"),
+        *((kept, kept) for kept in ["data/a.csv", "owner/set:en@v1", "hf://datasets/owner/set@v1/a.csv"]),
+    ],
+)
+def test_paths_and_credentials_are_scrubbed(given, public):
+    assert scrub({"sources": [{"path": given}]}) == {"sources": [{"path": public}]}
+    assert scrub(public) == public
+
+
+def test_text_that_only_looks_like_a_path_stays():
+    assert scrub({"query_format": "/r/{subreddit}"}) == {"query_format": "/r/{subreddit}"}
+    name, config = "tokenizer/tokenizer_config.json", b'{"sep_token": "/s/"}'
+    assert scrub_tokenizer_file(name, config) == config
+    leaky = b'{"sep_token": "/s/", "vocab_file": "/home/ann/vocab.txt", "token": "secret"}'
+    assert scrub_tokenizer_file(name, leaky).split() == [b"{", b'"sep_token":', b'"/s/"', b"}"]
