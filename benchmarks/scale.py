@@ -35,16 +35,14 @@ def main() -> None:
         runs = {"mix": measure(*MIXPREP, "mix", folder / "mix.json", "--out", folder / "mixed", "--json")}
         train = json.loads(runs["mix"].out)["splits"]["train"]
         print(
-            f"mix, {train['rows']:,} rows by their {train['tokens']:,} tokens: {runs['mix']}",
+            f"mix, {train['rows']:,} rows, by tokens: {runs['mix']}",
             flush=True,
         )
         for strategy in options.strategies:
             flags = ["--strategy", strategy, "--batch-size", 512, *STRATEGIES[strategy], "--overwrite"]
             runs[strategy] = measure(*MIXPREP, "index", folder / "mixed", *flags)
             print(f"index, {strategy}: {runs[strategy]}", flush=True)
-    print(
-        f"peak GB with mapped files, which the system can drop: {max(run.peak for run in runs.values()) / 1e9:.2f}"
-    )
+    print(f"peak GB with mapped files: {max(run.peak for run in runs.values()) / 1e9:.2f}")
     peak = max(run.peak_unmapped for run in runs.values())
     sys.exit(not verdict("peak GB, mapped files aside", peak / 1e9, at_most=8))
 

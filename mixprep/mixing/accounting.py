@@ -112,7 +112,7 @@ def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
         )
         log.warning(
             f"{source.name!r} is {source.shares['rows']:.1%} of the rows but "
-            f"{source.shares['trained_tokens']:.1%} of the trained tokens, which are what the loss counts.{advice}"
+            f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts.{advice}"
         )
 
 

@@ -45,7 +45,8 @@ def arrange(config: MixConfig, supplies: Sequence[Supply], allotment: Allotment)
     _check_memory(sum(stops[-1] for stops in borders))
     tested = _test_counts(config, supplies, [stops[-1] for stops in borders])
     taken: list[list[Array]] = []  # [stage][source]
-    orders, stages, test = [], [], []
+    stages: list[StageRecord] = []
+    orders, test = [], []
     for stage in range(len(borders[0]) - 1):
         rows = [
             supply.take(*stops[stage : stage + 2]) for supply, stops in zip(supplies, borders, strict=True)

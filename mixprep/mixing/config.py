@@ -1,5 +1,6 @@
 """The keys of a mixture config. docs/mixing.md says what each means."""
 
+import re
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal
@@ -81,7 +82,11 @@ class SourceConfig(Defaults):
     def __post_init__(self) -> None:
         check_positive(self, "num_samples")
         parts = self.name.replace("\\", "/").split("/")
-        if not self.name.isprintable() or ".." in parts or not parts[0].strip():
+        if (
+            re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", self.name)
+            or ".." in parts
+            or not parts[0].strip()
+        ):
             raise OptionError(f"name {self.name!r} can't name a source. Use a plain word, such as web.")
         if not self.path or not all(self.path):
             raise OptionError("path is empty. Give a file, a folder or a Hub dataset.")

@@ -40,7 +40,7 @@ class DatasetInfos:
         if name not in self.files[file]:
             own["name"].fail(f"{file} has no entry {name!r}. {suggest(name, self.files[file])}")
         entry = self.files[file][name]
-        keys = _location(entry, posixpath.dirname(file)) | {"carry": {}}
+        keys: dict[str, Any] = _location(entry, posixpath.dirname(file)) | {"carry": {}}
         keys["num_samples"] = entry.entries().get("num_samples")
         if "tokenizer" in own:
             keys |= _recipe(entry, own["recipe"].word() if "recipe" in own else None)

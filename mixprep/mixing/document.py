@@ -50,6 +50,8 @@ def _open(location: str) -> Any:
 def parse_document(text: str, name: str, options: MixOptions) -> Node:
     if text.lstrip().startswith(("{", "[")):
         text = _json_as_yaml(text)
+    # Text pasted from a web page has no-break spaces in its indentation and after its keys.
+    text = re.sub(r"(?m)^[ \xa0-]*(\w+:\xa0+)?", lambda found: found[0].replace("\xa0", " "), text)
     try:
         composer = _Composer(yaml.parse(text, yaml.SafeLoader), name, options)
         documents = [composer.compose(event, 0) for event in composer.starts()]
@@ -67,7 +69,8 @@ def parse_document(text: str, name: str, options: MixOptions) -> Node:
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON may hold tabs between values, and characters in strings that YAML forbids or takes for breaks."""
+    """JSON may hold tabs, `//` lines, and characters in strings that YAML forbids or takes for breaks."""
+    text = re.sub(r"(?m)^[ \t]*//[^\r\n]*", "", text)
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda c: json.dumps(c[0])[1:-1], text.replace("\t", " "))
 
 

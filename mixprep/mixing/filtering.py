@@ -137,7 +137,7 @@ def _dedup(pools: Sequence[Pool], evaluated: Hashes) -> None:
     repeated[suspects[np.unique(hashes[suspects], return_index=True)[1]]] = False
     start = len(evaluated)
     for pool in pools:
-        rows, stop = np.zeros(len(pool.usable), bool), start + np.count_nonzero(pool.usable)
+        rows, stop = np.zeros(len(pool.usable), bool), start + int(np.count_nonzero(pool.usable))
         rows[pool.usable] = repeated[start:stop]
         pool.drop(rows, "duplicate")
         start = stop
@@ -176,5 +176,5 @@ def _hold_out(pools: Sequence[Pool]) -> None:
             config = pool.source.config
             raise DataError(
                 f"holdout {show(config.holdout)} leaves no row of {config.name!r} to train on: each shares "
-                f"its {config.holdout_by or 'content'} with a row that is held out. Give it more distinct rows."
+                f"its {config.holdout_by or 'content'} with a row that is held out. Add distinct rows."
             )

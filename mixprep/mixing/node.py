@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -9,7 +10,15 @@ from typing import Any, NoReturn
 
 from mixprep.errors import OptionError, suggest
 
-SUFFIXES = {"T": 10**12, "B": 10**9, "G": 10**9, "M": 10**6, "K": 10**3, "%": Fraction(1, 100), "": 1}
+_SUFFIXES: dict[str, Fraction | int] = {
+    "T": 10**12,
+    "B": 10**9,
+    "G": 10**9,
+    "M": 10**6,
+    "K": 10**3,
+    "%": Fraction(1, 100),
+    "": 1,
+}
 _NUMBER = re.compile(
     r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){2,}|\d+(?:_\d+)*)\.?\d*|\.\d+)(?:E[-+]?\d{1,2})?)\s*([TBGMK%]?)"
 )
@@ -85,7 +94,8 @@ class Node:
 
     def word(self) -> str:
         """A scalar, as it compares with a keyword."""
-        return "" if isinstance(self.value, dict | list) else str(self.value).strip().lower()
+        text = "" if isinstance(self.value, dict | list) else str(self.value)
+        return unicodedata.normalize("NFKC", text).strip().lower()
 
     def flag(self) -> bool:
         if self.word() not in _FLAGS:
@@ -97,7 +107,7 @@ class Node:
         found = len(self.word()) < 100 and _NUMBER.fullmatch(self.word().upper())
         if not found:
             self.refuse("a number, such as 0.3, 30%, 10_000, 1e6 or 2M")
-        return Fraction(re.sub("[_,]", "", found[1])) * SUFFIXES[found[2]]
+        return Fraction(re.sub("[_,]", "", found[1])) * _SUFFIXES[found[2]]
 
     def whole(self) -> int:
         if self.number().denominator != 1:

@@ -17,12 +17,16 @@ _TOP_KEYS = [*field_names(MixConfig), *field_names(Defaults)]
 _SOURCE_KEYS = [key for key in field_names(SourceConfig) if key != "tokenize"]
 _SOURCE_KEYS += ["dataset_info", *field_names(TokenizeOptions)]
 _NEED_TOKENIZER = ("recipe", "columns", "encoder", *field_names(RecipeOptions))
+_NO_HOLDOUT = "this needs a share to hold out, such as holdout: 0.02."
 
 Entries = Mapping[str, Node]
 
 
 def parse_config(root: Node, base: str, options: MixOptions) -> MixConfig:
     """`base` is the folder in which the config's paths start."""
+    for key, node in root.entries().items():
+        if key in _SOURCE_KEYS and key not in _TOP_KEYS:
+            node.fail("this key belongs to a source. Move it into each entry of `sources` that needs it.")
     top = root.entries(_TOP_KEYS)
     if "sources" not in top or not top["sources"].items():
         root.fail("there are no sources. Add a list such as sources: [{name: web, path: web.jsonl}].")
@@ -36,6 +40,8 @@ def parse_config(root: Node, base: str, options: MixOptions) -> MixConfig:
     else:
         _check_weights(config, top, nodes)
     _check_replay(config, top, nodes)
+    if "holdout_by" in top and not any(source.holdout for source in sources):
+        top["holdout_by"].fail(_NO_HOLDOUT)
     return config
 
 
@@ -46,6 +52,10 @@ def as_source(node: Node) -> Node:
 
 def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) -> SourceConfig:
     own = as_source(node).entries(_SOURCE_KEYS)
+    for key, item in as_source(node).mapping().items():
+        # Taking it for left out would take all of the source.
+        if key in AMOUNTS and item.value is None:
+            item.fail("this has no value. Give a number, or remove the key.")
     _check_source(own, top, options)
     entries = {key: top[key] for key in ("tokenizer", *field_names(Defaults)) if key in top} | own
     if "expect" in top and "expect" in own:
@@ -73,7 +83,7 @@ def _check_source(own: Entries, top: Entries, options: MixOptions) -> None:
     if "max_epochs" in own and "epochs" in own and own["epochs"].number() > own["max_epochs"].number():
         own["epochs"].fail("this is above max_epochs. Change one of them.")
     if "holdout_by" in own and "holdout" not in own and "holdout" not in top:
-        own["holdout_by"].fail("this needs a share to hold out, such as holdout: 0.02.")
+        own["holdout_by"].fail(_NO_HOLDOUT)
     for target in own["carry"].mapping().values() if "carry" in own else ():
         try:
             check_split_name(target.text())

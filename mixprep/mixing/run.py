@@ -42,7 +42,7 @@ def mix(
     `config` is a YAML or JSON file, or the same as a dict, whose paths start in the working folder.
     """
     loaded = load_config(config, options)
-    about = {"form": loaded.form, "unused_keys": loaded.unused_keys}
+    about: dict[str, Any] = {"form": loaded.form, "unused_keys": loaded.unused_keys}
     if options.print_config:
         return {"changed": False, "config": loaded.written} | about
     if out is None and not options.dry_run:

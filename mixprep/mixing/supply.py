@@ -87,5 +87,7 @@ class Supply:
         if unit == "rows" or not amount:
             return amount
         epochs, rest = divmod(amount, self.available[unit])
-        ends = np.cumsum(self.sizes[unit][self._epoch(epochs)], dtype=np.int64) if rest else []
+        if not rest:
+            return epochs * self.size
+        ends = np.cumsum(self.sizes[unit][self._epoch(epochs)], dtype=np.int64)
         return epochs * self.size + int(np.searchsorted(ends, rest, side="right"))

@@ -47,11 +47,11 @@ def one_each(entries: dict[str, Node], key: str, sources: int) -> list[Node | No
 def from_dataset_mixture(root: Node, translation: Translation) -> Keys:
     """A random share of each source."""
     node = translation.open(root).pop("dataset_mixture")
-    mixture, sources = translation.open(node), []
+    mixture, sources = translation.open(node), list[tuple[Node, Keys]]()
     for item in required(node, mixture, "datasets").items():
         entry = translation.open(item)
         path = required(item, entry, "id").text()
-        keys = {"name": path, "path": translation.locate(path), "config": entry.pop("config", None)}
+        keys: Keys = {"name": path, "path": translation.locate(path), "config": entry.pop("config", None)}
         keys |= {"split": split_of(entry.pop("split", None)), "fraction": entry.pop("weight", None)}
         sources.append((item, keys | {"carry": {}} | translation.columns(entry, "columns")))
     return {

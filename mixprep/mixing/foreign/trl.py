@@ -15,7 +15,10 @@ def from_datasets(root: Node, translation: Translation) -> Keys:
     top, sources = translation.open(root), []
     for item in top.pop("datasets").items():
         entry = translation.open(item)
-        keys = _location(item, entry, translation) | {"weight": entry.pop("fraction", None), "carry": {}}
+        keys: Keys = _location(item, entry, translation) | {
+            "weight": entry.pop("fraction", None),
+            "carry": {},
+        }
         sources.append((item, keys | translation.columns(entry, "columns")))
     test = top.pop("test_split_size", None)
     return {
@@ -85,7 +88,7 @@ def _proposed(rows: list[list[Node | None]], shuffle: bool, translation: Transla
             first_column = first_column or column.text()
             columns = translation.one_column(column.text(), first_column)
         for split in splits.items() if splits else [None]:
-            keys = {"name": path.text(), "path": translation.locate(path.text())}
+            keys: Keys = {"name": path.text(), "path": translation.locate(path.text())}
             keys |= {"config": config if config and config.text() else None, "split": split_of(split)}
             sources.append((share, keys | {"fraction": share, "carry": {}} | columns))
     return {

@@ -1,0 +1,158 @@
+"""Each source gives exactly what was asked for, or the error says what would work."""
+
+import re
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from mixprep.errors import DataError, OptionError
+from mixprep.mixing.options import MixOptions
+
+
+@pytest.mark.parametrize(
+    ("amount", "rows"),
+    [
+        ({}, 100),
+        ({"fraction": 0.29}, 29),
+        ({"fraction": "29%"}, 29),
+        ({"fraction": 1}, 100),
+        ({"fraction": 1.0}, 100),
+        ({"rows": 1.0}, 1),
+        ({"rows": "0.05K"}, 50),
+        ({"rows": "2_50", "max_epochs": 3}, 250),
+        ({"tokens": "5.59e2"}, 55),
+        ({"trained_tokens": 560}, 56),
+        ({"epochs": 2.29}, 229),
+        ({"rows": 500, "on_short": "take_all", "max_epochs": 1.5}, 150),
+        ({"num_samples": 250}, 250),
+        ({"num_samples": 40, "fraction": 0.5}, 20),
+    ],
+)
+def test_own_amounts(ab, amount, rows):
+    assert ab.taken({"path": "a"} | amount) == {"a": rows}
+
+
+def weights(a, b, **keys):
+    return {"path": "a", "weight": a} | keys, {"path": "b", "weight": b}
+
+
+def test_weights_make_the_largest_mix_that_max_epochs_allows(ab):
+    assert ab.taken(*weights(0.7, 0.3)) == {"a": 100, "b": 42}
+    assert ab.taken(*weights(7, 3, max_epochs=2)) == {"a": 200, "b": 85}
+    assert ab.taken(*weights(1, 1), unit="tokens") == {"a": 100, "b": 200}
+    assert ab.mix(*weights(1, 9))["mixture"]["limited_by"] == "b"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_weighted_counts(bench, seed):
+    random, names = np.random.default_rng(seed), "abcde"
+    for name in names:
+        bench.prepared(name, random.integers(3, 40, random.integers(20, 90)), prompt=2)
+    given = dict(zip(names, random.integers(1, 50, 5).tolist(), strict=True))
+    sources, total = [{"path": n, "weight": w} for n, w in given.items()], int(random.integers(200, 3000))
+    for unit in ("rows", "tokens", "trained_tokens"):
+        taken = bench.taken(*sources, unit=unit, unit_shown=unit, total=total, max_epochs=200)
+        gaps = [Fraction(total * given[name], sum(given.values())) - taken[name] for name in names]
+        if unit == "rows":
+            assert sum(gaps) == 0 and max(map(abs, gaps)) < 1
+        else:
+            assert all(0 <= gap < 40 for gap in gaps)
+
+
+def test_a_short_source_is_named_and_both_fixes_work(ab):
+    with pytest.raises(OptionError) as caught:
+        ab.taken(*weights(0.8, 0.2), unit="tokens", total=3000)
+    assert str(caught.value) == (
+        "'a' is too small for weight 0.8 of 3000 tokens: it has 1,000 and needs 2,400.\n"
+        "Set total to 1250 or less, give 'a' max_epochs: 3, or accept less with on_short: take_all."
+    )
+    assert ab.taken(*weights(0.8, 0.2), unit="tokens", total=1250) == {"a": 100, "b": 50}
+    assert ab.taken(*weights(0.8, 0.2, max_epochs=3), unit="tokens", total=3000) == {"a": 240, "b": 120}
+
+
+def test_short_stages_name_totals_that_fit(ab):
+    stages = [{"total": 100, "weights": {"a": 1, "b": 1}}, {"total": 200, "weights": {"a": 3, "b": 1}}]
+    with pytest.raises(OptionError, match=r"'a' is too small .* has 100 and needs 200") as caught:
+        ab.taken("a", "b", unit="rows", stages=stages)
+    totals = re.search(r"totals to (\d+), (\d+)", str(caught.value)).groups()
+    fitted = [stage | {"total": total} for stage, total in zip(stages, totals, strict=True)]
+    assert ab.taken("a", "b", unit="rows", stages=fitted) == {"a": 100, "b": 50}
+
+
+def test_take_all_warns(ab, caplog):
+    assert ab.taken(*weights(1, 1), unit="rows", total=400, on_short="take_all") == {"a": 100, "b": 200}
+    assert "'a' is too small" in caplog.text
+
+
+def test_replay_comes_on_top_of_all_main_sources(ab, caplog):
+    ab.prepared("old", [2] * 500)
+    ab.prepared("few", [2] * 7)
+    old, few = {"path": "old", "replay": 0.29}, {"path": "few", "replay": "ALL"}
+    assert ab.taken("a", "b", old, few) == {"a": 100, "b": 300, "old": 116, "few": 7}
+    assert ab.taken(*weights(1, 1), old, unit="rows", total=100) == {"a": 50, "b": 50, "old": 29}
+    assert ab.taken("a", old, unit="tokens")["old"] == 145
+    assert "too small" not in caplog.text
+    assert ab.taken("a", few | {"replay": 0.5})["few"] == 7
+    assert "'few' is too small for its replay of 50 rows" in caplog.text
+
+
+def test_a_replay_budget_is_shared_evenly(ab):
+    ab.prepared("old", [2] * 500)
+    shared = [{"path": name, "replay": "shared"} for name in ("b", "old")]
+    assert ab.taken("a", *shared, replay_total="25%") == {"a": 100, "b": 13, "old": 12}
+
+
+def test_a_small_replay_source_lasts_through_the_stages(ab):
+    ab.prepared("few", [2] * 8)
+    stages = [{"total": 75, "weights": {"a": 1}}, {"total": 25, "weights": {"a": 1}}]
+    result = ab.mix("a", {"path": "few", "replay": "all"}, unit="rows", stages=stages)
+    assert [stage["taken"]["few"]["rows"] for stage in result["mixture"]["stages"]] == [6, 2]
+
+
+def test_weight_0_is_skipped_and_a_tiny_one_is_reported(ab, caplog):
+    (ab.folder / "empty.jsonl").touch()
+    assert ab.taken(*weights(1, 1e-9), {"path": "empty.jsonl", "weight": 0}) == {"a": 100, "b": 0}
+    assert "'b' gives no row" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ((0, 0), "weights are all 0"),
+        ((1, -1), r"sources\[1\].weight: found -1. Give 0 or more"),
+        ((1, float("nan")), r"sources\[1\].weight: found nan"),
+        ((float("inf"), 1), r"sources\[0\].weight: found inf"),
+        ((1, None), r"sources\[1\].weight: this has no value"),
+    ],
+)
+def test_bad_weights(ab, pair, message):
+    with pytest.raises(OptionError, match=message):
+        ab.taken(*weights(*pair))
+
+
+def test_an_empty_source_is_named(ab):
+    (ab.folder / "empty.jsonl").touch()
+    with pytest.raises(DataError, match="source 'empty'"):
+        ab.taken("empty.jsonl")
+    with pytest.raises(DataError, match="source 'a' has nothing to give"):
+        ab.taken({"path": "a", "where": {"length": [3]}}, "b")
+
+
+def test_absurd_amounts_are_refused_at_once(ab):
+    with pytest.raises(OptionError, match="would not fit"):
+        ab.taken({"path": "a", "epochs": "1e15"})
+    with pytest.raises(OptionError, match="round down to no row"):
+        ab.taken({"path": "a", "fraction": 1e-9})
+
+
+def test_shares_are_shown_in_every_unit(bench, cli):
+    bench.prepared("short", [10] * 50)
+    bench.prepared("long", [990] * 50)
+    (bench.folder / "c.yaml").write_text("sources: [{path: short, weight: 1}, {path: long, weight: 1}]")
+    shown = cli("mix", "c.yaml", "--out", "out", "--dry-run")
+    assert re.search(r"short +50 +50.00% +500 +1.00% +500 +1.00%", shown.out)
+    assert "50.0% of the rows but" in shown.err and "'short' limits the mix" in shown.out
+    assert not list(bench.folder.glob("*out*"))
+    result = bench.mix("short", "long", options=MixOptions(dry_run=True))
+    assert result["mixture"]["sources"][1]["shares"] == {"rows": 0.5, "tokens": 0.99, "trained_tokens": 0.99}

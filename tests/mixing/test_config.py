@@ -1,0 +1,116 @@
+"""A config is read as its author meant it, or refused with the key, its place and the fix."""
+
+import codecs
+import json
+
+import pytest
+import yaml
+
+GOOD = "# café\nseed: 1\nsources:\n  - {name: é, path: a, fraction: 0.5}\n  - path: b\n    rows: 20\n"
+
+
+@pytest.fixture
+def run(ab, cli):
+    def call(content, *flags, status=0):
+        (ab.folder / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli("mix", "c.yaml", "--dry-run", "--json", *flags, status=status).json
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + GOOD.encode(),
+        GOOD.encode("utf-16"),
+        GOOD.encode("utf-16-be"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("\n", "\r"),
+        GOOD.replace("seed: ", "seed:\xa0").replace("  - ", "\xa0\xa0- "),
+        json.dumps(yaml.safe_load(GOOD), indent=2).replace("\n", "\n// a note\n", 1),
+        f"\n---\n{GOOD}...\n\n",
+        GOOD.replace("seed", "Seed").replace("rows: 20", "ROWS: '2e1'").replace("0.5", "50 %"),
+        GOOD.replace("- path: b", "- <<: {path: b, rows: 3}"),
+        json.dumps(yaml.safe_load(GOOD), indent="\t"),
+        json.dumps(yaml.safe_load(GOOD), separators=(",", ":")).replace("}]", "},]").encode("utf-16"),
+    ],
+)
+def test_ordinary_variants_mean_the_same(run, content):
+    assert run(content) == run(GOOD)
+
+
+@pytest.mark.parametrize("name", ["no", "020", "1.10", "2024-01-02", "1e3", "12:30"])
+def test_names_are_not_retyped(run, name):
+    assert run(f"sources:\n- path: a\n  name: {name}")["mixture"]["sources"][0]["name"] == name
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "sources:\n- path: a\n  wieght: 1",
+            "c.yaml, line 3: sources[0]: there is no key 'wieght'. Did you mean 'weight'?",
+        ),
+        ("souces: [a]", "line 1: there is no key 'souces'. Did you mean 'sources'?"),
+        ("sources: [a]\nunit: token", "line 2: unit: it can't be 'token'. Did you mean 'tokens'?"),
+        (
+            "sources: [a]\nindex: {batch_sise: 1}",
+            "index: there is no key 'batch_sise'. Did you mean 'batch_size'?",
+        ),
+        ("sources: [a]\nindex: {strategy: bins}", "line 2: index: the key 'batch_size' is missing"),
+        ("sources: [a]\nindex:\n  batch_size: 0", "line 3: index.batch_size: batch_size is 0"),
+        ("seed: 1\nsources: [a]\nseed: 2", "line 3: the key 'seed' is given twice, first at c.yaml, line 1"),
+        ('{"sources": ["a"], "sources": ["b"]}', "'sources' is given twice"),
+        ("seed: 1\nSeed: 2\nsources: [a]", "'seed' is given twice"),
+        ("sources: [{path: a, rows: 1, fraction: 1}]", "A source has one amount"),
+        ("sources: [{path: a, rows: 1.5}]", "sources[0].rows: found 1.5. Give a whole number"),
+        ("sources:\n- path: a\n  rows: 1,000", "found '1,000'. Give a number"),
+        ("sources: [{path: a, rows: true}]", "found True. Give a number"),
+        ("sources: [{path: a, fraction: 30}]", "To repeat rows, write epochs: 30"),
+        ("sources:\n- path: a\n  weight:", "line 3: sources[0].weight: this has no value"),
+        ("sources: [{path: a, weight: 1}]\ntotal: 5", "say what the total counts"),
+        ("sources: [a]\ntotal: 5\nunit: rows", "a total needs weights"),
+        ("sources: [a, ./a]", "sources[0] is named 'a' too"),
+        ("sources: [{path: a, name: ../../x}]", "can't name a source"),
+        ("sources: [{path: a, name: /etc}]", "can't name a source"),
+        ("sources: [{path: a, carry: {train: ../x}}]", "can't name a split"),
+        ("sources: [{path: a, replay: all}]", "there is no main source"),
+        ("sources: [a, {path: b, replay: al}]", "Did you mean 'all'?"),
+        ("sources: [a, {path: b, replay: shared}]", "Add replay_total"),
+        (
+            "sources: [a]\nunit: rows\nstages: [{total: 5, weights: {aa: 1}}]",
+            "stages[0].weights.aa: 'aa' is no main",
+        ),
+        ("sources: [a, b]\nunit: rows\nstages: [{total: 5, weights: {a: 1}}]", "'b' is in no stage"),
+        ("sources: [a]\nholdout_by: id", "needs a share to hold out"),
+        ("sources: [a]\nmax_length: 5", "belongs to a source"),
+        ("sources: [{path: a, recipe: text}]", "this needs a tokenizer"),
+        ("sources: [{path: a, trust_remote_code: true}]", "Add --trust-remote-code"),
+        ("sources: !!python/object/apply:os.getcwd []", "has no meaning here"),
+        ("sources:\n\t- a", "line 2, column 1: this is not valid YAML"),
+        ("sources: [a]\n---\nsources: [b]", "holds 2 configs"),
+        ("sources: &loop [*loop]", "no finished anchor"),
+        ("", "holds no configs"),
+        ("just words", "Give a mapping"),
+        ("name: café".encode("cp1252"), "c.yaml"),
+    ],
+)
+def test_bad_configs(run, content, message):
+    assert message in run(content, status=2)["error"]
+
+
+def test_limits_on_aliases_and_nesting(run):
+    doubling = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
+    assert "over 1,000,000 values" in run(doubling, status=2)["error"]
+    chain = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(50))
+    for deep in ("[" * 100_000, chain):
+        assert "nests over 32 deep" in run(deep, status=2)["error"]
+    assert "--max-config-values" in run(GOOD, "--max-config-values", 5, status=2)["error"]
+    assert "--max-config-depth" in run(GOOD, "--max-config-depth", 2, status=2)["error"]
+    assert run(GOOD, "--max-config-depth", 3) == run(GOOD)
+
+
+def test_a_bad_config_fails_before_any_work(ab, run):
+    ab.raw("raw.jsonl", [{"text": "x"}])
+    error = run("sources: [raw.jsonl, missing.jsonl]", "--cache-dir", "cache", status=1)["error"]
+    assert "source 'missing'" in error and not (ab.folder / "cache").exists()
