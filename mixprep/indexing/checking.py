@@ -78,6 +78,8 @@ def _fault(stored: SplitIndex, table: RowTable, steps: Steps, first: int, count:
     lengths: Ints = table.lengths[rows]
     firsts, borders = steps.units()
     if options.pack_length:
+        if (steps["starts"] % options.pack_length).any() or (steps["lengths"] < 0).any():
+            return "a text is split at the wrong place"
         lengths = np.minimum(lengths - steps["starts"], options.pack_length)
         if np.diff(offsets_of(lengths)[firsts]).max() > options.pack_length:
             return f"a pack has more than {options.pack_length:,} tokens"

@@ -4,8 +4,9 @@ from collections import Counter
 
 import numpy as np
 
+from mixprep.indexing.packing import count_pieces
 from mixprep.indexing.steps import Steps
-from mixprep.ragged import Array, Ints
+from mixprep.ragged import Array, Ints, offsets_of
 
 
 def step_tokens(steps: Steps, lengths: Array, predicted: Array) -> Ints:
@@ -20,42 +21,38 @@ class EpochCounter:
     """Holds the planned steps against the rows, so that nothing is dropped or repeated uncounted."""
 
     def __init__(self, lengths: Array, pack_length: int | None) -> None:
-        self.lengths, self.pack_length = lengths, pack_length
-        self.seen = np.zeros(len(lengths), bool)
-        self.totals = Counter[str]()
-        self._pieces = [np.zeros((2, 0), np.int64)]
+        self._lengths, self._pack_length = lengths, pack_length
+        # Pieces are numbered through all rows. Without packs, each row is one.
+        self._firsts = offsets_of(count_pieces(lengths, pack_length)) if pack_length else None
+        self._seen = np.zeros(len(lengths) if self._firsts is None else self._firsts[-1], bool)
+        self._totals = Counter[str]()
 
     def add(self, steps: Steps, tokens: Ints) -> None:
-        rows = steps["rows"]
-        self.seen[rows] = True
-        self.totals.update(
-            entries=len(rows), tokens=int(steps["lengths"].sum(dtype=np.int64)), step_tokens=int(tokens.sum())
+        pieces = steps["rows"]
+        if self._firsts is not None:
+            pieces = self._firsts[pieces] + steps["starts"] // self._pack_length
+            self._totals["packs"] += int(steps.units()[1][-1])
+        self._seen[pieces] = True
+        self._totals.update(
+            entries=len(pieces),
+            tokens=int(steps["lengths"].sum(dtype=np.int64)),
+            step_tokens=int(tokens.sum()),
         )
-        if self.pack_length:
-            self.totals["packs"] += int(steps.units()[1][-1])
-            split = self.lengths[rows] > self.pack_length
-            self._pieces.append(np.stack([rows[split], steps["starts"][split]]))
 
     def counts(self) -> dict[str, int]:
         """A split text counts as dropped if any piece of it is, and as repeated for each piece that is."""
-        whole, distinct = self.seen.copy(), int(self.seen.sum())
-        lost = int(self.lengths[~self.seen].sum(dtype=np.int64))
-        counts = {name: self.totals[name] for name in ("tokens", "step_tokens")}
-        if self.pack_length:
-            rows, starts = np.concatenate(self._pieces, axis=1)
-            order = np.lexsort((starts, rows))
-            rows, starts = rows[order], starts[order]
-            new = (np.diff(rows, prepend=-1) != 0) | (np.diff(starts, prepend=-1) != 0)
-            rows, starts = rows[new], starts[new]
-            firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-            sizes = np.minimum(self.lengths[rows] - starts, self.pack_length)
-            missing = self.lengths[rows[firsts]] - np.add.reduceat(sizes, firsts)
-            whole[rows[firsts]] = missing == 0
-            distinct, lost = distinct + len(rows) - len(firsts), lost + int(missing.sum())
-            counts |= {"packs": self.totals["packs"], "split_rows": len(firsts)}
+        counts = {name: self._totals[name] for name in ("tokens", "step_tokens")}
+        missing = np.flatnonzero(~self._seen)
+        if self._firsts is not None and (limit := self._pack_length):
+            rows = np.searchsorted(self._firsts, missing, side="right") - 1
+            sizes = np.minimum(self._lengths[rows] - (missing - self._firsts[rows]) * limit, limit)
+            counts |= {"packs": self._totals["packs"], "split_rows": int((self._lengths > limit).sum())}
+        else:
+            rows, sizes = missing, self._lengths[missing]
+        dropped = len(set(rows.tolist()))
         return counts | {
-            "rows": int(whole.sum()),
-            "dropped_rows": int((~whole).sum()),
-            "dropped_tokens": lost,
-            "repeated_rows": self.totals["entries"] - distinct,
+            "rows": len(self._lengths) - dropped,
+            "dropped_rows": dropped,
+            "dropped_tokens": int(sizes.sum(dtype=np.int64)),
+            "repeated_rows": self._totals["entries"] - len(self._seen) + len(missing),
         }

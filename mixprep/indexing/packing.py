@@ -15,13 +15,17 @@ _FEW_ROWS = 64
 _MOST_ROUNDS = 40
 
 
+def count_pieces(lengths: Array, pack_length: int) -> Array:
+    return np.asarray(np.maximum(-(-lengths // pack_length), 1))
+
+
 def pack_rows(lengths: Array, pack_length: int, key: int) -> Steps:
     """Packs in a random order, one to a step, with the columns `rows`, `starts` and `lengths`.
 
     `rows` are positions in `lengths`. Only a row longer than `pack_length` is split, into full packs and a
     rest, so the caller refuses such rows where they are not plain text.
     """
-    pieces = np.maximum(-(-lengths // pack_length), 1)
+    pieces = count_pieces(lengths, pack_length)
     rows = np.repeat(np.arange(len(lengths)), pieces)
     starts = ranges(np.zeros_like(pieces), pieces) * pack_length
     sizes = np.minimum(lengths[rows] - starts, pack_length)

@@ -11,7 +11,7 @@ from mixprep.indexing.ordering import stage_order
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.strategies import STRATEGIES, Job
 from mixprep.indexing.table import RowTable
-from mixprep.ragged import Array
+from mixprep.ragged import Array, offsets_of
 from mixprep.store.split import groups
 
 SHARD_ENTRIES = 1 << 20
@@ -45,10 +45,12 @@ def _by_source(job: Job, sources: Array, names: list[str]) -> Iterator[Steps]:
             runs += found
             places.append(at[(2 * np.arange(count) + 1) * len(at) // (2 * count)])
     if runs:
-        steps, order = Steps.join(runs), np.argsort(np.concatenate(places), kind="stable")
-        del runs, found
-        for some in np.array_split(order, -(-int(steps.offsets[-1]) // SHARD_ENTRIES)):
-            yield steps.take(some)
+        order, firsts = np.argsort(np.concatenate(places), kind="stable"), offsets_of(list(map(len, runs)))
+        for some in np.array_split(order, len(runs)):
+            ascending = np.sort(some)
+            run_of = np.searchsorted(firsts, ascending, side="right") - 1
+            steps = Steps.join([runs[run].take(ascending[at] - firsts[run]) for run, at in groups(run_of)])
+            yield steps.take(np.searchsorted(ascending, some))
 
 
 def _resized(runs: Iterable[Steps]) -> Iterator[Steps]:

@@ -47,6 +47,7 @@ class _Writer:
             return finished
         counter = EpochCounter(self.table.lengths, self.options.pack_length)
         shards: list[IndexShard] = []
+        absent = set(range(len(self.table.source_names)))
         stages = [0] * (len(self.table.borders) - 1)
         for stage in range(len(stages)):
             for steps in plan_stage(self.table, self.options, self.tail, number, stage + 1):
@@ -54,11 +55,16 @@ class _Writer:
                 counter.add(steps, tokens)
                 shards.append(self._shard(f"{number:03}-{len(shards):05}", steps, tokens))
                 stages[stage] += len(steps)
+                if absent:
+                    absent -= set(np.flatnonzero(np.bincount(steps["sources"])).tolist())
                 advance(int((steps["starts"] == 0).sum()) if self.options.pack_length else len(steps["rows"]))
             if not stages[stage]:
                 self._refuse_short(stage + 1)
-        if number == 1:
-            self._warn_of_lost_sources(counter.seen)
+        for source in sorted(absent):
+            log.warning(
+                f"source {self.table.source_names[source]!r} is in no step of epoch {number} of "
+                f"{self.split!r}: its rows all lie in a dropped tail. Use --tail keep or --tail repeat."
+            )
         epoch = Epoch(shards, stages, counter.counts())
         self.area.commit(task, epoch, {shard.file: shard.bytes for shard in shards})
         return epoch
@@ -85,12 +91,3 @@ class _Writer:
             f"{' from one source' if self.options.by_source else ''}, so all would be dropped. "
             "Use a smaller --batch-size, or --tail keep or --tail repeat."
         )
-
-    def _warn_of_lost_sources(self, seen: Array) -> None:
-        sources, names = self.table.sources, self.table.source_names
-        if sources is not None:
-            for source in np.flatnonzero(np.bincount(sources[seen], minlength=len(names)) == 0):
-                log.warning(
-                    f"source {names[source]!r} is in no step of the first epoch of {self.split!r}: "
-                    "its rows all lie in a dropped tail. Use --tail keep or --tail repeat to train on them."
-                )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mixprep import DataError, Reader
+from mixprep.indexing import planning
 from mixprep.indexing.checking import check_index
 from mixprep.store.dataset import open_dataset
 from tests.factories import make_dataset
@@ -78,6 +79,15 @@ def test_by_source_gives_steps_of_one_source_spread_through_the_epoch(mixed, str
     for source, count in Counter(step["sources"][0] for step in steps).items():
         assert abs(first_half[source] - count / 2) <= 1.5
     assert check_index(open_dataset(mixed), "default") == []
+
+
+@each_strategy
+def test_by_source_gives_the_same_steps_in_small_shards(mixed, strategy, monkeypatch):
+    build(mixed, batch_size=2, by_source=True, **strategy)
+    whole = stored_steps(mixed)
+    monkeypatch.setattr(planning, "SHARD_ENTRIES", 10)
+    build(mixed, batch_size=2, by_source=True, **strategy)
+    assert stored_steps(mixed) == whole
 
 
 def test_a_source_that_lies_wholly_in_a_tail_is_reported(mixed, caplog):
