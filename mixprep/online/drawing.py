@@ -4,7 +4,9 @@ Each source has a credit: what its weights have promised so far, less what it ga
 with the most credit, so the shares drawn follow the weights to within about one item.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -38,16 +40,21 @@ class Draw:
     epoch: int
     entries: Ints
     """[entries, the columns of `source.py`]"""
-    sources: Array
+    sources: Ints
     """Each entry's source."""
     tokens: int
     groups: list[int]
     """With `by_source`, the items of each micro-batch."""
 
 
+def _sum(values: Array) -> float:
+    """Rounded once, so that ranks on different processors get the same bits."""
+    return math.fsum(values.tolist())
+
+
 def apportion(wants: Floats, count: int) -> Ints:
     """Whole numbers that sum to `count`, in the ratios of `wants`; the largest remainders round up."""
-    exact = wants * (count / wants.cumsum()[-1])
+    exact = wants * (count / _sum(wants))
     counts = exact.astype(np.int64)
     counts[(counts - exact).argsort(kind="stable")[: count - sum(counts.tolist())]] += 1
     return counts
@@ -82,62 +89,59 @@ class Drawer:
 
     def draw(self, step: int, weights: Floats, before: Progress) -> tuple[Draw, Progress]:
         """`weights` sum to 1, and are 0 for sources that have ended. If all end, the step is short."""
-        epoch = 1 + min(
-            [cursor[0] for cursor, weight in zip(before.cursors, weights.tolist(), strict=True) if weight]
-        )
-        now, turns = before, self.options.batch_size // self._turn
-        rounds: list[tuple[Ints, Array]] = []
+        epoch = 1 + min(compress(before.cursors, weights.tolist()))[0]
         groups: list[int] = []
-        while True:
-            entries, sources, now, taken = self._round(weights, turns, now, groups)
-            rounds.append((entries, sources))
-            if (turns := turns - taken) == 0:
-                break
-            # A source ended partway through the step, so the others share the rest of it.
-            weights = weights * [source.name not in now.ended for source in self.sources]
-            if not weights.any():
-                break
-            weights /= weights.cumsum()[-1]
-        if len(rounds) > 1:
-            entries, sources = (np.concatenate(arrays) for arrays in zip(*rounds, strict=True))
+        entries, sources, now, left = self._round(
+            weights, self.options.batch_size // self._turn, before, groups
+        )
+        # If a source has ended partway through the step, the others share the rest of it.
+        while left and (weights := weights * [source.name not in now.ended for source in self.sources]).any():
+            more, their_sources, now, left = self._round(weights / _sum(weights), left, now, groups)
+            entries, sources = np.concatenate([entries, more]), np.concatenate([sources, their_sources])
         return Draw(step, epoch, entries, sources, self._step_tokens(entries), groups), now
 
     def _round(
         self, weights: Floats, turns: int, before: Progress, groups: list[int]
-    ) -> tuple[Ints, Array, Progress, int]:
+    ) -> tuple[Ints, Ints, Progress, int]:
+        """The entries and their sources, the progress, and the turns that found their source at its end."""
         credits = before.credits
-        if not weights.all():
+        if np.count_nonzero(weights) < len(weights):
             # The credits of the sources that take part sum to 0.
             credits = credits * (weights > 0)
-            credits -= weights * credits.cumsum()[-1]
-        # cumsum adds in a fixed order, so every rank gets the same bits.
-        expected = turns / (weights / self._turn_sizes).cumsum()[-1]
-        counts = apportion(np.maximum(credits + weights * expected, 0) / self._turn_sizes, turns)
-        cursors, turn, taken = before.cursors.copy(), self._turn, 0
+            credits -= weights * _sum(credits)
+        expected = turns / _sum(weights / self._turn_sizes)
+        counts = apportion(np.maximum(credits + weights * expected, 0.0) / self._turn_sizes, turns)
+        entries, cursors, left = self._take(counts, before.cursors, groups)
+        sources = self._source_of.take(entries[:, ROW]).astype(np.int64)
+        amounts = np.bincount(sources, self._sizes(entries), len(weights))
+        credits = credits + weights * _sum(amounts) - amounts
+        return entries, sources, self.progress(cursors, credits, before.drawn + amounts), left
+
+    def _take(self, counts: Ints, before: list[Cursor], groups: list[int]) -> tuple[Ints, list[Cursor], int]:
+        cursors, turn, left, by_source = before.copy(), self._turn, 0, self.options.by_source
         parts: list[Ints] = []
         for number, count in enumerate(counts.tolist()):
             if count:
                 cursors[number], items = self.sources[number].take(cursors[number], count * turn, parts)
-                taken -= -items // turn
-                if self.options.by_source:
+                left += (count * turn - items) // turn
+                if by_source:
                     groups += [min(items - start, turn) for start in range(0, items, turn)]
-        entries = np.concatenate(parts)
-        sources = self._source_of[entries[:, ROW]]
-        amounts = np.bincount(sources, self._sizes(entries), len(weights))
-        credits = credits + weights * amounts.sum() - amounts
-        return entries, sources, self.progress(cursors, credits, before.drawn + amounts), taken
+        return np.concatenate(parts), cursors, left
 
-    def _sizes(self, entries: Ints) -> Array:
-        """Each entry's size in the unit. A split text counts as a row once, with its first piece."""
-        sizes: Array = self._amounts[entries[:, ROW]]
+    def _sizes(self, entries: Ints) -> Array | None:
+        """Each entry's size in the unit, or None if all are 1. A split text is a row with its first piece."""
+        if self._unit == "rows":
+            return entries[:, START] == 0 if self.options.pack_length else None
+        rows = entries[:, ROW]
         if not self.options.pack_length:
-            return sizes
-        whole = entries[:, LENGTH] == self.lengths[entries[:, ROW]]
-        return np.where(whole, sizes, entries[:, START] == 0 if self._unit == "rows" else entries[:, LENGTH])
+            return self._amounts.take(rows)
+        return np.where(
+            entries[:, LENGTH] == self.lengths.take(rows), self._amounts.take(rows), entries[:, LENGTH]
+        )
 
     def _step_tokens(self, entries: Ints) -> int:
         rows = entries[:, ROW]
         if not self.options.pack_length:
-            return int(self._predicted[rows].sum(dtype=np.int64))
+            return int(np.add.reduce(self._predicted.take(rows), dtype=np.int64))
         columns = {"rows": rows, "starts": entries[:, START], "lengths": entries[:, LENGTH]}
         return int(step_tokens(Steps(np.array([0, len(rows)]), columns), self.lengths, self._predicted)[0])

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,10 @@ ROW, START, LENGTH, OPENS = range(4)
 _PACKED_TOGETHER = 8192
 
 
-class _Block(NamedTuple):
-    place: tuple[int, int]
+@dataclass(frozen=True, slots=True)
+class _Block:
+    epoch: int
+    number: int
     entries: Ints
     offsets: Sequence[int]
     """The first entry of each item, and then the number of entries."""
@@ -44,7 +46,7 @@ class Source:
         self.limit = None if cap in (None, math.inf) else math.floor(Fraction(str(cap)) * len(rows))
         self._order: tuple[int, Ints] = (-1, rows)
         # Prefetching looks into the next block while the run is still in this one.
-        self._recent = self._older = _Block((-1, -1), rows, (), 0, 0)
+        self._recent = self._older = _Block(-1, -1, rows, (), 0, 0)
 
     def identity(self, row_hashes: Array) -> str:
         return hashlib.sha256(row_hashes[self.rows].astype("<u8").tobytes()).hexdigest()[:32]
@@ -58,12 +60,18 @@ class Source:
     def take(self, cursor: Cursor, count: int, into: list[Ints]) -> tuple[Cursor, int]:
         """Adds the entries of `count` items, or of those left. Returns the cursor and how many it took."""
         epoch, number, item = cursor
-        missing = count
-        while missing:
-            block = self._recent if self._recent.place == (epoch, number) else self._block(epoch, number)
-            stop = item + missing if item + missing < block.allowed else block.allowed
-            if stop <= item:
-                break
+        block, stop = self._recent, item + count
+        if block.epoch != epoch or block.number != number:
+            block = self._block(epoch, number)
+        if stop < block.allowed:
+            into.append(block.entries[block.offsets[item] : block.offsets[stop]])
+            return (epoch, number, stop), count
+        return self._take_across(cursor, count, into)
+
+    def _take_across(self, cursor: Cursor, count: int, into: list[Ints]) -> tuple[Cursor, int]:
+        (epoch, number, item), missing = cursor, count
+        while missing and item < (block := self._block(epoch, number)).allowed:
+            stop = min(item + missing, block.allowed)
             into.append(block.entries[block.offsets[item] : block.offsets[stop]])
             missing, item = missing - (stop - item), stop
             if item == block.items:
@@ -84,9 +92,10 @@ class Source:
         return epoch + (start + item) / len(self.rows)
 
     def _block(self, epoch: int, number: int) -> _Block:
-        if self._recent.place != (epoch, number):
-            block = self._older if self._older.place == (epoch, number) else self._make(epoch, number)
-            self._recent, self._older = block, self._recent
+        recent, older = self._recent, self._older
+        if (recent.epoch, recent.number) != (epoch, number):
+            known = (older.epoch, older.number) == (epoch, number)
+            self._recent, self._older = older if known else self._make(epoch, number), recent
         return self._recent
 
     def _make(self, epoch: int, number: int) -> _Block:
@@ -105,4 +114,4 @@ class Source:
         items = allowed = len(offsets) - 1
         if self.limit is not None:
             allowed = min(items * max(self.limit - epoch * len(self.rows) - start, 0) // len(rows), items)
-        return _Block((epoch, number), entries, offsets, items, allowed)
+        return _Block(epoch, number, entries, offsets, items, allowed)

@@ -76,7 +76,8 @@ class Steering:
     def _update(self, course: Course, step: int, losses: Weights) -> Course:
         self.hold(course)
         if isinstance(self.policy, RulePolicy):
-            return self._taken(self.policy.learn(step, losses))
+            self._held = Course(self.policy.learn(step, losses), self.policy.state_dict())
+            return self._held
         weights = self.policy.update(step, dict(losses))
         return self._taken(
             normalize(check_weights(weights, self.initial, f"the policy's weights at step {step}"))

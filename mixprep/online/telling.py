@@ -23,7 +23,7 @@ class Teller:
         now = self._stream.now
         if not self._speaks:
             return
-        for name in sorted(now.progress.ended - before.progress.ended):
+        for name in sorted(now.progress.ended - before.progress.ended if before.step else now.progress.ended):
             log.warning(f"step {now.step}: the source {name!r} has reached its max_epochs, and stops.")
         if self._history is None:
             return

@@ -30,9 +30,9 @@ class Policy(Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class _State:
-    """Never changed in place, so that holding one is a snapshot."""
+    """Replaced at each change, never changed in place."""
 
     format_version: int = FORMAT_VERSION
     method: str

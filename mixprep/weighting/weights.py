@@ -51,10 +51,11 @@ def check_weights(weights: Mapping[str, Any], sources: Collection[str] | None, w
     return numbers
 
 
-def finite_losses(step: int, losses: Mapping[str, Any], sources: Collection[str]) -> Weights:
+def finite_losses(step: int, losses: Mapping[str, Any], sources: Weights) -> Weights:
     """`losses` as floats, less those that are NaN or infinite, which get a warning."""
     numbers = _numbers(losses, "losses")
-    check_names(numbers, sources, "losses")
+    if not numbers.keys() <= sources.keys():
+        check_names(numbers, sources, "losses")
     if not math.isfinite(sum(numbers.values())):
         for name in [name for name, loss in numbers.items() if not math.isfinite(loss)]:
             log.warning(f"step {step}: skipped the loss of {name!r}, which is {numbers.pop(name)}.")

@@ -2,16 +2,18 @@ import numpy as np
 import pytest
 
 import mixprep
+from mixprep.hashing import random_bits
 from tests.factories import make_dataset
 
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """Text with long rows, masked rows, and a source smaller than any world. Ids tell the rows apart."""
-    root, rng = tmp_path_factory.mktemp("sources"), np.random.default_rng(0)
+    root = tmp_path_factory.mktemp("sources")
 
     def lengths(rows, low, high):
-        return {"train": rng.integers(low, high, rows), "validation": rng.integers(low, high, 5)}
+        drawn = low + random_bits(rows, rows + 5).astype(np.int64) % (high - low)
+        return {"train": drawn[:rows], "validation": drawn[rows:]}
 
     return {
         "web": make_dataset(root / "web", lengths(70, 5, 60), shard_rows=16),

@@ -1,5 +1,6 @@
 import json
 from itertools import cycle, islice
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,15 @@ def test_resuming_at_every_step_on_changing_world_sizes_gives_the_unbroken_strea
     assert joined == unbroken
     rest, _ = run(folders, 1, STEPS - 4, states[3], **options)
     assert rest == unbroken[-len(rest) :]
+
+
+@pytest.mark.parametrize("name", ["delayed tokens", "packs"])
+def test_a_state_of_format_1_goes_on_with_the_rows_it_always_did(folders, name):
+    """If this fails, a change of the shuffle, the packer or the draw would break users' checkpoints."""
+    saved = json.loads(Path(__file__).with_name("states_of_format_1.json").read_text())[name]
+    reader = OnlineReader(folders, 12, **RUNS[name])
+    reader.load_state_dict(saved["state"])
+    assert " ".join(f"{source}{row}" for source, row in take(reader, 3)) == saved["rows"]
 
 
 def test_a_state_taken_in_the_middle_of_a_step_reads_that_step_again(folders):

@@ -1,0 +1,76 @@
+"""The cost of a step of OnlineReader beside Reader's, on one mixture of 22 sources.
+
+Each source is a random sample of the prose and GSM8K's lines, cut at 1,024 GPT-2 tokens. The online reader
+gets a loss for every source at every step, so `exp3` changes the weights each time.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from itertools import islice, product
+from pathlib import Path
+
+from harness import machine, verdict
+from index_inputs import prose_and_math
+
+from mixprep import IndexOptions, OnlineReader, Reader, index, mix
+
+SOURCES, BATCH_SIZE, LENGTH, ROUNDS = 22, 64, 1024, 5
+
+
+def make_mixture(text: Path, out: Path, rows: int, steps: int) -> Path:
+    """The sources, each a random `rows` of the text, with enough epochs indexed for `steps`."""
+    sources = [{"name": f"part{number}", "path": str(text), "rows": rows} for number in range(SOURCES)]
+    tokens = mix({"sources": sources}, out)["splits"]["train"]["tokens"]
+    for name, epochs, options in (
+        ("default", steps * BATCH_SIZE // (rows * SOURCES), {"strategy": "balanced"}),
+        ("pack", steps * BATCH_SIZE * LENGTH // tokens, {"strategy": "pack", "pack_length": LENGTH}),
+    ):
+        index(out, IndexOptions(batch_size=BATCH_SIZE, name=name, epochs=epochs + 2, **options))
+    return out
+
+
+def cost(batches: Iterable[dict], steps: int, after: Callable[[int], None]) -> tuple[float, float]:
+    """Microseconds of CPU time, and tokens, for each step."""
+    tokens, started = 0, time.process_time()
+    for batch in islice(batches, steps):
+        tokens += batch["step_tokens"]
+        after(batch["step"])
+    return 1e6 * (time.process_time() - started) / steps, tokens / steps
+
+
+def compare(path: Path, steps: int, world_size: int, pack_length: int | None) -> float:
+    """The best of several rounds for each reader, taken in turn."""
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        place = {"rank": 0, "world_size": world_size}
+        theirs.append(cost(Reader(path, index="pack" if pack_length else "default", **place), steps, id))
+        online = OnlineReader(path, BATCH_SIZE, "exp3", pack_length=pack_length, **place)
+        losses = dict.fromkeys(online.sources, 3.0)
+        ours.append(cost(online, steps, lambda step, to=online, losses=losses: to.report(step, losses)))
+    for name, (micros, tokens) in (("Reader", min(theirs)), ("OnlineReader", min(ours))):
+        print(f"  {name}: {micros:,.0f} µs for a step of {tokens:,.0f} tokens")
+    return min(ours)[0] / min(theirs)[0]
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=8000, help="of each source")
+    args, met = parser.parse_args(), []
+    print(f"{machine()}; {SOURCES} sources of {args.rows:,} rows, {BATCH_SIZE} rows or packs to a step")
+    with tempfile.TemporaryDirectory() as folder:
+        path = make_mixture(
+            prose_and_math(Path(folder), LENGTH), Path(folder, "mixture"), args.rows, args.steps
+        )
+        for pack_length, world_size in product((None, LENGTH), (1, 8)):
+            ratio = compare(path, args.steps, world_size, pack_length)
+            what = f"{'packed' if pack_length else 'padded'}, one rank of {world_size}"
+            met.append(verdict(f"{what}: OnlineReader / Reader", ratio, at_most=2))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -1,0 +1,23 @@
+"""The readers in a PyTorch training run. Nothing else in mixprep needs torch."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("mixprep.torch needs PyTorch. Run: pip install torch", name="torch")
+
+from mixprep.torch.frameworks import feed_accelerator, feed_trainer
+from mixprep.torch.loader import Loader
+from mixprep.torch.losses import SourceLosses, held_out_losses, token_losses
+from mixprep.torch.sampler import BatchSampler
+from mixprep.torch.tensors import model_inputs
+
+__all__ = [
+    "BatchSampler",
+    "Loader",
+    "SourceLosses",
+    "feed_accelerator",
+    "feed_trainer",
+    "held_out_losses",
+    "model_inputs",
+    "token_losses",
+]
