@@ -53,3 +53,4 @@ class Rendered:
     turns: list[tuple[tuple[int, ...], Span]]
     """Each stretch of `text` that the model would generate, after the positions of the messages in it."""
     turns_lost_text: int = 0
+    lost_end_marker: bool = False

@@ -1,7 +1,7 @@
 """Puts messages in the form that a template reads. A wrong form often prints nothing, or a Python repr."""
 
 import json
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from mixprep.recipes.chat.conversation import Message, Refusal
@@ -18,6 +18,19 @@ def _parts(*texts: str) -> list[dict[str, str]]:
 
 def _json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def spelled_out(messages: list[Message]) -> list[Message]:
+    """With what data may leave out and some templates need: a call's empty text, and whose a result is."""
+    completed, waiting = [], []
+    for message in messages:
+        implied = {"content": ""}
+        if message["role"] != "tool":
+            waiting = [call["function"]["name"] for call in message.get("tool_calls", [])]
+        elif waiting and "tool_call_id" not in message:
+            implied["name"] = waiting.pop(0)
+        completed.append(implied | message)
+    return completed
 
 
 class Forms:
@@ -42,6 +55,14 @@ class Forms:
         if not self.needs_parts and all(len(m) == 2 and type(m.get("content")) is str for m in messages):
             return messages
         return [self._wrapped(self._adapted(message)) for message in messages]
+
+    @cached_property
+    def ends_bare_calls(self) -> bool:
+        """Whether a call that has no content gets the end marker of one whose content is empty."""
+        question, call, _ = self._call_and_result(dict if self.takes_arguments(dict) else str)
+        bare = self._print([question, {key: value for key, value in call.items() if key != "content"}])
+        usual = self._print([question, call])
+        return not (bare and usual.startswith(bare) and usual[len(bare) :].strip())
 
     def _wrapped(self, message: Message) -> Message:
         if self.needs_parts and isinstance(message.get("content"), str):

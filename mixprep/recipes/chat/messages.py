@@ -49,10 +49,11 @@ class MessageReader:
         """The message, and whether its weight lets it be trained."""
         if not isinstance(item, dict):
             raise Refusal("it must be an object with a role and content")
+        # Nearly all messages are just a role and a text.
         if len(item) == 2 and type(content := item.get(self._content_keys[0])) is str:
-            role = item.get(self._role_keys[0])
-            if role in ("user", "assistant", "system") and self._roles[role] == role:
-                return {"role": role, "content": checked_text(content, "content")}, True
+            role = self._roles.get(str(item.get(self._role_keys[0])), "function_call")
+            if role != "function_call" and (content.isascii() or not text_fault(content)):
+                return {"role": role, "content": content}, True
         message = self._renamed(item)
         weight = message.pop("weight", 1)
         if message["role"] == "assistant" and weight not in (0, 1):

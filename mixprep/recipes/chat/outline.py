@@ -6,6 +6,7 @@ all conversations with one outline share the work.
 
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message
@@ -15,6 +16,7 @@ HOLE = re.compile(r"mxp(\d+)pxm")
 _FILLED = re.compile(r"mxp\d+pxm(.*?)mxpendpxm", re.DOTALL)
 
 
+@cache
 def hole(number: int) -> str:
     return f"mxp{number}pxm"
 
@@ -81,9 +83,9 @@ class Outline:
         return outline
 
     def _text(self, text: str, blanks: bool = False) -> str:
-        pieces = self._keywords.split(text)
-        if len(pieces) == 1:
+        if self._keywords.search(text) is None:
             return self._stretch(text, blanks)
+        pieces = self._keywords.split(text)
         pieces[:-1:2] = [self._stretch(piece, False) for piece in pieces[:-1:2]]
         return "".join(pieces[:-1]) + self._stretch(pieces[-1], blanks)
 

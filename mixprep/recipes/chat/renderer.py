@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Rendered
-from mixprep.recipes.chat.forms import Forms
+from mixprep.recipes.chat.forms import Forms, spelled_out
 from mixprep.recipes.chat.layout import OTHER_TEMPLATE, Layout, count_lost_text, find_turns
 from mixprep.recipes.chat.outline import Outline, any_of, hole, printed_texts
 from mixprep.recipes.chat.template import Template
 from mixprep.recipes.chat.turns import Habits, Markup, TurnFinder, learn_habits
 
 T = TypeVar("T")
-_REMEMBERED = 1024
+_REMEMBERED = 512
 
 
 def remembered(memory: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -50,11 +50,10 @@ class Renderer:
         try:
             return messages, self._render(messages, conversation)
         except Refusal:
-            if all("content" in message for message in messages):
+            completed = spelled_out(conversation.messages)
+            if completed == conversation.messages:
                 raise
-        # OpenAI's form lets a tool call go without content, and some templates don't.
-        filled = [message | {"content": message.get("content", "")} for message in conversation.messages]
-        return self.text(replace(conversation, messages=filled))
+        return self.text(replace(conversation, messages=completed))
 
     def __call__(self, conversation: Conversation) -> Rendered:
         messages, text = self.text(conversation)
@@ -87,7 +86,8 @@ class Renderer:
                 "what the chat template prints around these messages depends on their text, "
                 "so the assistant's turns can't be established"
             )
-        return Rendered(text, turns or [], layout.turns_lost_text)
+        unended = not self._forms.ends_bare_calls and any("content" not in message for message in messages)
+        return Rendered(text, turns or [], layout.turns_lost_text, unended)
 
     def _lay_out(self, messages: list[Message], conversation: Conversation, blank: list[int]) -> Layout:
         def render(messages: list[Message], prompt: bool) -> str:

@@ -10,10 +10,13 @@ from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Messag
 from mixprep.recipes.chat.messages import TEXT_ONLY, MessageReader
 from mixprep.recipes.chat.settings import RESERVED_VARIABLES
 from mixprep.recipes.chat_options import ANSWER_ROLES, MEDIA_ROLES, MESSAGES_ROLES, QUESTION_ROLES
-from mixprep.sources.batch import lookup
+from mixprep.sources.batch import Batch, lookup
 
 Weighted = list[tuple[Message, bool]]
-_OPENINGS = {*MESSAGES_ROLES, *QUESTION_ROLES}
+_OPENINGS = {*MESSAGES_ROLES, *QUESTION_ROLES} - {"input"}
+# The column to name when a row has only the other.
+_PARTNERS = {"prompt": "completion", "question": "answer", "instruction": "output"}
+_PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
 
 
 def _first(cells: Cells, roles: Container[str]) -> str | None:
@@ -31,28 +34,28 @@ def _said(speaker: str, value: Any, role: str) -> tuple[Message, bool]:
 
 
 class RowReader:
-    def __init__(self, messages: MessageReader, all_text: bool) -> None:
-        """With `all_text`, the format has only text, so a cell that spells out messages is messages."""
-        self._messages, self._all_text = messages, all_text
+    def __init__(self, messages: MessageReader, batch: Batch) -> None:
+        self._messages, self._mapped = messages, batch.roles.keys()
+        # If the format has only text, a cell that spells out messages is messages.
+        self._all_text = getattr(batch, "all_text", False)
 
     def conversation(self, cells: Cells) -> Conversation:
-        role, answer = _first(cells, _OPENINGS), _first(cells, ANSWER_ROLES)
+        answer = _first(cells, ANSWER_ROLES)
+        role = self._opening(cells, answered=answer in self._mapped)
         if role is None:
-            cause = "it is missing or null, and the row has no instruction, prompt or question either"
-            raise Refusal(cause, "messages")
+            raise Refusal("it is missing or null", _PARTNERS.get(str(answer), "messages"))
         said = self._prompt(cells, role)
         if role in MESSAGES_ROLES:
             return self._complete(said, cells, role)
         if answer is None:
-            expected = {"prompt": "completion", "question": "answer"}.get(role, "output")
-            raise Refusal(str(text_fault(None)), expected)
+            raise Refusal("it is missing or null", _PARTNERS.get(role, "output"))
         if not isinstance(self._cell(cells, role), str):
             said = [(message, False) for message, _ in said]
         return self._complete(said + self._turns(cells, answer, "assistant"), cells, role, answer)
 
     def pair(self, cells: Cells) -> tuple[Conversation, Conversation]:
         """Each side with its prompt. Two texts with no prompt are a lone assistant message each."""
-        role, sides = _first(cells, _OPENINGS), []
+        role, sides = self._opening(cells, answered=True), []
         for side in ("chosen", "rejected"):
             said = self._turns(cells, side, "assistant")
             if not said:
@@ -62,6 +65,13 @@ class RowReader:
                 said = self._prompt(cells, role) + said
             sides.append(self._complete(said, cells, side, *([role] if role else [])))
         return sides[0], sides[1]
+
+    def _opening(self, cells: Cells, answered: bool) -> str | None:
+        """The column to start from. Where the answer has its own, `messages` is usually a copy of both."""
+        role = _first(cells, _OPENINGS)
+        if answered and role not in self._mapped:
+            role = _first(cells, _OPENINGS.difference(MESSAGES_ROLES)) or role
+        return role or _first(cells, ["input"])
 
     def _cell(self, cells: Cells, role: str) -> Any:
         value = cells.get(role)
@@ -94,7 +104,8 @@ class RowReader:
         if role in MESSAGES_ROLES or not isinstance(self._cell(cells, role), str):
             return self._turns(cells, role, "user")
         texts = [_text(cells[role], role)]
-        if role == "instruction" and (extra := _first(cells, ("input", "context"))):
+        extra = _first(cells, ("input", "context"))
+        if extra and extra != role and (role == "instruction" or extra in self._mapped):
             texts.append(_text(cells[extra], extra))
         return [*_history(cells), _said("user", "\n".join(filter(None, texts)), role)]
 
@@ -104,7 +115,7 @@ class RowReader:
             said = _system(cells, said) + said
             self._add_context(conversation, cells)
         conversation.messages = [message for message, _ in said]
-        conversation.untrained = frozenset(n for n, (_, trained) in enumerate(said) if not trained)
+        conversation.untrained = frozenset([n for n, (_, trained) in enumerate(said) if not trained])
         conversation.joinable = (
             len(said) == len(roles)
             and conversation.tools is None
@@ -117,16 +128,19 @@ class RowReader:
             if cells.get(role) and cells[role] != "[]":
                 raise Refusal(f"the row has {role}, and {TEXT_ONLY}", role)
         if source := _first(cells, ("tools", "functions")):
-            role = _first(cells, MESSAGES_ROLES)
-            share_gpt = role is not None and any(
-                lookup(m, "role") is None for m in self._cell(cells, role)[:1] if type(m) is dict
+            conversation.tools = _tools(
+                cells, source, wrap=source == "functions" or self._is_share_gpt(cells)
             )
-            conversation.tools = _tools(cells, source, wrap=share_gpt or source == "functions")
         variables = structure(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(variables, dict) or not variables.keys().isdisjoint(RESERVED_VARIABLES):
             cause = f"it must be an object, with none of: {', '.join(RESERVED_VARIABLES)}"
             raise Refusal(cause, "chat_template_kwargs")
         conversation.variables = variables
+
+    def _is_share_gpt(self, cells: Cells) -> bool:
+        role = _first(cells, MESSAGES_ROLES)
+        messages = self._cell(cells, role) if role else []
+        return any(isinstance(first, dict) and lookup(first, "role") is None for first in messages[:1])
 
 
 def _system(cells: Cells, said: Weighted) -> Weighted:

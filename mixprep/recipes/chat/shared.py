@@ -39,6 +39,7 @@ class Example:
     joined: bool = False
     quotes: bool = False
     turns_lost_text: int = 0
+    lost_end_marker: bool = False
     shortened: bool = False
 
 
@@ -72,7 +73,7 @@ class ConversationRecipe(Recipe):
         """May refuse a row once it is rendered."""
 
     def __call__(self, batch: Batch) -> Prepared:
-        reader, dropped = RowReader(self._messages, getattr(batch, "all_text", False)), Counter[str]()
+        reader, dropped = RowReader(self._messages, batch), Counter[str]()
         examples, bad = [], []
         for position, cells in enumerate(cells_of(batch, self.roles)):
             conversations = []
@@ -111,6 +112,7 @@ class ConversationRecipe(Recipe):
                 marked.controls = self._quotes.real_controls(conversation, marked.text, self._printer.text)
             example.texts.append(marked)
             example.quotes |= quotes
+            example.lost_end_marker |= rendered.lost_end_marker
             example.turns_lost_text = max(example.turns_lost_text, rendered.turns_lost_text)
         self.check(example)
         return example
@@ -152,9 +154,13 @@ class ConversationRecipe(Recipe):
     ) -> tuple[list[Side], Ints, Counter[str]]:
         """Applies the length limit, and gives the rows that remain, their positions and their counts."""
         long, limit = self._too_long(sides), self.options.max_length
-        faults, unended = {"overlong": long}, np.zeros(len(examples), bool)
+        faults, unended = (
+            {"overlong": long},
+            np.array([example.lost_end_marker for example in examples], bool),
+        )
         if limit and self.options.overlong == "truncate":
-            faults, unended = {}, np.any([side.cut_within_turn(limit) for side in sides], axis=0)
+            faults = {}
+            unended |= np.any([side.cut_within_turn(limit) for side in sides], axis=0)
             sides = [side.cut(limit) for side in sides]
         keep = np.ones(len(examples), bool)
         for reason, faulty in (faults | self.faults(sides)).items():

@@ -25,7 +25,8 @@ class Side:
     def first_trained(self) -> Ints:
         """For each row, how many tokens come before any that is trained."""
         places, starts = np.append(np.flatnonzero(self.trained), len(self.trained)), self.ids.offsets[:-1]
-        return np.minimum(places[np.searchsorted(places, starts)] - starts, self.ids.lengths)
+        distances: Ints = places[np.searchsorted(places, starts)] - starts
+        return np.minimum(distances, self.ids.lengths)
 
     def cut_within_turn(self, limit: int) -> Mask:
         """Which rows would lose the end of a trained stretch that they keep the start of."""

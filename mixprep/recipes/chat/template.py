@@ -10,6 +10,7 @@ from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -17,14 +18,27 @@ from mixprep.errors import OptionError
 from mixprep.recipes.chat.conversation import Message, Refusal
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0", "length", "revindex", "revindex0"])
+_verdicts: dict[tuple[type, str], bool] = {}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, with short cuts for the lookups that are most of a render's time."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja reaches `message.role` only after a failed attribute lookup, which is most of a render's time.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's verdict depends on the type and the name alone.
+        key = (type(obj), attr)
+        if key not in _verdicts:
+            _verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return _verdicts[key]
 
 
 class _GenerationMarks(Extension):
@@ -101,11 +115,13 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any], prompt: bool
     ) -> str:
-        values = {**self._variables, **variables}
+        template, values = self._compiled, {**self._variables, **variables}
         values.update(messages=messages, tools=tools, add_generation_prompt=prompt)
         try:
-            # `shared` saves merging the globals in again for each row.
-            return "".join(self._compiled.root_render_func(self._compiled.new_context(values, shared=True)))
+            # `template.render` would merge the globals in again for each row.
+            return "".join(
+                template.root_render_func(Context(template.environment, values, None, template.blocks))
+            )
         except SecurityError as error:
             raise OptionError(f"The chat template does what Jinja's sandbox forbids: {error}.") from error
         except Exception as error:

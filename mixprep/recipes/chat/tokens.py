@@ -65,8 +65,8 @@ class SpanEncoder:
 
     def _is_altered(self, text: str) -> bool:
         """A normaliser may lengthen one part of a text by as much as it shortens another."""
-        normalizer = self._encoder.reference.normalizer
-        return normalizer is not None and not text.isascii() and normalizer.normalize_str(text) != text
+        normalizer = None if text.isascii() else self._encoder.reference.normalizer
+        return normalizer is not None and normalizer.normalize_str(text) != text
 
     def _by_offsets(self, rows: Sequence[Marked]) -> Side:
         ids, masks = [], []

@@ -15,6 +15,8 @@ from mixprep.recipes.chat.outline import HOLE, any_of, hole
 Render = Callable[[list[Message], bool], str]
 """The text of some messages, with or without the generation prompt."""
 
+_SPACES = re.compile(r"\s*")
+
 
 class Markup:
     """Compares text by whole markers and words, so that `<think>` shares nothing with `</think>`."""
@@ -160,6 +162,10 @@ class TurnFinder:
         closing, at = _tail(short, self.whole)
         if not is_last or self.habits.epilogue.strip() != self.markup.eos:
             closing = closing.removesuffix(self.habits.epilogue)
+        spaces = _SPACES.match(self.whole, at)
+        if spaces and closing.strip() and self.whole.startswith(closing.strip(), spaces.end()):
+            # The space after a text may be trimmed only once the turn is no longer the last.
+            closing, at = closing.lstrip(), spaces.end()
         shared = self.markup.shared(closing, self.whole, at)
         rest = closing[shared:].strip()
         if rest == self.habits.last_closer:
