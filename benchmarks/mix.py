@@ -14,39 +14,73 @@ from made_up import make_source
 
 WEIGHTS = {"web": 0.6, "code": 0.3, "math": 0.1}
 
-# Sources are sized by their weights, so both tools take nearly every row. The baseline prints the time of
-# `interleave_datasets` alone, and the order is held against that, not against its imports.
+# Each script prints the time from opening the sources to holding the order in memory. Sources are sized by
+# their weights, so both tools take nearly every row.
 BASELINE = """
 import json, sys, time
 import datasets
 
 folder, weights, out = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:]
-parts = [datasets.load_from_disk(f"{folder}/{name}")["train"] for name in weights]
 started = time.perf_counter()
+parts = [datasets.load_from_disk(f"{folder}/{name}")["train"] for name in weights]
 mixed = datasets.interleave_datasets(parts, probabilities=list(weights.values()), seed=0)
-seconds = time.perf_counter() - started
+print(json.dumps({"rows": len(mixed), "seconds": time.perf_counter() - started}))
 if out:
     mixed.save_to_disk(out[0])
-print(json.dumps({"rows": len(mixed), "seconds": seconds}))
+"""
+ORDER = """
+import json, sys, time
+from mixprep.mixing.loading import load_config
+from mixprep.mixing.options import MixOptions
+from mixprep.mixing.origins import prepare
+from mixprep.mixing.planning import plan_mixture
+from mixprep.mixing.resolving import resolve
+from mixprep.running.options import RunOptions
+
+started, options, run = time.perf_counter(), MixOptions(), RunOptions()
+loaded = load_config(sys.argv[1], options)
+sources = [prepare(origin, run) for origin in resolve(loaded.config, loaded.base, options, run)]
+shards = list(plan_mixture(loaded.config, sources, None).contents.tasks(materialize=False))
+print(json.dumps({"rows": sum(len(shard.rows) for shard in shards), "seconds": time.perf_counter() - started}))
 """
 
 
-def compare(rows: int, mean_length: int, *, materialize: bool) -> tuple[Measure, Measure, dict[str, float]]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for source, weight in WEIGHTS.items():
-            make_source(folder / source, round(rows * weight), mean_length)
-        sources = [{"path": source, "weight": weight} for source, weight in WEIGHTS.items()]
-        (folder / "mix.json").write_text(json.dumps({"materialize": materialize, "sources": sources}))
-        ours = measure(*MIXPREP, "mix", folder / "mix.json", "--out", folder / "ours", "--json")
-        size = sum(file.stat().st_size for file in (folder / "ours").rglob("*.arrow"))
-        taken = json.loads(ours.out)["splits"]["train"]["rows"]
-        print(f"  mixprep: {taken:,} rows, {size / 1e6:,.0f} MB, {ours}")
-        saving = [folder / "theirs"] if materialize else []
-        theirs = measure(sys.executable, "-c", BASELINE, folder, json.dumps(WEIGHTS), *saving)
-        inner = json.loads(theirs.out)
-        print(f"  datasets: {inner['rows']:,} rows, {theirs}; interleaving alone {inner['seconds']:.2f} s")
-        return ours, theirs, inner
+def compare(folder: Path, rows: int, mean_length: int, *, materialize: bool) -> tuple[Measure, Measure]:
+    """Runs `mixprep mix`, then the baseline."""
+    for source, weight in WEIGHTS.items():
+        make_source(folder / source, round(rows * weight), mean_length)
+    sources = [{"path": source, "weight": weight} for source, weight in WEIGHTS.items()]
+    (folder / "mix.json").write_text(json.dumps({"materialize": materialize, "sources": sources}))
+    ours = measure(*MIXPREP, "mix", folder / "mix.json", "--out", folder / "ours", "--json")
+    size = sum(file.stat().st_size for file in (folder / "ours").rglob("*.arrow"))
+    taken = json.loads(ours.out)["splits"]["train"]["rows"]
+    print(f"  mixprep mix: {taken:,} rows, {size / 1e6:,.0f} MB written, {ours}")
+    saving = [folder / "theirs"] if materialize else []
+    theirs = measure(sys.executable, "-c", BASELINE, folder, json.dumps(WEIGHTS), *saving)
+    print(f"  datasets: {json.loads(theirs.out)['rows']:,} rows, {theirs}")
+    return ours, theirs
+
+
+def order(folder: Path, rows: int) -> bool:
+    print(
+        "The order alone. mixprep also writes it, with each row's lengths and hash; datasets writes nothing."
+    )
+    ours, theirs = compare(folder, rows, 4, materialize=False)
+    print(f"speed-up as whole processes: {theirs.seconds / ours.seconds:.2f}")
+    own = json.loads(measure(sys.executable, "-c", ORDER, folder / "mix.json").out)
+    other = json.loads(theirs.out)
+    for name, built in (("mixprep", own), ("datasets", other)):
+        print(
+            f"  {name} builds it in {built['seconds']:.2f} s: {built['rows'] / built['seconds']:,.0f} rows/s"
+        )
+    return verdict("speed-up in building the order", other["seconds"] / own["seconds"], at_least=10)
+
+
+def written(folder: Path, megabytes: int, length: int) -> bool:
+    print("A materialized mixture, against interleave_datasets and save_to_disk.")
+    ours, theirs = compare(folder, megabytes * 10**6 // (2 * length + 37), length, materialize=True)
+    quick = verdict("speed-up as whole processes", theirs.seconds / ours.seconds, at_least=3)
+    return verdict("peak GB, mapped files aside", ours.peak_unmapped / 1e9, at_most=1) and quick
 
 
 def main() -> None:
@@ -57,18 +91,11 @@ def main() -> None:
     options, met = parser.parse_args(), []
     print(machine())
     if options.rows:
-        print("The order alone (materialize: false), stored with its lengths and hashes:")
-        ours, theirs, inner = compare(options.rows, 4, materialize=False)
-        print(f"whole process against whole process: {theirs.seconds / ours.seconds:.2f}")
-        met.append(
-            verdict("whole process against interleaving alone", inner["seconds"] / ours.seconds, at_least=10)
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            met.append(order(Path(folder), options.rows))
     if options.megabytes:
-        print("A materialized mixture, against interleave_datasets and save_to_disk:")
-        rows = options.megabytes * 10**6 // (2 * options.length + 40)
-        ours, theirs, _ = compare(rows, options.length, materialize=True)
-        met.append(verdict("speed-up", theirs.seconds / ours.seconds, at_least=3))
-        met.append(verdict("peak GB, mapped files aside", ours.peak_unmapped / 1e9, at_most=1))
+        with tempfile.TemporaryDirectory() as folder:
+            met.append(written(Path(folder), options.megabytes, options.length))
     sys.exit(not all(met))
 
 

@@ -60,12 +60,15 @@ class Supply:
         return np.concatenate(runs)
 
     def measure(self, rows: Array) -> Amounts:
-        return {unit: self._sum(rows, unit) for unit in UNITS}
+        tokens, all_trained = (
+            self._sum(rows, "tokens"),
+            self.sizes.get("trained_tokens") is self.sizes.get("tokens"),
+        )
+        trained = tokens if all_trained else self._sum(rows, "trained_tokens")
+        return {"rows": len(rows), "tokens": tokens, "trained_tokens": trained}
 
     def _sum(self, rows: Array, unit: Unit) -> int:
-        if unit == "rows":
-            return len(rows)
-        return int(self.sizes[unit][rows].sum(dtype=np.int64)) if self.sizes else 0
+        return int(self.sizes[unit].take(rows).sum(dtype=np.int64)) if self.sizes else 0
 
     @cached_property
     def available(self) -> Amounts:
