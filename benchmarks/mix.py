@@ -41,7 +41,8 @@ started, options, run = time.perf_counter(), MixOptions(), RunOptions()
 loaded = load_config(sys.argv[1], options)
 sources = [prepare(origin, run) for origin in resolve(loaded.config, loaded.base, options, run)]
 shards = list(plan_mixture(loaded.config, sources, None).contents.tasks(materialize=False))
-print(json.dumps({"rows": sum(len(shard.rows) for shard in shards), "seconds": time.perf_counter() - started}))
+seconds = time.perf_counter() - started
+print(json.dumps({"rows": sum(len(shard.rows) for shard in shards), "seconds": seconds}))
 """
 
 

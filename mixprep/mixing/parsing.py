@@ -1,6 +1,5 @@
 """A config in mixprep's own form, checked as far as it can be without reading data."""
 
-import posixpath
 from collections.abc import Mapping
 
 from mixprep.errors import OptionError, suggest
@@ -9,6 +8,7 @@ from mixprep.mixing.convert import build, convert, field_names
 from mixprep.mixing.dataset_info import DatasetInfos
 from mixprep.mixing.node import Node
 from mixprep.mixing.options import MixOptions
+from mixprep.mixing.places import default_name
 from mixprep.recipes.options import RecipeOptions
 from mixprep.store.manifest import check_split_name
 from mixprep.tokenizing.options import TokenizeOptions
@@ -63,8 +63,7 @@ def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) 
     if "dataset_info" in own:
         entries = infos.keys_of(node, entries) | entries
     if "name" not in entries and "path" in entries and (paths := convert(entries["path"], tuple[str, ...])):
-        file = posixpath.basename(paths[0].rpartition("=")[2].rstrip("/"))
-        entries["name"] = node.wrap(file.partition(".")[0] or file)
+        entries["name"] = node.wrap(default_name(paths[0]))
     tokenizer = entries["tokenizer"].text() if "tokenizer" in entries else ""
     tokenize = build(
         TokenizeOptions, node, entries, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code

@@ -8,6 +8,7 @@ from mixprep.sources.detection import format_by_name
 from mixprep.store.folder import Folder, is_url, local_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^@/]+)?(@.+)?")
+_EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 
 
 def beside(base: str, path: str) -> str:
@@ -44,3 +45,12 @@ def split_prefix(base: str, entry: str) -> tuple[str, str]:
 
 def tokenizer_at(base: str, name: str) -> str:
     return beside(base, name) if name.startswith((".", "~")) or exists(beside(base, name)) else name
+
+
+def default_name(entry: str) -> str:
+    """The last part of a path that is no pattern, less its extensions, revision and credentials."""
+    path = re.sub(r"^\w[\w.]*=|(?<=://).*:.*@|\?[\w-]+=.*", "", entry)
+    if _HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
+        path = path.partition("@")[0]
+    parts = [part for part in path.split("/") if part.strip(".") and not glob.has_magic(part)]
+    return (_EXTENSIONS.sub("", parts[-1]) or parts[-1]) if parts else "data"

@@ -6,6 +6,9 @@ import json
 import pytest
 import yaml
 
+from mixprep.mixing.loading import load_config
+from mixprep.mixing.options import MixOptions
+
 GOOD = "# café\nseed: 1\nsources:\n  - {name: é, path: a, fraction: 0.5}\n  - path: b\n    rows: 20\n"
 
 
@@ -114,3 +117,20 @@ def test_a_bad_config_fails_before_any_work(ab, run):
     ab.raw("raw.jsonl", [{"text": "x"}])
     error = run("sources: [raw.jsonl, missing.jsonl]", "--cache-dir", "cache", status=1)["error"]
     assert "source 'missing'" in error and not (ab.folder / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("/data/web.v2.jsonl.gz", "web.v2"),
+        ("validation=books/", "books"),
+        ("crawl/**/*.parquet", "crawl"),
+        ("owner/set-1.5:en@refs/pr/1", "set-1.5:en"),
+        ("https://example.invalid/web.csv?token=secret", "web"),
+        ("s3://key:secret@bucket", "bucket"),
+        ("/home/a@b/web.csv", "web"),
+        ("..", "data"),
+    ],
+)
+def test_default_names(path, name):
+    assert load_config({"sources": [path]}, MixOptions()).config.sources[0].name == name

@@ -10,7 +10,7 @@ from typing import Any
 from mixprep.mixing.dataset_info import INFO_FILE
 from mixprep.mixing.node import Node
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.places import beside, exists
+from mixprep.mixing.places import beside, default_name, exists
 from mixprep.store.folder import is_url
 
 Keys = dict[str, Any]
@@ -101,4 +101,4 @@ def without_nulls(keys: Keys) -> Keys:
 def _short_name(path: str) -> str:
     """A Hub id as it is, and a path by its last part."""
     plain = path.count("/") <= 1 and not path.startswith((".", "/"))
-    return path if plain else Path(path).resolve().name
+    return path if plain else default_name(path)

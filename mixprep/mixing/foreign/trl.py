@@ -5,7 +5,7 @@ import posixpath
 from mixprep.mixing.foreign.handbook import one_each
 from mixprep.mixing.foreign.translation import Keys, Translation, finish, required, split_of
 from mixprep.mixing.node import Node
-from mixprep.mixing.places import is_hub_id
+from mixprep.mixing.places import default_name, is_hub_id
 
 _LOADERS = ("json", "csv", "parquet", "arrow", "text")
 
@@ -50,9 +50,9 @@ def _location(item: Node, entry: dict[str, Node], translation: Translation) -> K
     if isinstance(files.value, dict):
         files, split = required(files, files.mapping(), split or "train"), None
     paths = [translation.locate(posixpath.join(root, folder, file.text())) for file in files.items()]
-    name = posixpath.basename(paths[0]).partition(".")[0].strip("*") if paths and not root else ""
+    name = default_name(paths[0]) if paths and not root else path
     # Whatever a file is called, `datasets` puts it in the split that it is listed for.
-    return {"name": name or path, "path": [f"train={found}" for found in paths], "split": split}
+    return {"name": name, "path": [f"train={found}" for found in paths], "split": split}
 
 
 def from_proposed_mapping(root: Node, translation: Translation) -> Keys:
