@@ -21,6 +21,8 @@ _HOMES = {
     "index": "indexing.run",
     "inspect": "inspecting.run",
     "visualize": "report.run",
+    "ExportOptions": "exporting.options",
+    "PushOptions": "hub.options",
     "export": "exporting.run",
     "push": "hub.push",
     "pull": "hub.pull",

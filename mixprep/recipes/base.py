@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from mixprep.encoding.encoder import Encoder
 from mixprep.ragged import Ints
 from mixprep.recipes.options import RecipeOptions
-from mixprep.sources.batch import Batch, Row
+from mixprep.sources.batch import Batch
 from mixprep.store.columns import Columns
 from mixprep.store.manifest import Kind
 
@@ -60,9 +60,9 @@ class Recipe(ABC):
         """`roles`, and any column that the options name."""
         return self.roles
 
-    def split_suffix(self, row: Row) -> str:
-        """What to add to the name of the split for this row. A batch holds rows of one suffix."""
-        return ""
+    def split_suffixes(self, batch: Batch) -> list[str]:
+        """What each row adds to the name of its split, if any does. A call gets rows of one suffix."""
+        return []
 
 
 def text_fault(value: Any) -> str | None:

@@ -26,6 +26,11 @@ class Layout:
     returns_end_lines: bool = False
     dialect: Dialect | None = None
 
+    @property
+    def unit(self) -> str:
+        """What a row's place in the file is counted in."""
+        return "row" if self.format in ("parquet", "arrow") else "line"
+
 
 def format_by_name(name: str) -> str | None:
     found = re.search(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", name.lower())

@@ -89,14 +89,25 @@ def protect_inputs(output: Output, inputs: Iterable[Location]) -> None:
             )
 
 
-def publish_dataset(output: Output, manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
-    """Completes the shards of `manifest` to a dataset, with `files` such as the tokenizer's beside them."""
+def publish_dataset(
+    output: Output,
+    manifest: Manifest,
+    files: Mapping[str, bytes],
+    *,
+    parts: Iterable[str] = (),
+    unlisted: Mapping[str, bytes] | None = None,
+) -> Manifest:
+    """Completes the shards of `manifest` to a dataset, with `files` such as the tokenizer's beside them.
+
+    `parts`, which are written already, and `unlisted` are indexes and plots that the manifest leaves out.
+    """
     identity = manifest.identity or identity_of(manifest.splits)
     files = {**files, **({} if manifest.links else _datasets_layout(manifest, identity))}
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
     manifest = replace(manifest, identity=identity, files=hashes)
     shards = [shard.file for shard in manifest.shards]
-    output.publish(shards, {**files, MANIFEST: to_json(manifest)}, made_files(output.target))
+    small = {**files, **(unlisted or {}), MANIFEST: to_json(manifest)}
+    output.publish([*shards, *parts], small, made_files(output.target))
     return manifest
 
 

@@ -41,7 +41,7 @@ def _bits(array: pa.Array) -> Hashes:
     if isinstance(kind, pa.BaseExtensionType):
         return _bits(array.storage)
     if types.is_dictionary(kind):
-        return _bits(array.dictionary_decode())
+        return _bits(array.dictionary)[to_numpy(array.indices)]
     if types.is_struct(kind):
         return hash_columns(dict(zip(kind.names, array.flatten(), strict=True)), len(array))
     if types.is_nested(kind):
@@ -64,7 +64,11 @@ def hash_batch(batch: pa.RecordBatch, kind: Kind) -> str:
     """`Shard.content`: a hash of all rows, in order."""
     # `row_hash` stands for the token columns.
     names = [name for name in batch.schema.names if kind == "raw" or name not in TOKEN_COLUMNS]
-    hashes = hash_columns({name: batch[name] for name in names}, len(batch))
+    columns = {name: batch[name] for name in names}
+    if "source" in columns and pa.types.is_string(columns["source"].type):
+        # A mixture has few names in many rows.
+        columns["source"] = columns["source"].dictionary_encode()
+    hashes = hash_columns(columns, len(batch))
     powers = np.cumprod(np.full(len(batch), _BASE, np.uint64))
     return f"{int((hashes * powers).sum()):016x}"
 

@@ -40,16 +40,22 @@ def mirror(home: Folder) -> Path:
     return root
 
 
+def announce_room(what: str, needed: int, folder: Path, fix: str) -> None:
+    """Says how much disk `what` takes, and refuses if there is too little."""
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    message = f"{what} takes {human_bytes(needed)} of disk in {folder} ({human_bytes(free)} free)"
+    if needed > free:
+        raise MixprepError(f"{message}. {fix}")
+    # A warning, so that a training script with no logging set up shows it too.
+    log.warning(message)
+
+
 def _fetch(home: Folder, copy: Folder, hashes: dict[str, str], sizes: dict[str, int]) -> None:
     if not hashes:
         return
-    copy.path().mkdir(parents=True, exist_ok=True)
-    needed, free = sum(sizes[name] for name in hashes), shutil.disk_usage(copy.path()).free
-    room = f"{human_bytes(needed)} of disk in {copy} ({human_bytes(free)} free)"
-    if needed > free:
-        raise MixprepError(f"fetching {home} takes {room}. Set MIXPREP_CACHE to a folder on a larger disk.")
-    # A warning, so that a training script with no logging set up shows it too.
-    log.warning(f"fetching {home} takes {room}")
+    needed = sum(sizes[name] for name in hashes)
+    announce_room(f"fetching {home}", needed, copy.path(), "Set MIXPREP_CACHE to a folder on a larger disk.")
 
     def fetch(name: str) -> int:
         system, path = filesystem((home / name).location)

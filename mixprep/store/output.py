@@ -23,8 +23,8 @@ from mixprep.store.swap import carry_over, flush, recover, swap
 
 T = TypeVar("T")
 WORK = ".mixprep-partial"
-PART = re.compile(r"-[0-9a-f]{12}\.arrow$")
-"""How the name of a file from `write_arrow` ends."""
+PART = re.compile(r"-[0-9a-f]{12}\.(arrow|parquet|jsonl|bin|idx)$")
+"""How the name of a file that a task wrote ends: with a hash of its content."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,24 @@
+"""The recipes by name, and the choice of one from an input's columns."""
+
+from collections.abc import Set
+
+from mixprep.recipes.base import Recipe
+from mixprep.recipes.chat.preference import PreferenceRecipe
+from mixprep.recipes.chat.recipe import ChatRecipe
+from mixprep.recipes.summaries.comparisons import ComparisonsRecipe
+from mixprep.recipes.summaries.tldr import TldrRecipe
+from mixprep.recipes.text import TextRecipe
+
+# In the order in which `auto` tries them: the more columns a recipe needs, the sooner.
+RECIPES: dict[str, type[Recipe]] = {
+    "comparisons": ComparisonsRecipe,
+    "tldr": TldrRecipe,
+    "preference": PreferenceRecipe,
+    "chat": ChatRecipe,
+    "text": TextRecipe,
+}
+ALL_ROLES = frozenset(role for recipe in RECIPES.values() for role in recipe.roles)
+
+
+def recipe_for(columns: Set[str]) -> str | None:
+    return next((name for name, recipe in RECIPES.items() if recipe.matches(columns)), None)

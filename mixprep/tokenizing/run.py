@@ -1,0 +1,37 @@
+"""`mixprep tokenize` as a function."""
+
+import re
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+from mixprep.progress import log
+from mixprep.running.options import RunOptions
+from mixprep.sources.finding import find_inputs
+from mixprep.store.dataset import open_dataset
+from mixprep.store.folder import Folder, Location
+from mixprep.store.summary import summarize, summarize_manifest
+from mixprep.tokenizing.build import build
+from mixprep.tokenizing.options import TokenizeOptions
+from mixprep.tokenizing.plan import make_plan
+
+
+def tokenize(
+    inputs: Location | Sequence[Location],
+    out: Location,
+    options: TokenizeOptions,
+    run: RunOptions | None = None,
+) -> dict[str, Any]:
+    """Builds the prepared dataset `out`, unless it is up to date, and returns its summary.
+
+    Each input is a file, folder, glob, URL or Hub dataset, and may start with `SPLIT=`.
+    """
+    typed = [str(text) for text in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
+    run, home = run or RunOptions(), Folder.at(out)
+    recorded = [re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "://" in text else text for text in typed]
+    manifest, changed = build(make_plan(find_inputs(typed), options, run, typed=recorded), out, run)
+    if not changed:
+        log.info(f"{out} is up to date")
+    # Percentiles of a remote dataset would mean fetching it.
+    summary = summarize_manifest(home.location, manifest) if home.remote else summarize(open_dataset(out))
+    return summary | {"changed": changed}
