@@ -16,6 +16,7 @@ _HOMES = {
     "RunOptions": "running.options",
     "TokenizeOptions": "tokenizing.options",
     "tokenize": "tokenizing.run",
+    "MixOptions": "mixing.options",
     "mix": "mixing.run",
     "IndexOptions": "indexing.options",
     "index": "indexing.run",

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mixprep.errors import DataError
-from mixprep.store.shards import _Parts
+from mixprep.store.shards import Parts
 
 
 def encode_parquet(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
     """The bytes of a file with a row group for each batch."""
-    written = _Parts()
+    written = Parts()
     try:
         writer = pq.ParquetWriter(
             pa.PythonFile(written, mode="w"), schema, compression="zstd", write_page_index=True

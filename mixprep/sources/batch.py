@@ -48,6 +48,8 @@ class Batch:
     unreadable: list[Unreadable] = field(default_factory=list)
     table: pa.RecordBatch | None = None
     """The same rows, where the format has types of its own."""
+    all_text: bool = False
+    """Whether the format has only text, as CSV has, so that a cell may stand for JSON."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """The column for each role that the user has mapped."""
 

@@ -25,6 +25,8 @@ def hash_values(array: pa.Array) -> Hashes:
         if array.null_count < len(array):
             hashes[to_numpy(array.is_valid().cast(pa.uint8())) == 1] = hash_values(array.drop_null())
         return hashes
+    if pa.types.is_dictionary(array.type):
+        return hash_values(array.dictionary).take(to_numpy(array.indices))
     return scramble(_bits(array) + np.uint64(1)) if len(array) else np.zeros(0, np.uint64)
 
 
@@ -40,8 +42,6 @@ def _bits(array: pa.Array) -> Hashes:
     kind, types = array.type, pa.types
     if isinstance(kind, pa.BaseExtensionType):
         return _bits(array.storage)
-    if types.is_dictionary(kind):
-        return _bits(array.dictionary)[to_numpy(array.indices)]
     if types.is_struct(kind):
         return hash_columns(dict(zip(kind.names, array.flatten(), strict=True)), len(array))
     if types.is_nested(kind):

@@ -10,7 +10,8 @@ import pyarrow as pa
 from mixprep.ragged import Array, Ints, to_numpy
 from mixprep.store.columns import MIXTURE_COLUMNS, label_dtype
 from mixprep.store.manifest import Kind, SplitInfo
-from mixprep.store.split import Split, groups, restore_order
+from mixprep.store.split import Split
+from mixprep.store.taking import groups, restore_order
 
 LINK = "link"
 """The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""

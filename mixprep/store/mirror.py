@@ -1,8 +1,10 @@
 """A local copy of a dataset that lives in an object store."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from mixprep.errors import DataError, MixprepError
@@ -13,6 +15,8 @@ from mixprep.store.lock import locked
 from mixprep.store.manifest import MANIFEST, read_manifest, to_json
 from mixprep.store.shards import sha256_of
 
+_INDEX_MARKER = re.compile(r"index/[^/.][^/]*/index\.json")
+
 
 def mirror(home: Folder) -> Path:
     """The cached copy of `home` and its indexes, brought up to date. Many processes may ask at once."""
@@ -22,22 +26,30 @@ def mirror(home: Folder) -> Path:
     copy = Folder.at(root)
     with locked(root.with_suffix(".lock"), str(root), wait=True):
         sizes = home.sizes()
-        markers = {MANIFEST: to_json(manifest)}
-        for name in sizes:
-            parent, _, file = name.rpartition("/")
-            if name.startswith("index/") and name.count("/") == 2 and file == "index.json":
-                markers[name] = home.read(name) or b"{}"
-                hashes |= {f"{parent}/{n}": h for n, h in json.loads(markers[name]).get("files", {}).items()}
         if lost := sorted(set(hashes) - set(sizes)):
             raise DataError(f"{home}/{lost[0]} is missing. Restore it, or build again with --overwrite.")
+        markers = {name: home.read(name) or b"" for name in sizes if _INDEX_MARKER.fullmatch(name)}
+        wanted = {n: sha for n, sha in (_index_files(markers) | hashes).items() if n in sizes}
         present = copy.sizes()
-        _fetch(
-            home, copy, {name: sha for name, sha in hashes.items() if present.get(name) != sizes[name]}, sizes
-        )
-        for name, data in markers.items():
+        absent = {name: sha for name, sha in wanted.items() if present.get(name) != sizes[name]}
+        # A damaged index is left for its reader to name, so that the dataset opens and can be indexed again.
+        if damaged := sorted(_fetch(home, copy, absent, sizes) & set(hashes)):
+            raise DataError(
+                f"{home}/{damaged[0]} is damaged: its hash is not the manifest's. Build it again."
+            )
+        copy.remove(name for name in present if _INDEX_MARKER.fullmatch(name) and name not in markers)
+        for name, data in (markers | {MANIFEST: to_json(manifest)}).items():
             if copy.read(name) != data:
                 copy.write(name, [data])
     return root
+
+
+def _index_files(markers: dict[str, bytes]) -> dict[str, str]:
+    hashes = {}
+    for name, data in markers.items():
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            hashes |= {f"{name.rpartition('/')[0]}/{n}": sha for n, sha in json.loads(data)["files"].items()}
+    return hashes
 
 
 def announce_room(what: str, needed: int, folder: Path, fix: str) -> None:
@@ -51,25 +63,28 @@ def announce_room(what: str, needed: int, folder: Path, fix: str) -> None:
     log.warning(message)
 
 
-def _fetch(home: Folder, copy: Folder, hashes: dict[str, str], sizes: dict[str, int]) -> None:
+def _fetch(home: Folder, copy: Folder, hashes: dict[str, str], sizes: dict[str, int]) -> set[str]:
+    """Fetches these files, and returns the names of those that don't have their hash."""
     if not hashes:
-        return
+        return set()
     needed = sum(sizes[name] for name in hashes)
     announce_room(f"fetching {home}", needed, copy.path(), "Set MIXPREP_CACHE to a folder on a larger disk.")
 
-    def fetch(name: str) -> int:
+    def fetch(name: str) -> bool:
         system, path = filesystem((home / name).location)
         scratch = copy.path(f"{name}.part")
         scratch.parent.mkdir(parents=True, exist_ok=True)
         system.get_file(path, str(scratch))
         if sha256_of(scratch) != hashes[name]:
             scratch.unlink()
-            raise DataError(
-                f"{home}/{name} is damaged: its hash differs from the manifest's. Build it again."
-            )
+            return False
         scratch.replace(copy.path(name))
-        return sizes[name]
+        return True
 
+    damaged = set()
     with track("fetch", needed, "bytes") as advance, ThreadPoolExecutor(8) as pool:
-        for size in pool.map(fetch, hashes):
-            advance(size)
+        for name, whole in zip(hashes, pool.map(fetch, hashes), strict=True):
+            advance(sizes[name])
+            if not whole:
+                damaged.add(name)
+    return damaged

@@ -18,7 +18,7 @@ from mixprep.store.manifest import Kind, Shard
 _ORIGINS = b"mixprep.origins"
 
 
-class _Parts(list[Any]):
+class Parts(list[Any]):
     """A file that only collects the buffers written to it, which saves copying a shard."""
 
     closed = False
@@ -32,7 +32,7 @@ def write_arrow(
 
     With the hash in the name, a new file never replaces one that a live manifest points to.
     """
-    parts = _Parts()
+    parts = Parts()
     with pa.ipc.new_stream(pa.PythonFile(parts, mode="w"), batch.schema) as writer:
         writer.write_batch(batch, custom_metadata=metadata)
     hasher = hashlib.sha256()

@@ -1,5 +1,6 @@
 """Random access to the rows of one split."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -7,31 +8,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_arrow, to_numpy
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_numpy
 from mixprep.store.manifest import Kind, SplitInfo
 from mixprep.store.shards import read_arrow, read_origins
+from mixprep.store.taking import groups, restore_order, take_rows
 
 # Linux allows a process 65,530 mappings.
 _MOST_MAPPED = 16_384
-
-
-def groups(keys: Array) -> Iterator[tuple[int, Ints]]:
-    """Each distinct key, in ascending order, with the positions that hold it."""
-    if len(keys):
-        # NumPy sorts 16-bit keys by radix.
-        order = np.argsort(keys.astype(np.uint16) if keys.max() < 1 << 16 else keys, kind="stable")
-        for positions in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-            yield int(keys[positions[0]]), positions
-
-
-def restore_order(parts: Sequence[pa.RecordBatch], positions: Sequence[Ints]) -> pa.RecordBatch:
-    """The rows of `parts`, each moved to its entry of `positions`."""
-    if len(parts) == 1:
-        return parts[0]
-    joined = np.concatenate(positions)
-    order = np.empty_like(joined)
-    order[joined] = np.arange(len(joined))
-    return pa.concat_batches(parts).take(to_arrow(order))
+# With fewer rows from each shard, slicing them one by one is quicker. It keeps a large mix's time linear.
+_ROWS_WORTH_A_TAKE = 24
 
 
 class Split:
@@ -41,7 +26,7 @@ class Split:
         self.root, self.name, self.info, self.kind = root, name, info, kind
         self.starts = offsets_of([shard.rows for shard in info.shards])
         self._mapped: dict[int, pa.RecordBatch] = {}
-        self._lists: dict[tuple[int, str], Ragged] = {}
+        self._lists: dict[tuple[int, str], tuple[Array, memoryview]] = {}
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -92,13 +77,17 @@ class Split:
 
     def views(self, name: str, rows: Ints) -> list[Array]:
         """Each row's values in a column of integer lists, with no copy. Quick for a few rows."""
-        found = []
-        shards, positions = self.locate(rows)
-        for shard, position in zip(shards.tolist(), positions.tolist(), strict=True):
+        # Memory views give plain ints, which index much faster than NumPy's.
+        found, starts = [], self.starts.data
+        for row in rows.tolist():
+            shard = bisect_right(starts, row) - 1
             lists = self._lists.get((shard, name))
             if lists is None:
-                lists = self._lists[shard, name] = Ragged.from_arrow(self.shard(shard)[name])
-            found.append(lists[position])
+                ragged = Ragged.from_arrow(self.shard(shard)[name])
+                lists = self._lists[shard, name] = ragged.values, ragged.offsets.data
+            values, offsets = lists
+            position = row - starts[shard]
+            found.append(values[offsets[position] : offsets[position + 1]])
         return found
 
     def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
@@ -106,7 +95,11 @@ class Split:
         names = list(self.schema.names if columns is None else columns)
         shards, within = self.locate(rows)
         found = list(groups(shards)) or [(0, np.empty(0, np.int64))]
-        parts = [self.shard(shard).select(names).take(to_arrow(within[at])) for shard, at in found]
+        if 0 < len(rows) < _ROWS_WORTH_A_TAKE * len(found):
+            selected = {shard: self.shard(shard).select(names) for shard, _ in found}
+            places = zip(shards.tolist(), within.tolist(), strict=True)
+            return pa.concat_batches([selected[shard].slice(position, 1) for shard, position in places])
+        parts = [take_rows(self.shard(shard).select(names), within[at]) for shard, at in found]
         return restore_order(parts, [at for _, at in found])
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:

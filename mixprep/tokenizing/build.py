@@ -7,7 +7,6 @@ from mixprep.encoding.fast import NotExact
 from mixprep.errors import OptionError
 from mixprep.hashing import digest
 from mixprep.progress import log, track
-from mixprep.recipes.registry import RECIPES
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.sources.batch import fold
@@ -41,7 +40,7 @@ def build(plan: Plan, out: Location, run: RunOptions, *, wait: bool = False) -> 
             run = replace(run, workers=1)
         names = [scanned.file.name for scanned in plan.inputs]
         area = output.begin(digest([plan.request, names, __version__]))
-        fast = plan.setup.options.encoder == "auto"
+        fast = plan.options.encoder == "auto"
         try:
             parts = _write_shards(plan, area, fast, run)
         except NotExact as reason:
@@ -55,12 +54,12 @@ def build(plan: Plan, out: Location, run: RunOptions, *, wait: bool = False) -> 
 
 
 def _write_shards(plan: Plan, area: Area, fast: bool, run: RunOptions) -> list[Part]:
-    parts, reused = _run(plan, Job(plan.setup, area, fast), run, "tokenize" if plan.setup.spec else "read")
+    parts, reused = _run(plan, Job(plan.setup, area, fast), run, "tokenize" if plan.spec else "read")
     if reused:
         log.info(f"kept {reused} finished shard(s) of an earlier run")
     schemas = {part.kept_schema: part.schema for part in parts if part.shard}.values()
     settled = settle(schemas)
-    for name in plan.setup.options.keep_columns if schemas else ():
+    for name in plan.options.keep_columns if schemas else ():
         if fold(name) not in map(fold, settled.names):
             raise OptionError(f"keep_columns has {name!r}, and no row has such a column. Check its spelling.")
     if any(schema != settled for schema in schemas):
@@ -100,7 +99,7 @@ def _tasks(plan: Plan, run: RunOptions) -> Iterator[Task]:
 
 
 def _publish(plan: Plan, output: Output, parts: list[Part], fast: bool) -> Manifest:
-    options, spec = plan.setup.options, plan.setup.spec
+    options, spec = plan.options, plan.spec
     by_split: dict[str, list[Part]] = {scanned.file.split: [] for scanned in plan.inputs}
     for part in parts:
         by_split.setdefault(part.split, []).append(part)
@@ -112,11 +111,12 @@ def _publish(plan: Plan, output: Output, parts: list[Part], fast: bool) -> Manif
     check_losses(splits, rejects, options.max_errors, output.target)
     if spec and spec.new_pad_id is not None:
         log.info(
-            f"added the pad token {options.pad_token} as id {spec.new_pad_id}: the model needs an embedding for it"
+            f"added {options.pad_token} as the pad token, id {spec.new_pad_id}: "
+            "the model needs an embedding for it"
         )
     manifest = Manifest(
         command="tokenize",
-        kind=RECIPES[options.recipe].kind if spec else "raw",
+        kind=plan.kind,
         request=plan.request,
         options={"inputs": plan.typed} | asdict(options),
         tokenizer=spec.info if spec else None,

@@ -8,9 +8,12 @@ from typing import Any
 
 import msgspec
 
+from mixprep.encoding.spec import TokenizerSpec
+from mixprep.recipes.registry import RECIPES
 from mixprep.running.options import RunOptions
 from mixprep.sources.files import InputFile
 from mixprep.sources.scanning import Scanned, scan
+from mixprep.store.manifest import Kind
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.setup import Setup, Where, set_up
 
@@ -26,9 +29,21 @@ class Plan:
     """The inputs as a user would give them."""
 
     @property
+    def options(self) -> TokenizeOptions:
+        return self.setup.options
+
+    @property
+    def spec(self) -> TokenizerSpec | None:
+        return self.setup.spec
+
+    @property
+    def kind(self) -> Kind:
+        return RECIPES[self.options.recipe].kind if self.spec else "raw"
+
+    @property
     def request(self) -> dict[str, Any]:
         """Leaves out options at their default, so that a new option outdates no dataset."""
-        options, spec = self.setup.options, self.setup.spec
+        options, spec = self.options, self.spec
         request: dict[str, Any] = {"command": "tokenize", "tokenizer": spec.info.identity if spec else None}
         for field in fields(options):
             if field.name not in _NOT_IN_REQUEST and getattr(options, field.name) != field.default:

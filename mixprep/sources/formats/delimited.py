@@ -30,9 +30,9 @@ def cut_table(stream: IO[bytes], name: str, dialect: Dialect, reading: Reading) 
             lines.append(line)
         size += len(text)
         if size >= reading.options.shard_bytes:
-            yield Parsed(Batch(rows, np.array(lines, np.int64), unreadable))
+            yield Parsed(Batch(rows, np.array(lines, np.int64), unreadable, all_text=True))
             rows, lines, unreadable, size = [], [], [], 0
-    yield Parsed(Batch(rows, np.array(lines, np.int64), unreadable))
+    yield Parsed(Batch(rows, np.array(lines, np.int64), unreadable, all_text=True))
 
 
 def _column_names(dialect: Dialect, name: str) -> list[str]:
