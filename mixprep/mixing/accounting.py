@@ -74,7 +74,7 @@ def record_sources(
             held_out=int(pool.held.sum()) + len(test),
             tally=_tally(pool),
             recipe=manifest.options.get("recipe") if manifest.tokenizer else None,
-            inputs=manifest.inputs,
+            inputs=pool.source.inputs,
             license=supply.config.license,
         )
         records.append(record)

@@ -1,8 +1,8 @@
 """The columns of a mixture, and each source's rows seen in that form."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import combinations
 
 import pyarrow as pa
 
@@ -10,8 +10,8 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.mixing.config import MixConfig
 from mixprep.ragged import Ints
 from mixprep.sources.batch import fold
+from mixprep.sources.values import convert, holds_json, merge
 from mixprep.store.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.store.linked import LINK
 from mixprep.store.split import Split
 
 OWN_COLUMNS = (*TOKEN_COLUMNS, *SCALAR_COLUMNS)
@@ -52,7 +52,7 @@ def choose_columns(
             raise OptionError(
                 f"source {source!r}: {old!r} can't become {new!r}, as one is mixprep's own column."
             )
-        new = f"original_{new}" if new in (*MIXTURE_COLUMNS, LINK if own else None) else new
+        new = f"original_{new}" if new in MIXTURE_COLUMNS else new
         if columns.setdefault(new, old) != old:
             raise OptionError(
                 f"source {source!r}: {columns[new]!r} and {old!r} both become {new!r}. Rename one."
@@ -97,13 +97,8 @@ class View(Split):
 
 
 def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
-    if array.type == field.type:
-        return array
     try:
-        if not isinstance(field.type, pa.JsonType) or isinstance(array.type, pa.JsonType):
-            return array.cast(field.type)
-        texts = [None if v is None else json.dumps(v, ensure_ascii=False) for v in array.to_pylist()]
-        return pa.ExtensionArray.from_storage(field.type, pa.array(texts, field.type.storage_type))
+        return convert(array, field.type)
     except (pa.ArrowException, TypeError) as error:
         raise DataError(
             f"column {field.name!r} can't be stored as {field.type}, as the other sources need: {error}. "
@@ -131,32 +126,23 @@ def raw_schema(config: MixConfig, parts: Sequence[tuple[str, pa.Schema]]) -> pa.
     return pa.schema(fields)
 
 
-def _inner_keys(kind: pa.DataType) -> set[str]:
-    if pa.types.is_struct(kind):
-        return {f"{field.name}.{key}" for field in kind for key in ("", *_inner_keys(field.type))}
-    return _inner_keys(kind.field(0).type) if kind.num_fields == 1 else set()
-
-
-def _unified(*kinds: pa.DataType) -> pa.DataType | None:
+def _agree(first: pa.DataType, second: pa.DataType) -> bool:
+    """Widths, and the keys of objects, may differ. Text and numbers, say, may not."""
+    if holds_json(first) or holds_json(second):
+        return True
     try:
-        schemas = [pa.schema([("column", kind)]) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        pa.unify_schemas([pa.schema([("", first)]), pa.schema([("", second)])], promote_options="permissive")
     except pa.ArrowException:
-        return None
+        return False
+    return True
 
 
 def _common_type(name: str, having: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:
-    if any(isinstance(kind, pa.JsonType) for _, kind in having):
-        return pa.json_()
-    common = having[0][1]
-    for source, kind in having:
-        if (wider := _unified(common, kind)) is None:
-            other, its = next((pair for pair in having if _unified(pair[1], kind) is None), having[0])
+    sources = {kind: source for source, kind in reversed(having)}
+    for first, second in combinations(dict.fromkeys(kind for _, kind in having), 2):
+        if not _agree(first, second):
             raise DataError(
-                f"column {name!r} is {its} in {other} and {kind} in {source}. "
+                f"column {name!r} is {first} in {sources[first]} and {second} in {sources[second]}. "
                 "Leave it out with keep_columns, or give one of them another name with rename."
             )
-        common = wider
-    # One struct type would give each row the other sources' keys, as nulls.
-    keys = {frozenset(_inner_keys(kind)) for _, kind in having} - {frozenset()}
-    return pa.json_() if len(keys) > 1 else common
+    return reduce(merge, [kind for _, kind in having])

@@ -18,6 +18,7 @@ from mixprep.mixing.config import MixConfig, show
 from mixprep.mixing.parts import Part, Source
 from mixprep.progress import log
 from mixprep.sources.batch import lookup
+from mixprep.sources.values import from_arrow
 from mixprep.store.content import Hashes, hash_columns, hash_values
 from mixprep.store.split import Split
 
@@ -99,9 +100,7 @@ def _texts(split: Split, name: str, source: str, key: str) -> Iterator[pa.Array]
         if not inner and column.type in (pa.string(), pa.large_string(), pa.int64(), pa.int32()):
             yield column.cast(pa.large_string())
             continue
-        values = column.to_pylist()
-        if isinstance(column.type, pa.JsonType):
-            values = [value and json.loads(value) for value in values]
+        values = from_arrow(column)
         if inner:
             values = [lookup(value, inner) if isinstance(value, dict) else None for value in values]
         yield pa.array([_as_text(value) for value in values], pa.large_string())

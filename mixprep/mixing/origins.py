@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mixprep.errors import DataError, MixprepError
@@ -13,6 +13,7 @@ from mixprep.mixing.parts import Part, Source
 from mixprep.running.options import RunOptions
 from mixprep.sources.files import InputFile
 from mixprep.store.dataset import Dataset, link_location
+from mixprep.store.manifest import Kind
 
 if TYPE_CHECKING:
     from mixprep.tokenizing.plan import Plan
@@ -44,6 +45,7 @@ class Unprepared:
     config: SourceConfig
     files: list[InputFile]
     plan: "Plan"
+    kind: Kind
     home: str
     """Its folder in the cache."""
 
@@ -73,13 +75,16 @@ def naming(source: str) -> Iterator[None]:
 def prepare(origin: Origin, run: RunOptions) -> Source:
     config, keep, rename = origin.config, origin.config.keep_columns or None, origin.config.rename
     if isinstance(origin, Prepared):
-        dataset, where = origin.dataset, config.where
+        dataset, where, inputs = origin.dataset, config.where, origin.dataset.manifest.inputs
     else:
         from mixprep.mixing.caching import cached
 
         dataset, where = cached(origin, run), {}
+        # The cache may know the same content under another name.
+        known = zip(dataset.manifest.inputs, origin.files, strict=True)
+        inputs = [replace(entry, name=file.name, revision=file.revision) for entry, file in known]
         if config.tokenize.tokenizer:
-            kept = origin.plan.options.keep_columns
+            kept = origin.plan.setup.options.keep_columns
             keep, rename = None, {old: new for old, new in rename.items() if old in kept}
     if config.split not in dataset.splits:
         raise DataError(
@@ -96,4 +101,4 @@ def prepare(origin: Origin, run: RunOptions) -> Source:
     if carry is None:
         carry = {name: name for name in dataset.splits if _CARRIED.fullmatch(name) and name != config.split}
     carried = [part(name, target) for name, target in carry.items() if name in dataset.splits]
-    return Source(config, dataset, part(config.split, "train"), carried, where)
+    return Source(config, dataset, part(config.split, "train"), carried, where, inputs)

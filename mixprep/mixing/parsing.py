@@ -1,6 +1,8 @@
 """A config in mixprep's own form, checked as far as it can be without reading data."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 from mixprep.errors import OptionError, suggest
 from mixprep.mixing.config import AMOUNTS, Defaults, MixConfig, SourceConfig
@@ -68,7 +70,14 @@ def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) 
     tokenize = build(
         TokenizeOptions, node, entries, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code
     )
-    return build(SourceConfig, node, entries, tokenize=tokenize)
+    where = convert(entries["where"], dict[str, tuple[Any, ...]]) if "where" in entries else {}
+    where = {column: _with_decimals(values) for column, values in where.items()}
+    return build(SourceConfig, node, entries, tokenize=tokenize, where=where)
+
+
+def _with_decimals(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`0.50` is read as text, to keep its spelling. It must match the number too."""
+    return *values, *(float(v) for v in values if isinstance(v, str) and re.fullmatch(r"-?\d+\.\d*0", v))
 
 
 def _check_source(own: Entries, top: Entries, options: MixOptions) -> None:

@@ -15,6 +15,7 @@ from mixprep.ragged import Array
 from mixprep.store.columns import MIXTURE_COLUMNS
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import shared_schema
+from mixprep.store.manifest import Input
 from mixprep.store.split import Split
 
 
@@ -46,6 +47,7 @@ class Source:
     carried: list[Part]
     where: Mapping[str, Sequence[Any]]
     """Empty if the rows were already chosen when they were prepared."""
+    inputs: list[Input]
 
     @property
     def name(self) -> str:

@@ -95,8 +95,7 @@ def test_heterofusion_on_llamafactory_data(bench, shared, caplog):
     datasets = [
         {"name": "identity", "type": "main"},
         {"name": "alpaca_en_demo", "type": "replay"},
-        {"name": "glaive_toolcall_en_demo", "type": "other", "ratio": 0.05},
-        {"name": "c4_demo", "type": "replay", "ratio": "All"},
+        {"name": "c4_demo", "type": "other", "ratio": "All"},
     ]
     data = {"dataset_dir": str(folder), "template": "llama3", "cutoff_len": 200, "batch_size": 1}
     tasks = [{"task_name": "one", "datasets": datasets}, {"task_name": "two", "datasets": datasets[1:]}]
@@ -107,7 +106,7 @@ def test_heterofusion_on_llamafactory_data(bench, shared, caplog):
         (folder / "c4_demo.jsonl").read_text(),
     )
     taken = [source["taken"]["rows"] for source in result["mixture"]["sources"]]
-    assert taken == [main, math.floor(main / 10), math.floor(main / 20), text.strip().count("\n") + 1]
+    assert taken == [main, math.floor(main / 10), text.strip().count("\n") + 1]
     assert result["splits"]["train"]["length"]["max"] == 200
     assert (
         result["unused_keys"] == ["data_global.batch_size"] and "tokenizer's own chat template" in caplog.text

@@ -125,3 +125,9 @@ def test_paths_start_beside_the_config(bench):
     (bench.folder / "sub/c.yaml").write_text("sources: [{path: [a.jsonl, validation=v.jsonl]}]")
     result = mix("sub/c.yaml", "out")
     assert [read(result, split)[0]["text"] for split in ("train", "validation")] == ["right", "held"]
+
+
+def test_where_matches_a_number_however_it_is_spelled(bench):
+    bench.raw("a.jsonl", [{"score": score} for score in (0.5, 1.0, 0.25)])
+    (bench.folder / "c.yaml").write_text("sources: [{path: a.jsonl, where: {score: [0.50, 1]}}]")
+    assert sorted(row["score"] for row in read(mix("c.yaml", "out"))) == [0.5, 1.0]
