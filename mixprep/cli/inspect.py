@@ -11,12 +11,12 @@ from mixprep.inspecting.numbers import count_of, percent
 if TYPE_CHECKING:
     from rich.console import Console
 
-_COUNTED = {
-    "nothing_trained": "nothing\ntrained",
-    "lost_end_marker": "lost end\nmarker",
-    "doubled_bos": "doubled\nBOS",
-    "doubled_eos": "doubled\nEOS",
-    "quoted_control_tokens": "quoted\ncontrol",
+_FINDINGS = {
+    "nothing_trained": "nothing trained",
+    "doubled_bos": "doubled BOS",
+    "doubled_eos": "doubled EOS",
+    "lost_end_marker": "lost end marker",
+    "quoted_control_tokens": "quoted control tokens",
 }
 
 
@@ -70,33 +70,44 @@ def _print_shares(console: "Console", result: Result) -> None:
 
 
 def _print_audit(console: "Console", result: Result) -> None:
+    if result["mixture"]:
+        for split in result["splits"]:
+            entries = {entry["source"]: entry for entry in result["audit"] if entry["split"] == split}
+            _print_entries(console, f"Audit of {split}", "source", entries)
+    else:
+        _print_entries(console, "Audit", "split", {entry["split"]: entry for entry in result["audit"]})
+
+
+def _print_entries(console: "Console", title: str, what: str, entries: dict[str, Result]) -> None:
     from mixprep.cli.display import printable
 
-    def cells(entry: Result) -> list[Any]:
-        dropped = "-" if entry["dropped"] is None else sum(entry["dropped"].values())
-        if result["kind"] == "raw":
-            return [entry["rows"], dropped]
-        share = "-" if entry["trained_share"] is None else percent(entry["trained_share"])
-        return [
-            entry["rows"],
-            share,
-            *("-" if entry[key] is None else entry[key] for key in _COUNTED),
-            dropped,
-        ]
-
-    header = ["rows", *([] if result["kind"] == "raw" else ["trained\nshare", *_COUNTED.values()]), "dropped"]
-    if not result["mixture"]:
-        if result["kind"] != "raw" and result["audit"]:
-            console.print("\nAudit", style="bold")
-            print_table(console, ["split", *header], [[e["split"], *cells(e)] for e in result["audit"]])
+    if not entries:
         return
-    for split in result["splits"]:
-        entries = [entry for entry in result["audit"] if entry["split"] == split]
-        console.print(f"\nAudit of {split}", style="bold")
-        print_table(console, ["source", *header], [[entry["source"], *cells(entry)] for entry in entries])
-        for entry in entries:
-            if reasons := ", ".join(f"{n:,} {reason}" for reason, n in (entry["dropped"] or {}).items()):
-                console.print(printable(f"{entry['source']} dropped: {reasons}"))
+    console.print(f"\n{title}", style="bold")
+    cells = {name: _cells(entry) for name, entry in entries.items()}
+    print_table(
+        console, [what, *next(iter(cells.values()))], [[name, *row.values()] for name, row in cells.items()]
+    )
+    for name, entry in entries.items():
+        found = [
+            f"{label}: {count_of(entry[key], 'row')}" for key, label in _FINDINGS.items() if entry.get(key)
+        ]
+        found += [f"dropped as {reason}: {count:,}" for reason, count in (entry["dropped"] or {}).items()]
+        if found:
+            console.print(printable(f"{name} - {'; '.join(found)}"), style="yellow")
+    clean = [
+        label for key, label in _FINDINGS.items() if all(entry.get(key) == 0 for entry in entries.values())
+    ]
+    if clean and all("tokens" in entry for entry in entries.values()):
+        console.print(f"no row has: {', '.join(clean)}", style="green")
+
+
+def _cells(entry: Result) -> dict[str, Any]:
+    cells = {"rows": entry["rows"]}
+    if "tokens" in entry:
+        share = entry["trained_share"]
+        cells |= {"tokens": entry["tokens"], "trained": "-" if share is None else percent(share)}
+    return cells | {"dropped": "-" if entry["dropped"] is None else sum(entry["dropped"].values())}
 
 
 def _print_indexes(console: "Console", indexes: Result) -> None:

@@ -58,15 +58,19 @@ def _head(manifest: Manifest) -> dict[str, Any]:
     if tokens := sum(split.tokens for split in splits.values()):
         trained = sum(split.trained_tokens for split in splits.values())
         totals |= {"tokens": f"{tokens:,}", "of them trained": percent(trained / tokens)}
-    totals["rows dropped"] = f"{sum(sum(split.tally.dropped.values()) for split in splits.values()):,}"
     sizes = ["rows", "tokens", "trained_tokens"] if tokens else ["rows"]
-    by_split = {
-        name: (split.tally, [getattr(split, size) for size in sizes]) for name, split in splits.items()
-    }
-    tables = {"Splits": _counts("split", [size.replace("_", " ") for size in sizes], by_split)}
+    header = ["split", *(size.replace("_", " ") for size in sizes)]
+    table = Table(
+        header, [[name, *(getattr(split, size) for size in sizes)] for name, split in splits.items()]
+    )
     if record:
-        by_source = {source.name: (source.tally, [source.taken["rows"]]) for source in record.sources}
-        tables["Sources"] = _counts("source", ["rows in train"], by_source)
+        tallies = [source.tally for source in record.sources]
+        sources = Table(["source", "rows in train"], [[s.name, s.taken["rows"]] for s in record.sources])
+        tables = {"Splits": table, count_of(len(tallies), "source"): _with_tallies(sources, tallies)}
+    else:
+        tallies = [split.tally for split in splits.values()]
+        tables = {"Splits": _with_tallies(table, tallies)}
+    totals["rows dropped"] = f"{sum(Tally.sum(tallies).dropped.values()):,}"
     return {
         "title": f"A mixture of {count_of(len(record.sources), 'source')}"
         if record
@@ -85,13 +89,16 @@ def _tokenizer_name(manifest: Manifest) -> str | None:
     return name if is_hub_id else PurePath(name).name
 
 
-def _counts(what: str, sizes: list[str], entries: dict[str, tuple[Tally, list[int]]]) -> Table:
-    every = Tally.sum(tally for tally, _ in entries.values())
-    names = [*(f"dropped: {reason}" for reason in every.dropped), *every.counts]
+def _with_tallies(table: Table, tallies: Sequence[Tally]) -> Table:
+    every = Tally.sum(tallies)
+    names = ["rows read", *(f"dropped: {reason}" for reason in every.dropped), *every.counts]
     rows = [
-        [name, *amounts, tally.rows_read]
-        + [tally.dropped.get(reason, 0) for reason in every.dropped]
-        + [tally.counts.get(count, 0) for count in every.counts]
-        for name, (tally, amounts) in entries.items()
+        [
+            *row,
+            tally.rows_read,
+            *(tally.dropped.get(reason, 0) for reason in every.dropped),
+            *(tally.counts.get(count, 0) for count in every.counts),
+        ]
+        for row, tally in zip(table.rows, tallies, strict=True)
     ]
-    return Table([what, *sizes, "rows read", *(name.replace("_", " ") for name in names)], rows)
+    return Table([*table.header, *(name.replace("_", " ") for name in names)], rows)

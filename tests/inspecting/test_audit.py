@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+
+from mixprep import inspect
+from tests.factories import ROBERTA, SMOL, make_dataset, write_jsonl
+
+
+def chat(question, answer):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+
+
+def mix(cli, folder, sources, **keys):
+    (folder / "mix.json").write_text(json.dumps({"sources": sources, **keys}))
+    cli("mix", folder / "mix.json", "--out", folder / "mix")
+    return folder / "mix"
+
+
+def test_the_summary_and_the_trained_share(cli, tmp_path):
+    path = make_dataset(tmp_path / "data", {"train": [10, 30], "test": [8]}, prompt=5)
+    found = cli("inspect", path, "--json").json
+    train = found["splits"]["train"]
+    assert [train[key] for key in ("rows", "tokens", "rows_read", "dropped")] == [2, 40, 2, {}]
+    assert [(entry["split"], entry["trained_share"]) for entry in found["audit"]] == [
+        ("train", 0.75),
+        ("test", 0.375),
+    ]
+    assert found["warnings"] == []
+    shown = cli("inspect", path, "--split", "test").out
+    assert "37.5%" in shown
+    assert "75.0%" not in shown
+
+
+def test_a_pair_counts_both_sides(tmp_path):
+    [entry] = inspect(make_dataset(tmp_path / "data", [10], prompt=4, pairs=True))["audit"]
+    assert (entry["tokens"], entry["trained_tokens"]) == (19, 11)
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_doubled_markers_are_found_in_the_source_that_has_them(cli, tmp_path, materialize):
+    write_jsonl(tmp_path / "clean.jsonl", [{"text": f"Clean {number}."} for number in range(9)])
+    texts = ["Fine.", "<s>Marked already.", "<s>And again.", "Ended.</s></s>", ""]
+    write_jsonl(tmp_path / "marked.jsonl", [{"text": text} for text in texts])
+    sources = [{"name": name, "path": f"{name}.jsonl"} for name in ("marked", "clean")]
+    path = mix(cli, tmp_path, sources, tokenizer=ROBERTA, materialize=materialize)
+    found = cli("inspect", path, "--json").json
+    keys = "source", "rows", "doubled_bos", "doubled_eos", "quoted_control_tokens", "dropped"
+    assert [[entry[key] for key in keys] for entry in found["audit"]] == [
+        ["marked", 4, 2, 1, 3, {"empty": 1}],
+        ["clean", 9, 0, 0, 0, {}],
+    ]
+    row = found["audit"][0]["first_rows"]["doubled_bos"]
+    assert f"2 rows with BOS twice at the start. See one with --split train --row {row}" in found["warnings"]
+    assert "<s><s>" in cli("inspect", path, "--row", row).out
+    assert cli("inspect", path).out.splitlines()[-2:] == [
+        "marked - doubled BOS: 2 rows; doubled EOS: 1 row; quoted control tokens: 3 rows; "
+        "dropped as empty: 1",
+        "no row has: nothing trained, lost end marker",
+    ]
+
+
+def test_chats_that_lost_their_end_marker_or_quote_one(cli, tmp_path):
+    rows = [chat("Hi", "Hello."), chat("Count", "one two " * 60), chat("What is <|im_end|>?", "A marker.")]
+    options = "--tokenizer", SMOL, "--max-length", 64, "--overlong", "truncate"
+    cli("tokenize", write_jsonl(tmp_path / "chats.jsonl", rows), "--out", tmp_path / "out", *options)
+    [entry] = inspect(tmp_path / "out")["audit"]
+    assert [entry[key] for key in ("lost_end_marker", "truncated", "quoted_control_tokens")] == [1, 1, 1]
+    assert entry["doubled_bos"] == 0
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_a_mixed_row_leads_back_to_its_line(cli, tmp_path, materialize):
+    for name in "ab":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name}.jsonl, line {n}"} for n in range(1, 21)])
+    sources = [{"name": name, "path": f"{name}.jsonl"} for name in "ab"]
+    path = mix(cli, tmp_path, sources, tokenizer=SMOL, materialize=materialize, holdout=0.3)
+    summary = inspect(path)
+    for split in ("train", "validation"):
+        for row in (0, 1, summary["splits"][split]["rows"] - 1):
+            found = inspect(path, split=split, row=row)
+            assert found["origin"].endswith("".join(found["sides"]["input"]["texts"][:-1]))
+    # What was dropped is known only for train, and is not passed off as nothing.
+    assert {entry["dropped"] is None for entry in summary["audit"] if entry["split"] != "train"} == {True}
+    assert "Audit of validation" in cli("inspect", path).out
+
+
+def test_a_mixture_that_outlived_its_source(cli, tmp_path):
+    make_dataset(tmp_path / "web", [2, 3])
+    path = mix(cli, tmp_path, [{"name": "[red]web", "path": "web", "select": "first"}], shuffle=False)
+    shutil.rmtree(tmp_path / "web")
+    assert (
+        "row 1 of train, from source '[red]web', row 1 of its train\n" in cli("inspect", path, "--row", 1).out
+    )
+
+
+def test_raw_rows(cli, tmp_path):
+    write_jsonl(tmp_path / "notes.jsonl", [{"note": "long " * 100, "stars": 4}])
+    path = mix(cli, tmp_path, [{"name": "notes", "path": "notes.jsonl"}])
+    assert [(entry["source"], entry["rows"]) for entry in inspect(path)["audit"]] == [("notes", 1)]
+    assert "trained" not in cli("inspect", path).out
+    shown = cli("inspect", path, "--row", 0).out
+    assert "notes.jsonl, line 1" in shown
+    assert f'note: "{"long " * 100}"\nstars: 4' in shown
