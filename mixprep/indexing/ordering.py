@@ -5,7 +5,7 @@ import numpy as np
 from mixprep.hashing import permutation, stream
 from mixprep.indexing.table import RowTable
 from mixprep.ragged import Array
-from mixprep.store.split import groups
+from mixprep.store.taking import groups
 
 
 def stage_order(table: RowTable, stage: int, seed: int, epoch: int) -> Array:

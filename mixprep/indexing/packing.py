@@ -1,4 +1,8 @@
-"""Packing rows of known lengths."""
+"""Packing rows of known lengths.
+
+A saved OnlineReader state counts the packs that `pack_rows` makes, so what it gives for the same arguments is
+part of that stored format.
+"""
 
 from bisect import bisect_right
 

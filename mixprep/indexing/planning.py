@@ -12,7 +12,7 @@ from mixprep.indexing.steps import Steps
 from mixprep.indexing.strategies import STRATEGIES, Job
 from mixprep.indexing.table import RowTable
 from mixprep.ragged import Array, offsets_of
-from mixprep.store.split import groups
+from mixprep.store.taking import groups
 
 SHARD_ENTRIES = 1 << 20
 

@@ -11,7 +11,8 @@ from mixprep.ragged import Array, Ragged, to_numpy
 from mixprep.store.columns import IGNORE
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import LINK, LinkedSplit
-from mixprep.store.split import Split, groups
+from mixprep.store.split import Split
+from mixprep.store.taking import groups
 
 _SAMPLE_RUN = 256
 
