@@ -13,4 +13,4 @@ expect:                           # fail, in CI say, if the data is otherwise
   min_rows: 100
   max_dropped: 5%
 
-index: {strategy: balanced, batch_size: 8}
+index: {strategy: balanced, batch_size: 32}

@@ -82,9 +82,12 @@ def _print_sources(console: "Console", mixture: Result, *, raw: bool) -> None:
     if mixture["limited_by"]:
         _say(console, f"{mixture['limited_by']!r} limits the mix: it is the first to run out.")
     for source in sources:
-        gone = source["tally"]["dropped"] | {"held out": source["held_out"]}
-        if reasons := ", ".join(f"{count:,} {reason}" for reason, count in gone.items() if count):
-            _say(console, f"{source['name']!r} read {source['tally']['rows_read']:,} rows: {reasons}")
+        tally = source["tally"]
+        facts = {f"dropped ({reason})": count for reason, count in tally["dropped"].items()}
+        facts |= {name.replace("_", " "): count for name, count in tally["counts"].items()}
+        facts["held out"] = source["held_out"]
+        if listed := ", ".join(f"{count:,} {what}" for what, count in facts.items() if count):
+            _say(console, f"{source['name']!r} read {tally['rows_read']:,} rows: {listed}")
     if not raw:
         console.print()
         rows = [

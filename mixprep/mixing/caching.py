@@ -59,6 +59,6 @@ def cached(origin: Unprepared, run: RunOptions) -> Dataset:
     except DataError:
         # The folder's name is a hash of the request, so one that doesn't open is new, unfinished or damaged.
         damaged = Folder.at(origin.home).size(MANIFEST) is not None
-    log.info(f"{'tokenizing' if origin.config.tokenize.tokenizer else 'reading'} {origin.config.name!r}")
+    log.info("reading" if origin.kind == "raw" else "tokenizing")
     build(origin.plan, origin.home, replace(run, overwrite=damaged), wait=True)
     return open_dataset(origin.home)

@@ -26,37 +26,31 @@ def find_column(schema: pa.Schema, name: str) -> str | None:
     return None
 
 
-def require_column(schema: pa.Schema, name: str, source: str, key: str) -> str:
+def require_column(schema: pa.Schema, name: str, key: str) -> str:
     if (found := find_column(schema, name)) is None:
-        raise OptionError(
-            f"source {source!r}: {key} names {name!r}, which it lacks. {suggest(name, schema.names)}"
-        )
+        raise OptionError(f"{key} names {name!r}, which it lacks. {suggest(name, schema.names)}")
     return found
 
 
 def choose_columns(
-    split: Split, source: str, keep: Sequence[str] | None, rename: Mapping[str, str], *, is_mixture: bool
+    split: Split, keep: Sequence[str] | None, rename: Mapping[str, str], *, is_mixture: bool
 ) -> dict[str, str]:
     """For each column that the source offers, the stored column. `keep` may use old or new names."""
     schema, own = split.schema, () if split.kind == "raw" else OWN_COLUMNS
-    new_names = {require_column(schema, old, source, "rename"): new for old, new in rename.items()}
+    new_names = {require_column(schema, old, "rename"): new for old, new in rename.items()}
     stored = [name for name in schema.names if not (is_mixture and name in MIXTURE_COLUMNS)]
     if keep is not None:
         old_names = {new: old for old, new in new_names.items()}
-        kept = [old_names.get(name) or require_column(schema, name, source, "keep_columns") for name in keep]
+        kept = [old_names.get(name) or require_column(schema, name, "keep_columns") for name in keep]
         stored = list(dict.fromkeys([*(name for name in stored if name in own), *kept]))
     columns: dict[str, str] = {}
     for old in stored:
         new = new_names.get(old, old)
         if old != new and (old in own or new in own):
-            raise OptionError(
-                f"source {source!r}: {old!r} can't become {new!r}, as one is mixprep's own column."
-            )
+            raise OptionError(f"{old!r} can't become {new!r}, as one is mixprep's own column.")
         new = f"original_{new}" if new in MIXTURE_COLUMNS else new
         if columns.setdefault(new, old) != old:
-            raise OptionError(
-                f"source {source!r}: {columns[new]!r} and {old!r} both become {new!r}. Rename one."
-            )
+            raise OptionError(f"{columns[new]!r} and {old!r} both become {new!r}. Rename one.")
     return columns
 
 

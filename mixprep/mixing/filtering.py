@@ -94,7 +94,7 @@ def _as_text(value: Any) -> str | None:
 def _texts(split: Split, name: str, source: str, key: str) -> Iterator[pa.Array]:
     """A column, or a field within one, as text: so it compares alike however each source stores it."""
     outer, inner = (name, "") if find_column(split.schema, name) else name.partition(".")[::2]
-    stored = require_column(split.schema, outer, source, key)
+    stored = require_column(split.schema, outer, f"{key} of source {source!r}")
     for batch in split.batches([stored]):
         column = batch[stored]
         if not inner and column.type in (pa.string(), pa.large_string(), pa.int64(), pa.int32()):

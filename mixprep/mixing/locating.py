@@ -28,7 +28,7 @@ def locate(config: SourceConfig, base: str) -> Prepared | list[InputFile]:
     _check_splits(config, [file.split for file in files])
     wanted = {config.split, *(("validation", "test") if config.carry is None else config.carry)}
     if config.carry is None and (others := sorted({file.split for file in files} - wanted - {"train"})):
-        log.info(f"source {config.name!r}: splits not used: {', '.join(others)}. `carry` would keep them.")
+        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
     return [file for file in files if file.split in wanted]
 
 

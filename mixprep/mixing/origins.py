@@ -1,5 +1,6 @@
 """Where each source's rows are: in a prepared dataset, or in inputs that are prepared into the cache."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from mixprep.errors import DataError, MixprepError
 from mixprep.mixing.columns import choose_columns
 from mixprep.mixing.config import SourceConfig
 from mixprep.mixing.parts import Part, Source
+from mixprep.progress import log
 from mixprep.running.options import RunOptions
 from mixprep.sources.files import InputFile
 from mixprep.store.dataset import Dataset, link_location
@@ -63,13 +65,19 @@ Origin = Prepared | Unprepared
 
 @contextmanager
 def naming(source: str) -> Iterator[None]:
-    """Puts the source's name before any error."""
+    """Puts the source's name before any note, warning or error."""
+
+    def prefix(record: logging.LogRecord) -> bool:
+        record.msg, record.args = f"source {source!r}: {record.getMessage()}", ()
+        return True
+
+    log.addFilter(prefix)
     try:
         yield
     except MixprepError as error:
-        if str(error).startswith(f"source {source!r}"):
-            raise
         raise type(error)(f"source {source!r}: {error}") from error
+    finally:
+        log.removeFilter(prefix)
 
 
 def prepare(origin: Origin, run: RunOptions) -> Source:
@@ -93,9 +101,7 @@ def prepare(origin: Origin, run: RunOptions) -> Source:
 
     def part(name: str, target: str) -> Part:
         split = dataset.splits[name]
-        return Part(
-            split, target, choose_columns(split, config.name, keep, rename, is_mixture=dataset.is_mixture)
-        )
+        return Part(split, target, choose_columns(split, keep, rename, is_mixture=dataset.is_mixture))
 
     carry = config.carry
     if carry is None:

@@ -1,7 +1,7 @@
 """What a mixture's manifest says about how it was asked for."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, Field, fields
 from fractions import Fraction
 from typing import Any
 
@@ -19,10 +19,14 @@ def _settings(options: Any, *left_out: str) -> dict[str, Any]:
     given = {
         field.name: getattr(options, field.name)
         for field in fields(options)
-        if field.name not in left_out and getattr(options, field.name) not in (field.default, {})
+        if field.name not in left_out and getattr(options, field.name) != _default(field)
     }
     plain: dict[str, Any] = msgspec.to_builtins(given, enc_hook=_number)
     return plain
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _number(value: Fraction) -> float:

@@ -109,7 +109,8 @@ def test_heterofusion_on_llamafactory_data(bench, shared, caplog):
     assert taken == [main, math.floor(main / 10), text.strip().count("\n") + 1]
     assert result["splits"]["train"]["length"]["max"] == 200
     assert (
-        result["unused_keys"] == ["data_global.batch_size"] and "tokenizer's own chat template" in caplog.text
+        result["unused_keys"] == ["data_global.template", "data_global.batch_size"]
+        and "tokenizer's own chat template" in caplog.text
     )
     with pytest.raises(OptionError, match="no main source"):
         mix(config, "other", MixOptions(task="two"))

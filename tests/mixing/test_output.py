@@ -143,3 +143,21 @@ def test_sources_and_output_in_an_object_store(ab):
     assert len(read(ab.mix({"path": f"{url}/a"}, materialize=False, out=f"{url}/order"))) == 100
     with pytest.raises(OptionError, match="on this machine's disk"):
         ab.mix("b", materialize=False, out=f"{url}/bad")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"carry": {}},
+        {"select": "first"},
+        {"holdout": 0.1},
+        {"fraction": 0.5},
+        {"where": {"length": 4}},
+        {"name": "b"},
+    ],
+)
+def test_no_change_passes_for_up_to_date(bench, change):
+    bench.prepared("a", {"train": [3, 4] * 10, "test": [5]})
+    bench.mix("a", out="out")
+    with pytest.raises(MixprepError, match="was built differently"):
+        bench.mix({"path": "a"} | change, out="out")
