@@ -29,14 +29,11 @@ def plan_inputs(
         return make_plan(files, options, run, where=where or None, raw=raw)
 
     plan = plan_with(options)
-    recipe = None if raw else RECIPES[plan.setup.options.recipe]
-    keeps_all = not options.keep_columns and (not recipe or recipe.keeps_input)
+    keeps_all = not options.keep_columns and (raw or RECIPES[plan.options.recipe].keeps_input)
     column = (config.holdout_by or "").partition(".")[0]
     if config.holdout and column and not keeps_all and column not in options.keep_columns:
-        plan = plan_with(replace(plan.setup.options, keep_columns=(*options.keep_columns, column)))
-    return Unprepared(
-        config, files, plan, recipe.kind if recipe else "raw", (cache / digest(plan.request)[:32]).location
-    )
+        plan = plan_with(replace(plan.options, keep_columns=(*options.keep_columns, column)))
+    return Unprepared(config, files, plan, (cache / digest(plan.request)[:32]).location)
 
 
 def _options(config: SourceConfig, base: str) -> TokenizeOptions:
@@ -59,6 +56,6 @@ def cached(origin: Unprepared, run: RunOptions) -> Dataset:
     except DataError:
         # The folder's name is a hash of the request, so one that doesn't open is new, unfinished or damaged.
         damaged = Folder.at(origin.home).size(MANIFEST) is not None
-    log.info("reading" if origin.kind == "raw" else "tokenizing")
+    log.info("reading" if origin.plan.kind == "raw" else "tokenizing")
     build(origin.plan, origin.home, replace(run, overwrite=damaged), wait=True)
     return open_dataset(origin.home)

@@ -15,7 +15,7 @@ from mixprep.mixing.parts import Part, Source
 from mixprep.ragged import Array
 from mixprep.store.columns import TOKEN_COLUMNS
 from mixprep.store.linked import shared_schema
-from mixprep.store.split import groups
+from mixprep.store.taking import groups
 
 SHARD_BYTES = 1 << 25
 _SCALAR_BYTES = 32

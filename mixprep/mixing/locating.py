@@ -6,9 +6,8 @@ from dataclasses import asdict, replace
 
 from mixprep.errors import OptionError, suggest
 from mixprep.mixing.config import SourceConfig
-from mixprep.mixing.origins import Prepared
+from mixprep.mixing.origins import Prepared, note_unused_splits
 from mixprep.mixing.places import beside, exists, is_hub_id, split_prefix
-from mixprep.progress import log
 from mixprep.sources.files import InputFile
 from mixprep.sources.finding import find_inputs
 from mixprep.store.dataset import Dataset, open_dataset
@@ -27,8 +26,8 @@ def locate(config: SourceConfig, base: str) -> Prepared | list[InputFile]:
     files = [file for entry in config.path for file in _find(config, base, entry)]
     _check_splits(config, [file.split for file in files])
     wanted = {config.split, *(("validation", "test") if config.carry is None else config.carry)}
-    if config.carry is None and (others := sorted({file.split for file in files} - wanted - {"train"})):
-        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
+    if config.carry is None:
+        note_unused_splits(config, {file.split for file in files} - wanted)
     return [file for file in files if file.split in wanted]
 
 

@@ -15,7 +15,6 @@ from mixprep.progress import log
 from mixprep.running.options import RunOptions
 from mixprep.sources.files import InputFile
 from mixprep.store.dataset import Dataset, link_location
-from mixprep.store.manifest import Kind
 
 if TYPE_CHECKING:
     from mixprep.tokenizing.plan import Plan
@@ -47,7 +46,6 @@ class Unprepared:
     config: SourceConfig
     files: list[InputFile]
     plan: "Plan"
-    kind: Kind
     home: str
     """Its folder in the cache."""
 
@@ -80,6 +78,11 @@ def naming(source: str) -> Iterator[None]:
         log.removeFilter(prefix)
 
 
+def note_unused_splits(config: SourceConfig, uncarried: set[str]) -> None:
+    if others := sorted(uncarried - {config.split, "train"}):
+        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
+
+
 def prepare(origin: Origin, run: RunOptions) -> Source:
     config, keep, rename = origin.config, origin.config.keep_columns or None, origin.config.rename
     if isinstance(origin, Prepared):
@@ -92,7 +95,7 @@ def prepare(origin: Origin, run: RunOptions) -> Source:
         known = zip(dataset.manifest.inputs, origin.files, strict=True)
         inputs = [replace(entry, name=file.name, revision=file.revision) for entry, file in known]
         if config.tokenize.tokenizer:
-            kept = origin.plan.setup.options.keep_columns
+            kept = origin.plan.options.keep_columns
             keep, rename = None, {old: new for old, new in rename.items() if old in kept}
     if config.split not in dataset.splits:
         raise DataError(
@@ -106,5 +109,6 @@ def prepare(origin: Origin, run: RunOptions) -> Source:
     carry = config.carry
     if carry is None:
         carry = {name: name for name in dataset.splits if _CARRIED.fullmatch(name) and name != config.split}
+        note_unused_splits(config, set(dataset.splits) - set(carry))
     carried = [part(name, target) for name, target in carry.items() if name in dataset.splits]
     return Source(config, dataset, part(config.split, "train"), carried, where, inputs)

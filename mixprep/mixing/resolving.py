@@ -44,7 +44,7 @@ def resolve(config: MixConfig, base: str, options: MixOptions, run: RunOptions) 
 def _nature(origin: Origin) -> tuple[Kind, TokenizerInfo | None]:
     if isinstance(origin, Prepared):
         return origin.dataset.manifest.kind, origin.dataset.manifest.tokenizer
-    return origin.kind, origin.plan.setup.spec.info if origin.plan.setup.spec else None
+    return origin.plan.kind, origin.plan.spec.info if origin.plan.spec else None
 
 
 def _check_tokenizer(origin: Prepared, base: str) -> None:

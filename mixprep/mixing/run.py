@@ -58,8 +58,8 @@ def mix(
     if loaded.config.index:
         from mixprep.indexing.run import index
 
-        result["index"] = index(out, loaded.config.index, overwrite=run.overwrite)
-        result["changed"] |= result["index"]["changed"]
+        indexed = index(out, loaded.config.index, overwrite=run.overwrite)
+        result |= {"index": indexed, "changed": changed or indexed["changed"]}
     return result
 
 

@@ -28,7 +28,7 @@ class Bench:
     def mix(self, *sources, out=None, options=None, run=None, **config):
         self.mixed += 1
         config = config | {"sources": list(sources)}
-        return mix(config, out or f"mix{self.mixed}", options or MixOptions(), run or RunOptions())
+        return mix(config, out or f"mix{self.mixed}", options or MixOptions(), run or RunOptions(workers=1))
 
     def rows(self, *sources, split="train", **config):
         """(source, source_row) for each row of the mixture."""
