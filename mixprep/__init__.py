@@ -27,6 +27,7 @@ _HOMES = {
     "export": "exporting.run",
     "push": "hub.push",
     "pull": "hub.pull",
+    "init": "starter.run",
     "verify": "verifying.run",
     "Reader": "reading.reader",
     "OnlineReader": "online.reader",

@@ -139,4 +139,4 @@ class Ragged:
         mine, theirs = self.cut(shared), other.cut(shared)
         differences = np.append(np.flatnonzero(mine.values != theirs.values), len(mine.values))
         first = differences[np.searchsorted(differences, mine.offsets[:-1])]
-        return np.minimum(first - mine.offsets[:-1], shared)
+        return np.asarray(np.minimum(first - mine.offsets[:-1], shared))

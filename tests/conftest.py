@@ -79,3 +79,24 @@ def process():
         return _checked(Outcome(done.returncode, done.stdout.decode(), done.stderr.decode()), status)
 
     return call
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tokenizer with an id for each byte, and EOS. It loads at once."""
+    from tests.tokenizers_made import byte_backend, save
+
+    return save(byte_backend(), tmp_path_factory.mktemp("tiny"), eos_token="<eos>")
+
+
+@pytest.fixture
+def tokenize(cli, tiny, tmp_path):
+    """Runs `mixprep tokenize --json` into tmp_path/OUT. The outcome has that folder as `path`."""
+
+    def call(*arguments, tokenizer=tiny, out="out", status=0):
+        words = ["--out", tmp_path / out, "--tokenizer", tokenizer, "--json"]
+        outcome = cli("tokenize", *arguments, *words, status=status)
+        outcome.path = tmp_path / out
+        return outcome
+
+    return call

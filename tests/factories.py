@@ -5,9 +5,11 @@ import json
 import numpy as np
 import pyarrow as pa
 
+from mixprep.encoding.stored import stored_tokenizer
 from mixprep.ragged import Ragged, offsets_of
 from mixprep.store.build import publish_dataset
 from mixprep.store.columns import pair_columns, sequence_columns
+from mixprep.store.dataset import open_dataset
 from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
 from mixprep.store.output import claim
 from mixprep.store.shards import write_shard
@@ -57,3 +59,19 @@ def make_dataset(path, lengths, *, first=1, size=50_000, prompt=None, pairs=Fals
         )
         publish_dataset(output, manifest, {})
     return path
+
+
+def stored_rows(path, split="train"):
+    return [row for batch in open_dataset(path).split(split).batches() for row in batch.to_pylist()]
+
+
+def stored_texts(path, split="train"):
+    """The texts of a dataset, decoded from its ids."""
+    tokenizer = stored_tokenizer(open_dataset(path))
+    return [tokenizer.decode(row["input_ids"]) for row in stored_rows(path, split)]
+
+
+def files_in(path):
+    return {
+        str(file.relative_to(path)): file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file()
+    }

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
 from mixprep.cli.tables import print_summary
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Tokenize(Command):
     """Turn raw files into a prepared dataset."""
 
-    inputs: Positional[tuple[str, ...]]
+    inputs: Positional[Annotated[tuple[str, ...], arg(metavar="INPUT")]]
     """Files, folders, globs, URLs, Hub datasets (ID[:CONFIG][@REVISION]) or - for standard input.
     SPLIT=INPUT names a split."""
     out: str | None = None

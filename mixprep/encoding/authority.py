@@ -15,6 +15,8 @@ from mixprep.hashing import digest
 from mixprep.store.folder import Folder
 from mixprep.store.manifest import TokenizerInfo
 
+_STEPS = ("normalizer", "pre_tokenizer", "model")
+
 
 def auto_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
     try:
@@ -62,6 +64,7 @@ def describe(folder: Path, name: str, pad_token: str | None, trust_remote_code: 
         pad_id=next(found for found in (pad_id, eos_id, 0) if found is not None),
         eos_id=eos_id,
         bos_id=tokenizer.bos_token_id,
+        pipeline=digest([[pipeline.get(step) for step in _STEPS], prefix, suffix, escapes, eos_id])[:32],
     )
     return TokenizerSpec(
         info=info,

@@ -31,7 +31,7 @@ class Reading:
 
     def too_large(self, name: str, line: int, *, unit: str = "line", fatal: bool = False) -> Unreadable:
         """Raises at once unless bad rows are skipped, so that the rest of the row is never read."""
-        cause = f"the row is larger than {self.options.max_row_bytes:,} bytes. Raise --max-row-bytes if it is real"
+        cause = f"the row has over {self.options.max_row_bytes:,} bytes. Raise --max-row-bytes if it is real"
         if fatal or not self.skip_bad:
             raise DataError(f"{name}, {unit} {line}: {cause}.")
         return Unreadable(line, cause)

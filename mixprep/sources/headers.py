@@ -62,7 +62,7 @@ def _reading(records: list[Record], delimiter: str, known: Set[str], stated: int
     usual = Counter(_filled(cells) for _, cells in records).most_common(1)[0][0]
     candidates = records[: 1 if stated else _MOST_TITLE_RECORDS]
     matches = [len({fold(cell) for cell in cells} & known) for _, cells in candidates]
-    # A title fills fewer cells than the rows do. Data that happens to hold a known name lies below the header.
+    # A title fills fewer cells than the rows do. Data that holds a known name lies below the header.
     wide = next((at for at, (_, cells) in enumerate(candidates) if _filled(cells) >= usual), 0)
     named = next((at for at, count in enumerate(matches) if count), wide)
     at = wide if matches[wide] > matches[named] else named

@@ -116,7 +116,7 @@ def _datasets_layout(manifest: Manifest, identity: str) -> dict[str, bytes]:
     splits = {name: split for name, split in manifest.splits.items() if split.shards}
     files = {}
     for name, split in splits.items():
-        state = {
+        state: dict[str, Any] = {
             "_data_files": [{"filename": Path(shard.file).name} for shard in split.shards],
             "_fingerprint": identity,
             "_format_columns": None,

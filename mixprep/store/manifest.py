@@ -86,6 +86,8 @@ class TokenizerInfo:
     """What batches are padded with: the original pad id, else EOS, else 0."""
     eos_id: int | None = None
     bos_id: int | None = None
+    pipeline: str | None = None
+    """A hash of how text becomes ids, whatever the chat template and the pad token."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def mirror(home: Folder) -> Path:
 
 
 def _index_files(markers: dict[str, bytes]) -> dict[str, str]:
-    hashes = {}
+    hashes: dict[str, str] = {}
     for name, data in markers.items():
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             hashes |= {f"{name.rpartition('/')[0]}/{n}": sha for n, sha in json.loads(data)["files"].items()}

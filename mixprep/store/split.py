@@ -60,7 +60,7 @@ class Split:
     def token_counts(self) -> Array:
         """The tokens of each row, on both sides of a pair."""
         if self.kind == "pairs":
-            return self.column("trained_length") + 2 * self.column("prompt_length")
+            return np.asarray(self.column("trained_length") + 2 * self.column("prompt_length"))
         return self.column("length")
 
     def sources(self) -> tuple[list[str], Array]:

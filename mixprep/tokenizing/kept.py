@@ -37,8 +37,8 @@ def kept_columns(batch: Batch, schema: pa.Schema, place: str) -> Columns:
                 columns[field.name] = to_array([row.get(field.name) for row in batch.rows], field.type)
         except (pa.ArrowException, TypeError) as error:
             raise DataError(
-                f"{place}: column {field.name!r} can't be stored as {field.type} ({error}). Give it one type, "
-                "or leave it out of --keep-columns."
+                f"{place}: column {field.name!r} can't be stored as {field.type} ({error}). Give it one "
+                "type, or leave it out of --keep-columns."
             ) from error
     return columns
 

@@ -24,7 +24,7 @@ def check_losses(
     first = f" The first bad row: {rejects[0]}" if rejects else ""
     if len(rejects) > max(max_errors * total.rows_read, 1 if max_errors else 0):
         raise DataError(
-            f"{len(rejects):,} of {total.rows_read:,} rows are bad, which is over --max-errors {max_errors:g}. "
+            f"{len(rejects):,} of {total.rows_read:,} rows are bad, over --max-errors {max_errors:g}. "
             f"Mend them, or raise that share.{first}"
         )
     if not any(split.rows for split in splits.values()):

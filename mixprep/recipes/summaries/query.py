@@ -80,7 +80,7 @@ class Cutter:
                 self.encoder.encode(queries, special=True, guard=False).lengths <= self.limit
             )
             if len(fits):
-                return queries[fits[0]]
+                return queries[int(fits[0])]
             count = min(2 * count, 64)
         return None
 

@@ -36,7 +36,8 @@ class Table(Chunk):
         with _reported(self.name):
             used = {name: from_arrow(table[name]) for name in table.schema.names if reading.uses(name)}
         rows = [dict(zip(used, values, strict=True)) for values in zip(*used.values(), strict=True)]
-        return Batch(rows or [{} for _ in numbers], numbers, large, table)
+        rows += [{} for _ in range(len(numbers) - len(rows))]
+        return Batch(rows, numbers, large, table)
 
 
 @contextmanager

@@ -62,8 +62,8 @@ def cut_values(stream: IO[bytes], name: str, reading: Reading) -> Iterator[Chunk
             data += more
         elif in_array or data.strip():
             raise DataError(
-                f"{name}, line {value_line}: the JSON that starts here is never closed. The file is cut short, "
-                "or has a stray quote or bracket. Fetch it again, or mend it there."
+                f"{name}, line {value_line}: the JSON that starts here is never closed. The file is "
+                "cut short, or has a stray quote or bracket. Fetch it again, or mend it there."
             )
         else:
             return

@@ -52,8 +52,8 @@ class Lines(Chunk):
                 and (reading.skip_bad or len(batch.unreadable) == 1)
             ):
                 raise DataError(
-                    f"{self.name}, line {row.line}: {row.cause}, and the file ends there, so it seems cut short. "
-                    "Fetch the file again, or remove that line."
+                    f"{self.name}, line {row.line}: {row.cause}, and the file ends there, so it seems "
+                    "cut short. Fetch the file again, or remove that line."
                 )
         return replace(batch, unreadable=batch.unreadable + large)
 

@@ -1,0 +1,29 @@
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+from mixprep.cli.command import Command, Result
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@dataclass(frozen=True, kw_only=True)
+class Init(Command):
+    """Write a starter config with sample data."""
+
+    path: Positional[str] = "."
+    """The folder to write them in."""
+
+    def run(self) -> Result:
+        from mixprep.starter.run import init
+
+        return init(self.path)
+
+    def show(self, result: Result, console: "Console") -> None:
+        config, out = (shlex.quote(str(Path(self.path, name))) for name in ("mixture.yaml", "prepared"))
+        console.print(f"{result['path']} has mixture.yaml and its data. Next:\n")
+        console.print(f"  mixprep mix {config} --out {out} --visualize")

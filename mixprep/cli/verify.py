@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tyro.conf import Positional
+
+from mixprep.cli.command import Command, Result
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verify(Command):
+    """Check a dataset and its indexes for damage."""
+
+    path: Positional[str]
+    """A prepared dataset."""
+    tokenizer: str | None = None
+    """Also check that this tokenizer is the one that the dataset was made with."""
+    trust_remote_code: bool = False
+    """Run the code that comes with that tokenizer."""
+
+    def run(self) -> Result:
+        from mixprep.verifying.run import verify
+
+        return verify(self.path, tokenizer=self.tokenizer, trust_remote_code=self.trust_remote_code)
+
+    def show(self, result: Result, console: "Console") -> None:
+        console.print(
+            f"{result['path']} is whole: {result['rows']:,} rows in {result['shards']:,} shard(s), "
+            f"and {len(result['indexes'])} index(es)."
+        )
+        if self.tokenizer:
+            console.print(f"It was made with the tokenizer {self.tokenizer}.")

@@ -1,0 +1,1 @@
+"""A first config, with data to run it on."""

@@ -1,0 +1,1 @@
+"""Checks a stored dataset for damage."""
