@@ -11,6 +11,6 @@ sources:                          # paths start in this file's folder
   - {name: chats, path: ../data/chats.jsonl, weight: 0.6}
   - {name: math, path: ../data/math.jsonl, weight: 0.4}
   # Replay comes on top: a tenth of the main part's size.
-  - {name: web, path: ../data/web.jsonl, max_length: 512, replay: 10%}
+  - {name: web, path: ../data/web.jsonl, replay: 10%}
 
 index: {strategy: bins, batch_size: 16}

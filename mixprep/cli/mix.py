@@ -23,15 +23,15 @@ class Mix(Command):
     """The folder or URL for the mixture."""
     visualize: bool = False
     """Also draw the mixture's plots, as `mixprep visualize` does."""
-    options: MixOptions
+    mixing: MixOptions
     running: RunOptions
 
     def run(self) -> Result:
         from mixprep.mixing.run import mix
 
-        if self.visualize and (self.options.dry_run or self.options.print_config):
+        if self.visualize and (self.mixing.dry_run or self.mixing.print_config):
             raise OptionError("--visualize needs a written mixture. Remove it, or the flag that writes none.")
-        result = mix(self.config, self.out, self.options, self.running)
+        result = mix(self.config, self.out, self.mixing, self.running)
         if self.visualize:
             from mixprep.report.run import visualize
 

@@ -89,17 +89,26 @@ def record_parts(contents: Contents, links: Sequence[Link]) -> dict[str, list[Pa
 
 
 def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
-    idle = {source.name for source in config.sources if config.is_idle(source)}
+    asked_for = {source.name: source for source in config.sources}
     for source in record.sources:
+        own = asked_for[source.name]
+        if own.holdout and not own.holdout_by and (split := source.tally.counts.get("split_documents")):
+            log.warning(
+                f"{source.name!r} has {split:,} documents in several rows, which holdout may put on both "
+                "sides. To keep each together, set holdout_by to a column that names the document."
+            )
         empty = [
             str(number)
             for number, (asked, got) in enumerate(zip(config.stages, record.stages, strict=False), 1)
             if asked.weights.get(source.name) and not got.taken[source.name]["rows"]
         ]
-        if empty or (not source.taken["rows"] and source.name not in idle):
+        if empty or (not source.taken["rows"] and not config.is_idle(own)):
             where = f" in stage {', '.join(empty)}" if empty else ""
             log.warning(f"{source.name!r} gives no row{where}: {source.amount} comes to less than one.")
+    _warn_of_wide_shares(record)
 
+
+def _warn_of_wide_shares(record: MixtureRecord) -> None:
     def gap(source: SourceRecord) -> float:
         low, high = sorted((source.shares["rows"], source.shares["trained_tokens"]))
         return high - low if low and high >= _WIDE_RATIO * low else 0

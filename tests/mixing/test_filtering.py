@@ -125,3 +125,13 @@ def test_expect(bench, key, passes, fails, message):
     # Also for one source, and when the mixture is up to date.
     with pytest.raises(DataError, match=message):
         bench.mix("a", {"path": "b", "expect": {key: fails}}, dedup=True, expect={key: passes}, out="out")
+
+
+def test_the_pieces_of_a_document_stay_together_or_get_a_warning(bench, caplog):
+    bench.raw("a.jsonl", [{"id": n, "text": " ".join(f"w{n}x{k}" for k in range(9))} for n in range(20)])
+    source = {"path": "a.jsonl", "max_length": 16, "tokenizer": GPT2, "holdout": 0.2}
+    result = bench.mix(source | {"holdout_by": "id"})
+    assert not {row["id"] for row in read(result)} & {row["id"] for row in read(result, "validation")}
+    assert "both sides" not in caplog.text
+    bench.mix(source)
+    assert "'a' has 20 documents in several rows" in caplog.text
