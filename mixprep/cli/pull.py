@@ -17,7 +17,7 @@ class Pull(Command):
     """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it."""
 
     repo: tyro.conf.Positional[str]
-    """OWNER/NAME[:CONFIG][@REVISION] on the Hub, or a URL such as s3://bucket/path."""
+    """OWNER/NAME[:CONFIG][@REVISION] on the Hub, a URL such as s3://bucket/path, or ./FOLDER."""
     out: str
     """The folder to write."""
     revision: str | None = None

@@ -22,6 +22,8 @@ from mixprep.store.manifest import Shard
 from mixprep.store.mirror import announce_room
 from mixprep.store.output import Area
 
+_WORTH_SAYING = 100_000_000
+
 
 class Bundle:
     """The small files are ready at once. The Parquet files are planned, and written only if needed."""
@@ -67,7 +69,7 @@ class Bundle:
     def write_rows(self, folder: Path) -> PushedManifest:
         """Writes the Parquet files to `folder`, keeping those that an earlier push finished there."""
         data = Folder.at(folder)
-        if (needed := sum(self.sizes.values()) - sum(data.sizes().values())) > 0:
+        if (needed := sum(self.sizes.values()) - sum(data.sizes().values())) > _WORTH_SAYING:
             fix = "Set MIXPREP_CACHE to a folder on a larger disk."
             announce_room("writing Parquet for the upload, at most,", needed, folder, fix)
         area = Area(data, data / f"done-{digest([part.borders for part in self.parts])[:12]}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, hf_hub_download
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from mixprep.errors import DataError, MixprepError
 from mixprep.hub.address import Address

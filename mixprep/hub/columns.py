@@ -17,7 +17,7 @@ _MEANINGS = {
 _MIXTURE_MEANINGS = {"source": "The name of the row's source.", "source_row": "Its row number there, from 0."}
 _TLDR_MEANINGS = {
     r"query": "The post in the query format, cut to fit.",
-    r"query_token": "Its token ids, padded to the query length.",
+    r"query_token": "Token ids of `query`, padded to the query length.",
     r"(.+)_token": r"Token ids of `\1`, cut at its limit and padded on the right.",
     r"(.+)_token_len": r"The tokens of `\1` before cutting and padding.",
     r"(.+)_token_response_label": r"`\1_token`, with the pad id in place of the query.",

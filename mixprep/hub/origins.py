@@ -11,7 +11,7 @@ from mixprep.hub.client import Snapshot, with_owner
 from mixprep.hub.scrubbing import scrub_text
 from mixprep.indexing.record import RECORD, parse_record
 from mixprep.report.marker import MARKER, VISUALS, read_visuals
-from mixprep.store.folder import Folder, Location, filesystem, is_url, local_path
+from mixprep.store.folder import Folder, Location, filesystem, is_url
 from mixprep.store.manifest import MANIFEST, Manifest
 
 
@@ -116,7 +116,8 @@ class FolderOrigin:
 
 def find_origin(source: Location, config: str | None, revision: str | None) -> Origin:
     text = str(source)
-    on_disk = text.startswith(("/", ".", "~", "file://")) or (local_path(text) / MANIFEST).is_file()
+    # Never by whether a folder of that name exists: the last pull may have made one.
+    on_disk = not isinstance(source, str) or text.startswith(("/", ".", "~", "file://"))
     if text.startswith("hf://") or not (is_url(text) or on_disk):
         address = parse_address(text, config, revision)
         prefix = prefix_of(address.config)

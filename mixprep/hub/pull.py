@@ -14,7 +14,7 @@ from mixprep.hub.pushed import COMPANIONS, HASHED, PushedManifest, parse_pushed
 from mixprep.hub.scrubbing import detach
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import run_tasks
+from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.store.build import is_up_to_date, publish_dataset
 from mixprep.store.content import identity_of
 from mixprep.store.folder import Folder, Location, cache_home
@@ -24,6 +24,8 @@ from mixprep.store.output import PART, Output, claim
 from mixprep.store.summary import summarize_manifest
 
 _REJECTS = "rejects.jsonl"
+# For a reader, which has no option for it. A training machine has more cores than the Hub wants connections.
+_MOST_WORKERS = 8
 
 
 def pull(
@@ -52,7 +54,8 @@ def cached_pull(url: str) -> Path:
     root = cache_home() / "datasets" / f"hub-{hashlib.sha256(data).hexdigest()[:24]}"
     if not (root / MANIFEST).exists():
         with claim(root, wait=True) as output:
-            _pull(origin, data, output, RunOptions(), "Set MIXPREP_CACHE to a folder on a larger disk.")
+            run = RunOptions(workers=min(worker_count(RunOptions()), _MOST_WORKERS))
+            _pull(origin, data, output, run, "Set MIXPREP_CACHE to a folder on a larger disk.")
     log.info(f"reading {origin} from {root}")
     return root
 

@@ -4,10 +4,12 @@ import errno
 import signal
 import subprocess
 import sys
+import uuid
 
 import pytest
 
 from mixprep.exporting.parts import PartWriter
+from mixprep.store.folder import Folder
 from tests.factories import make_dataset
 
 SMALL = ["--shard-bytes", 2000, "--workers", 1]
@@ -105,3 +107,12 @@ def test_a_kill_at_any_moment_leaves_the_old_export_or_the_new(cli, tmp_path):
         if done.returncode == 0:
             break
     assert outcomes == {False, True}
+
+
+def test_an_export_to_a_url_has_the_same_bytes(cli, data, tmp_path):
+    url = f"memory://{uuid.uuid4().hex}"
+    cli("export", data, "--out", url, "--format", "jsonl", *SMALL)
+    for out in (url, tmp_path / "local"):
+        cli("export", data, "--out", out, "--overwrite", *SMALL)
+    remote = Folder.at(url)
+    assert {name: remote.read(name) for name in remote.sizes()} == contents(tmp_path / "local")

@@ -1,4 +1,5 @@
 import json
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -51,6 +52,17 @@ def test_pulling_again(hub, machine, data, repo, tmp_path):
     assert not machine.pull(repo, out, "--revision", first)["changed"]
     machine.pull(repo, out, "--overwrite")
     assert rows_of(out) == rows_of(newer) and not (out / "index").exists()
+
+
+def test_a_folder_of_the_same_name_is_not_taken_for_the_repository(hub, machine, data, repo, tmp_path):
+    commit = machine.push(data, repo)["commit"]
+    make_dataset(tmp_path / repo, [5])
+    before = machine.call(os.getcwd)
+    machine.call(os.chdir, tmp_path)
+    try:
+        assert machine.pull(repo, "out")["commit"] == commit
+    finally:
+        machine.call(os.chdir, before)
 
 
 def test_ranks_that_start_at_once_download_once_and_a_pin_holds(hub, machine, data, repo, tmp_path):
