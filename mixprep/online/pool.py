@@ -13,7 +13,8 @@ from mixprep.ragged import Array, Ints
 from mixprep.reading.opening import open_tokenized
 from mixprep.store.dataset import Dataset
 from mixprep.store.folder import Location
-from mixprep.store.split import Split, groups
+from mixprep.store.split import Split
+from mixprep.store.taking import groups
 
 Paths = Location | Mapping[str, Location]
 
