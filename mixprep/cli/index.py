@@ -28,14 +28,14 @@ class Index(Command):
 
     path: tyro.conf.Positional[str]
     """A prepared dataset or a mixture."""
-    options: IndexOptions
+    indexing: IndexOptions
     overwrite: bool = False
     """Build again, whatever index has this name."""
 
     def run(self) -> Result:
         from mixprep.indexing.run import index
 
-        return index(self.path, self.options, overwrite=self.overwrite)
+        return index(self.path, self.indexing, overwrite=self.overwrite)
 
     def show(self, result: Result, console: "Console") -> None:
         console.print(result["path"], style="bold")
