@@ -37,7 +37,7 @@ class RowReader:
     def __init__(self, messages: MessageReader, batch: Batch) -> None:
         self._messages, self._mapped = messages, batch.roles.keys()
         # If the format has only text, a cell that spells out messages is messages.
-        self._all_text = getattr(batch, "all_text", False)
+        self._all_text = batch.all_text
 
     def conversation(self, cells: Cells) -> Conversation:
         answer = _first(cells, ANSWER_ROLES)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -106,8 +106,8 @@ class Template:
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
         self._variables = {**sandbox.globals, "documents": None, **variables}
-        self.names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
-        """The variables that it reads."""
+        self.names = meta.find_undeclared_variables(tree)
+        """The variables that it takes from outside."""
         constants = {str(constant.value).strip() for constant in tree.find_all(nodes.Const)}
         self.keywords = {text for text in constants if re.fullmatch(r"[<\[/◁]\S{2,40}", text)}
         """The tags, such as `</think>`, that it may look for in a message."""
