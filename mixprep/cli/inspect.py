@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -24,7 +24,7 @@ _FINDINGS = {
 class Inspect(Command):
     """Show a dataset's counts and audit it by source, or show one row or one step."""
 
-    path: tyro.conf.Positional[str]
+    path: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="DIR")]]
     """A prepared dataset or a mixture."""
     split: str | None = None
     """Only this split. A row or a step comes from train by default."""
@@ -89,17 +89,26 @@ def _print_entries(console: "Console", title: str, what: str, entries: dict[str,
         console, [what, *next(iter(cells.values()))], [[name, *row.values()] for name, row in cells.items()]
     )
     for name, entry in entries.items():
-        found = [
-            f"{label}: {count_of(entry[key], 'row')}" for key, label in _FINDINGS.items() if entry.get(key)
-        ]
-        found += [f"dropped as {reason}: {count:,}" for reason, count in (entry["dropped"] or {}).items()]
-        if found:
+        if found := _findings(entry):
             console.print(printable(f"{name} - {'; '.join(found)}"), style="yellow")
     clean = [
         label for key, label in _FINDINGS.items() if all(entry.get(key) == 0 for entry in entries.values())
     ]
     if clean and all("tokens" in entry for entry in entries.values()):
         console.print(f"no row has: {', '.join(clean)}", style="green")
+
+
+def _findings(entry: Result) -> list[str]:
+    from mixprep.inspecting.audit import MEASURED
+
+    # What was counted while tokenizing covers a whole source, also rows that a mixture doesn't take.
+    found = [
+        f"{label}: {count_of(entry[key], 'row')}"
+        + ("" if key in MEASURED else f" of {entry['rows_read']:,} read")
+        for key, label in _FINDINGS.items()
+        if entry.get(key)
+    ]
+    return found + [f"dropped as {reason}: {count:,}" for reason, count in (entry["dropped"] or {}).items()]
 
 
 def _cells(entry: Result) -> dict[str, Any]:

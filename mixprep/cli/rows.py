@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 OPEN, CLOSE, NEWLINE = "⟦", "⟧", "↵"
 # Neighbouring tokens take turns, so that their borders show.
 _STYLES = {True: ("black on color(157)", "black on color(114)"), False: ("not dim", "dim")}
-_MOST_CHARACTERS = 160
+_MOST_CHARACTERS = 100
 
 
 def print_row(console: "Console", row: Result) -> None:
@@ -30,7 +30,8 @@ def print_row(console: "Console", row: Result) -> None:
     for name, value in row["columns"].items():
         text = json.dumps(value, ensure_ascii=False)
         if row["sides"] and len(text) > _MOST_CHARACTERS:
-            text = f"{text[:_MOST_CHARACTERS]}… ({len(text):,} characters)"
+            size = f" ({len(value):,} entries)" if isinstance(value, list) else ""
+            text = f"{text[:_MOST_CHARACTERS]}…{size}"
         console.print(printable(f"{name}: {text}"))
 
 

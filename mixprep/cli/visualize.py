@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
@@ -16,7 +16,7 @@ _BAR = 40
 class Visualize(Command):
     """Plot lengths, shares, indexes and weights, as PNGs and one HTML report."""
 
-    path: tyro.conf.Positional[str]
+    path: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="DIR")]]
     """A prepared dataset or a mixture; or a history of weights, to plot that alone."""
     out: str | None = None
     """The folder for the plots. Default: visuals in the dataset."""
@@ -66,4 +66,6 @@ def _print_histogram(console: "Console", split: str, lengths: Result) -> None:
     if lengths["limit"]:
         over = f"{count_of(lengths['over_limit'], 'row')}, {percent(lengths['over_limit_share'])}"
         console.print(f"  over the limit of {lengths['limit']:,}: {over}")
+    if emptied := lengths["dropped_after_truncation"]:
+        console.print(f"  dropped with nothing to train within the limit: {count_of(emptied, 'row')}")
     console.print()

@@ -9,7 +9,8 @@ from mixprep.ragged import Array, Ragged
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import LINK, LinkedSplit
 from mixprep.store.manifest import Tally, TokenizerInfo
-from mixprep.store.split import Split, groups
+from mixprep.store.split import Split
+from mixprep.store.taking import groups
 
 MEASURED = ("nothing_trained", "doubled_bos", "doubled_eos")
 """Counted here, in the stored rows."""
@@ -21,11 +22,13 @@ def audit(dataset: Dataset, split: Split, record: MixtureRecord | None) -> list[
     """An entry for each source of the split. One that is no mixture is one source, named None."""
     names: list[str | None] = [None]
     codes = np.zeros(len(split), np.uint8)
-    tallies: dict[str | None, Tally] = {None: split.info.tally}
+    tallies: dict[str | None, Tally | None] = {None: split.info.tally}
     if record:
         sources, codes = split.sources()
         names = [*sources]
-        tallies = {source.name: source.tally for source in record.sources if split.name == "train"}
+        tallies = {source.name: source.tally for source in record.sources}
+        if split.name != "train":
+            tallies = {name: None for name in tallies if name in names}
     tokenizer = dataset.manifest.tokenizer
     measures = _measure(split, tokenizer) if tokenizer and split.kind != "raw" else {}
     rows_of = {names[code]: rows for code, rows in groups(codes)}

@@ -8,7 +8,7 @@ import numpy as np
 from mixprep.ragged import Array, Ints
 
 # Past this many times the median, even bins would put most rows into the first few.
-_LONG_TAIL = 12
+_LONG_TAIL = 8
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,5 @@ def choose_bins(low: int, median: int, high: int, most: int, border: int | None 
 
 
 def _round_up(width: int) -> int:
-    unit = 10 ** (len(str(width)) - 1)
+    unit = 10 ** max(len(str(width)) - 2, int(width >= 20))
     return int(-(-width // unit) * unit)

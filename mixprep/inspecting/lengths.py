@@ -27,6 +27,8 @@ class Lengths:
     limit: int | None
     cut: dict[str, int]
     """The rows that were over the limit and are not among `values`, by what became of them."""
+    emptied: int
+    """The rows with nothing to train after truncation. The tally doesn't say whether the cut did that."""
     rows: int
     """What the rows over the limit are a share of: those read, if any were cut."""
 
@@ -41,7 +43,12 @@ class Lengths:
             {"from": max(edges[at] + 1, 0), "to": edges[at + 1], "rows": rows}
             for at, rows in enumerate(counts)
         ]
-        over = {"limit": self.limit, "over_limit": self.over, "over_limit_share": self.over / self.rows}
+        over = {
+            "limit": self.limit,
+            "over_limit": self.over,
+            "over_limit_share": self.over / self.rows,
+            "dropped_after_truncation": self.emptied,
+        }
         return self.stats | over | {"histogram": histogram}
 
 
@@ -72,7 +79,7 @@ def _length_columns(dataset: Dataset, split: Split) -> list[str]:
 
 def _read(dataset: Dataset, split: Split, column: str, max_length: int | None) -> Lengths:
     values, tally = split.column(column), split.info.tally
-    limit, cut = None, {}
+    limit, cut, emptied = None, {}, 0
     if column == "length":
         built_with = None if dataset.is_mixture else dataset.manifest.options.get("max_length")
         limit = max_length or built_with
@@ -82,9 +89,13 @@ def _read(dataset: Dataset, split: Split, column: str, max_length: int | None) -
                 "truncated": tally.counts.get("truncated", 0),
                 "split": tally.counts.get("split_documents", 0),
             }
+            if dataset.manifest.options.get("overlong") == "truncate":
+                emptied = sum(
+                    tally.dropped.get(reason, 0) for reason in ("nothing_to_train", "identical_pair")
+                )
     elif column.endswith("_token_len") and column != "query_token_len":
         # The ids are padded to their limit, which depends on the preset and on the kind of split.
         limit = len(split.views(column.removesuffix("_len"), np.zeros(1, np.int64))[0])
     cut = {fate: count for fate, count in cut.items() if count}
     rows = tally.rows_read if cut else len(values)
-    return Lengths(column, split.name, values, percentiles(values), limit, cut, rows)
+    return Lengths(column, split.name, values, percentiles(values), limit, cut, emptied, rows)

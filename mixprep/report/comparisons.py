@@ -25,11 +25,13 @@ _MOST_LINES = 2 * FEW
 def comparison_plots(dataset: Dataset) -> Iterator[Sheet]:
     needed = {"response0_policy", "response1_policy", "policies"}
     splits = {name: split for name, split in dataset.splits.items() if needed <= set(split.schema.names)}
-    if not splits:
+    if not splits or dataset.manifest.kind != "pairs":
         return
     confidences = {name: _confidences(split) for name, split in splits.items()}
     order = sorted(set().union(*confidences.values()), key=_confidence_order)
     caption = "Comparisons by how sure the labeller was (extra.confidence)."
+    if not any("extra" in split.schema.names for split in splits.values()):
+        caption += " The column extra was not in the input, or was not kept."
     yield _plot("confidence.png", "Confidence", caption, "confidence", confidences, order)
 
     policies = {name: _count(split, "response0_policy", "response1_policy") for name, split in splits.items()}

@@ -99,7 +99,8 @@ def _bins_panel(steps: SplitIndex) -> Panel:
     if high - low > 150:
         bins, subtitle = choose_bins(low, int(np.median(lengths)) // size, high, 60), "several bins to a bar"
     figure = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
-    return _histogram("rows per bin", figure, subtitle, f"bin: length // {size:,}", bins, lengths // size)
+    x_label = f"bin: length // {size:,}" if size > 1 else "bin: the length itself"
+    return _histogram("rows per bin", figure, subtitle, x_label, bins, lengths // size)
 
 
 def _pack_panels(steps: SplitIndex) -> list[Panel]:

@@ -66,6 +66,11 @@ def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
     counts, borders = bins.count(lengths.values), bin_borders(bins)
     colors = [RED if limit and edge >= limit else BLUE for edge in bins.edges[:-1]]
     keeps = " / ".join(f"{stats[name]:,}" for name in ("p95", "p99", "max"))
+    alarms = [_over_limit(lengths)] if lengths.over else []
+    if lengths.emptied:
+        alarms.append(
+            f"Dropped with nothing to train within {limit:,} tokens: {count_of(lengths.emptied, 'row')}."
+        )
     return Panel(
         title=lengths.column if one_split else lengths.split,
         figure=f"max {stats['max']:,}",
@@ -79,9 +84,9 @@ def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
         notes=[
             f"{count_of(len(lengths.values), 'row')}, median {stats['p50']:,}, mean {stats['mean']:,.0f}.",
             f"Limit to keep 95 / 99 / 100%{' of them' * bool(lengths.cut)}: {keeps}.",
-            *([f"No row is over the limit of {limit:,}."] if limit and not lengths.over else []),
+            *([f"No row is over the limit of {limit:,}."] if limit and not alarms else []),
         ],
-        alarm=_over_limit(lengths) if lengths.over else "",
+        alarm=" ".join(alarms),
     )
 
 

@@ -78,7 +78,7 @@ def _draw_marks(sheet: Sheet, axes: Axes, panel: Panel, box: Box) -> None:
         free = [
             left
             for left in (line - width / 2, line - width + 1, line - 1)
-            if left + width <= box.x + box.width + 14
+            if box.x - 2 <= left <= box.x + box.width + 14 - width
             and all(left > stop + 3 or left + width < start - 3 for start, stop in taken)
         ]
         if free:

@@ -17,8 +17,9 @@ from mixprep.report.scales import Scale
 from mixprep.report.series import Series
 from mixprep.report.sheet import BLUE, INK, Sheet, Table
 from mixprep.store.dataset import Dataset
-from mixprep.store.split import Split, groups
+from mixprep.store.split import Split
 from mixprep.store.summary import percentiles
+from mixprep.store.taking import groups
 
 _STATS = ("min", "p50", "p90", "p99", "max")
 _MOST_WINDOWS = 100

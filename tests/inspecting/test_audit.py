@@ -54,7 +54,7 @@ def test_doubled_markers_are_found_in_the_source_that_has_them(cli, tmp_path, ma
     assert f"2 rows with BOS twice at the start. See one with --split train --row {row}" in found["warnings"]
     assert "<s><s>" in cli("inspect", path, "--row", row).out
     assert cli("inspect", path).out.splitlines()[-2:] == [
-        "marked - doubled BOS: 2 rows; doubled EOS: 1 row; quoted control tokens: 3 rows; "
+        "marked - doubled BOS: 2 rows; doubled EOS: 1 row; quoted control tokens: 3 rows of 5 read; "
         "dropped as empty: 1",
         "no row has: nothing trained, lost end marker",
     ]

@@ -39,6 +39,25 @@ def test_rows_that_the_limit_cut_count_as_over_it(cli, drawn, tmp_path, overlong
     assert f"Over the limit of 10: 25.0% of the rows read (1 {fate})." in drawn["token_len.png"]
 
 
+def test_a_prompt_past_the_limit_is_not_passed_over(cli, drawn, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": " a" * n, "completion": " b"} for n in (3, 50)])
+    cli(
+        "tokenize",
+        rows,
+        "--out",
+        tmp_path / "out",
+        "--tokenizer",
+        GPT2,
+        "--max-length",
+        10,
+        "--overlong",
+        "truncate",
+    )
+    assert "nothing to train within the limit: 1 row" in cli("visualize", tmp_path / "out").out
+    assert "Dropped with nothing to train within 10 tokens: 1 row." in drawn["token_len.png"]
+    assert "No row is over the limit of 10." not in drawn["token_len.png"]
+
+
 def test_summaries_are_measured_before_cutting(cli, drawn, tmp_path):
     post = {"subreddit": "tea", "title": "Kettle", "post": "It leaks."}
     rows = write_jsonl(tmp_path / "posts.jsonl", [post | {"summary": "a" + " a" * n} for n in (4, 9, 10, 99)])

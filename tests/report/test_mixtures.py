@@ -61,6 +61,12 @@ def test_stages_show_along_the_run(plot, drawn):
     assert page.rows[-2:] == [["short", "0%", "100%"], ["long", "0%", "100%"]]
 
 
+def test_many_short_stages_keep_their_labels_apart(plot, drawn):
+    stages = [{"total": total, "weights": {"short": 1}} for total in (1, 1, 1, 96, 1)]
+    plot(sources=[{"name": "short", "path": "short"}], unit="rows", stages=stages)
+    assert {"stage 2", "stage 5"} <= set(drawn["shares_along_run.png"])
+
+
 def test_names_stay_text(plot, drawn):
     sources = [{"name": name, "path": ("short", "long")[n % 2]} for n, name in enumerate(HARD_NAMES)]
     page = plot(sources=sources, holdout=0.1)
