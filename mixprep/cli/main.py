@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mixprep.cli.registry import COMMANDS, command_class, tyro_config
 from mixprep.errors import MixprepError, OptionError, suggest
+from mixprep.running.worker import collect_seldom
 from mixprep.version import __version__
 
 
@@ -74,4 +75,5 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    collect_seldom()
     sys.exit(run(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """The life of a worker process."""
 
+import gc
 import os
 import pickle
 import signal
@@ -21,7 +22,13 @@ def start(job: bytes, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
     _spare_pandas()
+    collect_seldom()
     _job = pickle.loads(job)
+
+
+def collect_seldom() -> None:
+    """By default the collector scans a batch of parsed rows over and over, for a third of the time."""
+    gc.set_threshold(200_000)
 
 
 def run(item: Any) -> Any:
@@ -34,11 +41,16 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *rest: Any) -> None:
+        if name == "pandas":
+            raise ImportError(name)
+
+
 def _spare_pandas() -> None:
     """pyarrow imports pandas on its first conversion, only to see whether the input is a Series."""
     import pyarrow
 
-    if "pandas" not in sys.modules:
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        pyarrow.array([])
-        del sys.modules["pandas"]
+    sys.meta_path.insert(0, _NoPandas())
+    pyarrow.array([])
+    del sys.meta_path[0]

@@ -88,6 +88,6 @@ def _tokenizer_problems(manifest: Manifest, name: str, trust_remote_code: bool) 
     if given.vocabulary != manifest.tokenizer.vocabulary:
         yield f"{made_with}, and {name} has another vocabulary."
     elif manifest.tokenizer.pipeline and given.pipeline != manifest.tokenizer.pipeline:
-        yield f"{made_with}. {name} has the same vocabulary, but splits text or adds special tokens otherwise."
+        yield f"{made_with}. {name} has the same vocabulary, but splits text or adds tokens otherwise."
     elif given.identity != manifest.tokenizer.identity:
         log.warning(f"{name} gives the same ids, but has another chat template or pad token")

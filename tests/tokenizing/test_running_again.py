@@ -47,7 +47,8 @@ def test_a_changed_template_is_not_up_to_date(tokenize, tmp_path):
         write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "completion": "b"}]),
         tmp_path / "t.jinja",
     )
-    text = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    text = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
+    text += "{% if add_generation_prompt %}assistant: {% endif %}"
     template.write_text(text)
     tokenize(path, "--chat-template", template)
     template.write_text(text.replace(": ", "> "))
