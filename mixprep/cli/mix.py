@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Mix(Command):
     """Mix sources at exact ratios, tokenizing raw ones first."""
 
-    config: tyro.conf.Positional[str]
+    config: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="CONFIG")]]
     """A YAML or JSON file: mixprep's own, or one for TRL, the alignment handbook or HeteroFusion."""
     out: str | None = None
     """The folder or URL for the mixture."""
