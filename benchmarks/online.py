@@ -8,7 +8,6 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
 from itertools import islice, product
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from index_inputs import prose_and_math
 
 from mixprep import IndexOptions, OnlineReader, Reader, index, mix
 
-SOURCES, BATCH_SIZE, LENGTH, ROUNDS = 22, 64, 1024, 5
+SOURCES, BATCH_SIZE, LENGTH, TURN = 22, 64, 1024, 500
 
 
 def make_mixture(text: Path, out: Path, rows: int, steps: int) -> Path:
@@ -32,32 +31,28 @@ def make_mixture(text: Path, out: Path, rows: int, steps: int) -> Path:
     return out
 
 
-def cost(batches: Iterable[dict], steps: int, after: Callable[[int], None]) -> tuple[float, float]:
-    """Microseconds of CPU time, and tokens, for each step."""
-    tokens, started = 0, time.process_time()
-    for batch in islice(batches, steps):
-        tokens += batch["step_tokens"]
-        after(batch["step"])
-    return 1e6 * (time.process_time() - started) / steps, tokens / steps
-
-
 def compare(path: Path, steps: int, world_size: int, pack_length: int | None) -> float:
-    """The best of several rounds for each reader, taken in turn."""
-    ours, theirs = [], []
-    for _ in range(ROUNDS):
-        place = {"rank": 0, "world_size": world_size}
-        theirs.append(cost(Reader(path, index="pack" if pack_length else "default", **place), steps, id))
-        online = OnlineReader(path, BATCH_SIZE, "exp3", pack_length=pack_length, **place)
-        losses = dict.fromkeys(online.sources, 3.0)
-        ours.append(cost(online, steps, lambda step, to=online, losses=losses: to.report(step, losses)))
-    for name, (micros, tokens) in (("Reader", min(theirs)), ("OnlineReader", min(ours))):
-        print(f"  {name}: {micros:,.0f} µs for a step of {tokens:,.0f} tokens")
-    return min(ours)[0] / min(theirs)[0]
+    """The ratio of CPU times over all steps. The readers take turns, so that both meet the same noise."""
+    place = {"rank": 0, "world_size": world_size}
+    online = OnlineReader(path, BATCH_SIZE, "exp3", pack_length=pack_length, **place)
+    readers = {
+        "Reader": Reader(path, index="pack" if pack_length else "default", **place),
+        "OnlineReader": online,
+    }
+    losses, seconds = dict.fromkeys(online.sources, 3.0), dict.fromkeys(readers, 0.0)
+    for done, (name, reader) in product(range(0, steps, TURN), readers.items()):
+        started = time.process_time()
+        for batch in islice(reader, min(TURN, steps - done)):
+            if reader is online:
+                online.report(batch["step"], losses)
+        seconds[name] += time.process_time() - started
+    print(", ".join(f"{name}: {1e6 * spent / steps:,.0f} µs a step" for name, spent in seconds.items()))
+    return seconds["OnlineReader"] / seconds["Reader"]
 
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--rows", type=int, default=8000, help="of each source")
     args, met = parser.parse_args(), []
     print(f"{machine()}; {SOURCES} sources of {args.rows:,} rows, {BATCH_SIZE} rows or packs to a step")

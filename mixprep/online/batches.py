@@ -42,7 +42,7 @@ class Assembler:
         entries, sources, pack_length = draw.entries, draw.sources, self._options.pack_length
         if self._world_size > 1 or self._options.micro_batches > 1:
             mine = self._hand(draw, micro_batch)
-            entries, sources = entries[mine], sources[mine]
+            entries, sources = entries.take(mine, axis=0), sources.take(mine)
         rows = entries[:, ROW]
         if pack_length:
             layout = {
@@ -53,11 +53,11 @@ class Assembler:
             batch = packed_batch(self._split, rows, self._pad_id, pack_length=pack_length, **layout)
         else:
             batch = padded_batch(self._split, rows, self._pad_id)
-        return {
-            **batch,
-            **extra_columns(self._split, rows, self._columns, self._pad_id),
-            "rows": rows - self._firsts[sources],
-            "sources": self._names[sources],
+        if self._columns:
+            batch |= extra_columns(self._split, rows, self._columns, self._pad_id)
+        return batch | {
+            "rows": rows - self._firsts.take(sources),
+            "sources": self._names.take(sources),
             "step": draw.step,
             "step_tokens": draw.tokens,
             "epoch": draw.epoch,
@@ -80,7 +80,7 @@ class Assembler:
             mine = np.zeros(items, bool)
             mine[start + seats] = True
             return np.flatnonzero(mine[pack_of])
-        shortness = -self._lengths[entries[:, ROW]]
+        shortness = -self._lengths.take(entries[:, ROW])
         if options.by_source:
             return start + shortness[start : start + count].argsort(kind="stable")[seats]
         # Rows of similar length share a micro-batch, which saves padding.

@@ -84,7 +84,7 @@ class Drawer:
         return self.progress([(0, 0, 0)] * len(zeros), zeros, zeros)
 
     def progress(self, cursors: list[Cursor], credits: Floats, drawn: Floats) -> Progress:
-        ended = (self.sources[n].name for n in self._capped if self.sources[n].has_ended(cursors[n]))
+        ended = [self.sources[n].name for n in self._capped if self.sources[n].has_ended(cursors[n])]
         return Progress(cursors, credits, drawn, frozenset(ended))
 
     def draw(self, step: int, weights: Floats, before: Progress) -> tuple[Draw, Progress]:
@@ -126,7 +126,7 @@ class Drawer:
                 left += (count * turn - items) // turn
                 if by_source:
                     groups += [min(items - start, turn) for start in range(0, items, turn)]
-        return np.concatenate(parts), cursors, left
+        return np.concatenate(parts).reshape(-1, self.sources[0].width), cursors, left
 
     def _sizes(self, entries: Ints) -> Array | None:
         """Each entry's size in the unit, or None if all are 1. A split text is a row with its first piece."""

@@ -28,8 +28,9 @@ class _Block:
     epoch: int
     number: int
     entries: Ints
+    """Flattened, since flat slices are quicker to cut and to join."""
     offsets: Sequence[int]
-    """The first entry of each item, and then the number of entries."""
+    """Where each item starts in `entries`, and then where the last ends."""
     items: int
     allowed: int
     """The items within the cap on epochs."""
@@ -41,6 +42,7 @@ class Source:
         self.name, self.rows, self._lengths = name, rows, lengths
         self._seed, self._pack_length = options.seed, options.pack_length
         self._block_rows = min(_PACKED_TOGETHER, len(rows)) if options.pack_length else len(rows)
+        self.width = OPENS + 1 if options.pack_length else 1
         self.blocks = -(-len(rows) // self._block_rows)
         cap = options.cap(name)
         self.limit = None if cap in (None, math.inf) else math.floor(Fraction(str(cap)) * len(rows))
@@ -103,14 +105,16 @@ class Source:
         if self._order[0] != epoch:
             self._order = epoch, self.rows[permutation(key, len(self.rows))]
         rows = self._order[1][start : start + self._block_rows]
-        entries: Ints = rows[:, None]
+        entries: Ints = rows
         offsets: Sequence[int] = range(len(rows) + 1)
         if self._pack_length:
             packs = pack_rows(self._lengths[rows], self._pack_length, stream(key, number))
             opens = np.zeros_like(packs["rows"])
             opens[packs.offsets[:-1]] = 1
-            entries = np.stack([rows[packs["rows"]], packs["starts"], packs["lengths"], opens], axis=1)
-            offsets = packs.offsets.tolist()
+            entries = np.stack(
+                [rows[packs["rows"]], packs["starts"], packs["lengths"], opens], axis=1
+            ).ravel()
+            offsets = (packs.offsets * self.width).tolist()
         items = allowed = len(offsets) - 1
         if self.limit is not None:
             allowed = min(items * max(self.limit - epoch * len(self.rows) - start, 0) // len(rows), items)

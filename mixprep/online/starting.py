@@ -9,7 +9,7 @@ from mixprep.mixing.record import MixtureRecord, Unit
 from mixprep.online.options import OnlineOptions
 from mixprep.online.pool import Pool
 from mixprep.weighting.options import PolicyOptions
-from mixprep.weighting.policy import Policy, make_policy
+from mixprep.weighting.policy import Policy, RulePolicy, make_policy
 from mixprep.weighting.schedule import Schedule
 from mixprep.weighting.weights import Weights, check_weights, normalize
 
@@ -29,16 +29,16 @@ def sort_options(options: Mapping[str, Any]) -> tuple[OnlineOptions, dict[str, A
 def starting_weights(
     given: Mapping[str, float] | None, method: str | Policy, pool: Pool, unit: Unit, totals: Mapping[str, int]
 ) -> Weights:
-    """As given or scheduled; else the mixture's shares; else in proportion to the folders' sizes."""
+    """As scheduled, given, or in a built-in policy; else the mixture's shares; else in proportion to the folders' sizes."""
     if isinstance(method, Schedule):
         if given is not None:
             raise OptionError("a Schedule has its own weights. Leave out `weights`.")
         return check_weights(method.at(1), pool.rows, "the schedule")
     if pool.record and len(pool.record.stages) > 1:
         raise _staged(pool.record, pool, unit)
-    if given is None and not isinstance(method, str):
-        given = getattr(method, "weights", None)
-    if isinstance(given, Mapping) or (given is not None and isinstance(method, str)):
+    if given is None and isinstance(method, RulePolicy):
+        given = method.weights
+    if given is not None:
         return check_weights(given, pool.rows, "weights")
     if pool.record and pool.split.name == "train":
         totals = {
@@ -68,6 +68,8 @@ def starting_policy(method: str | Policy, weights: Weights, options: Mapping[str
             f"method is {method!r}. Give a name such as 'exp3', or an object with update(step, losses), "
             "state_dict() and load_state_dict(state)."
         )
+    if isinstance(method, RulePolicy) and method.weights != weights:
+        method.set_weights(weights)
     if options:
         raise OptionError(f"{min(options)} is an option of the built-in methods. Give it to make_policy().")
     return method

@@ -76,7 +76,7 @@ class Steering:
     def _update(self, course: Course, step: int, losses: Weights) -> Course:
         self.hold(course)
         if isinstance(self.policy, RulePolicy):
-            self._held = Course(self.policy.learn(step, losses), self.policy.state_dict())
+            self._held = Course(self.initial | self.policy.learn(step, losses), self.policy.state_dict())
             return self._held
         weights = self.policy.update(step, dict(losses))
         return self._taken(

@@ -66,11 +66,9 @@ class RulePolicy:
     def learn(self, step: int, losses: Weights) -> Weights:
         """`update`, for losses that have been checked."""
         now, options = self._now, self.options
-        usable = (
-            losses
-            if len(now.scores) == len(now.weights)
-            else {n: losses[n] for n in losses if n in now.scores}
-        )
+        usable = losses
+        if len(now.scores) < len(now.weights):
+            usable = {name: loss for name, loss in losses.items() if name in now.scores}
         due = step > options.warmup_steps and step % options.update_every == 0
         if self._rule and usable and (due or options.accumulate):
             self._warn_if_partial(step, losses)
@@ -87,9 +85,8 @@ class RulePolicy:
             return self._now.weights, floor
         least = floor if rule.explores else 0.0
         rest = max(1 - len(scores) * least, 0.0)
-        return self._now.weights | {
-            name: rest * (size / total) + least for name, size in sizes.items()
-        }, floor
+        weights = {name: rest * (size / total) + least for name, size in sizes.items()}
+        return self._now.weights | weights, floor
 
     def _warn_if_partial(self, step: int, losses: Mapping[str, float]) -> None:
         if self.options.method != "validation" or self._warned:

@@ -107,6 +107,18 @@ def test_the_weights_are_the_policys_and_the_draw_follows_them(folders):
     assert drawn["chat"] > drawn["web"] > drawn["tiny"]
 
 
+def test_a_policy_made_apart_may_list_the_sources_in_any_order(folders):
+    weights = {"tiny": 1, "chat": 2, "web": 5}
+    made, named = (
+        OnlineReader(folders, 8, make_policy("exp3", weights)),
+        OnlineReader(folders, 8, "exp3", weights=weights),
+    )
+    for step in range(1, 30):
+        assert take(made, 1) == take(named, 1)
+        for reader in (made, named):
+            reader.report(step, {"web": 9.0, "tiny": 1.0})
+
+
 def test_bounds_hold_whatever_the_policy_wants(folders):
     reader = OnlineReader(folders, 10, "ema", bounds={"chat": (0, 0.4), "tiny": (0.2, 1)})
     for batch in islice(reader, 20):
