@@ -29,7 +29,7 @@ def sort_options(options: Mapping[str, Any]) -> tuple[OnlineOptions, dict[str, A
 def starting_weights(
     given: Mapping[str, float] | None, method: str | Policy, pool: Pool, unit: Unit, totals: Mapping[str, int]
 ) -> Weights:
-    """As scheduled, given, or in a built-in policy; else the mixture's shares; else in proportion to the folders' sizes."""
+    """As scheduled, given or held by the policy; else the shares of the mixture, or of the folders."""
     if isinstance(method, Schedule):
         if given is not None:
             raise OptionError("a Schedule has its own weights. Leave out `weights`.")
