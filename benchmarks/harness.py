@@ -78,3 +78,10 @@ def verdict(what: str, value: float, *, at_least: float | None = None, at_most: 
     target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
     print(f"{what}: {value:.2f} (target: {target}; {'met' if met else 'MISSED'})", flush=True)
     return met
+
+
+def prose() -> bytes:
+    """52 MB of English prose, as JSON Lines."""
+    import pyarrow as pa
+
+    return pa.input_stream(DATA / "prose.jsonl.zst").read()

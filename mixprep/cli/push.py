@@ -7,8 +7,8 @@ from mixprep.cli.command import Command, Result
 from mixprep.cli.display import printable
 from mixprep.cli.tables import print_table
 from mixprep.hub.address import URL, Address
-from mixprep.hub.options import PushOptions
 from mixprep.progress import human_bytes
+from mixprep.publishing.options import PushOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,7 +25,7 @@ class Push(Command):
     options: PushOptions = field(default_factory=PushOptions)
 
     def run(self) -> Result:
-        from mixprep.hub.push import push
+        from mixprep.publishing.push import push
 
         return push(self.dir, self.repo, self.options)
 

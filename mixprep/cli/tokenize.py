@@ -29,7 +29,7 @@ class Tokenize(Command):
 
     def run(self) -> Result:
         if self.preview is not None:
-            from mixprep.tokenizing.preview import preview
+            from mixprep.inspecting.preview import preview
 
             return preview(self.inputs, self.tokenizing, self.preview)
         if not self.out:

@@ -1,1 +1,1 @@
-"""Publishes datasets on the Hugging Face Hub, and fetches them from there or from an object store."""
+"""Talking to the Hub, and fetching datasets from it or from an object store."""

@@ -10,9 +10,9 @@ from mixprep.hub.address import parse_address, prefix_of
 from mixprep.hub.client import Snapshot, with_owner
 from mixprep.hub.scrubbing import scrub_text
 from mixprep.indexing.record import RECORD, parse_record
-from mixprep.report.marker import MARKER, VISUALS, read_visuals
 from mixprep.store.folder import Folder, Location, filesystem, is_url
 from mixprep.store.manifest import MANIFEST, Manifest
+from mixprep.store.visuals import MARKER, VISUALS, read_visuals
 
 
 class Origin(Protocol):

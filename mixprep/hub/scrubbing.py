@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from mixprep.mixing.record import read_record
 from mixprep.store.manifest import Manifest
+from mixprep.store.mixture import read_record
 
 _LOCAL_PATH = re.compile(r"([\w.]+=)?((?:/|~[\w.-]*/|file://|(?:\./)*\.\./).*)", re.DOTALL)
 _URL = re.compile(r"(\b[a-z][a-z0-9+]*://)(\S+)", re.IGNORECASE)

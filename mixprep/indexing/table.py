@@ -6,11 +6,11 @@ import numpy as np
 
 from mixprep.errors import DataError
 from mixprep.indexing.steps import ranges
-from mixprep.mixing.record import read_record
 from mixprep.ragged import Array, Ragged, to_numpy
 from mixprep.store.columns import IGNORE
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import LINK, LinkedSplit
+from mixprep.store.mixture import read_record
 from mixprep.store.split import Split
 from mixprep.store.taking import groups
 

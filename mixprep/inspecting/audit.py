@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mixprep.mixing.record import MixtureRecord
 from mixprep.ragged import Array, Ragged
 from mixprep.store.dataset import Dataset
 from mixprep.store.linked import LINK, LinkedSplit
 from mixprep.store.manifest import Tally, TokenizerInfo
+from mixprep.store.mixture import MixtureRecord
 from mixprep.store.split import Split
 from mixprep.store.taking import groups
 

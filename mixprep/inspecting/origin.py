@@ -3,10 +3,10 @@
 import numpy as np
 
 from mixprep.errors import MixprepError
-from mixprep.mixing.record import read_record
 from mixprep.store.dataset import Dataset, link_location, open_dataset
 from mixprep.store.folder import is_url
 from mixprep.store.manifest import Link
+from mixprep.store.mixture import read_record
 from mixprep.store.split import Split
 
 

@@ -14,10 +14,10 @@ from mixprep.inspecting.numbers import count_of
 from mixprep.inspecting.origin import trace
 from mixprep.inspecting.rows import describe_raw_row, describe_row
 from mixprep.inspecting.steps import describe_step
-from mixprep.mixing.record import read_record
 from mixprep.progress import log
 from mixprep.store.dataset import Dataset, open_dataset
 from mixprep.store.folder import Location
+from mixprep.store.mixture import read_record
 from mixprep.store.split import Split
 from mixprep.store.summary import summarize
 

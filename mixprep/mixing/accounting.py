@@ -10,11 +10,11 @@ from mixprep.mixing.arranging import Arrangement
 from mixprep.mixing.config import Expect, MixConfig, show
 from mixprep.mixing.contents import Contents
 from mixprep.mixing.filtering import Pool
-from mixprep.mixing.record import UNITS, Amounts, MixtureRecord, Part, SourceRecord
 from mixprep.mixing.supply import Supply
 from mixprep.progress import log
 from mixprep.store.folder import Folder
 from mixprep.store.manifest import Link, Tally
+from mixprep.store.mixture import UNITS, Amounts, MixtureRecord, Part, SourceRecord
 
 # Shares by rows and by trained tokens differ widely if one is this many times the other, and by this much.
 _WIDE_RATIO, _WIDE_GAP = 2, 0.1

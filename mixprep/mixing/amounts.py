@@ -7,9 +7,9 @@ from math import ceil, floor
 
 from mixprep.errors import OptionError
 from mixprep.mixing.config import MixConfig, show
-from mixprep.mixing.record import Unit
 from mixprep.mixing.supply import Supply
 from mixprep.progress import log
+from mixprep.store.mixture import Unit
 
 
 @dataclass

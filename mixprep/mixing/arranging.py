@@ -12,9 +12,9 @@ from mixprep.errors import OptionError
 from mixprep.mixing.amounts import Allotment, apportion
 from mixprep.mixing.config import MixConfig
 from mixprep.mixing.order import interleave
-from mixprep.mixing.record import StageRecord
 from mixprep.mixing.supply import Supply
 from mixprep.ragged import Array
+from mixprep.store.mixture import StageRecord
 
 _BYTES_PER_ROW = 12
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from mixprep.checks import check_positive
 from mixprep.errors import OptionError
 from mixprep.indexing.options import IndexOptions
-from mixprep.mixing.record import Unit
+from mixprep.store.mixture import Unit
 from mixprep.tokenizing.options import TokenizeOptions
 
 AMOUNTS = ("fraction", "rows", "tokens", "trained_tokens", "epochs", "weight", "replay")

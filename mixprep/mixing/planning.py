@@ -11,11 +11,11 @@ from mixprep.mixing.config import MixConfig
 from mixprep.mixing.contents import Contents, gather_contents
 from mixprep.mixing.filtering import Pool, filter_rows
 from mixprep.mixing.parts import Source, conform
-from mixprep.mixing.record import MixtureRecord, Unit
 from mixprep.mixing.supply import Supply
 from mixprep.ragged import Array
 from mixprep.store.folder import Folder
 from mixprep.store.manifest import Link
+from mixprep.store.mixture import MixtureRecord, Unit
 
 
 @dataclass(frozen=True)

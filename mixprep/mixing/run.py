@@ -15,7 +15,6 @@ from mixprep.mixing.options import MixOptions
 from mixprep.mixing.origins import Origin, Unprepared, naming, prepare
 from mixprep.mixing.parts import Source, widest
 from mixprep.mixing.planning import Mixture, plan_mixture
-from mixprep.mixing.record import MixtureRecord, read_record
 from mixprep.mixing.request import make_request, rebuilding_config
 from mixprep.mixing.resolving import check_reachable, resolve
 from mixprep.mixing.writing import write_shards
@@ -26,6 +25,7 @@ from mixprep.store.content import identity_of
 from mixprep.store.dataset import open_dataset
 from mixprep.store.folder import Folder, Location
 from mixprep.store.manifest import Manifest, SplitInfo, Tally, read_manifest
+from mixprep.store.mixture import MixtureRecord, read_record
 from mixprep.store.output import Output, claim
 from mixprep.store.summary import summarize, summarize_manifest
 from mixprep.version import __version__

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from mixprep.hashing import permutation, random_bits, stream
 from mixprep.mixing.config import SourceConfig
-from mixprep.mixing.record import UNITS, Amounts, Unit
 from mixprep.ragged import Array
+from mixprep.store.mixture import UNITS, Amounts, Unit
 
 
 class Supply:

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from mixprep.indexing.counting import step_tokens
 from mixprep.indexing.steps import Steps
-from mixprep.mixing.record import Unit
 from mixprep.online.options import OnlineOptions
 from mixprep.online.pool import Pool
 from mixprep.online.source import LENGTH, ROW, START, Cursor, Source
 from mixprep.ragged import Array, Ints
+from mixprep.store.mixture import Unit
 
 Floats = NDArray[np.float64]
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from mixprep.errors import DataError, OptionError
 from mixprep.indexing.table import predicted_tokens, read_table, refuse_overlong
-from mixprep.mixing.record import MixtureRecord, Unit, read_record
 from mixprep.online.joined import JoinedSplit
 from mixprep.ragged import Array, Ints
 from mixprep.reading.opening import open_tokenized
 from mixprep.store.dataset import Dataset
 from mixprep.store.folder import Location
+from mixprep.store.mixture import MixtureRecord, Unit, read_record
 from mixprep.store.split import Split
 from mixprep.store.taking import groups
 

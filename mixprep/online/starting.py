@@ -5,9 +5,9 @@ from dataclasses import fields
 from typing import Any
 
 from mixprep.errors import OptionError, suggest
-from mixprep.mixing.record import MixtureRecord, Unit
 from mixprep.online.options import OnlineOptions
 from mixprep.online.pool import Pool
+from mixprep.store.mixture import MixtureRecord, Unit
 from mixprep.weighting.options import PolicyOptions
 from mixprep.weighting.policy import Policy, RulePolicy, make_policy
 from mixprep.weighting.schedule import Schedule

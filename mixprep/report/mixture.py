@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mixprep.inspecting.numbers import percent
-from mixprep.mixing.record import UNITS, MixtureRecord, SourceRecord, Unit
 from mixprep.report.lists import FEW, MOST, Measure, draw_bars, draw_list, largest
 from mixprep.report.scales import Scale
 from mixprep.report.sheet import BLUE, INK, MUTED, PALE, PALETTE, Sheet, Table
+from mixprep.store.mixture import UNITS, MixtureRecord, SourceRecord, Unit
 
 
 def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:

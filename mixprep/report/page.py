@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from mixprep.inspecting.numbers import count_of, percent
-from mixprep.mixing.record import read_record
 from mixprep.report.sheet import Sheet, Table
 from mixprep.store.dataset import Dataset
 from mixprep.store.manifest import Manifest, Tally
+from mixprep.store.mixture import read_record
 
 REPORT = "report.html"
 _TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}

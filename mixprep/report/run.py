@@ -10,12 +10,10 @@ from mixprep.checks import check_positive
 from mixprep.errors import DataError, MixprepError
 from mixprep.hashing import digest
 from mixprep.inspecting.lengths import Lengths, read_lengths
-from mixprep.mixing.record import read_record
 from mixprep.progress import log
 from mixprep.report.comparisons import comparison_plots
 from mixprep.report.indexes import index_plots
 from mixprep.report.lengths import length_plots
-from mixprep.report.marker import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.report.mixture import mixture_plots
 from mixprep.report.page import REPORT, Picture, render_page
 from mixprep.report.sheet import Sheet, plot_style
@@ -24,7 +22,9 @@ from mixprep.report.weights import weights_plot
 from mixprep.store.dataset import Dataset, open_dataset
 from mixprep.store.folder import Folder, Location, is_url, local_path
 from mixprep.store.manifest import from_json, to_json
+from mixprep.store.mixture import read_record
 from mixprep.store.output import claim, listed_files
+from mixprep.store.visuals import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.weighting.history import Entry, read_history
 
 _LONGEST_ENTRY = 1 << 24

@@ -44,8 +44,14 @@ class Dataset:
 def open_dataset(location: Location) -> Dataset:
     """The dataset at a path or URL, with every shard present at its full size."""
     home = Folder.at(location)
+    if home.location.startswith("hf://"):
+        raise OptionError(f"{home} is on the Hub. Fetch it first with `mixprep pull`.")
     root = mirror(home) if home.remote else home.path()
     manifest = read_manifest(Folder.at(root))
+    if any(shard.file.endswith(".parquet") for shard in manifest.shards):
+        raise DataError(
+            f"{home} is a copy of a pushed dataset. Convert it with `mixprep pull {home} --out DIR`."
+        )
     for shard in manifest.shards:
         check_size(root / shard.file, shard.bytes)
     filled = {name: info for name, info in manifest.splits.items() if info.shards}

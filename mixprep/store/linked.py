@@ -70,13 +70,20 @@ class LinkedSplit(Split):
         return pa.schema([*shared_schema(self.parts, self.vocabulary_size), *map(own.field, MIXTURE_COLUMNS)])
 
     def views(self, name: str, rows: Ints) -> list[Array]:
-        links = super().take(rows, [LINK, "source_row"])
-        source_rows = to_numpy(links["source_row"])
+        links, source_rows = self._stored(LINK, rows), self._stored("source_row", rows)
         found: dict[int, Array] = {}
-        for number, at in groups(to_numpy(links[LINK])):
-            part = self.parts[number]
+        for number in set(links.tolist()):
+            part, at = self.parts[number], np.flatnonzero(links == number)
             found.update(zip(at.tolist(), part.views(_stored_name(part, name), source_rows[at]), strict=True))
         return [found[position] for position in range(len(rows))]
+
+    def _stored(self, name: str, rows: Ints) -> Ints:
+        shards, positions = self.locate(rows)
+        values = np.empty(len(rows), np.int64)
+        for shard in set(shards.tolist()):
+            here = shards == shard
+            values[here] = to_numpy(self.shard(shard)[name])[positions[here]]
+        return values
 
     def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         names = list(self.schema.names if columns is None else columns)

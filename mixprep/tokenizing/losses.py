@@ -10,7 +10,7 @@ from mixprep.tokenizing.rejects import REJECTS, Reject
 
 _NOTABLE_SHARE = 0.03
 _WARNINGS = {
-    "lost_end_marker": "were cut, and lost their end marker",
+    "lost_end_marker": "lost their end marker",
     "response_cut_away": "have a response that was cut away entirely",
     "quoted_control_tokens": "quote a control token; --special-text decides what becomes of it",
     "turns_lost_text": "have text that the template leaves out",

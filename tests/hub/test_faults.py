@@ -9,7 +9,7 @@ from tests.hub.client import load
 from tests.hub.conftest import rows_of
 from tests.hub.stand_in import Reply
 
-STAGED = {"mixprep.hub.changes.COMMIT_FILES": 8}
+STAGED = {"mixprep.publishing.changes.COMMIT_FILES": 8}
 MANY = ["--shard-bytes", 400]
 
 

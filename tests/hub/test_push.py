@@ -49,7 +49,7 @@ def test_a_second_push_replaces_only_what_mixprep_pushed(hub, machine, data, rep
 
 def test_unchanged_content_makes_no_commit_and_no_parquet(hub, machine, data, repo, cli):
     first = machine.push(data, repo)
-    never = {"mixprep.hub.bundle.Bundle.write_rows": None}
+    never = {"mixprep.publishing.bundle.Bundle.write_rows": None}
     again = machine.push(data, repo, patches=never)
     assert (again["changed"], again["commit"], again["files"]) == (False, first["commit"], [])
     cli("index", data, "--batch-size", 2, "--name", "other")

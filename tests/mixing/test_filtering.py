@@ -5,8 +5,8 @@ import json
 import pytest
 
 from mixprep.errors import DataError
-from mixprep.mixing.record import read_record
 from mixprep.store.dataset import open_dataset
+from mixprep.store.mixture import read_record
 from tests.factories import GPT2
 from tests.mixing.conftest import of, read
 

@@ -11,10 +11,10 @@ import pytest
 
 from mixprep import visualize
 from mixprep.encoding.loading import load_tokenizer
-from mixprep.report.marker import read_visuals
 from mixprep.store.dataset import open_dataset
 from mixprep.store.folder import Folder
 from mixprep.store.split import Split
+from mixprep.store.visuals import read_visuals
 from tests.factories import GPT2, make_dataset, write_jsonl
 from tests.report.pages import Page
 

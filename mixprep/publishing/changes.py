@@ -8,9 +8,9 @@ from huggingface_hub.utils.sha import git_hash
 
 from mixprep.errors import MixprepError
 from mixprep.hub.client import Snapshot
-from mixprep.hub.companions import Upload
-from mixprep.hub.front_matter import config_names, would_load
 from mixprep.hub.pushed import CARD, HASHED, PushedManifest, parse_pushed
+from mixprep.publishing.companions import Upload
+from mixprep.publishing.front_matter import config_names, would_load
 from mixprep.store.manifest import MANIFEST, Shard
 
 COMMIT_FILES = 100

@@ -10,15 +10,15 @@ from huggingface_hub import constants, get_token
 
 from mixprep.errors import DataError
 from mixprep.hub.address import DEFAULT, Address, parse_address, prefix_of
-from mixprep.hub.bundle import Bundle
-from mixprep.hub.card import card_section
 from mixprep.hub.client import with_owner
-from mixprep.hub.companions import Upload
-from mixprep.hub.front_matter import Section, merge_card
-from mixprep.hub.options import PushOptions
 from mixprep.hub.pushed import CARD
-from mixprep.hub.sending import Sender
-from mixprep.hub.target import Target
+from mixprep.publishing.bundle import Bundle
+from mixprep.publishing.card import card_section
+from mixprep.publishing.companions import Upload
+from mixprep.publishing.front_matter import Section, merge_card
+from mixprep.publishing.options import PushOptions
+from mixprep.publishing.sending import Sender
+from mixprep.publishing.target import Target
 from mixprep.store.dataset import open_dataset
 from mixprep.store.folder import Folder, Location, cache_home
 from mixprep.store.lock import locked

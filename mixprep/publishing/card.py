@@ -10,12 +10,12 @@ import pyarrow as pa
 from jinja2 import Environment, StrictUndefined
 
 from mixprep.hub.address import DEFAULT, URL, Address, prefix_of
-from mixprep.hub.bundle import Bundle
-from mixprep.hub.columns import meaning_of
-from mixprep.hub.front_matter import Section
-from mixprep.hub.rebuilding import hub_commits
-from mixprep.mixing.record import read_record
 from mixprep.progress import human_bytes, log
+from mixprep.publishing.bundle import Bundle
+from mixprep.publishing.columns import meaning_of
+from mixprep.publishing.front_matter import Section
+from mixprep.publishing.rebuilding import hub_commits
+from mixprep.store.mixture import read_record
 
 
 def _ticks(text: str, least: int) -> str:

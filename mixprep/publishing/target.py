@@ -7,8 +7,8 @@ from huggingface_hub import HfApi
 from mixprep.errors import MixprepError
 from mixprep.hub.address import Address
 from mixprep.hub.client import NotFound, Snapshot, head_of, retrying, user_name, with_owner
-from mixprep.hub.options import PushOptions
 from mixprep.progress import log
+from mixprep.publishing.options import PushOptions
 
 
 class Target:

@@ -9,14 +9,14 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from mixprep.errors import DataError, MixprepError
 from mixprep.hashing import digest
 from mixprep.hub.address import prefix_of
-from mixprep.hub.bundle import Bundle
-from mixprep.hub.changes import Commit, Live
 from mixprep.hub.client import ATTEMPTS, retrying
-from mixprep.hub.companions import Upload
-from mixprep.hub.front_matter import Section, merge_card
 from mixprep.hub.pushed import CARD, PushedManifest
-from mixprep.hub.target import Target
 from mixprep.progress import human_bytes, log
+from mixprep.publishing.bundle import Bundle
+from mixprep.publishing.changes import Commit, Live
+from mixprep.publishing.companions import Upload
+from mixprep.publishing.front_matter import Section, merge_card
+from mixprep.publishing.target import Target
 from mixprep.store.manifest import MANIFEST, to_json
 
 

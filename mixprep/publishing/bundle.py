@@ -8,12 +8,12 @@ from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.parts import plan_parts, write_parts
 from mixprep.exporting.tables import Rows
 from mixprep.hashing import digest
-from mixprep.hub.companions import Upload, index_files, plot_files, tokenizer_files
-from mixprep.hub.options import PushOptions
 from mixprep.hub.pushed import PushedManifest
-from mixprep.hub.rebuilding import rebuild_files
 from mixprep.hub.scrubbing import detach
 from mixprep.indexing.stored import list_indexes, open_index
+from mixprep.publishing.companions import Upload, index_files, plot_files, tokenizer_files
+from mixprep.publishing.options import PushOptions
+from mixprep.publishing.rebuilding import rebuild_files
 from mixprep.running.options import RunOptions
 from mixprep.store.content import identity_of
 from mixprep.store.dataset import Dataset

@@ -10,11 +10,11 @@ from mixprep.errors import DataError
 from mixprep.hub.scrubbing import scrub_tokenizer_file
 from mixprep.indexing.record import RECORD
 from mixprep.indexing.stored import Index
-from mixprep.report.marker import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.store.dataset import Dataset
 from mixprep.store.folder import Folder
 from mixprep.store.manifest import to_json
 from mixprep.store.shards import sha256_of
+from mixprep.store.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 
 
 @dataclass(frozen=True)

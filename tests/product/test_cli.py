@@ -1,0 +1,81 @@
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+import mixprep
+from mixprep.cli.registry import COMMANDS
+from tests.conftest import ROOT
+from tests.factories import files_in, write_jsonl
+
+HEAVY = {"numpy", "pyarrow", "pandas", "datasets", "transformers", "matplotlib", "torch", "huggingface_hub"}
+
+
+def imported_by(*arguments):
+    code = "import sys; from mixprep.cli.main import run; assert not run(sys.argv[1:]); print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, check=True
+    )
+    return set(done.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_nothing_heavy(command):
+    assert not imported_by(command, "--help") & HEAVY
+
+
+def test_a_known_tokenizer_needs_no_transformers(tokenize, tiny, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
+    tokenize(path)
+    modules = imported_by("tokenize", path, "--out", tmp_path / "again", "--tokenizer", tiny)
+    assert modules & HEAVY == {"numpy", "pyarrow"}
+
+
+def test_bad_command_lines_exit_with_2(cli):
+    assert "Did you mean 'tokenize'?" in cli("tokenise", status=2).err
+    assert "error" in cli("verify", "x", "--nope", "--json", status=2).json
+    assert (
+        "1 or more" in cli("tokenize", "x", "--out", "y", "--tokenizer", "z", "--max-length", 0, status=2).err
+    )
+
+
+def test_users_text_is_not_markup(cli, tmp_path):
+    assert "[bold]x\\x1b[2J" in cli("verify", tmp_path / "[bold]x\x1b[2J", status=1).err
+
+
+def test_every_command_is_a_function():
+    assert set(COMMANDS) - set(mixprep.__all__) == {"completion"}
+    assert all(callable(getattr(mixprep, name)) for name in mixprep.__all__)
+
+
+def test_completion_offers_a_commands_flags(cli):
+    script = cli("completion", "bash").out
+    function = re.search(r"complete .*-F (\S+)", script)[1]
+    script += f'\nCOMP_WORDS=(mixprep index --stra); COMP_CWORD=2; {function}; echo "${{COMPREPLY[@]}}"'
+    assert (
+        subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.split()[0]
+        == "--strategy"
+    )
+
+
+def test_init_writes_the_example_data_and_replaces_nothing(cli, tmp_path):
+    cli("init", tmp_path)
+    assert files_in(tmp_path / "data") == files_in(ROOT / "examples/data")
+    assert not cli("init", tmp_path, "--json").json["changed"]
+    (tmp_path / "mixture.yaml").write_text("mine")
+    cli("init", tmp_path, status=1)
+    assert (tmp_path / "mixture.yaml").read_text() == "mine"
+
+
+def test_imports_follow_the_map_in_contributing():
+    table = (ROOT / "CONTRIBUTING.md").read_text().partition("| in `mixprep/` |")[2].partition("\n\n")[0]
+    order = re.findall(r"`(\w+)/`", table)
+    for path in (ROOT / "mixprep").glob("*/**/*.py"):
+        own = order.index(path.relative_to(ROOT / "mixprep").parts[0])
+        modules = [
+            node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+        ]
+        used = {module.split(".")[1] for module in modules if module.startswith("mixprep.")}
+        assert not used & set(order[own + 1 :]), path
