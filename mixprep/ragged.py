@@ -107,6 +107,14 @@ class Ragged:
         )
         return Ragged(np.concatenate([self.values, others.values]), self.offsets).slices(starts, stops)
 
+    def join(self, other: "Ragged") -> "Ragged":
+        """Each row, followed by that row of `other`."""
+        offsets = self.offsets + other.offsets
+        joined = Ragged(np.empty(offsets[-1], self.values.dtype), offsets)
+        mine = joined.leading(self.lengths)
+        joined.values[mine], joined.values[~mine] = self.values, other.values
+        return joined
+
     def wrap(self, prefix: Sequence[int], suffix: Sequence[int]) -> "Ragged":
         """Each row between `prefix` and `suffix`."""
         if not prefix and not suffix:

@@ -1,5 +1,6 @@
 """Real tokenizers, and small ones made for a test."""
 
+import random
 from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -30,3 +31,29 @@ def byte_backend(merges=(), filler=0, use_regex=True):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
     backend.decoder = decoders.ByteLevel()
     return backend
+
+
+def odd_strings(count):
+    rng = random.Random(3)
+    parts = [
+        *" \t\n\r'.,0\x04\x1d",
+        "  ",
+        "the",
+        "'s",
+        "é",
+        "e\u0301",
+        "番",
+        "🍅",
+        "<|endoftext|>",
+        "<|im_end|>",
+        "[PAD]",
+    ]
+
+    def part():
+        return (
+            rng.choice(parts)
+            if rng.random() < 0.8
+            else chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x110000)]))
+        )
+
+    return ["".join(part() for _ in range(rng.randrange(12))) for _ in range(count)]

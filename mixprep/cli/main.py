@@ -1,6 +1,7 @@
 """The `mixprep` command: finds the subcommand, runs it, and turns errors into exit statuses."""
 
 import errno
+import gc
 import json
 import os
 import sys
@@ -76,4 +77,7 @@ def main() -> None:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     collect_seldom()
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    # Spares the interpreter a last collection on its way out.
+    gc.freeze()
+    sys.exit(status)

@@ -1,5 +1,7 @@
 """Byte-level vocabularies, in which every token stands for a fixed run of bytes."""
 
+import re
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -33,25 +35,45 @@ def _binary(items: list[bytes]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(items), buffers)
 
 
+def is_plain(pipeline: dict[str, Any]) -> bool:
+    """Whether a byte-level pipeline adds nothing to a text, and always splits it before a word's space."""
+    step = pipeline["pre_tokenizer"] or {}
+    spanning = any(t["rstrip"] or re.search(r"\S ", t["content"]) for t in pipeline["added_tokens"])
+    return (
+        (step.get("type"), step.get("use_regex"), step.get("add_prefix_space")) == ("ByteLevel", True, False)
+        and pipeline["normalizer"] in (None, {"type": "NFC"})
+        and not spanning
+        and not any(token["single_word"] for token in pipeline["added_tokens"])
+    )
+
+
 class ByteTable:
     """Decodes whole batches with one Arrow `take`."""
 
     def __init__(self, pipeline: dict[str, Any], size: int) -> None:
-        pieces = [b""] * size
+        self.is_plain, self._added = is_plain(pipeline), pipeline["added_tokens"]
+        self.normalises = pipeline["normalizer"] is not None
+        self._tokens = [""] * size
         for token, number in pipeline["model"]["vocab"].items():
-            pieces[number] = _token_bytes(token)
-        self.sizes: Ints = np.array(list(map(len, pieces)), np.int64)
-        for added in pipeline["added_tokens"]:
-            pieces[added["id"]] = _token_bytes(added["content"])
-            self.sizes[added["id"]] = len(added["content"].encode())
-        self._all = _binary(pieces)
-        for added in pipeline["added_tokens"]:
-            if added["special"]:
-                pieces[added["id"]] = b""
-        self._ordinary = _binary(pieces)
+            self._tokens[number] = token
+        self.sizes: Ints = np.array(list(map(len, self._tokens)), np.int64)
+        """The bytes of text that each id stands for."""
+        self.decoded_sizes = self.sizes.astype(np.int32)
+        """The bytes that each id decodes to, with special tokens skipped."""
+        for added in self._added:
+            number, text = added["id"], added["content"]
+            self._tokens[number], self.sizes[number] = text, len(text.encode())
+            self.decoded_sizes[number] = 0 if added["special"] else len(_token_bytes(text))
+
+    @cached_property
+    def _pieces(self) -> tuple[pa.Array, pa.Array]:
+        """The bytes of each id: as they are, and with none for a special token."""
+        pieces = list(map(_token_bytes, self._tokens))
+        skipped = {added["id"] for added in self._added if added["special"]}
+        return _binary(pieces), _binary([b"" if n in skipped else piece for n, piece in enumerate(pieces)])
 
     def decode(self, ids: Ragged, skip_special: bool) -> list[str]:
-        taken = (self._ordinary if skip_special else self._all).take(to_arrow(ids.values))
+        taken = self._pieces[skip_special].take(to_arrow(ids.values))
         _, offsets, data = taken.buffers()
         borders = np.frombuffer(offsets, np.int64, len(taken) + 1)[ids.offsets].tolist()
         view = memoryview(data or b"")

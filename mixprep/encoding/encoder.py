@@ -36,7 +36,7 @@ class Encoder:
         if self.fast:
             ids = self._encode_fast(self._fast, texts, escape)
             if guard:
-                self._check_sample(texts, ids, escape)
+                self.check_sample(texts, ids, escape)
         else:
             ids = self._encode_reference(texts, escape)
         return ids.wrap(self.spec.prefix, self.spec.suffix) if special else ids
@@ -69,6 +69,13 @@ class Encoder:
     def token_sizes(self) -> Ints | None:
         """The UTF-8 bytes of each id, if the vocabulary is byte-level."""
         return self._bytes.sizes if self._bytes else None
+
+    @property
+    def plain(self) -> ByteTable | None:
+        """The vocabulary, if `shortcuts.py` applies to this encoder."""
+        spec = self.spec
+        usual = self.fast and not (spec.prefix or spec.suffix or spec.always_escapes)
+        return self._bytes if usual and self._bytes and self._bytes.is_plain else None
 
     @cached_property
     def tokens(self) -> list[str]:
@@ -119,7 +126,7 @@ class Encoder:
             self.reference.encode_special_tokens = self.spec.always_escapes
         return Ragged.from_arrays(rows)
 
-    def _check_sample(self, texts: list[str], ids: Ragged, escape: bool) -> None:
+    def check_sample(self, texts: list[str], ids: Ragged, escape: bool = False) -> None:
         """The sample depends on `texts` alone, so the verdict is the same for any number of workers."""
         unusual = islice((row for row, text in enumerate(texts) if not text.isascii()), 2)
         rows, size = [], 0

@@ -1,16 +1,19 @@
 """Finds a tokenizer's files and describes it, from the cache if they have been seen before."""
 
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
 from mixprep.hashing import digest
+from mixprep.running.pool import call_apart
 from mixprep.store.folder import Folder, cache_home, local_path
 from mixprep.store.manifest import MANIFEST
 from mixprep.store.shards import sha256_of
@@ -38,14 +41,24 @@ def load_tokenizer(
         with suppress(msgspec.DecodeError, OSError):
             spec = msgspec.msgpack.decode(cache.read(entry) or b"", type=TokenizerSpec)
     if spec is None:
-        from mixprep.encoding.authority import describe
-
-        spec = describe(folder, name, pad_token, trust_remote_code)
+        # In a process of its own, transformers gives its memory back, and can be kept from importing torch.
+        arguments = (folder, name, pad_token, trust_remote_code)
+        spec = (
+            _describe(*arguments)
+            if "transformers" in sys.modules or trust_remote_code
+            else call_apart(_describe, arguments, without="torch")
+        )
         if not trust_remote_code:
             with suppress(OSError):
                 cache.write(entry, [msgspec.msgpack.encode(spec)])
     spec = replace(spec, info=replace(spec.info, name=name))
     return spec if chat_template is None else spec.with_template(chat_template)
+
+
+def _describe(*arguments: Any) -> TokenizerSpec:
+    from mixprep.encoding.authority import describe
+
+    return describe(*arguments)
 
 
 def _cache_entry(folder: Path, pad_token: str | None) -> str:

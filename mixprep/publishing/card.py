@@ -83,7 +83,7 @@ def card_section(bundle: Bundle, address: Address, license: str | None) -> Secti
 
     environment = Environment(undefined=StrictUndefined, trim_blocks=True)
     environment.filters.update(_FILTERS)
-    text = environment.from_string(files("mixprep.hub").joinpath("card.md").read_text("utf-8")).render(
+    text = environment.from_string(files("mixprep.publishing").joinpath("card.md").read_text("utf-8")).render(
         title=str(Address(address.repo.rpartition("/")[2], config)),
         address=Address(address.repo, config),
         prefix=prefix,

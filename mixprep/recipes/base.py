@@ -78,3 +78,11 @@ def text_fault(value: Any) -> str | None:
         except UnicodeEncodeError as error:
             return f"it holds half of a surrogate pair (\\u{ord(value[error.start]):04x}), which is not text"
     return None
+
+
+def text_faults(values: list[Any]) -> dict[int, str]:
+    """Why each value of a batch's column that isn't text can't be encoded, by position."""
+    # The readers have refused half surrogates already.
+    if set(map(type, values)) <= {str}:
+        return {}
+    return {at: fault for at, value in enumerate(values) if (fault := text_fault(value))}

@@ -7,7 +7,7 @@ import numpy as np
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.ragged import Ints, Ragged, offsets_of
-from mixprep.recipes.base import BadRow, Prepared, Recipe, text_fault
+from mixprep.recipes.base import BadRow, Prepared, Recipe, text_faults
 from mixprep.recipes.options import RecipeOptions
 from mixprep.sources.batch import Batch
 from mixprep.store.columns import sequence_columns
@@ -28,9 +28,9 @@ class TextRecipe(Recipe):
 
     def __call__(self, batch: Batch) -> Prepared:
         values = batch.column("text")
-        faults = [text_fault(value) for value in values]
-        bad = [BadRow(at, batch.name("text"), fault) for at, fault in enumerate(faults) if fault]
-        kept = np.array([at for at, fault in enumerate(faults) if not fault], np.int64)
+        faults = text_faults(values)
+        bad = [BadRow(at, batch.name("text"), fault) for at, fault in faults.items()]
+        kept = np.delete(np.arange(len(values)), list(faults))
         texts = [values[at] for at in kept.tolist()]
         ids = self.encoder.encode(texts)
         quoting = self._rows_quoting_control_tokens(texts, ids)

@@ -2,21 +2,27 @@
 
 import os
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from mixprep.errors import MixprepError
 from mixprep.running import worker
 
+T = TypeVar("T")
+
 
 def run_in_pool(job: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
     # Unlike `multiprocessing`, loky doesn't import the user's script again in each worker.
     arguments = (pickle.dumps(job), os.getpid())
-    pool = ProcessPoolExecutor(workers, initializer=worker.start, initargs=arguments, env=worker.ONE_THREAD)
+    pool = ProcessPoolExecutor(
+        workers, initializer=worker.start, initargs=arguments, env=worker.ONE_THREAD | worker.KEEP_PAGES
+    )
     pending: deque[Future[Any]] = deque()
     running: set[Future[Any]] = set()
     try:
@@ -38,3 +44,16 @@ def run_in_pool(job: Callable[[Any], Any], items: Iterable[Any], workers: int) -
         ) from error
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def call_apart(function: Callable[..., T], arguments: tuple[Any, ...], *, without: str) -> T:
+    """Calls `function` in a new process, in which the package `without` seems not to be installed."""
+    [result] = run_in_pool(partial(_call_without, without, function), [arguments], 1)
+    return cast(T, result)
+
+
+def _call_without(package: str, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    sys.modules[package] = None  # type: ignore[assignment]
+    # Otherwise transformers would warn that it has found no torch.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    return function(*arguments)

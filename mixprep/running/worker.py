@@ -14,6 +14,9 @@ ONE_THREAD = dict.fromkeys(
     ["FASTOKENS_BPE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"
 )
 
+# glibc would hand each large array's pages back to the kernel, and fault them in again for the next shard.
+KEEP_PAGES = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 28))
+
 _job: Any = None
 
 

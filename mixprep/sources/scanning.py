@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -24,6 +25,9 @@ from mixprep.sources.files import STANDARD_INPUT, InputFile, open_raw, open_unpa
 from mixprep.sources.formats.lines import count_lines
 from mixprep.sources.options import ReadOptions
 from mixprep.store.folder import is_url
+
+# An input's hash is that of its blocks' hashes, so this can never change.
+_BLOCK_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -87,29 +91,32 @@ def _download(file: InputFile, spools: ExitStack) -> InputFile:
     return copy
 
 
-def _scan_block(block: tuple[str, int, int]) -> tuple[str, int, int]:
-    location, start, size = block
-    hasher, lines, left = xxh3_128(), 0, size
+def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
+    """A hash of a range of bytes, its line breaks by the number of their shard, and its size."""
+    location, span, shard_bytes = block
+    hasher, lines, at = xxh3_128(), Counter[int](), span.start
+    # Local reads stay within the processor's cache; a remote read is one request.
+    most = _BLOCK_BYTES if is_url(location) else 1 << 18
     with open_raw(location) as stream:
-        stream.seek(start)
-        # Local reads stay within the processor's cache; a remote read is one request.
-        while left and (data := stream.read(left if is_url(location) else min(left, 1 << 18))):
+        stream.seek(at)
+        while data := stream.read(min(span.stop - at, most, shard_bytes - at % shard_bytes)):
             hasher.update(data)
-            lines, left = lines + count_lines(data), left - len(data)
-    return hasher.hexdigest(), lines, size
+            lines[at // shard_bytes] += count_lines(data)
+            at += len(data)
+    return hasher.hexdigest(), lines, len(span)
 
 
-def scan(inputs: Sequence[Opened], block_bytes: int, run: RunOptions) -> list[Scanned]:
-    starts = [range(0, opened.size, block_bytes) for opened in inputs]
+def scan(inputs: Sequence[Opened], shard_bytes: int, run: RunOptions) -> list[Scanned]:
+    starts = [range(0, opened.size, _BLOCK_BYTES) for opened in inputs]
     blocks = [
-        (opened.file.location, start, min(block_bytes, opened.size - start))
+        (opened.file.location, range(start, min(start + _BLOCK_BYTES, opened.size)), shard_bytes)
         for opened, its_starts in zip(inputs, starts, strict=True)
         for start in its_starts
     ]
     scanned = []
     with ExitStack() as stack:
         advance = stack.enter_context(track("hash inputs", sum(opened.size for opened in inputs), "bytes"))
-        results: Iterator[tuple[str, int, int]]
+        results: Iterator[tuple[str, Counter[int], int]]
         if run.executor == "ray" and not any(opened.only_here for opened in inputs):
             results = run_tasks(_scan_block, blocks, run)
         else:
@@ -117,10 +124,10 @@ def scan(inputs: Sequence[Opened], block_bytes: int, run: RunOptions) -> list[Sc
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(_scan_block, blocks)
         for opened, its_starts in zip(inputs, starts, strict=True):
-            hashes, lines = [], []
+            hashes, lines = [], Counter[int]()
             for block_hash, block_lines, size in islice(results, len(its_starts)):
                 hashes.append(block_hash)
-                lines.append(block_lines)
+                lines.update(block_lines)
                 advance(size)
-            scanned.append(Scanned(**vars(opened), hash=digest(hashes)[:32], lines=lines))
+            scanned.append(Scanned(**vars(opened), hash=digest(hashes)[:32], lines=list(lines.values())))
     return scanned

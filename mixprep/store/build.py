@@ -23,7 +23,7 @@ def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
         for number, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from differences(before, after, f"{name}[{number}]")
     elif old != new:
-        before, after = json.dumps(old), json.dumps(new)
+        before, after = ("unset" if value is None else json.dumps(value) for value in (old, new))
         yield f"{name} was {before} and is now {after}" if len(before + after) < 60 else f"{name} has changed"
 
 

@@ -1,6 +1,5 @@
 """The columns that every prepared dataset has."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,8 @@ def hash_rows(rows: Ragged) -> NDArray[np.uint64]:
 
     data = np.ascontiguousarray(rows.values).view(np.uint8).data
     borders = (rows.offsets * rows.values.itemsize).tolist()
-    return np.array([xxh3_64_intdigest(data[a:b]) for a, b in pairwise(borders)], np.uint64)
+    views = map(data.__getitem__, map(slice, borders, borders[1:]))
+    return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(rows))
 
 
 def _hash_ids(ids: Ragged, trained: NDArray[np.bool_] | None = None) -> NDArray[np.uint64]:

@@ -1,6 +1,8 @@
 """The input's own columns, stored beside the tokens with one type across all shards."""
 
 from collections.abc import Iterable
+from itertools import repeat
+from typing import Any
 
 import pyarrow as pa
 
@@ -11,12 +13,16 @@ from mixprep.sources.values import convert, infer, merge, storable, to_array
 from mixprep.store.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, Columns
 
 
+def _values(batch: Batch, name: str) -> list[Any]:
+    return list(map(dict.get, batch.rows, repeat(name)))
+
+
 def own_schema(batch: Batch, reading: Reading) -> pa.Schema:
     """The types that hold this batch's kept columns."""
     if batch.table is not None:
         return pa.schema([(f.name, storable(f.type)) for f in batch.table.schema if reading.stores(f.name)])
     names = [name for keys in dict.fromkeys(map(tuple, batch.rows)) for name in keys if reading.stores(name)]
-    return pa.schema([(name, infer(row.get(name) for row in batch.rows)) for name in dict.fromkeys(names)])
+    return pa.schema([(name, infer(_values(batch, name))) for name in dict.fromkeys(names)])
 
 
 def settle(schemas: Iterable[pa.Schema]) -> pa.Schema:
@@ -34,7 +40,7 @@ def kept_columns(batch: Batch, schema: pa.Schema, place: str) -> Columns:
             if batch.table is not None and field.name in batch.table.schema.names:
                 columns[field.name] = convert(batch.table[field.name], field.type)
             else:
-                columns[field.name] = to_array([row.get(field.name) for row in batch.rows], field.type)
+                columns[field.name] = to_array(_values(batch, field.name), field.type)
         except (pa.ArrowException, TypeError) as error:
             raise DataError(
                 f"{place}: column {field.name!r} can't be stored as {field.type} ({error}). Give it one "

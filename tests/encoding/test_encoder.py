@@ -11,33 +11,7 @@ from mixprep.encoding.fast import FastEncoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.ragged import Ragged
 from tests.factories import BERT, GPT2, PYTHIA, ROBERTA, SMOL, T5, stored_rows, stored_texts, write_jsonl
-from tests.tokenizers_made import auto, byte_backend, save
-
-
-def odd_strings(count):
-    rng = random.Random(3)
-    parts = [
-        *" \t\n\r'.,0\x04\x1d",
-        "  ",
-        "the",
-        "'s",
-        "é",
-        "e\u0301",
-        "番",
-        "🍅",
-        "<|endoftext|>",
-        "<|im_end|>",
-        "[PAD]",
-    ]
-
-    def part():
-        return (
-            rng.choice(parts)
-            if rng.random() < 0.8
-            else chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x110000)]))
-        )
-
-    return ["".join(part() for _ in range(rng.randrange(12))) for _ in range(count)]
+from tests.tokenizers_made import auto, byte_backend, odd_strings, save
 
 
 @pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOL])

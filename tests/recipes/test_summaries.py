@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from datasets import load_from_disk
 
-from tests.factories import GPT2, PYTHIA, ROBERTA, T5, stored_rows, write_jsonl
-from tests.tokenizers_made import auto
+from tests.factories import GPT2, PYTHIA, ROBERTA, SMOL, T5, stored_rows, write_jsonl
+from tests.tokenizers_made import auto, odd_strings
 
 CASES = [
     json.loads(line) for line in Path(__file__).with_name("tldr_edge_cases.jsonl").read_text().splitlines()
@@ -139,3 +139,22 @@ def test_news_go_to_a_split_of_their_own(tokenize, tmp_path):
 def test_a_bad_comparison_names_its_field(tokenize, tmp_path, change, field):
     made = tokenize(write_jsonl(tmp_path / "in.jsonl", [comparison(), comparison() | change]), status=1)
     assert f"line 2, field '{field}'" in made.err
+
+
+@pytest.mark.parametrize("name", [GPT2, PYTHIA, SMOL])
+@pytest.mark.parametrize("padding", [[], ["--padding", "pad", "--pad-side", "right"]])
+def test_the_shortcuts_give_the_reference_encoders_rows(tokenize, tmp_path, name, padding):
+    odd = odd_strings(1500)
+    rows = [{"title": odd[n], "post": odd[n + 500], "summary": odd[n + 1000]} for n in range(500)]
+    options = [
+        write_jsonl(tmp_path / "in.jsonl", rows),
+        "--query-format",
+        "{title}{post}",
+        "--query-length",
+        64,
+        *padding,
+    ]
+    fast = tokenize(*options, tokenizer=name)
+    reference = tokenize(*options, "--encoder", "reference", tokenizer=name, out="reference")
+    assert fast.json["encoder"] == "fast"
+    assert stored_rows(fast.path) == stored_rows(reference.path)

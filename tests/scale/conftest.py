@@ -25,7 +25,6 @@ def network():
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(),
             RAY_ADDRESS="127.0.0.1:6379",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             AWS_ACCESS_KEY_ID="test",
             AWS_SECRET_ACCESS_KEY="test",
             AWS_DEFAULT_REGION="us-east-1",

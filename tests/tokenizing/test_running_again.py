@@ -31,7 +31,7 @@ def test_a_moved_input_or_other_workers_are_up_to_date(tokenize, tiny, source, t
 
 def test_what_differs_is_named(tokenize, tiny, source, tmp_path):
     tokenize(source)
-    assert "max_length was null and is now 9" in tokenize(source, "--max-length", 9, status=1).err
+    assert "max_length was unset and is now 9" in tokenize(source, "--max-length", 9, status=1).err
     edited = shutil.copytree(tiny, tmp_path / "edited")
     save(byte_backend([("o", "n")]), edited, eos_token="<eos>")
     assert "tokenizer has changed" in tokenize(source, tokenizer=edited, status=1).err

@@ -46,7 +46,8 @@ class ComparisonsRecipe(SummaryRecipe):
         columns = {
             f: [None if at in bad else lookup(info, f) for at, info in enumerate(infos)] for f in names
         }
-        queries = self.queries(shape, self.query_fields(columns, names, bad), bad, counts)
+        self.check_fields(columns, names, bad)
+        queries = self.queries(shape, columns, bad, counts)
         kept = queries.kept.tolist()
 
         sides, policies, made = [], [], dict(queries.columns)

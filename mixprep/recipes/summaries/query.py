@@ -2,10 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat
 from string import Formatter
 
 import numpy as np
@@ -49,16 +49,21 @@ class QueryFormat:
     def fields(self) -> list[str]:
         return list(dict.fromkeys(name for _, name in self.parts if name))
 
-    def fill(self, fields: Fields, until: str | None = None) -> str:
-        """The query, or its text before the first place of the field `until`."""
-        text = []
-        for literal, name in self.parts:
-            text.append(literal)
-            if name == until and until:
-                break
-            if name:
-                text.append(fields[name])
-        return "".join(text)
+    def fill_all(self, columns: Mapping[str, Iterable[str]]) -> list[str]:
+        """The query of each row, given the values of each field."""
+        pieces = [
+            piece
+            for text, name in self.parts
+            for piece in (repeat(text), columns[name] if name else repeat(""))
+        ]
+        return list(map("".join, zip(*pieces, strict=False)))
+
+    def before(self, field: str, fields: Fields) -> str:
+        """A query's text before the first place of `field`."""
+        at = [name for _, name in self.parts].index(field)
+        return (
+            "".join(text + fields.get(name or "", "") for text, name in self.parts[:at]) + self.parts[at][0]
+        )
 
 
 class Cutter:
@@ -71,11 +76,12 @@ class Cutter:
     def cut(self, fields: Fields) -> str | None:
         """The longest cut query that fits, or None if even an empty field is too long."""
         text = fields[self.field]
-        stops = self._stops(text, self._too_long_from(self.format.fill(fields, until=self.field), text))
+        stops = self._stops(text, self._too_long_from(self.format.before(self.field, fields), text))
+        others: dict[str, Iterable[str]] = {name: repeat(value) for name, value in fields.items()}
         count = 2
         # The token count isn't monotonic in the cut, so each cut is tried, from the longest down.
         while group := list(islice(stops, count)):
-            queries = [self.format.fill({**fields, self.field: text[:stop]}) for stop in group]
+            queries = self.format.fill_all(others | {self.field: [text[:stop] for stop in group]})
             fits = np.flatnonzero(
                 self.encoder.encode(queries, special=True, guard=False).lengths <= self.limit
             )

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.shortcuts import encode_joined, round_trip
 from mixprep.errors import OptionError
 from mixprep.ragged import Array, Ints, Ragged, to_arrow
-from mixprep.recipes.base import BadRow, Recipe, text_fault
+from mixprep.recipes.base import BadRow, Recipe, text_faults
 from mixprep.recipes.options import RecipeOptions, TldrOptions
-from mixprep.recipes.summaries.query import Cutter, Fields, QueryFormat, unescape
+from mixprep.recipes.summaries.query import Cutter, QueryFormat, unescape
 from mixprep.store.columns import Columns, id_dtype
 
 POST_FORMAT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -76,6 +77,7 @@ class SummaryRecipe(Recipe):
             options.max_query_response_length or joined,
         )
         self.eos, self.pad_id = spec.special_tokens["eos_token"], spec.added_tokens[options.pad_token]
+        self._cleans_up = options.clean_up_spaces or spec.cleans_up_spaces
         self.dtype = id_dtype(spec.info.size)
 
     @cached_property
@@ -89,34 +91,31 @@ class SummaryRecipe(Recipe):
             )
         return int(ids[0])
 
-    def query_fields(
-        self, columns: Mapping[str, list[Any]], names: Mapping[str, str], bad: dict[int, BadRow]
-    ) -> dict[int, Fields]:
-        """Each good row's fields, by position. The others are added to `bad`, under their `names`."""
-        rows: dict[int, Fields] = {}
+    def check_fields(
+        self, columns: dict[str, list[Any]], names: Mapping[str, str], bad: dict[int, BadRow]
+    ) -> None:
+        """Adds the rows whose fields aren't text to `bad`, under `names`."""
         for name, values in columns.items():
             # A format may print a number, but the post's own fields are text.
-            takes_numbers = name not in ("subreddit", "title", "post", "article", self.options.truncate_field)
-            for at, value in enumerate(values):
-                if takes_numbers and isinstance(value, int | float):
-                    values[at] = str(value)
-                elif fault := text_fault(value):
-                    bad.setdefault(at, BadRow(at, names[name], fault))
-        for at, row in enumerate(zip(*columns.values(), strict=True)):
-            if at not in bad:
-                rows[at] = dict(zip(columns, row, strict=True))
-        return rows
+            if name not in ("subreddit", "title", "post", "article", self.options.truncate_field):
+                values[:] = [str(value) if isinstance(value, int | float) else value for value in values]
+            for at, fault in text_faults(values).items():
+                bad.setdefault(at, BadRow(at, names[name], fault))
 
     def queries(
-        self, shape: Shape, rows: dict[int, Fields], bad: dict[int, BadRow], counts: Counter[str]
+        self, shape: Shape, fields: dict[str, list[Any]], bad: dict[int, BadRow], counts: Counter[str]
     ) -> Queries:
-        cutter, kept = shape.cutter, np.array(list(rows), np.int64)
-        texts = [cutter.format.fill(fields) for fields in rows.values()]
+        """The queries of the rows that aren't in `bad`, to which it adds those that can't be cut to fit."""
+        cutter, kept = shape.cutter, np.delete(np.arange(len(next(iter(fields.values())))), list(bad))
+        texts = cutter.format.fill_all(
+            {name: [values[at] for at in kept.tolist()] for name, values in fields.items()}
+        )
         ids = self.encoder.encode(texts, special=True)
         cut = []
         for row in np.flatnonzero(ids.lengths > cutter.limit).tolist():
             at = int(kept[row])
-            shorter = cutter.cut(rows[at]) if cutter.field in rows[at] else None
+            own = {name: values[at] for name, values in fields.items()}
+            shorter = cutter.cut(own) if cutter.field in own else None
             if shorter is None:
                 cause = f"the query has over {cutter.limit} tokens even without it. Raise --query-length"
                 bad[at] = BadRow(at, cutter.field, cause)
@@ -131,7 +130,11 @@ class SummaryRecipe(Recipe):
 
         left = self.options.pad_side == "left"
         padded = Ragged.from_matrix(ids.padded(cutter.limit, self._query_pad_id, self.dtype, left=left))
-        decoded = self._decode(padded)
+        # Padding leaves no trace in the text if it is special, or is white space at the start.
+        if self.encoder.plain and (left or self._query_pad_id == self.pad_id) and not self._cleans_up:
+            decoded = [text.lstrip() for text in round_trip(self.encoder, texts, ids)]
+        else:
+            decoded = self._decode(padded)
         columns = {"query_token": padded.to_arrow(), "query": pa.array(decoded, pa.string())}
         if self.options.preset:
             columns["query_token_len"] = to_arrow(ids.lengths.astype(np.int32))
@@ -144,7 +147,7 @@ class SummaryRecipe(Recipe):
 
     def _decode(self, ids: Ragged) -> list[str]:
         texts = self.encoder.decode(ids, skip_special=True)
-        if self.options.clean_up_spaces or self.encoder.spec.cleans_up_spaces:
+        if self._cleans_up:
             for spaced in _SPACED:
                 texts = [text.replace(spaced, spaced.strip()) for text in texts]
         return [text.lstrip() for text in texts]
@@ -153,7 +156,8 @@ class SummaryRecipe(Recipe):
         """The columns NAME and query_NAME, each with its ids and their count."""
         texts = [text + self.eos for text in texts]
         joined = [prompt + text for prompt, text in zip(queries.prompts, texts, strict=True)]
-        alone, whole = self.encoder.encode(texts), self.encoder.encode(joined, special=True)
+        alone = self.encoder.encode(texts)
+        whole = encode_joined(self.encoder, joined, queries.prompt_ids, texts, alone)
         ids = whole.cut(shape.joined_limit)
         prompt_length = ids.common_prefix(queries.prompt_ids)
         columns = self._text_columns(name, texts, alone, shape.response_limit)

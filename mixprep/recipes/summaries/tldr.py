@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Set
 
-from mixprep.recipes.base import BadRow, Prepared, text_fault
+from mixprep.recipes.base import BadRow, Prepared, text_faults
 from mixprep.recipes.summaries.shared import SummaryRecipe
 from mixprep.sources.batch import Batch
 from mixprep.store.columns import sequence_columns
@@ -23,11 +23,11 @@ class TldrRecipe(SummaryRecipe):
 
     def __call__(self, batch: Batch) -> Prepared:
         summaries, counts = batch.column("summary"), Counter[str]()
-        faults = enumerate(map(text_fault, summaries))
-        bad = {at: BadRow(at, batch.name("summary"), fault) for at, fault in faults if fault}
+        bad = {at: BadRow(at, batch.name("summary"), fault) for at, fault in text_faults(summaries).items()}
         names = {field: batch.name(field) for field in self.shape.cutter.format.fields}
-        rows = self.query_fields({field: batch.column(field) for field in names}, names, bad)
-        queries = self.queries(self.shape, rows, bad, counts)
+        fields = {field: batch.column(field) for field in names}
+        self.check_fields(fields, names, bad)
+        queries = self.queries(self.shape, fields, bad, counts)
         texts = [f" {summaries[at]}" for at in queries.kept.tolist()]
         response = self.responses(self.shape, "reference_response", texts, queries)
         counts.update({name: int(rows.sum()) for name, rows in response.facts.items()})

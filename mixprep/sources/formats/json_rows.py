@@ -15,6 +15,7 @@ from mixprep.sources.decoding import NOT_UTF8
 
 NOT_JSON = "it is not valid JSON"
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
+_decode_flat_lines = msgspec.json.Decoder(dict[str, str | int | float | bool | None]).decode_lines
 
 
 def structure(data: bytes) -> tuple[Ints, Array, Ints]:
@@ -27,6 +28,19 @@ def structure(data: bytes) -> tuple[Ints, Array, Ints]:
     )
     marks = folded[positions]
     return positions, codes[positions], np.cumsum((marks == ord("{")).astype(np.int8) - (marks == ord("}")))
+
+
+def parse_flat_lines(data: bytes, starts: Ints, lines: Ints) -> Batch | None:
+    """All lines in one call, if each is one object with nothing nested, as most large corpora have."""
+    if data.endswith(b"\n"):
+        starts, lines = starts[:-1], lines[:-1]
+    if not data or (np.frombuffer(data, np.uint8).take(starts, mode="clip") != ord("{")).any():
+        return None
+    try:
+        rows = _decode_flat_lines(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return Batch(rows, lines) if len(rows) == len(lines) else None
 
 
 def parse_rows(data: bytes, starts: Ints, stops: Ints, lines: Ints, reading: Reading) -> Batch:

@@ -10,7 +10,7 @@ import numpy as np
 from mixprep.errors import DataError
 from mixprep.sources.batch import Batch
 from mixprep.sources.chunks import Chunk, Reading
-from mixprep.sources.formats.json_rows import NOT_JSON, parse_rows
+from mixprep.sources.formats.json_rows import NOT_JSON, parse_flat_lines, parse_rows
 from mixprep.sources.formats.plain import text_batch
 
 
@@ -36,6 +36,8 @@ class Lines(Chunk):
         large = [reading.too_large(self.name, line) for line in lines[~fits].tolist()]
         starts, stops, lines = starts[fits], stops[fits], lines[fits]
         if self.is_json:
+            if not large and (flat := parse_flat_lines(data, starts, lines)):
+                return flat
             batch = parse_rows(data, starts, stops, lines, reading)
         else:
             texts = (
@@ -85,9 +87,16 @@ def cut_range(
     stream: IO[bytes], name: str, is_json: bool, reading: Reading, start: int, stop: int, lines_before: int
 ) -> Chunk:
     """The lines that start within a range of bytes. `lines_before` counts the line breaks before it."""
-    line = lines_before + 1
+    first, line = 0, lines_before + 1
     if start:
         stream.seek(start - 1)
         line += stream.readline(stop - start + 1) != b"\n"
-    data = stream.read(max(stop - stream.tell(), 0))
+        first = stream.tell()
+    data = b""
+    if first < stop:
+        # Finding the end of the last line first saves copying the rest to join it on.
+        stream.seek(stop - 1)
+        end = stop - 1 + len(stream.readline(1 << 16))
+        stream.seek(first)
+        data = stream.read(end - first)
     return Lines(name, is_json, _finish_line(stream, data, name, line, reading), line)
