@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from tyro.conf import Positional, arg
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 Result = dict[str, Any]
+Dir = Positional[Annotated[str, arg(metavar="DIR")]]
+Repo = Positional[Annotated[str, arg(metavar="REPO")]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.display import printable
 from mixprep.cli.tables import print_table
 from mixprep.exporting.options import ExportOptions
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 class Export(Command):
     """Write a dataset's rows, or an index's packs, as Parquet, JSON Lines or Megatron files."""
 
-    dir: tyro.conf.Positional[str]
+    path: Dir
     """A prepared dataset."""
     out: str
     """The folder to write."""
@@ -28,7 +26,7 @@ class Export(Command):
     def run(self) -> Result:
         from mixprep.exporting.run import export
 
-        return export(self.dir, self.out, self.options, self.running)
+        return export(self.path, self.out, self.options, self.running)
 
     def show(self, result: Result, console: "Console") -> None:
         path, splits = printable(result["path"]), result["splits"]

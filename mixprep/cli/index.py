@@ -1,9 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.tables import print_table
 from mixprep.indexing.options import IndexOptions
 
@@ -26,7 +24,7 @@ _COUNTS = {
 class Index(Command):
     """Plan the steps of a training run, and store them in the dataset's folder."""
 
-    path: tyro.conf.Positional[str]
+    path: Dir
     """A prepared dataset or a mixture."""
     indexing: IndexOptions
     overwrite: bool = False

@@ -3,9 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tyro.conf import Positional
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 class Init(Command):
     """Write a starter config with sample data."""
 
-    path: Positional[str] = "."
+    path: Dir = "."
     """The folder to write them in."""
 
     def run(self) -> Result:

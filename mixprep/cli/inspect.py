@@ -1,9 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.rows import NEWLINE, print_row
 from mixprep.cli.tables import print_summary, print_table
 from mixprep.inspecting.numbers import count_of, percent
@@ -24,7 +22,7 @@ _FINDINGS = {
 class Inspect(Command):
     """Show a dataset's counts and audit it by source, or show one row or one step."""
 
-    path: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="DIR")]]
+    path: Dir
     """A prepared dataset or a mixture."""
     split: str | None = None
     """Only this split. A row or a step comes from train by default."""

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Repo, Result
 from mixprep.cli.display import printable
 from mixprep.cli.tables import print_summary
 from mixprep.running.options import RunOptions
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
 class Pull(Command):
     """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it."""
 
-    repo: tyro.conf.Positional[str]
+    repo: Repo
     """OWNER/NAME[:CONFIG][@REVISION] on the Hub, a URL such as s3://bucket/path, or ./FOLDER."""
     out: str
     """The folder to write."""

@@ -1,9 +1,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Repo, Result
 from mixprep.cli.display import printable
 from mixprep.cli.tables import print_table
 from mixprep.hub.address import URL, Address
@@ -18,16 +16,16 @@ if TYPE_CHECKING:
 class Push(Command):
     """Publish a dataset on the Hugging Face Hub, with its indexes, tokenizer, plots and a card."""
 
-    dir: tyro.conf.Positional[str]
+    path: Dir
     """A prepared dataset."""
-    repo: tyro.conf.Positional[str]
+    repo: Repo
     """OWNER/NAME, or NAME for one of your own."""
     options: PushOptions = field(default_factory=PushOptions)
 
     def run(self) -> Result:
         from mixprep.publishing.push import push
 
-        return push(self.dir, self.repo, self.options)
+        return push(self.path, self.repo, self.options)
 
     def show(self, result: Result, console: "Console") -> None:
         files, place = result["files"], f"{result['url']} ({'private' if result['private'] else 'public'})"

@@ -1,9 +1,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tyro.conf import Positional
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -13,7 +11,7 @@ if TYPE_CHECKING:
 class Verify(Command):
     """Check a dataset and its indexes for damage."""
 
-    path: Positional[str]
+    path: Dir
     """A prepared dataset."""
     tokenizer: str | None = None
     """Also check that this tokenizer is the one that the dataset was made with."""

@@ -1,9 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import tyro
-
-from mixprep.cli.command import Command, Result
+from mixprep.cli.command import Command, Dir, Result
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -16,7 +14,7 @@ _BAR = 40
 class Visualize(Command):
     """Plot lengths, shares, indexes and weights, as PNGs and one HTML report."""
 
-    path: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="DIR")]]
+    path: Dir
     """A prepared dataset or a mixture; or a history of weights, to plot that alone."""
     out: str | None = None
     """The folder for the plots. Default: visuals in the dataset."""

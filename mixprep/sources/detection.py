@@ -55,7 +55,7 @@ def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> La
         delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
         dialect = find_dialect(text, known_columns, delimiter, options.header_line, tabs=named == "tsv")
         return Layout("csv", compression, encoding, dialect=dialect)
-    if options.format == "auto" and kind == "text" and text.count("\0") > len(text) // 100:
+    if options.format == "auto" and kind == "text" and text.count("\0") > 4 + len(text) // 100:
         raise DataError(
             f"{file.name} is not text, Parquet or Arrow. If it is text, give --format or --encoding."
         )

@@ -2,10 +2,11 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixprep.sources.batch import fold
 
@@ -25,6 +26,8 @@ class Dialect:
     """How many of the names a recipe knows."""
     regular: bool = False
     """Whether most of the next records are as wide as the header."""
+    spaced: bool = False
+    """Whether a space follows every delimiter, as part of it."""
 
 
 def find_dialect(
@@ -33,11 +36,25 @@ def find_dialect(
     """The best reading of `text`, given what the user has stated."""
     delimiters = delimiter.replace("\\t", "\t") if delimiter else "\t,;|" if tabs else ",;\t|"
     readings = [_reading(_records(text, candidate), candidate, known, line) for candidate in delimiters]
-    return max(readings, key=lambda d: (d.known, d.regular and len(d.names) > 1, len(d.names)))
+    best = max(readings, key=lambda d: (d.known, d.regular and len(d.names) > 1, len(d.names)))
+    if delimiter or not _is_spaced(text, best):
+        return best
+    return replace(
+        _reading(_records(text, best.delimiter, spaced=True), best.delimiter, known, line), spaced=True
+    )
 
 
-def _records(text: str, delimiter: str) -> list[Record]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+def _is_spaced(text: str, dialect: Dialect) -> bool:
+    """A space that only some cells start with is their text, as in the completion " green"."""
+    if len(dialect.names) < 2 or not all(name.startswith(" ") for name in dialect.names[1:]):
+        return False
+    table = re.split(r"\r\n?|\n", text, maxsplit=dialect.line)[-1]
+    unquoted = re.sub(r'"[^"]*("|$)', " ", table)
+    return not re.search(rf"{re.escape(dialect.delimiter)}[^ \r\n]", unquoted)
+
+
+def _records(text: str, delimiter: str, *, spaced: bool = False) -> list[Record]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
     records: list[Record] = []
     line = 1
     with suppress(csv.Error):

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mixprep.checks import check_choices, check_positive
+from mixprep.errors import OptionError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,3 +29,7 @@ class ReadOptions:
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "header_line", "max_row_bytes", "max_depth", "shard_bytes")
+        if self.delimiter is not None and (
+            len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'
+        ):
+            raise OptionError(f"delimiter is {self.delimiter!r}. Give one character, such as ; or \\t.")

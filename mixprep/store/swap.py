@@ -10,7 +10,10 @@ _AT_FDCWD, _EXCHANGE = -100, 2
 
 
 def carry_over(old: Path, new: Path, names: Iterable[str]) -> None:
-    """Gives `new` these files of `old`, which keeps them too, so that a crash loses none."""
+    """Gives `new` these files and the empty folders of `old`, which keeps them, so a crash loses none."""
+    for parent, folders, files in os.walk(old):
+        if not folders and not files:
+            (new / Path(parent).relative_to(old)).mkdir(parents=True, exist_ok=True)
     for name in names:
         (new / name).parent.mkdir(parents=True, exist_ok=True)
         try:

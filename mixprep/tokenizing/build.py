@@ -81,17 +81,13 @@ def _tasks(plan: Plan, run: RunOptions) -> Iterator[Task]:
     """Whole pieces where there are enough of them. Otherwise the driver cuts chunks for the workers."""
     reading = plan.setup.reading
     pieces = [list(pieces_of(scanned, reading)) for scanned in plan.inputs]
-    fair_share = sum(scanned.size for scanned in plan.inputs) / (4 * worker_count(run))
+    on_ray, fair_share = run.executor == "ray", sum(s.size for s in plan.inputs) / (4 * worker_count(run))
+    # On a cluster the driver would be the bottleneck, so it cuts only a lone piece.
+    all_whole = on_ray and sum(map(len, pieces)) > 1
     for position, (scanned, its_pieces) in enumerate(zip(plan.inputs, pieces, strict=True)):
-        unreachable = scanned.only_here and run.executor == "ray"
         for number, piece in enumerate(its_pieces):
-            # On a cluster the driver would be the bottleneck, so a piece goes whole if it has any company.
-            whole = (
-                piece.is_one_chunk
-                or piece.size <= fair_share
-                or (run.executor == "ray" and sum(map(len, pieces[:2])) > 1)
-            )
-            if whole and not unreachable:
+            whole = all_whole or piece.is_one_chunk or piece.size <= fair_share
+            if whole and not (on_ray and scanned.only_here):
                 yield Task(position, number, piece, piece.size)
             else:
                 for index, (chunk, size) in enumerate(piece.chunks(reading)):

@@ -52,8 +52,7 @@ def set_up(
         open_input(file, options, ALL_ROLES | kept | set(map(fold, roles.values())), spools) for file in files
     ]
     for opened in inputs:
-        if opened.layout.dialect and opened.layout.dialect.line > 1 and not options.header_line:
-            log.info(f"{opened.file.name}: the header is on line {opened.layout.dialect.line}")
+        _note_dialect(opened, options)
     columns = _first_columns(inputs, options)
     seen = list(dict.fromkeys(name for names in columns.values() for name in names))
     for name in (*options.keep_columns, *where):
@@ -76,6 +75,16 @@ def set_up(
         options, options.on_error == "skip", looked_at, kept or (None if keeps_all else frozenset())
     )
     return Setup(options, spec, roles, where, reading), inputs
+
+
+def _note_dialect(opened: Opened, options: TokenizeOptions) -> None:
+    name, dialect = opened.file.name, opened.layout.dialect
+    if dialect and dialect.line > 1 and not options.header_line:
+        log.info(f"{name}: the header is on line {dialect.line}")
+    if dialect and dialect.spaced:
+        log.info(
+            f"{name}: the space after each {dialect.delimiter!r} is not read as text; --delimiter keeps it"
+        )
 
 
 def first_batches(opened: Opened, reading: Reading) -> Iterator[Batch]:

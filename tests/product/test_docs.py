@@ -28,7 +28,7 @@ def run(command, folder):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
     for module in ("torch", "accelerate"):
         if any(re.search(rf"\b{module}\b", code) for _, code in blocks(page)):

@@ -72,6 +72,7 @@ def test_a_legacy_encoding_needs_its_flag(tokenize, tmp_path, format):
         ("in.csv", b'Export of May,,\n,,\nid,text,\n1,"a, b",\n2,c\n'),
         ("in.csv", b"sep=;\rid;text\r1;a, b\r2;c"),
         ("in.csv", b',text\n0,"a, b"\n1,c\n'),
+        ("in.csv", b'id, text\n0, "a, b"\n1, c\n'),
         ("in.csv", b'text\n"a, b"\nc\n'),
         ("in.txt", codecs.BOM_UTF8 + b"a, b\r\n\r\nc"),
     ],
@@ -144,3 +145,10 @@ def test_columns_are_mapped_to_roles(tokenize, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"doc": {"body": "a"}, "question": "q", "answer": "r"}])
     assert stored_texts(tokenize(path, "--columns", "text=doc.body").path) == ["a"]
     assert "Did you mean 'text'?" in tokenize(path, "--recipe", "text", "--columns", "txt=doc", status=2).err
+
+
+def test_a_space_that_only_some_cells_start_with_is_text(tokenize, tmp_path):
+    (path := tmp_path / "in.csv").write_text("id, text\n1, a\n2,b\n")
+    assert stored_texts(tokenize(path).path) == [" a", "b"]
+    path.write_text("id, text\n1, a\n")
+    assert stored_texts(tokenize(path, "--delimiter", ",", "--overwrite").path) == [" a"]

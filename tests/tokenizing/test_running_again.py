@@ -78,7 +78,9 @@ def test_overwrite_removes_only_what_mixprep_made(tokenize, cli, source, tmp_pat
     for name, data in own.items():
         (out / name).write_bytes(data)
     monkeypatch.chdir(out if inside else tmp_path)
+    (out / "empty").mkdir()
     tokenize(out / "in.jsonl", "--overwrite")
+    assert (out / "empty").is_dir()
     assert files_in(out) == files_in(tokenize(out / "in.jsonl", out="fresh").path) | own
 
 

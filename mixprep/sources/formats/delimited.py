@@ -88,7 +88,7 @@ def _records(
 
     for _ in range(dialect.line - 1):
         file.readline(limit)
-    reader = csv.reader(lines(), delimiter=dialect.delimiter, strict=True)
+    reader = csv.reader(lines(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True)
     while True:
         cells: list[str] | str
         try:
