@@ -4,9 +4,32 @@ The public API is the names below, `mixprep.weighting` and `mixprep.torch`. Othe
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mixprep.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from mixprep.errors import DataError as DataError
+    from mixprep.errors import MixprepError as MixprepError
+    from mixprep.errors import OptionError as OptionError
+    from mixprep.exporting.options import ExportOptions as ExportOptions
+    from mixprep.exporting.run import export as export
+    from mixprep.hub.pull import pull as pull
+    from mixprep.indexing.options import IndexOptions as IndexOptions
+    from mixprep.indexing.run import index as index
+    from mixprep.inspecting.run import inspect as inspect
+    from mixprep.mixing.options import MixOptions as MixOptions
+    from mixprep.mixing.run import mix as mix
+    from mixprep.online.reader import OnlineReader as OnlineReader
+    from mixprep.publishing.options import PushOptions as PushOptions
+    from mixprep.publishing.push import push as push
+    from mixprep.reading.reader import Reader as Reader
+    from mixprep.report.run import visualize as visualize
+    from mixprep.running.options import RunOptions as RunOptions
+    from mixprep.starter.run import init as init
+    from mixprep.tokenizing.options import TokenizeOptions as TokenizeOptions
+    from mixprep.tokenizing.run import tokenize as tokenize
+    from mixprep.verifying.run import verify as verify
 
 # Imported on first use, so that a training run doesn't pay for the commands.
 _HOMES = {

@@ -9,12 +9,17 @@ from mixprep.indexing.steps import Steps
 from mixprep.ragged import Array, Ints, offsets_of
 
 
+def piece_tokens(rows: Array, sizes: Array, lengths: Array, predicted: Array) -> Array:
+    """The labels that each entry of packs trains on. Every piece of a split text loses its first."""
+    return np.where(sizes < lengths.take(rows), sizes - 1, predicted.take(rows))
+
+
 def step_tokens(steps: Steps, lengths: Array, predicted: Array) -> Ints:
-    """The labels that each step trains on. Every piece of a split text loses its first."""
+    """The labels that each step trains on."""
     rows = steps["rows"]
     if "starts" not in steps.columns:
         return steps.totals(predicted[rows])
-    return steps.totals(np.where(steps["lengths"] < lengths[rows], steps["lengths"] - 1, predicted[rows]))
+    return steps.totals(piece_tokens(rows, steps["lengths"], lengths, predicted))
 
 
 class EpochCounter:

@@ -34,13 +34,14 @@ from mixprep.version import __version__
 def mix(
     config: Location | Mapping[str, Any],
     out: Location | None = None,
-    options: MixOptions = MixOptions(),  # noqa: B008
-    run: RunOptions = RunOptions(),  # noqa: B008
+    options: MixOptions | None = None,
+    run: RunOptions | None = None,
 ) -> dict[str, Any]:
     """Writes the mixture to `out`, unless it is there already, and returns what was asked for and given.
 
     `config` is a YAML or JSON file, or the same as a dict, whose paths start in the working folder.
     """
+    options, run = options or MixOptions(), run or RunOptions()
     loaded = load_config(config, options)
     about: dict[str, Any] = {"form": loaded.form, "unused_keys": loaded.unused_keys}
     if options.print_config:

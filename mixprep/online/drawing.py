@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mixprep.indexing.counting import step_tokens
-from mixprep.indexing.steps import Steps
+from mixprep.indexing.counting import piece_tokens
 from mixprep.online.options import OnlineOptions
 from mixprep.online.pool import Pool
 from mixprep.online.source import LENGTH, ROW, START, Cursor, Source
@@ -140,8 +139,8 @@ class Drawer:
         )
 
     def _step_tokens(self, entries: Ints) -> int:
-        rows = entries[:, ROW]
-        if not self.options.pack_length:
-            return int(np.add.reduce(self._predicted.take(rows), dtype=np.int64))
-        columns = {"rows": rows, "starts": entries[:, START], "lengths": entries[:, LENGTH]}
-        return int(step_tokens(Steps(np.array([0, len(rows)]), columns), self.lengths, self._predicted)[0])
+        if self.options.pack_length:
+            tokens = piece_tokens(entries[:, ROW], entries[:, LENGTH], self.lengths, self._predicted)
+        else:
+            tokens = self._predicted.take(entries[:, ROW])
+        return int(np.add.reduce(tokens, dtype=np.int64))
