@@ -139,8 +139,11 @@ def _saved_dataset(folder: Folder) -> dict[str, str]:
 def _data_files(place: str, names: list[str]) -> dict[str, str]:
     names = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
     splits = {name: _split_in(name) for name in names if format_by_name(name)}
+    if any(format_by_name(name) != "text" for name in splits):
+        # Beside data in another format, a text file that names no split is somebody's notes.
+        splits = {name: split for name, split in splits.items() if split or format_by_name(name) != "text"}
     if splits and (others := [name for name in names if name not in splits]):
-        log.warning(f"{place}: left out {len(others)} file(s) of no known format, such as {others[0]}")
+        log.warning(f"{place}: left out {len(others)} file(s) that seem not to be data, such as {others[0]}")
     if any(splits.values()) and (unnamed := [name for name, split in splits.items() if not split]):
         log.warning(f"{place}: {len(unnamed)} file(s) name no split and go to train, such as {unnamed[0]}")
     if set(splits.values()) - {None, "train"}:

@@ -26,7 +26,7 @@ def verify(
 ) -> dict[str, Any]:
     """Returns what was checked, or raises a DataError that names each damaged file."""
     home = Folder.at(path)
-    manifest = read_manifest(home)
+    manifest = open_dataset(path).manifest if home.remote else read_manifest(home)
     problems = list(_dataset_problems(home, manifest))
     indexes: list[str] = []
     if not problems:

@@ -65,6 +65,13 @@ def test_a_file_cut_short_fails_even_when_skipping(tokenize, tmp_path, name):
     assert not made.path.exists()
 
 
+def test_a_last_line_cut_anywhere_is_never_skipped(tokenize, tmp_path):
+    last = '{"text": "番}"}'.encode()
+    for size in range(1, len(last)):
+        (path := tmp_path / "in.jsonl").write_bytes(GOOD + last[:size])
+        assert "cut short" in tokenize(path, "--on-error", "skip", status=1).err
+
+
 def test_bad_csv_rows(tokenize, tmp_path):
     (path := tmp_path / "in.csv").write_text('id,text\n1,"a\nb"\n2,c,d\n3\nid,text\n4,"e"f\n5,g\n')
     assert "line 4: it has 3 cell(s) and the header has 2" in tokenize(path, status=1).err

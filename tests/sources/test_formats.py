@@ -95,7 +95,9 @@ def test_folders_globs_and_splits(tokenize, tmp_path):
     for name in ("train-1", "train-2", "val/part", "my_test", ".hidden"):
         write_jsonl(tmp_path / "data" / f"{name}.jsonl", [{"text": name}])
     (tmp_path / "data/README.md").write_text("About")
+    (tmp_path / "data/notes.txt").write_text("To do")
     made = tokenize(tmp_path / "data", out="data/prepared")
+    assert "left out 1 file(s)" in made.err
     found = {split: stored_texts(made.path, split) for split in load_from_disk(made.path)}
     assert found == {"train": ["train-1", "train-2"], "validation": ["val/part"], "test": ["my_test"]}
     assert not tokenize(tmp_path / "data", out="data/prepared").json["changed"]

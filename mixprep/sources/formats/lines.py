@@ -8,8 +8,9 @@ from typing import IO
 import numpy as np
 
 from mixprep.errors import DataError
-from mixprep.sources.batch import Batch
+from mixprep.sources.batch import Batch, Unreadable
 from mixprep.sources.chunks import Chunk, Reading
+from mixprep.sources.decoding import NOT_UTF8
 from mixprep.sources.formats.json_rows import NOT_JSON, parse_flat_lines, parse_rows
 from mixprep.sources.formats.plain import text_batch
 
@@ -46,18 +47,20 @@ class Lines(Chunk):
             batch = text_batch(
                 (line, text) for line, text in zip(lines.tolist(), texts, strict=True) if text.strip()
             )
-        # Only the end of a file has text after the last line break. Skipping it would hide a cut download.
-        for row in batch.unreadable[-1:]:
-            if (
-                row.line == last_line
-                and row.cause.startswith(NOT_JSON)
-                and (reading.skip_bad or len(batch.unreadable) == 1)
-            ):
-                raise DataError(
-                    f"{self.name}, line {row.line}: {row.cause}, and the file ends there, so it seems "
-                    "cut short. Fetch the file again, or remove that line."
-                )
+        if self.is_json and batch.unreadable and batch.unreadable[-1].line == last_line:
+            self._refuse_if_cut(batch.unreadable, reading)
         return replace(batch, unreadable=batch.unreadable + large)
+
+    def _refuse_if_cut(self, unreadable: list[Unreadable], reading: Reading) -> None:
+        """Skipping a broken last line that has no line break would hide a cut download."""
+        last = unreadable[-1]
+        in_a_character = last.cause == NOT_UTF8 and not self.data.rstrip().endswith(b"}")
+        # Without skipping, an earlier bad row is reported first.
+        if (last.cause.startswith(NOT_JSON) or in_a_character) and (reading.skip_bad or len(unreadable) == 1):
+            raise DataError(
+                f"{self.name}, line {last.line}: {NOT_JSON if in_a_character else last.cause}, and the file "
+                "ends there, so it seems cut short. Fetch the file again, or remove that line."
+            )
 
 
 def _finish_line(stream: IO[bytes], data: bytes, name: str, first_line: int, reading: Reading) -> bytes:
