@@ -48,7 +48,7 @@ def _open(location: str) -> Any:
 
 
 def parse_document(text: str, name: str, options: MixOptions) -> Node:
-    if text.lstrip().startswith(("{", "[")):
+    if re.match(r"(\s*+//[^\r\n]*+)*+\s*[{\[]", text):
         text = _json_as_yaml(text)
     # Text pasted from a web page has no-break spaces in its indentation and after its keys.
     text = re.sub(r"(?m)^[ \xa0-]*(\w+:\xa0+)?", lambda found: found[0].replace("\xa0", " "), text)

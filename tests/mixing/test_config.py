@@ -31,6 +31,7 @@ def run(ab, cli):
         GOOD.replace("\n", "\r"),
         GOOD.replace("seed: ", "seed:\xa0").replace("  - ", "\xa0\xa0- "),
         json.dumps(yaml.safe_load(GOOD), indent=2).replace("\n", "\n// a note\n", 1),
+        "// exported: today\r\n\r\n// by {a tool}\r\n" + json.dumps(yaml.safe_load(GOOD), indent=2),
         f"\n---\n{GOOD}...\n\n",
         GOOD.replace("seed", "Seed").replace("rows: 20", "ROWS: '2e1'").replace("0.5", "50 %"),
         GOOD.replace("- path: b", "- <<: {path: b, rows: 3}"),
