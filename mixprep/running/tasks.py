@@ -1,13 +1,20 @@
 """One call that runs a job over its items, wherever the options say."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from itertools import chain, islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from mixprep.running.options import RunOptions
 
+if TYPE_CHECKING:
+    from mixprep.running.pool import Pool
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_started: ContextVar["Pool | None"] = ContextVar("started", default=None)
 
 
 def worker_count(options: RunOptions) -> int:
@@ -20,6 +27,22 @@ def worker_count(options: RunOptions) -> int:
     from loky import cpu_count
 
     return int(cpu_count())
+
+
+@contextmanager
+def head_start(options: RunOptions, tasks: int, module: str) -> Iterator[None]:
+    """Has local workers import `module` while the caller plans a job of at least that many tasks."""
+    if options.executor != "local" or not 1 < (workers := worker_count(options)) <= tasks:
+        yield
+        return
+    from mixprep.running.pool import Pool
+
+    with closing(Pool(workers, [module])) as pool:
+        token = _started.set(pool)
+        try:
+            yield
+        finally:
+            _started.reset(token)
 
 
 def run_tasks(
@@ -42,7 +65,10 @@ def run_tasks(
     del first
     if count <= 1:
         yield from map(job, everything)
+    elif (pool := _started.get()) and count == pool.workers:
+        _started.set(None)
+        yield from pool.run(job, everything)
     else:
-        from mixprep.running.pool import run_in_pool
+        from mixprep.running.pool import Pool
 
-        yield from run_in_pool(job, everything, count)
+        yield from Pool(count).run(job, everything)

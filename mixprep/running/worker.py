@@ -7,6 +7,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 # Each worker has one core, so its libraries must not start a thread for every core.
@@ -17,16 +21,18 @@ ONE_THREAD = dict.fromkeys(
 # glibc would hand each large array's pages back to the kernel, and fault them in again for the next shard.
 KEEP_PAGES = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 28))
 
-_job: Any = None
+_job_file = ""
 
 
-def start(job: bytes, parent: int) -> None:
-    global _job
+def start(job_file: str, parent: int, modules: Sequence[str]) -> None:
+    global _job_file
+    _job_file = job_file
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    _spare_pandas()
     collect_seldom()
-    _job = pickle.loads(job)
+    _spare_pandas()
+    for module in modules:
+        import_module(module)
 
 
 def collect_seldom() -> None:
@@ -35,13 +41,21 @@ def collect_seldom() -> None:
 
 
 def run(item: Any) -> Any:
-    return _job(item)
+    return _job()(item)
+
+
+@cache
+def _job() -> Any:
+    return pickle.loads(Path(_job_file).read_bytes())
 
 
 def _die_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.05)
-    os._exit(1)
+    try:
+        Path(_job_file).unlink()
+    finally:
+        os._exit(1)
 
 
 class _NoPandas:

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from mixprep.progress import log
 from mixprep.running.options import RunOptions
+from mixprep.running.tasks import head_start
 from mixprep.sources.finding import find_inputs
 from mixprep.store.dataset import open_dataset
-from mixprep.store.folder import Folder, Location
+from mixprep.store.folder import Folder, Location, is_url
 from mixprep.store.summary import summarize, summarize_manifest
 from mixprep.tokenizing.build import build
+from mixprep.tokenizing.job import Job
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.plan import make_plan
 
@@ -29,7 +32,11 @@ def tokenize(
     typed = [str(text) for text in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
     run, home = run or RunOptions(), Folder.at(out)
     recorded = [re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "://" in text else text for text in typed]
-    manifest, changed = build(make_plan(find_inputs(typed), options, run, typed=recorded), out, run)
+    files = find_inputs(typed)
+    paths = [Path(file.location) for file in files if not is_url(file.location)]
+    size = sum(path.stat().st_size for path in paths if path.is_file())
+    with head_start(run, size // options.shard_bytes, Job.__module__):
+        manifest, changed = build(make_plan(files, options, run, typed=recorded), out, run)
     if not changed:
         log.info(f"{out} is up to date")
     # Percentiles of a remote dataset would mean fetching it.

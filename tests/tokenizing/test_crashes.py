@@ -109,9 +109,8 @@ def test_killed_while_building_in_place(job, cli, tmp_path, monkeypatch, moment)
 )
 def test_a_pool_is_stopped(job, cli, tmp_path, victim, how, status, message):
     words, old, new = job(1000, "--workers", 2)
-    run = psutil.Popen(
-        [sys.executable, "-m", "mixprep", *words], stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
+    command, environment = [sys.executable, "-m", "mixprep", *words], os.environ | {"TMPDIR": str(tmp_path)}
+    run = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=environment)
     while len(list(tmp_path.glob(".out*/done/*.json"))) < 5:
         assert run.poll() is None
         time.sleep(0.005)
@@ -119,6 +118,7 @@ def test_a_pool_is_stopped(job, cli, tmp_path, victim, how, status, message):
     os.kill({"driver": run.pid, "all": -run.pid, "worker": workers[0].pid}[victim], how)
     errors = run.communicate(timeout=60)[1]
     assert run.returncode == status and message in errors and "Traceback" not in errors
+    assert not list(tmp_path.glob("mixprep-*"))
     assert files_in(tmp_path / "out") == old
     assert "finished shard" in cli(*words).err
     assert files_in(tmp_path / "out") == new
