@@ -1,20 +1,28 @@
 """Runs commands as whole processes, and measures their time and memory."""
 
+import compileall
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-DATA = Path(os.environ.get("MIXPREP_BENCH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("MIXPREP_BENCH_DATA", ROOT.parent / "shared" / "data"))
 MIXPREP = [sys.executable, "-m", "mixprep"]
+TURNS = 7
+
+# pip has compiled the baselines, and doesn't compile an editable install.
+compileall.compile_dir(ROOT / "mixprep", quiet=1)
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,11 @@ class Measure:
     peak_unmapped: int
     """The same, less the pages of mapped files."""
     out: str
+    spread: str = ""
 
     def __str__(self) -> str:
         memory = f"peak {self.peak / 1e6:,.0f} MB ({self.peak_unmapped / 1e6:,.0f} MB without mapped files)"
-        return f"{self.seconds:.2f} s, {memory}"
+        return f"{self.seconds:.2f} s{self.spread}, {memory}"
 
 
 def measure(*command: object) -> Measure:
@@ -66,6 +75,29 @@ def measure(*command: object) -> Measure:
             print(err.read()[-4000:], file=sys.stderr)
             raise subprocess.CalledProcessError(status, str(command))
         return Measure(seconds, peaks[0], peaks[1], out.read())
+
+
+def in_turns(commands: Sequence[Sequence[object]], out: Path) -> list[Measure]:
+    """Each command's median time and highest memory, for runs so short that noise would decide one.
+
+    Each run finds the folder `out` empty.
+    """
+    found: list[list[Measure]] = [[] for _ in commands]
+    for _ in range(TURNS):
+        for command, runs in zip(commands, found, strict=True):
+            shutil.rmtree(out, ignore_errors=True)
+            out.mkdir()
+            runs.append(measure(*command))
+    return [_typical(sorted(runs, key=lambda run: run.seconds)) for runs in found]
+
+
+def _typical(runs: list[Measure]) -> Measure:
+    return replace(
+        runs[len(runs) // 2],
+        peak=max(run.peak for run in runs),
+        peak_unmapped=max(run.peak_unmapped for run in runs),
+        spread=f" (median of {len(runs)}, from {runs[0].seconds:.2f} to {runs[-1].seconds:.2f})",
+    )
 
 
 def machine() -> str:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import DATA, MIXPREP, Measure, machine, measure, prose, verdict
+from harness import DATA, MIXPREP, Measure, in_turns, machine, measure, prose, verdict
 
 TOKENIZER = "openai-community/gpt2"
 
@@ -41,19 +41,16 @@ BASELINES = {"gigatoken": gigatoken, "datatrove": datatrove}
 def compare(title: str, source: Path, data: bytes, baselines: list[str]) -> dict[str, Measure]:
     source.write_bytes(data)
     out, tokenizer = source.with_name("out"), source.with_name("warm") / "tokenizer/tokenizer.json"
-    found = {
-        "mixprep": measure(*MIXPREP, "tokenize", source, "--out", out, "--tokenizer", TOKENIZER, "--json")
-    }
+    commands = {"mixprep": [*MIXPREP, "tokenize", source, "--out", out, "--tokenizer", TOKENIZER, "--json"]}
+    commands |= {n: [sys.executable, __file__, "--baseline", n, source, out, tokenizer] for n in baselines}
+    slow = commands.pop("datatrove", None)
+    found = dict(zip(commands, in_turns(list(commands.values()), out), strict=True))
+    if slow:
+        found["datatrove"] = measure(*slow)
     tokens = json.loads(found["mixprep"].out)["splits"]["train"]["tokens"]
-    print(f"{title}: {len(data) / 1e6:,.0f} MB, {tokens:,} tokens\n  mixprep: {found['mixprep']}", flush=True)
-    for name in baselines:
-        shutil.rmtree(out)
-        out.mkdir()
-        found[name] = measure(sys.executable, __file__, "--baseline", name, source, out, tokenizer)
-        print(
-            f"  {name}: {found[name]}; {found[name].seconds / found['mixprep'].seconds:.2f}x mixprep's time",
-            flush=True,
-        )
+    print(f"{title}: {len(data) / 1e6:,.0f} MB, {tokens:,} tokens")
+    for name, run in found.items():
+        print(f"  {name}: {run}; {run.seconds / found['mixprep'].seconds:.2f}x mixprep's time", flush=True)
     shutil.rmtree(out)
     return found
 

@@ -8,7 +8,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from harness import DATA, MIXPREP, machine, measure, prose, verdict
+from harness import DATA, MIXPREP, in_turns, machine, measure, prose, verdict
 
 TOKENIZER = "openai-community/gpt2"
 FORMAT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -88,7 +88,8 @@ def main() -> int:
         print(f"{arguments.rows:,} rows, made by repeating {len(lines)} real ones; {machine()}")
         first = measure(*MIXPREP, "tokenize", source, "--out", folder / "first", "--tokenizer", TOKENIZER)
         print(f"mixprep, first use of the tokenizer: {first}")
-        ours = measure(*MIXPREP, "tokenize", source, "--out", folder / "ours", "--tokenizer", TOKENIZER)
+        command = [*MIXPREP, "tokenize", source, "--out", folder / "ours", "--tokenizer", TOKENIZER]
+        [ours] = in_turns([command], folder / "ours")
         print(f"mixprep: {ours}", flush=True)
         theirs = measure(sys.executable, __file__, "--baseline", source, folder / "theirs")
         print(f"datasets.map: {theirs}")
