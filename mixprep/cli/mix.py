@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
@@ -6,6 +7,7 @@ import tyro
 from mixprep.cli.command import Command, Result
 from mixprep.cli.tables import print_table
 from mixprep.errors import OptionError
+from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
 from mixprep.running.options import RunOptions
 
@@ -64,8 +66,7 @@ def _say(console: "Console", text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-def _percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 1e-4 or not share else "<0.01%"
+_percent = partial(percent, decimals=2)
 
 
 def _print_sources(console: "Console", mixture: Result, *, raw: bool) -> None:

@@ -1,7 +1,7 @@
 """Numbers as people read them."""
 
 
-def percent(share: float) -> str:
+def percent(share: float, decimals: int = 1) -> str:
     """Only none reads as 0%, and only all as 100%."""
     if share in (0, 1):
         return f"{share:.0%}"
@@ -9,7 +9,7 @@ def percent(share: float) -> str:
         return "<0.01%"
     if 0.99995 <= share < 1:
         return ">99.99%"
-    return f"{share:.2%}" if share < 0.01 or 0.999 < share < 1 else f"{share:.1%}"
+    return f"{share:.2%}" if share < 0.01 or 0.999 < share < 1 else f"{share:.{decimals}%}"
 
 
 def compact(value: float) -> str:

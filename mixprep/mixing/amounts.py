@@ -121,7 +121,8 @@ def _by_weight(config: MixConfig, main: Sequence[Supply], result: Allotment) -> 
         budgets = [_float_budgets(main, capacities)]
     wanted = [sum(column, Fraction(0)) for column in zip(*quotas, strict=True)]
     tightest = sorted((n for n in range(len(main)) if wanted[n]), key=lambda n: capacities[n] / wanted[n])
-    result.limited_by = main[tightest[0]].name
+    if not (config.total or config.stages):
+        result.limited_by = main[tightest[0]].name
     room = capacities[tightest[0]] / wanted[tightest[0]]
     for number in tightest:
         if (needed := sum(stage[number] for stage in budgets)) > capacities[number]:

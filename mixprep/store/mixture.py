@@ -67,7 +67,7 @@ class MixtureRecord:
     stages: list[StageRecord]
     """A config without stages has one."""
     limited_by: str | None = None
-    """With weights, the source that runs out first."""
+    """With weights and no total, the source whose size sets that of the mixture."""
     parts: dict[str, list[Part]] = field(default_factory=dict)
     """By split. Train has one part for each source; any other split holds its parts end to end."""
 

@@ -44,6 +44,10 @@ def test_weights_make_the_largest_mix_that_max_epochs_allows(ab):
     assert ab.mix(*weights(1, 9))["mixture"]["limited_by"] == "b"
 
 
+def test_no_source_limits_a_mix_with_a_total(ab):
+    assert ab.mix(*weights(1, 9), total=20, unit="rows")["mixture"]["limited_by"] is None
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_weighted_counts(bench, seed):
     random, names = np.random.default_rng(seed), "abcde"
