@@ -1,8 +1,8 @@
 import os
 import signal
 import tempfile
+from multiprocessing import active_children
 
-import psutil
 import pytest
 
 from mixprep.running.options import RunOptions
@@ -20,8 +20,7 @@ def leaves_nothing(tmp_path, monkeypatch):
 
 
 def workers():
-    children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return {child.pid for child in children if "LokyProcess" in " ".join(child.cmdline())}
+    return {child.pid for child in active_children() if child.name.startswith("LokyProcess")}
 
 
 def own_pid(item):
@@ -49,6 +48,7 @@ def test_a_head_start_ends_when_planning_fails():
 
 def test_ctrl_c_spares_workers_that_are_starting():
     pool = Pool(2)
+    assert len(workers()) == 2
     for pid in workers():
         os.kill(pid, signal.SIGINT)
     assert list(pool.run(abs, range(-5, 0))) == [5, 4, 3, 2, 1]
