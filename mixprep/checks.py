@@ -24,3 +24,16 @@ def check_positive(options: Any, *names: str) -> None:
         value = getattr(options, name)
         if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
             raise OptionError(f"{name} is {value!r}. Give a whole number, 1 or more.")
+
+
+def check_whole(options: Any, *names: str) -> None:
+    for name in names:
+        if type(value := getattr(options, name)) is not int:
+            raise OptionError(f"{name} is {value!r}. Give a whole number.")
+
+
+def check_lists(options: Any, *names: str) -> None:
+    """Refuses a string, which would be taken letter by letter."""
+    for name in names:
+        if isinstance(value := getattr(options, name), str):
+            raise OptionError(f"{name} must be a list, such as [{value!r}].")

@@ -33,6 +33,16 @@ def to_arrow(values: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
+def to_binary(items: Sequence[bytes]) -> pa.Array:
+    """As `pa.array`, which would import pandas."""
+    buffers = [None, pa.py_buffer(offsets_of(list(map(len, items)))), pa.py_buffer(b"".join(items))]
+    return pa.Array.from_buffers(pa.large_binary(), len(items), buffers)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
 def _dtype(kind: pa.DataType) -> np.dtype[Any]:
     letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
     return np.dtype(f"{letter}{kind.byte_width}")

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
+from mixprep.cli.display import printable
 from mixprep.cli.rows import NEWLINE, print_row
 from mixprep.cli.tables import print_summary, print_table
 from mixprep.inspecting.numbers import count_of, percent
@@ -77,8 +78,6 @@ def _print_audit(console: "Console", result: Result) -> None:
 
 
 def _print_entries(console: "Console", title: str, what: str, entries: dict[str, Result]) -> None:
-    from mixprep.cli.display import printable
-
     if not entries:
         return
     console.print(f"\n{title}", style="bold")
@@ -130,8 +129,6 @@ def _print_indexes(console: "Console", indexes: Result) -> None:
 
 def _print_step(console: "Console", step: Result) -> None:
     from rich.cells import cell_len
-
-    from mixprep.cli.display import printable
 
     entries = step["entries"]
     place = f"{step['split']}, index {step['index']}, epoch {step['epoch']}, stage {step['stage']}"

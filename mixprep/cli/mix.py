@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from mixprep.cli.command import Command, Result
+from mixprep.cli.display import printable
 from mixprep.cli.tables import print_table
 from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
@@ -61,8 +62,6 @@ class Mix(Command):
 
 
 def _say(console: "Console", text: str, style: str | None = None) -> None:
-    from mixprep.cli.display import printable
-
     console.print(printable(text), style=style)
 
 

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Result
+from mixprep.cli.display import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -18,8 +19,6 @@ _MOST_CHARACTERS = 100
 
 def print_row(console: "Console", row: Result) -> None:
     """Prints what `inspecting.rows.describe_row` gives."""
-    from mixprep.cli.display import printable
-
     console.print(printable(row["origin"]), style="bold")
     for name, side in row["sides"].items():
         label = "" if name == "input" else f"{name}: "
@@ -37,8 +36,6 @@ def print_row(console: "Console", row: Result) -> None:
 
 def _tokens(side: dict[str, Any]) -> "Text":
     from rich.text import Text
-
-    from mixprep.cli.display import printable
 
     line = Text()
     for trained, positions in groupby(range(len(side["ids"])), side["trained"].__getitem__):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Result
+from mixprep.cli.display import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -14,8 +15,6 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
     from rich import box
     from rich.table import Table
     from rich.text import Text
-
-    from mixprep.cli.display import printable
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Dir, Result
+from mixprep.cli.display import printable
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -33,8 +34,6 @@ class Visualize(Command):
         )
 
     def show(self, result: Result, console: "Console") -> None:
-        from mixprep.cli.display import printable
-
         for split, columns in result["lengths"].items():
             _print_histogram(console, split, columns["length"])
         console.print(

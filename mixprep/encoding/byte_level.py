@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mixprep.ragged import Ints, Ragged, offsets_of, to_arrow
+from mixprep.ragged import Ints, Ragged, to_arrow, to_binary
 
 _SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
@@ -28,11 +28,6 @@ def _token_bytes(token: str) -> bytes:
         return bytes(map(BYTE_OF.__getitem__, token))
     except KeyError:
         return token.encode()
-
-
-def _binary(items: list[bytes]) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets_of(list(map(len, items)))), pa.py_buffer(b"".join(items))]
-    return pa.Array.from_buffers(pa.large_binary(), len(items), buffers)
 
 
 def is_plain(pipeline: dict[str, Any]) -> bool:
@@ -70,7 +65,9 @@ class ByteTable:
         """The bytes of each id: as they are, and with none for a special token."""
         pieces = list(map(_token_bytes, self._tokens))
         skipped = {added["id"] for added in self._added if added["special"]}
-        return _binary(pieces), _binary([b"" if n in skipped else piece for n, piece in enumerate(pieces)])
+        return to_binary(pieces), to_binary(
+            [b"" if n in skipped else piece for n, piece in enumerate(pieces)]
+        )
 
     def decode(self, ids: Ragged, skip_special: bool) -> list[str]:
         taken = self._pieces[skip_special].take(to_arrow(ids.values))

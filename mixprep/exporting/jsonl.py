@@ -8,6 +8,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixprep.ragged import is_list
+
 # Bytes become base64, and times and decimals become text.
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=msgspec.to_builtins).encode
 _TEXT = pa.large_string()
@@ -27,16 +29,12 @@ def _concatenate(*pieces: Any) -> pa.Array:
     return pc.binary_join_element_wise(*texts)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def _encode(column: pa.Array) -> pa.Array:
     """The JSON text of each value. Integers and lists of them never become Python objects."""
     kind = column.type
     if pa.types.is_integer(kind):
         texts = column.cast(_TEXT)
-    elif _is_list(kind) and pa.types.is_integer(kind.value_type) and not column.flatten().null_count:
+    elif is_list(kind) and pa.types.is_integer(kind.value_type) and not column.flatten().null_count:
         joined = pc.binary_join(column.cast(pa.large_list(_TEXT)), pa.scalar(",", _TEXT))
         texts = _concatenate("[", joined, "]")
     else:
@@ -49,7 +47,7 @@ def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
     """Parses the parts of a value that are stored as JSON text, so that they aren't encoded twice."""
     if isinstance(kind, pa.JsonType):
         return lambda value: value and json.loads(value)
-    if _is_list(kind):
+    if is_list(kind):
         item = _decoder(kind.value_type)
         return lambda value: value and [item(each) for each in value]
     if pa.types.is_struct(kind):

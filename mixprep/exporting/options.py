@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mixprep.checks import check_choices, check_positive
+from mixprep.checks import check_choices, check_lists, check_positive
 from mixprep.errors import OptionError
 
 Format = Literal["parquet", "jsonl", "megatron"]
@@ -26,9 +26,7 @@ class ExportOptions:
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "shard_bytes")
-        for name in ("splits", "columns"):
-            if isinstance(getattr(self, name), str):
-                raise OptionError(f"{name} must be a list, such as [{getattr(self, name)!r}].")
+        check_lists(self, "splits", "columns")
         if self.format == "megatron" and (self.index or self.columns):
             raise OptionError(
                 "Megatron's files hold only ids, which it packs for itself. Leave out --index and --columns."

@@ -9,9 +9,10 @@ from mixprep.errors import DataError, OptionError
 from mixprep.hub.address import parse_address, prefix_of
 from mixprep.hub.client import Snapshot, with_owner
 from mixprep.hub.scrubbing import scrub_text
-from mixprep.indexing.record import RECORD, parse_record
+from mixprep.indexing.record import parse_record
 from mixprep.store.folder import Folder, Location, filesystem, is_url
 from mixprep.store.manifest import MANIFEST, Manifest
+from mixprep.store.mirror import INDEX_MARKER
 from mixprep.store.visuals import MARKER, VISUALS, read_visuals
 
 
@@ -90,8 +91,8 @@ class FolderOrigin:
     def hashes(self, manifest: Manifest) -> dict[str, str | None]:
         hashes: dict[str, str | None] = {}
         for name in self.sizes():
-            parent, _, file = name.rpartition("/")
-            if name.startswith("index/") and name.count("/") == 2 and file == RECORD and "/." not in name:
+            if INDEX_MARKER.fullmatch(name):
+                parent = name.rpartition("/")[0]
                 record = parse_record(self.folder.read(name) or b"", f"{self}/{name}")
                 hashes |= {f"{parent}/{shard}": sha256 for shard, sha256 in record.files.items()} | {
                     name: None

@@ -18,12 +18,11 @@ from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.store.build import is_up_to_date, publish_dataset
 from mixprep.store.content import identity_of
 from mixprep.store.folder import Folder, Location, cache_home
-from mixprep.store.manifest import MANIFEST, Manifest, Shard, read_manifest
+from mixprep.store.manifest import MANIFEST, REJECTS, Manifest, Shard, read_manifest
 from mixprep.store.mirror import announce_room
 from mixprep.store.output import PART, Output, claim
 from mixprep.store.summary import summarize_manifest
 
-_REJECTS = "rejects.jsonl"
 # For a reader, which has no option for it. A training machine has more cores than the Hub wants connections.
 _MOST_WORKERS = 8
 
@@ -82,7 +81,7 @@ def _pull(origin: Origin, data: bytes, output: Output, run: RunOptions, fix: str
     hashes = {
         name: sha256
         for name, sha256 in origin.hashes(manifest).items()
-        if name.startswith(COMPANIONS) or name == _REJECTS
+        if name.startswith(COMPANIONS) or name == REJECTS
     }
     request = {
         "pulled": {

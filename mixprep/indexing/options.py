@@ -2,7 +2,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from mixprep.checks import check_choices, check_positive
+from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
 
 Tail = Literal["drop", "repeat", "keep"]
@@ -50,9 +50,7 @@ class IndexOptions:
         check_choices(self)
         check_positive(self, "batch_size", "bin_size", "pack_length", "epochs", "world_size")
         check_index_name(self.name)
-        for name in ("batch_size", "epochs", "seed"):
-            if type(getattr(self, name)) is not int:
-                raise OptionError(f"{name} is {getattr(self, name)!r}. Give a whole number.")
+        check_whole(self, "batch_size", "epochs", "seed")
         for name in ("batch_size", "bin_size", "pack_length"):
             if (getattr(self, name) or 0) >= 1 << 31:
                 raise OptionError(f"{name} is {getattr(self, name):,}. Give less than {1 << 31:,}.")

@@ -9,7 +9,7 @@ from mixprep.errors import OptionError
 from mixprep.mixing.config import MixConfig, show
 from mixprep.mixing.supply import Supply
 from mixprep.progress import log
-from mixprep.store.mixture import Unit
+from mixprep.store.mixture import Unit, unit_name
 
 
 @dataclass
@@ -35,10 +35,6 @@ def allot(config: MixConfig, supplies: Sequence[Supply]) -> Allotment:
         raise OptionError("the main sources' amounts all round down to no row. Ask for more.")
     _replay(config, [s for s in supplies if s.config.replay is not None], main_ends, result)
     return result
-
-
-def words(unit: Unit) -> str:
-    return unit.replace("_", " ")
 
 
 def apportion(quotas: Sequence[Fraction], total: int) -> list[int]:
@@ -93,7 +89,7 @@ def _by_own_amount(config: MixConfig, supply: Supply, result: Allotment) -> None
         unit: Unit = key  # type: ignore[assignment]
         if value > (has := _capacity(supply, unit)):
             _too_small(
-                supply, f"{show(value)} {words(unit)}", value, unit, f"Set {key} to {show(has)} or less"
+                supply, f"{show(value)} {unit_name(unit)}", value, unit, f"Set {key} to {show(has)} or less"
             )
         asked = supply.count_within(value, unit)
         count = min(asked, _most_rows(supply))
@@ -151,7 +147,7 @@ def _float_budgets(main: Sequence[Supply], capacities: Sequence[int]) -> list[in
 def _asked(config: MixConfig, supply: Supply) -> str:
     total = config.total or sum(stage.total for stage in config.stages)
     weight = "its weights in stages" if config.stages else f"weight {show(supply.config.weight or 0)}"
-    return f"{weight} of {show(total)} {words(config.unit)}"
+    return f"{weight} of {show(total)} {unit_name(config.unit)}"
 
 
 def _smaller_total(config: MixConfig, room: Fraction) -> str:
@@ -177,7 +173,7 @@ def _replay(config: MixConfig, replay: Sequence[Supply], main_ends: Sequence[int
         )
         if wanted > has:
             log.warning(
-                f"{supply.name!r} is too small for its replay of {wanted:,} {words(unit)}. "
+                f"{supply.name!r} is too small for its replay of {wanted:,} {unit_name(unit)}. "
                 f"Taking all {has:,} that it has."
             )
         # Each stage gets its share of what there is, so that a small source doesn't run out early.

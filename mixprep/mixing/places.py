@@ -5,9 +5,9 @@ import posixpath
 import re
 
 from mixprep.sources.detection import format_by_name
+from mixprep.sources.finding import HUB_ID
 from mixprep.store.folder import Folder, is_url, local_path
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^@/]+)?(@.+)?")
 _EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 
 
@@ -30,7 +30,7 @@ def exists(location: str) -> bool:
 
 def is_hub_id(base: str, path: str) -> bool:
     """Whether `path` looks like OWNER/NAME, and there is no folder OWNER beside the config."""
-    if not _HUB_ID.fullmatch(path) or format_by_name(path):
+    if not HUB_ID.fullmatch(path) or format_by_name(path):
         return False
     if is_url(base):
         return not Folder.at(beside(base, path)).sizes()
@@ -50,7 +50,7 @@ def tokenizer_at(base: str, name: str) -> str:
 def default_name(entry: str) -> str:
     """The last part of a path that is no pattern, less its extensions, revision and credentials."""
     path = re.sub(r"^\w[\w.]*=|(?<=://).*:.*@|\?[\w-]+=.*", "", entry)
-    if _HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
+    if HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
         path = path.partition("@")[0]
     parts = [part for part in path.split("/") if part.strip(".") and not glob.has_magic(part)]
     return (_EXTENSIONS.sub("", parts[-1]) or parts[-1]) if parts else "data"

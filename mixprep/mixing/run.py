@@ -22,12 +22,11 @@ from mixprep.progress import log
 from mixprep.running.options import RunOptions
 from mixprep.store.build import is_up_to_date, protect_inputs, publish_dataset
 from mixprep.store.content import identity_of
-from mixprep.store.dataset import open_dataset
 from mixprep.store.folder import Folder, Location
 from mixprep.store.manifest import Manifest, SplitInfo, Tally, read_manifest
 from mixprep.store.mixture import MixtureRecord, read_record
 from mixprep.store.output import Output, claim
-from mixprep.store.summary import summarize, summarize_manifest
+from mixprep.store.summary import summarize_output
 from mixprep.version import __version__
 
 
@@ -142,13 +141,7 @@ def _shares(record: MixtureRecord) -> dict[str, Any]:
 
 
 def _describe(folder: Folder) -> dict[str, Any]:
-    # Length percentiles would mean fetching a remote mixture again.
-    summary = (
-        summarize_manifest(folder.location, read_manifest(folder))
-        if folder.remote
-        else summarize(open_dataset(folder.location))
-    )
-    return summary | {"mixture": _shares(_record_in(folder))}
+    return summarize_output(folder) | {"mixture": _shares(_record_in(folder))}
 
 
 def _describe_plan(mixture: Mixture) -> dict[str, Any]:

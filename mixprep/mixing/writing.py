@@ -1,7 +1,7 @@
 """Writes a mixture's shards. Each is a task that commits alone, so a run can go on where it stopped."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 import numpy as np
@@ -11,9 +11,9 @@ from mixprep.errors import DataError
 from mixprep.mixing.columns import View
 from mixprep.mixing.contents import Contents, Task
 from mixprep.progress import track
-from mixprep.ragged import offsets_of, to_arrow
+from mixprep.ragged import to_arrow, to_binary
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import run_tasks
+from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.store.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.store.content import hash_batch
 from mixprep.store.dataset import open_dataset
@@ -84,17 +84,9 @@ class _Writer:
         if not self.materialize:
             schema = pa.schema([field for field in schema if field.name not in TOKEN_COLUMNS])
         batch = gather(self.views, task.part_of, rows, schema)
-        names = _strings([address.source for address in self.addresses]).take(to_arrow(task.part_of))
+        sources = to_binary([address.source.encode() for address in self.addresses]).cast(pa.string())
+        names = sources.take(to_arrow(task.part_of))
         return batch.append_column("source", names).append_column("source_row", to_arrow(rows))
-
-
-def _strings(texts: Sequence[str]) -> pa.Array:
-    """As `pa.array`, which would import pandas."""
-    data = [text.encode() for text in texts]
-    offsets = offsets_of([len(item) for item in data]).astype(np.int32)
-    return pa.Array.from_buffers(
-        pa.string(), len(data), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(data))]
-    )
 
 
 def write_shards(area: Area, contents: Contents, run: RunOptions, *, materialize: bool) -> list[Written]:
@@ -107,8 +99,8 @@ def write_shards(area: Area, contents: Contents, run: RunOptions, *, materialize
     writer = _Writer(area, contents.parts[0][1].split.kind, materialize, contents.schema, addresses)
     tasks = contents.tasks(materialize=materialize)
     first = list(islice(tasks, _FEW_SHARDS + 1))
-    if len(first) <= _FEW_SHARDS and run.workers is None and run.executor == "local":
-        run = replace(run, workers=1)
+    if len(first) <= _FEW_SHARDS:
+        run = for_small_job(run)
     written = []
     with track("mix", sum(len(layout.part_of) for layout in contents.splits.values())) as advance:
         for result in run_tasks(writer, chain(first, tasks), run):

@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mixprep.checks import check_choices, check_positive
+from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
 
 
@@ -32,9 +32,7 @@ class OnlineOptions:
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "batch_size", "pack_length", "micro_batches", "delay")
-        for name in ("batch_size", "micro_batches", "delay", "seed"):
-            if type(getattr(self, name)) is not int:
-                raise OptionError(f"{name} is {getattr(self, name)!r}. Give a whole number.")
+        check_whole(self, "batch_size", "micro_batches", "delay", "seed")
         if self.pack_length == 1:
             raise OptionError("pack_length is 1. Give 2 or more, such as 2048.")
         if self.micro_batches > self.batch_size or (self.by_source and self.batch_size % self.micro_batches):

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.errors import OptionError, suggest
-from mixprep.ragged import Array, Ints, Ragged, to_numpy
+from mixprep.ragged import Array, Ints, Ragged, is_list, to_numpy
 from mixprep.store.split import Split
 
 _ARRAYS = ("input_ids", "attention_mask", "labels", "position_ids", "cu_seqlens", "offsets", "lengths")
@@ -39,8 +39,7 @@ def _to_array(column: pa.Array, pad_id: int) -> Array:
             return to_numpy(column).astype(np.int64)
         if types.is_boolean(kind):
             return np.array(column.to_pylist(), bool)
-        is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-        if is_list and types.is_integer(kind.value_type) and not column.flatten().null_count:
+        if is_list(kind) and types.is_integer(kind.value_type) and not column.flatten().null_count:
             lists = Ragged.from_arrow(column.cast(pa.large_list(kind.value_type)))
             return lists.padded(int(lists.lengths.max(initial=0)), pad_id, np.int64)
     return np.fromiter(column.to_pylist(), object, len(column))

@@ -9,7 +9,7 @@ from mixprep.inspecting.numbers import percent
 from mixprep.report.lists import FEW, MOST, Measure, draw_bars, draw_list, largest
 from mixprep.report.scales import Scale
 from mixprep.report.sheet import BLUE, INK, MUTED, PALE, PALETTE, Sheet, Table
-from mixprep.store.mixture import UNITS, MixtureRecord, SourceRecord, Unit
+from mixprep.store.mixture import UNITS, MixtureRecord, SourceRecord, Unit, unit_name
 
 
 def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:
@@ -18,10 +18,6 @@ def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:
     note = f" Only the {MOST} largest sources are drawn." if len(drawn) < len(sizes) else ""
     yield _shares(record, drawn, ("rows",) if raw else UNITS, note)
     yield _epochs(record, drawn, note)
-
-
-def unit_name(unit: str) -> str:
-    return unit.replace("_", " ")
 
 
 def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Sheet:

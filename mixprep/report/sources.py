@@ -10,13 +10,12 @@ from mixprep.inspecting.histogram import Bins, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.ragged import Array, Ints
 from mixprep.report.lists import FEW, MOST, Measure, draw_list, largest
-from mixprep.report.mixture import unit_name
 from mixprep.report.panels import Panel, bin_borders, bin_scale, draw_boxes, draw_panels
 from mixprep.report.scales import Scale
 from mixprep.report.series import Series
 from mixprep.report.sheet import BLUE, INK, Sheet, Table
 from mixprep.store.dataset import Dataset
-from mixprep.store.mixture import MixtureRecord
+from mixprep.store.mixture import MixtureRecord, unit_name
 from mixprep.store.split import Split
 from mixprep.store.summary import percentiles
 from mixprep.store.taking import groups

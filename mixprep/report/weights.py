@@ -6,11 +6,11 @@ import numpy as np
 
 from mixprep.inspecting.numbers import percent
 from mixprep.ragged import Array
-from mixprep.report.mixture import unit_name
 from mixprep.report.panels import Panel, draw_panels
 from mixprep.report.scales import Scale
 from mixprep.report.series import Series
 from mixprep.report.sheet import Sheet, Table
+from mixprep.store.mixture import unit_name
 from mixprep.weighting.history import Entry
 
 _MOST_POINTS = 600

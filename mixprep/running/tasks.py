@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeVar
 
@@ -27,6 +28,11 @@ def worker_count(options: RunOptions) -> int:
     from loky import cpu_count
 
     return int(cpu_count())
+
+
+def for_small_job(options: RunOptions) -> RunOptions:
+    """No pool, for work that is done before one would have started, unless the user asked for workers."""
+    return replace(options, workers=1) if options.executor == "local" and not options.workers else options
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from mixprep.sources.files import STANDARD_INPUT, InputFile
 from mixprep.store.folder import Folder, check_inside, filesystem, is_url, local_path
 from mixprep.store.manifest import MANIFEST, check_split_name
 
-_HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[^@/]+)?(@.+)?")
+HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[^@/]+)?(@.+)?")
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev", "eval"), "validation"
 )
@@ -67,7 +67,7 @@ def _find(text: str) -> list[InputFile]:
         ]
         return files or [file for name in found for file in _in_folder(name)]
     parent = local_path(text).parent
-    if _HUB_NAME.fullmatch(text) and not format_by_name(text) and not parent.is_dir():
+    if HUB_ID.fullmatch(text) and not format_by_name(text) and not parent.is_dir():
         from mixprep.sources.hub import hub_inputs
 
         return hub_inputs(text)

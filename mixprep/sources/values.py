@@ -7,15 +7,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from mixprep.ragged import is_list
+
 JSON = pa.json_()
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _MOST_FIELDS = 256
 # `datasets` and Parquet both fail on types that nest much deeper.
 _MOST_LEVELS = 16
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def infer(values: Iterable[Any], level: int = 0) -> pa.DataType:
@@ -46,7 +44,7 @@ def merge(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         return first
     if types.is_null(first):
         return second
-    if _is_list(first) and _is_list(second):
+    if is_list(first) and is_list(second):
         return pa.list_(merge(first.value_type, second.value_type))
     if types.is_struct(first) and types.is_struct(second) and first.names == second.names:
         return pa.struct([(a.name, merge(a.type, b.type)) for a, b in zip(first, second, strict=True)])
@@ -66,7 +64,7 @@ def storable(kind: pa.DataType) -> pa.DataType:
         return pa.string()
     if types.is_struct(kind):
         return pa.struct([(field.name, storable(field.type)) for field in kind]) if len(kind) else JSON
-    if _is_list(kind):
+    if is_list(kind):
         return pa.list_(storable(kind.value_type))
     if isinstance(kind, pa.BaseExtensionType):
         return JSON if isinstance(kind, pa.JsonType) else storable(kind.storage_type)
@@ -87,13 +85,13 @@ def _at_json(value: Any, kind: pa.DataType, change: Callable[[Any], Any]) -> Any
         return change(value)
     if pa.types.is_struct(kind):
         return {field.name: _at_json(value[field.name], field.type, change) for field in kind}
-    return [_at_json(item, kind.value_type, change) for item in value] if _is_list(kind) else value
+    return [_at_json(item, kind.value_type, change) for item in value] if is_list(kind) else value
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_struct(kind):
         return pa.struct([(field.name, _plain(field.type)) for field in kind])
-    return pa.list_(_plain(kind.value_type)) if _is_list(kind) else pa.string() if kind == JSON else kind
+    return pa.list_(_plain(kind.value_type)) if is_list(kind) else pa.string() if kind == JSON else kind
 
 
 def from_arrow(array: pa.Array) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.store.content import identity_of
 from mixprep.store.folder import Folder, Location, is_url, local_path
-from mixprep.store.manifest import MANIFEST, Manifest, read_manifest, to_json
+from mixprep.store.manifest import MANIFEST, REJECTS, Manifest, read_manifest, to_json
 from mixprep.store.output import PART, Output, listed_files
 
 
@@ -69,7 +69,7 @@ def made_files(folder: Folder) -> set[str]:
         made = {name for name in present if PART.search(name) or name.startswith("tokenizer/")}
         splits = {name.split("/")[0] for name in made}
         made |= {f"{split}/{name}" for split in splits for name in ("state.json", "dataset_info.json")}
-        made |= {MANIFEST, "dataset_dict.json", "rejects.jsonl"}
+        made |= {MANIFEST, "dataset_dict.json", REJECTS}
     for name in present:
         parent, _, file = name.rpartition("/")
         if name == "visuals/visuals.json" or (name.startswith("index/") and file == "index.json"):

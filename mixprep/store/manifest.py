@@ -14,12 +14,13 @@ from mixprep.store.folder import Folder, check_inside
 from mixprep.version import __version__
 
 MANIFEST = "mixprep.json"
+REJECTS = "rejects.jsonl"
 FORMAT_VERSION = 1
 Kind = Literal["sequences", "pairs", "raw"]
 T = TypeVar("T")
 
 # `datasets` reserves "all"; the others are folders and files beside the splits.
-_RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", "rejects.jsonl"}
+_RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", REJECTS}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from mixprep.store.lock import locked
 from mixprep.store.manifest import MANIFEST, read_manifest, to_json
 from mixprep.store.shards import sha256_of
 
-_INDEX_MARKER = re.compile(r"index/[^/.][^/]*/index\.json")
+INDEX_MARKER = re.compile(r"index/[^/.][^/]*/index\.json")
 
 
 def mirror(home: Folder) -> Path:
@@ -28,7 +28,7 @@ def mirror(home: Folder) -> Path:
         sizes = home.sizes()
         if lost := sorted(set(hashes) - set(sizes)):
             raise DataError(f"{home}/{lost[0]} is missing. Restore it, or build again with --overwrite.")
-        markers = {name: home.read(name) or b"" for name in sizes if _INDEX_MARKER.fullmatch(name)}
+        markers = {name: home.read(name) or b"" for name in sizes if INDEX_MARKER.fullmatch(name)}
         wanted = {n: sha for n, sha in (_index_files(markers) | hashes).items() if n in sizes}
         present = copy.sizes()
         absent = {name: sha for name, sha in wanted.items() if present.get(name) != sizes[name]}
@@ -37,7 +37,7 @@ def mirror(home: Folder) -> Path:
             raise DataError(
                 f"{home}/{damaged[0]} is damaged: its hash is not the manifest's. Build it again."
             )
-        copy.remove(name for name in present if _INDEX_MARKER.fullmatch(name) and name not in markers)
+        copy.remove(name for name in present if INDEX_MARKER.fullmatch(name) and name not in markers)
         for name, data in (markers | {MANIFEST: to_json(manifest)}).items():
             if copy.read(name) != data:
                 copy.write(name, [data])

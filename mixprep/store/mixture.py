@@ -14,6 +14,10 @@ Amounts = dict[Unit, int]
 """A size in each unit. Raw rows have 0 tokens."""
 
 
+def unit_name(unit: str) -> str:
+    return unit.replace("_", " ")
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceRecord:
     name: str

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from mixprep.ragged import Array
-from mixprep.store.dataset import Dataset
-from mixprep.store.manifest import Manifest
+from mixprep.store.dataset import Dataset, open_dataset
+from mixprep.store.folder import Folder
+from mixprep.store.manifest import Manifest, read_manifest
 
 
 def percentiles(lengths: Array) -> dict[str, float]:
@@ -47,3 +48,10 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         for name, split in dataset.splits.items():
             summary["splits"][name]["length"] = percentiles(split.column("length"))
     return summary
+
+
+def summarize_output(folder: Folder) -> dict[str, Any]:
+    """Of what a command wrote. A remote dataset gets no percentiles, which would mean fetching it."""
+    if folder.remote:
+        return summarize_manifest(folder.location, read_manifest(folder))
+    return summarize(open_dataset(folder.location))

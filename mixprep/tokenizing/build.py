@@ -8,36 +8,32 @@ from mixprep.errors import OptionError
 from mixprep.hashing import digest
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import run_tasks, worker_count
+from mixprep.running.tasks import for_small_job, run_tasks, worker_count
 from mixprep.sources.batch import fold
 from mixprep.sources.pieces import pieces_of
 from mixprep.store.build import is_up_to_date, protect_inputs, publish_dataset
 from mixprep.store.folder import Location
-from mixprep.store.manifest import Input, Manifest, SplitInfo, Tally, read_manifest
+from mixprep.store.manifest import REJECTS, Input, Manifest, SplitInfo, Tally
 from mixprep.store.output import Area, Output, claim
 from mixprep.tokenizing.job import Job, Part, Task
 from mixprep.tokenizing.kept import settle
 from mixprep.tokenizing.losses import check_losses
 from mixprep.tokenizing.plan import Plan
-from mixprep.tokenizing.rejects import REJECTS, rejects_file
+from mixprep.tokenizing.rejects import rejects_file
 from mixprep.version import __version__
 
 # Less input than this is done before a pool would have started.
 _SMALL_INPUT_BYTES = 2_000_000
 
 
-def build(plan: Plan, out: Location, run: RunOptions, *, wait: bool = False) -> tuple[Manifest, bool]:
-    """The dataset's manifest, and whether it had to be built. `wait` waits for another run's lock."""
+def build(plan: Plan, out: Location, run: RunOptions, *, wait: bool = False) -> bool:
+    """Whether the dataset had to be built. `wait` waits for another run's lock."""
     with claim(out, wait=wait) as output:
         if is_up_to_date(output, plan.request, overwrite=run.overwrite):
-            return read_manifest(output.target), False
+            return False
         protect_inputs(output, [scanned.file.location for scanned in plan.inputs])
-        if (
-            sum(s.size for s in plan.inputs) < _SMALL_INPUT_BYTES
-            and run.executor == "local"
-            and not run.workers
-        ):
-            run = replace(run, workers=1)
+        if sum(s.size for s in plan.inputs) < _SMALL_INPUT_BYTES:
+            run = for_small_job(run)
         names = [scanned.file.name for scanned in plan.inputs]
         area = output.begin(digest([plan.request, names, __version__]))
         fast = plan.options.encoder == "auto"
@@ -50,7 +46,8 @@ def build(plan: Plan, out: Location, run: RunOptions, *, wait: bool = False) -> 
             parts = _write_shards(plan, replace(area, records=area.records / "reference"), fast, run)
         for scanned in plan.inputs:
             scanned.check_unchanged()
-        return _publish(plan, output, parts, fast), True
+        _publish(plan, output, parts, fast)
+    return True
 
 
 def _write_shards(plan: Plan, area: Area, fast: bool, run: RunOptions) -> list[Part]:
@@ -94,7 +91,7 @@ def _tasks(plan: Plan, run: RunOptions) -> Iterator[Task]:
                     yield Task(position, number, piece, size, (index, chunk))
 
 
-def _publish(plan: Plan, output: Output, parts: list[Part], fast: bool) -> Manifest:
+def _publish(plan: Plan, output: Output, parts: list[Part], fast: bool) -> None:
     options, spec = plan.options, plan.spec
     by_split: dict[str, list[Part]] = {scanned.file.split: [] for scanned in plan.inputs}
     for part in parts:
@@ -124,4 +121,4 @@ def _publish(plan: Plan, output: Output, parts: list[Part], fast: bool) -> Manif
         splits=splits,
     )
     files = (spec.files if spec else {}) | ({REJECTS: rejects_file(rejects)} if rejects else {})
-    return publish_dataset(output, manifest, files)
+    publish_dataset(output, manifest, files)

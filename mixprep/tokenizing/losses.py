@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from mixprep.errors import DataError
 from mixprep.progress import log
 from mixprep.store.folder import Folder
-from mixprep.store.manifest import SplitInfo, Tally
-from mixprep.tokenizing.rejects import REJECTS, Reject
+from mixprep.store.manifest import REJECTS, SplitInfo, Tally
+from mixprep.tokenizing.rejects import Reject
 
 _NOTABLE_SHARE = 0.03
 _WARNINGS = {

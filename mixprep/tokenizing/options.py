@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mixprep.checks import check_lists
 from mixprep.errors import OptionError
 from mixprep.recipes.options import RecipeOptions
 from mixprep.sources.options import ReadOptions
@@ -37,9 +38,7 @@ class TokenizeOptions(ReadOptions, RecipeOptions, _MainOptions):
         RecipeOptions.__post_init__(self)
         if not 0 <= self.max_errors <= 1:
             raise OptionError(f"max_errors is {self.max_errors}. Give a share from 0 to 1, such as 0.05.")
-        for name in ("columns", "keep_columns"):
-            if isinstance(getattr(self, name), str):
-                raise OptionError(f"{name} must be a list, such as [{getattr(self, name)!r}].")
+        check_lists(self, "columns", "keep_columns")
         for entry in self.columns:
             if not all(part.strip() for part in entry.partition("=")):
                 raise OptionError(f"columns has {entry!r}. Write ROLE=NAME, such as text=body.")

@@ -9,8 +9,6 @@ from mixprep.sources.batch import Batch, Unreadable, lookup
 from mixprep.sources.pieces import Piece
 from mixprep.sources.scanning import Opened
 
-REJECTS = "rejects.jsonl"
-
 
 @dataclass(frozen=True)
 class Reject:

@@ -10,9 +10,8 @@ from mixprep.progress import log
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import head_start
 from mixprep.sources.finding import find_inputs
-from mixprep.store.dataset import open_dataset
 from mixprep.store.folder import Folder, Location, is_url
-from mixprep.store.summary import summarize, summarize_manifest
+from mixprep.store.summary import summarize_output
 from mixprep.tokenizing.build import build
 from mixprep.tokenizing.job import Job
 from mixprep.tokenizing.options import TokenizeOptions
@@ -36,9 +35,7 @@ def tokenize(
     paths = [Path(file.location) for file in files if not is_url(file.location)]
     size = sum(path.stat().st_size for path in paths if path.is_file())
     with head_start(run, size // options.shard_bytes, Job.__module__):
-        manifest, changed = build(make_plan(files, options, run, typed=recorded), out, run)
+        changed = build(make_plan(files, options, run, typed=recorded), out, run)
     if not changed:
         log.info(f"{out} is up to date")
-    # Percentiles of a remote dataset would mean fetching it.
-    summary = summarize_manifest(home.location, manifest) if home.remote else summarize(open_dataset(out))
-    return summary | {"changed": changed}
+    return summarize_output(home) | {"changed": changed}

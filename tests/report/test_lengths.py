@@ -21,38 +21,16 @@ def test_the_limits_that_keep_most_rows_and_the_share_over_one(cli, drawn, tmp_p
 @pytest.mark.parametrize(
     ("overlong", "fate"), [("drop", "dropped"), ("truncate", "truncated"), ("split", "split")]
 )
-def test_rows_that_the_limit_cut_count_as_over_it(cli, drawn, tmp_path, overlong, fate):
+def test_rows_that_the_limit_cut_count_as_over_it(tokenize, drawn, tmp_path, overlong, fate):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": " a" * words} for words in (3, 5, 9, 50)])
-    cli(
-        "tokenize",
-        rows,
-        "--out",
-        tmp_path / "out",
-        "--tokenizer",
-        GPT2,
-        "--max-length",
-        10,
-        "--overlong",
-        overlong,
-    )
+    tokenize(rows, "--max-length", 10, "--overlong", overlong, tokenizer=GPT2)
     assert visualize(tmp_path / "out")["lengths"]["train"]["length"]["over_limit"] == 1
     assert f"Over the limit of 10: 25.0% of the rows read (1 {fate})." in drawn["token_len.png"]
 
 
-def test_a_prompt_past_the_limit_is_not_passed_over(cli, drawn, tmp_path):
+def test_a_prompt_past_the_limit_is_not_passed_over(cli, tokenize, drawn, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": " a" * n, "completion": " b"} for n in (3, 50)])
-    cli(
-        "tokenize",
-        rows,
-        "--out",
-        tmp_path / "out",
-        "--tokenizer",
-        GPT2,
-        "--max-length",
-        10,
-        "--overlong",
-        "truncate",
-    )
+    tokenize(rows, "--max-length", 10, "--overlong", "truncate", tokenizer=GPT2)
     assert "nothing to train within the limit: 1 row" in cli("visualize", tmp_path / "out").out
     assert "Dropped with nothing to train within 10 tokens: 1 row." in drawn["token_len.png"]
     assert "No row is over the limit of 10." not in drawn["token_len.png"]
