@@ -36,7 +36,7 @@ def index(path: Location, options: IndexOptions, *, overwrite: bool = False) -> 
             log.info(f"{output.target} is up to date")
     if dataset.home.remote and changed:
         dataset = open_dataset(path)
-    summary = summarize_index(dataset, open_index(dataset, options.name), options.world_size)
+    summary, _ = summarize_index(dataset, open_index(dataset, options.name), options.world_size)
     return {"path": output.target.location, "changed": changed, **summary}
 
 

@@ -59,7 +59,7 @@ def _sample(steps: Steps, stride: int) -> Steps:
     return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
 
 
-def compare(table: RowTable, index: SplitIndex, world_size: int) -> tuple[Loads, Loads]:
+def _compare(table: RowTable, index: SplitIndex, world_size: int) -> tuple[Loads, Loads]:
     """The loads of the first epoch, and of strategy `random`. Of a large split, a sample."""
     stride, options = -(-len(table) // _SAMPLE_ROWS), index.options
     ours = rank_loads((_sample(steps, stride) for steps in index.runs(epoch=1)), options, world_size)
@@ -75,15 +75,20 @@ def usual_world_size(options: IndexOptions) -> int:
     return min(_USUAL_WORLD_SIZE, options.batch_size)
 
 
-def summarize_index(dataset: Dataset, index: Index, world_size: int | None = None) -> dict[str, Any]:
-    """The options and, for each split, its counts over all epochs and its waste on `world_size` ranks."""
+def summarize_index(
+    dataset: Dataset, index: Index, world_size: int | None = None
+) -> tuple[dict[str, Any], dict[str, tuple[Loads, Loads]]]:
+    """The options and, for each split, its counts over all epochs and its waste on `world_size` ranks.
+
+    Also gives the loads behind that waste, by split: the index's, and those of a random order.
+    """
     world_size = world_size or usual_world_size(index.options)
-    splits = {}
+    splits, loads = {}, {}
     for name in index.record.splits:
         steps, table = index.split(name), read_table(dataset, dataset.split(name))
         epochs, pack_length = steps.record.epochs, steps.options.pack_length
         counts = {key: sum(epoch.counts[key] for epoch in epochs) for key in epochs[0].counts}
-        ours, plain = compare(table, steps, world_size)
+        ours, plain = loads[name] = _compare(table, steps, world_size)
         splits[name] = {
             "steps": len(steps),
             "epochs": len(epochs),
@@ -97,4 +102,5 @@ def summarize_index(dataset: Dataset, index: Index, world_size: int | None = Non
             "random": {"padding": plain.padding, "idle": plain.idle},
             "sampled": len(table) > _SAMPLE_ROWS,
         }
-    return {"name": index.name, "options": index.record.options, "world_size": world_size, "splits": splits}
+    summary = {"name": index.name, "options": index.record.options, "world_size": world_size}
+    return summary | {"splits": splits}, loads

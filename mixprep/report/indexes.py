@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from mixprep.indexing.statistics import Loads, compare, summarize_index
+from mixprep.indexing.statistics import Loads, summarize_index
 from mixprep.indexing.stored import Index, SplitIndex
-from mixprep.indexing.table import read_table
 from mixprep.inspecting.histogram import Bins, choose_bins
 from mixprep.inspecting.indexes import usable_indexes
 from mixprep.inspecting.numbers import count_of, percent
@@ -23,14 +22,15 @@ _SHARE_BORDERS = np.linspace(0, 1, 51)
 
 def index_plots(dataset: Dataset, world_size: int | None) -> Iterator[Sheet]:
     for index in usable_indexes(dataset):
-        yield _plot(dataset, index, summarize_index(dataset, index, world_size))
+        yield _plot(dataset, index, world_size)
 
 
-def _plot(dataset: Dataset, index: Index, summary: dict[str, Any]) -> Sheet:
+def _plot(dataset: Dataset, index: Index, world_size: int | None) -> Sheet:
+    summary, measured = summarize_index(dataset, index, world_size)
     options, ranks = index.options, summary["world_size"]
     split = "train" if "train" in summary["splits"] else next(iter(summary["splits"]))
     steps = index.split(split)
-    ours, random = compare(read_table(dataset, dataset.split(split)), steps, ranks)
+    ours, random = measured[split]
     unit = count_of(options.batch_size, "pack" if options.pack_length else "row")
     caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."

@@ -38,8 +38,9 @@ def _lengths_by_source(split: Split) -> dict[str, Array]:
 
 
 def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Sheet:
+    stats = {split: {name: percentiles(found[name]) for name in found} for split, found in splits.items()}
     rows = [
-        [name, split, len(found[name]), *map(percentiles(found[name]).get, _STATS)]
+        [name, split, len(found[name]), *map(stats[split][name].get, _STATS)]
         for split, found in splits.items()
         for name in order
         if name in found
@@ -58,14 +59,19 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) ->
     table = Table(["source", "split", "rows", *_STATS], rows)
     sheet = Sheet("source_len.png", "Lengths by source", caption, table)
     for split in drawn:
-        measure = _length_measure(split, splits[split], names, bins)
+        measure = _length_measure(split, splits[split], stats[split], names, bins)
         draw_list(sheet, names, [measure], pitch=42 if len(names) <= 12 else 28)
     return sheet
 
 
-def _length_measure(split: str, found: Mapping[str, Array], names: Sequence[str], bins: Bins) -> Measure:
+def _length_measure(
+    split: str,
+    found: Mapping[str, Array],
+    stats: Mapping[str, Mapping[str, float]],
+    names: Sequence[str],
+    bins: Bins,
+) -> Measure:
     borders = bin_borders(bins)
-    stats = {name: percentiles(found[name]) for name in names if name in found}
 
     def draw(axes: Axes, part: slice) -> None:
         for line, name in enumerate(names[part]):
