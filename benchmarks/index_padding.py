@@ -13,7 +13,7 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import mixprep
 from mixprep import IndexOptions, Reader
-from mixprep.store.dataset import open_dataset
+from mixprep.remote.opening import open_dataset
 
 
 def of_index(path: Path, ranks: int, rows: int, **options: object) -> np.ndarray:

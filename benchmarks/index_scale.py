@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 from harness import MIXPREP, machine, measure, verdict
 
+from mixprep.dataset.columns import sequence_columns
+from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.shards import write_shard
 from mixprep.ragged import Ragged, offsets_of
-from mixprep.store.build import publish_dataset
-from mixprep.store.columns import sequence_columns
-from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
-from mixprep.store.output import claim
-from mixprep.store.shards import write_shard
+from mixprep.storage.output import claim
 
 SHARD_ROWS = 50_000
 STRATEGIES = {"random": [], "bins": [], "pack": ["--pack-length", 2048]}

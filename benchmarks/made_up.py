@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.shards import write_shard
 from mixprep.hashing import random_bits, stream
 from mixprep.ragged import Ragged, offsets_of, to_arrow
-from mixprep.store.build import publish_dataset
-from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
-from mixprep.store.output import claim
-from mixprep.store.shards import write_shard
+from mixprep.storage.output import claim
 
 TOKENIZER = TokenizerInfo("made-up", "made-up", "made-up", 1 << 16, pad_id=0, eos_id=0)
 SHARD_BYTES = 16_000_000

@@ -9,27 +9,27 @@ from typing import TYPE_CHECKING, Any
 from mixprep.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from mixprep.cli.starter import init as init
+    from mixprep.dataset.index_options import IndexOptions as IndexOptions
     from mixprep.errors import DataError as DataError
     from mixprep.errors import MixprepError as MixprepError
     from mixprep.errors import OptionError as OptionError
     from mixprep.exporting.options import ExportOptions as ExportOptions
     from mixprep.exporting.run import export as export
-    from mixprep.hub.pull import pull as pull
-    from mixprep.indexing.options import IndexOptions as IndexOptions
     from mixprep.indexing.run import index as index
     from mixprep.inspecting.run import inspect as inspect
+    from mixprep.inspecting.verify import verify as verify
     from mixprep.mixing.options import MixOptions as MixOptions
     from mixprep.mixing.run import mix as mix
-    from mixprep.online.reader import OnlineReader as OnlineReader
+    from mixprep.plots.run import visualize as visualize
     from mixprep.publishing.options import PushOptions as PushOptions
     from mixprep.publishing.push import push as push
+    from mixprep.reading.online.reader import OnlineReader as OnlineReader
     from mixprep.reading.reader import Reader as Reader
-    from mixprep.report.run import visualize as visualize
+    from mixprep.remote.pull import pull as pull
     from mixprep.running.options import RunOptions as RunOptions
-    from mixprep.starter.run import init as init
     from mixprep.tokenizing.options import TokenizeOptions as TokenizeOptions
     from mixprep.tokenizing.run import tokenize as tokenize
-    from mixprep.verifying.run import verify as verify
 
 # Imported on first use, so that a training run doesn't pay for the commands.
 _HOMES = {
@@ -41,19 +41,19 @@ _HOMES = {
     "tokenize": "tokenizing.run",
     "MixOptions": "mixing.options",
     "mix": "mixing.run",
-    "IndexOptions": "indexing.options",
+    "IndexOptions": "dataset.index_options",
     "index": "indexing.run",
     "inspect": "inspecting.run",
-    "visualize": "report.run",
+    "visualize": "plots.run",
     "ExportOptions": "exporting.options",
     "PushOptions": "publishing.options",
     "export": "exporting.run",
     "push": "publishing.push",
-    "pull": "hub.pull",
-    "init": "starter.run",
-    "verify": "verifying.run",
+    "pull": "remote.pull",
+    "init": "cli.starter",
+    "verify": "inspecting.verify",
     "Reader": "reading.reader",
-    "OnlineReader": "online.reader",
+    "OnlineReader": "reading.online.reader",
 }
 __all__ = list(_HOMES)
 

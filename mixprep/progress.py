@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 log = logging.getLogger("mixprep")
 
 Advance = Callable[[int], None]
-Display = Callable[[str, int | None, str], AbstractContextManager[Advance]]
+ProgressDisplay = Callable[[str, int | None, str], AbstractContextManager[Advance]]
 
-display: Display | None = None
+display: ProgressDisplay | None = None
 
 
 def track(what: str, total: int | None, unit: str = "rows") -> AbstractContextManager[Advance]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.needs import missing
+
 # Keep the clients on this machine, apart from fetching the test tokenizers.
 os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
@@ -35,7 +37,16 @@ def shared():
     """The folder of public data and expected results that lies beside the checkout."""
     folder = ROOT.parent / "shared"
     if not (folder / "data").is_dir():
-        pytest.skip("needs the public data in ../shared/data")
+        missing("the public data in ../shared/data", "docs/performance.md lists it")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def large_tokenizers():
+    """The folder that holds the tokenizers `llama3`, `qwen3` and `mistral`."""
+    folder = ROOT / ".venv" / "tokenizers"
+    if not (folder / "mistral").is_dir():
+        missing("the Llama 3, Qwen and Mistral tokenizers in .venv/tokenizers")
     return folder
 
 

@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from mixprep.encoding.stored import stored_tokenizer
+from mixprep.dataset.columns import pair_columns, sequence_columns
+from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.shards import write_shard
+from mixprep.encoding.loading import stored_tokenizer
 from mixprep.ragged import Ragged, offsets_of
-from mixprep.store.build import publish_dataset
-from mixprep.store.columns import pair_columns, sequence_columns
-from mixprep.store.dataset import open_dataset
-from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
-from mixprep.store.output import claim
-from mixprep.store.shards import write_shard
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.output import claim
 
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-160m"

@@ -6,10 +6,10 @@ import os
 import pytest
 
 
-def missing(what):
+def missing(what, fix=".ci/run installs it"):
     if os.environ.get("MIXPREP_TEST_ALL"):
         pytest.fail(f"needs {what}")
-    pytest.skip(f"needs {what}; .ci/run installs it", allow_module_level=True)
+    pytest.skip(f"needs {what}; {fix}", allow_module_level=True)
 
 
 def need(module):

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Literal
 import tyro
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.registry import COMMANDS, command_class, tyro_config
+from mixprep.cli.main import COMMANDS, command_class, tyro_config
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion(Command):
+class CompletionCommand(Command):
     """Print a script for shell completion. Load it with: source <(mixprep completion bash)"""
 
     shell: tyro.conf.Positional[Literal["bash", "zsh"]]

@@ -1,19 +1,28 @@
-"""Notes, warnings and progress on stderr: live on a terminal, plain lines elsewhere."""
+"""The terminal: notes, warnings and progress on stderr; tables and rows on stdout."""
 
+import json
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import groupby
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from mixprep import progress
+from mixprep.cli.command import Result
 from mixprep.progress import Advance, human_bytes
 
 _SECONDS_BETWEEN_LINES = 5
+
+OPEN, CLOSE, NEWLINE = "⟦", "⟧", "↵"
+# Neighbouring tokens take turns, so that their borders show.
+_STYLES = {True: ("black on color(157)", "black on color(114)"), False: ("not dim", "dim")}
+_MOST_CHARACTERS = 100
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -97,3 +106,67 @@ def _status(done: int, total: int | None, unit: str, seconds: float) -> str:
         return f"{amount(done)} in {seconds:.1f} s, {amount(rate)}/s"
     left = timedelta(seconds=round(max(total - done, 0) / rate))
     return f"{amount(done)} of {amount(total)}, {amount(rate)}/s, {left} left"
+
+
+def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """The first column is aligned left and the others right. Whole numbers get separators."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for number, name in enumerate(header):
+        table.add_column(Text(printable(name)), justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+    console.print(table, soft_wrap=False)
+
+
+def print_summary(console: "Console", summary: Result) -> None:
+    """Prints what `store.summary.summarize` gives, with a column for each split."""
+    splits = summary["splits"]
+    facts = [f"{key} {summary[key]}" for key in ("recipe", "tokenizer", "encoder") if summary.get(key)]
+    console.print(summary["path"], style="bold")
+    console.print(", ".join([*facts, f"identity {summary['identity']}"]))
+    lines: dict[str, list[Any]] = {"rows read": [split["rows_read"] for split in splits.values()]}
+    for group, prefix in (("dropped", "dropped: "), ("counts", "")):
+        for name in sorted({name for split in splits.values() for name in split[group]}):
+            lines[prefix + name.replace("_", " ")] = [split[group].get(name, 0) for split in splits.values()]
+    lines["rows kept"] = [split["rows"] for split in splits.values()]
+    if summary["kind"] != "raw":
+        lines["tokens"] = [split["tokens"] for split in splits.values()]
+        lines["trained tokens"] = [split["trained_tokens"] for split in splits.values()]
+    if any("length" in split for split in splits.values()):
+        for name in ("min", "p50", "p90", "p99", "max"):
+            lines[f"length {name}"] = [split.get("length", {}).get(name, "") for split in splits.values()]
+    print_table(console, ["", *splits], [[name, *cells] for name, cells in lines.items()])
+
+
+def print_row(console: "Console", row: Result) -> None:
+    """Prints what `inspecting.rows.describe_row` gives."""
+    console.print(printable(row["origin"]), style="bold")
+    for name, side in row["sides"].items():
+        label = "" if name == "input" else f"{name}: "
+        trained = sum(side["trained"])
+        console.print(f"{label}{len(side['ids']):,} tokens, {trained:,} {OPEN}trained{CLOSE}", style="cyan")
+        console.print(_tokens(side))
+        console.print()
+    for name, value in row["columns"].items():
+        text = json.dumps(value, ensure_ascii=False)
+        if row["sides"] and len(text) > _MOST_CHARACTERS:
+            size = f" ({len(value):,} entries)" if isinstance(value, list) else ""
+            text = f"{text[:_MOST_CHARACTERS]}…{size}"
+        console.print(printable(f"{name}: {text}"))
+
+
+def _tokens(side: dict[str, Any]) -> "Text":
+    from rich.text import Text
+
+    line = Text()
+    for trained, positions in groupby(range(len(side["ids"])), side["trained"].__getitem__):
+        line.append(OPEN * trained, "bold green")
+        for position in positions:
+            style = _STYLES[trained][position % 2] + " bold" * side["control"][position]
+            line.append(printable(side["texts"][position]).replace("\n", f"{NEWLINE}\n"), style)
+        line.append(CLOSE * trained, "bold green")
+    return line

@@ -2,8 +2,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import printable
-from mixprep.cli.tables import print_table
+from mixprep.cli.display import print_table, printable
 from mixprep.exporting.options import ExportOptions
 from mixprep.progress import human_bytes
 from mixprep.running.options import RunOptions
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Command):
+class ExportCommand(Command):
     """Write a dataset's rows, or an index's packs, as Parquet, JSON Lines or Megatron files."""
 
     path: Dir

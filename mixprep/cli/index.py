@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.tables import print_table
-from mixprep.indexing.options import IndexOptions
+from mixprep.cli.display import print_table
+from mixprep.dataset.index_options import IndexOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -21,7 +21,7 @@ _COUNTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Index(Command):
+class IndexCommand(Command):
     """Plan the steps of a training run, and store them in the dataset's folder."""
 
     path: Dir

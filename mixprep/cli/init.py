@@ -10,14 +10,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Init(Command):
+class InitCommand(Command):
     """Write a starter config with sample data."""
 
     path: Dir = "."
     """The folder to write them in."""
 
     def run(self) -> Result:
-        from mixprep.starter.run import init
+        from mixprep.cli.starter import init
 
         return init(self.path)
 

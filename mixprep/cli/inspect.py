@@ -2,9 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import printable
-from mixprep.cli.rows import NEWLINE, print_row
-from mixprep.cli.tables import print_summary, print_table
+from mixprep.cli.display import NEWLINE, print_row, print_summary, print_table, printable
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -20,7 +18,7 @@ _FINDINGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inspect(Command):
+class InspectCommand(Command):
     """Show a dataset's counts and audit it by source, or show one row or one step."""
 
     path: Dir

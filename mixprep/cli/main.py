@@ -6,11 +6,37 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
 
-from mixprep.cli.registry import COMMANDS, command_class, tyro_config
 from mixprep.errors import MixprepError, OptionError, suggest
 from mixprep.running.worker import collect_seldom
 from mixprep.version import __version__
+
+# Command NAME is the class NameCommand in mixprep/cli/NAME.py.
+COMMANDS = {
+    "init": "Write a starter config with sample data.",
+    "tokenize": "Turn raw files into a prepared dataset.",
+    "mix": "Mix sources at exact ratios.",
+    "index": "Plan the steps of a training run.",
+    "inspect": "Show a dataset's counts, one row or one step.",
+    "visualize": "Plot lengths, shares and indexes.",
+    "verify": "Check a dataset and its indexes for damage.",
+    "export": "Write Parquet, JSON Lines or Megatron files.",
+    "push": "Publish a dataset and its card on the Hugging Face Hub.",
+    "pull": "Fetch a dataset from the Hub or an object store.",
+    "completion": "Print a script for shell completion.",
+}
+
+
+def command_class(name: str) -> Any:
+    return getattr(import_module(f"mixprep.cli.{name}"), f"{name.capitalize()}Command")
+
+
+def tyro_config() -> tuple[Any, ...]:
+    from tyro import conf
+
+    return conf.OmitArgPrefixes, conf.FlagCreatePairsOff, conf.DisallowNone
 
 
 def _usage() -> str:

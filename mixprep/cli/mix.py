@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import printable
-from mixprep.cli.tables import print_table
+from mixprep.cli.display import print_table, printable
 from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mix(Command):
+class MixCommand(Command):
     """Mix sources at exact ratios, tokenizing raw ones first."""
 
     config: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="CONFIG")]]
@@ -36,7 +35,7 @@ class Mix(Command):
             raise OptionError("--visualize needs a written mixture. Remove it, or the flag that writes none.")
         result = mix(self.config, self.out, self.mixing, self.running)
         if self.visualize:
-            from mixprep.report.run import visualize
+            from mixprep.plots.run import visualize
 
             result["visuals"] = visualize(result["path"])
         return result

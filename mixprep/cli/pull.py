@@ -2,8 +2,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Repo, Result
-from mixprep.cli.display import printable
-from mixprep.cli.tables import print_summary
+from mixprep.cli.display import print_summary, printable
 from mixprep.running.options import RunOptions
 
 if TYPE_CHECKING:
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pull(Command):
+class PullCommand(Command):
     """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it."""
 
     repo: Repo
@@ -25,7 +24,7 @@ class Pull(Command):
     running: RunOptions = field(default_factory=RunOptions)
 
     def run(self) -> Result:
-        from mixprep.hub.pull import pull
+        from mixprep.remote.pull import pull
 
         return pull(self.repo, self.out, self.running, revision=self.revision, config_name=self.config_name)
 

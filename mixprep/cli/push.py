@@ -2,18 +2,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Dir, Repo, Result
-from mixprep.cli.display import printable
-from mixprep.cli.tables import print_table
-from mixprep.hub.address import URL, Address
+from mixprep.cli.display import print_table, printable
 from mixprep.progress import human_bytes
 from mixprep.publishing.options import PushOptions
+from mixprep.storage.location import URL, Address
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
-class Push(Command):
+class PushCommand(Command):
     """Publish a dataset on the Hugging Face Hub, with its indexes, tokenizer, plots and a card."""
 
     path: Dir

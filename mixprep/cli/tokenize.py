@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.tables import print_summary
+from mixprep.cli.display import print_summary
 from mixprep.errors import OptionError
 from mixprep.running.options import RunOptions
 from mixprep.tokenizing.options import TokenizeOptions
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tokenize(Command):
+class TokenizeCommand(Command):
     """Turn raw files into a prepared dataset."""
 
     inputs: Positional[Annotated[tuple[str, ...], arg(metavar="INPUT")]]
@@ -39,7 +39,7 @@ class Tokenize(Command):
         return tokenize(self.inputs, self.out, self.tokenizing, self.running)
 
     def show(self, result: Result, console: "Console") -> None:
-        from mixprep.cli.rows import print_row
+        from mixprep.cli.display import print_row
 
         if self.preview is None:
             print_summary(console, result)

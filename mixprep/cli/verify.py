@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verify(Command):
+class VerifyCommand(Command):
     """Check a dataset and its indexes for damage."""
 
     path: Dir
@@ -19,7 +19,7 @@ class Verify(Command):
     """Run the code that comes with that tokenizer."""
 
     def run(self) -> Result:
-        from mixprep.verifying.run import verify
+        from mixprep.inspecting.verify import verify
 
         return verify(self.path, tokenizer=self.tokenizer, trust_remote_code=self.trust_remote_code)
 

@@ -12,7 +12,7 @@ _BAR = 40
 
 
 @dataclass(frozen=True, kw_only=True)
-class Visualize(Command):
+class VisualizeCommand(Command):
     """Plot lengths, shares, indexes and weights, as PNGs and one HTML report."""
 
     path: Dir
@@ -27,7 +27,7 @@ class Visualize(Command):
     """The file that OnlineReader(history=...) wrote."""
 
     def run(self) -> Result:
-        from mixprep.report.run import visualize
+        from mixprep.plots.run import visualize
 
         return visualize(
             self.path, self.out, max_length=self.max_length, world_size=self.world_size, history=self.history

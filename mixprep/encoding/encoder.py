@@ -1,5 +1,6 @@
 """The encoder that recipes use: fast where that gives AutoTokenizer's ids, and checked as it goes."""
 
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
@@ -8,8 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mixprep.encoding.byte_level import ByteTable
-from mixprep.encoding.fast import FastEncoder, NotExact
+from mixprep.encoding.fast import ByteTable, FastEncoder, NotExact
 from mixprep.encoding.probes import probes
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
@@ -84,7 +84,7 @@ class Encoder:
 
     @cached_property
     def _python(self) -> Any:
-        from mixprep.encoding.authority import restore
+        from mixprep.encoding.hf_tokenizer import restore
 
         return restore(self.spec)
 
@@ -150,3 +150,38 @@ class Encoder:
 def _spread(count: int) -> list[int]:
     """Up to 64 positions, in an order whose every start is spread over the whole range."""
     return list(range(count)) if count <= 64 else [int(n * 0.618034 % 1 * count) for n in range(64)]
+
+
+def round_trip(encoder: Encoder, texts: list[str], ids: Ragged) -> list[str]:
+    """`ids` decoded less special tokens, given the `texts` that they encode. Needs `encoder.plain`."""
+    table = encoder.plain
+    assert table
+    # Decoding gives a normalised text back less some bytes, so if none is missing it gives the text.
+    sizes, filled = np.zeros(len(ids), np.int32), ids.lengths > 0
+    sizes[filled] = np.add.reduceat(table.decoded_sizes[ids.values], ids.offsets[:-1][filled], dtype=np.int32)
+    decoded = list(texts)
+    for row, (text, size) in enumerate(zip(texts, sizes.tolist(), strict=True)):
+        if text.isascii():
+            is_whole = len(text) == size
+        else:
+            is_whole = len(text.encode()) == size and (not table.normalises or _is_nfc(text))
+        if not is_whole:
+            decoded[row] = encoder.reference.decode(ids[row].tolist(), skip_special_tokens=True)
+    return decoded
+
+
+def _is_nfc(text: str) -> bool:
+    # Python may know an older Unicode than the tokenizer, so a character that it doesn't know is suspect.
+    return unicodedata.is_normalized("NFC", text) and "".join(text.split()).isprintable()
+
+
+def encode_joined(
+    encoder: Encoder, texts: list[str], heads: Ragged, tails: list[str], tail_ids: Ragged
+) -> Ragged:
+    """The ids of `texts`, each of which is a stripped head, given as ids, and then its tail."""
+    if not encoder.plain or not all(tail.startswith(" ") for tail in tails):
+        return encoder.encode(texts, special=True)
+    # No token reaches from a word across the space after it.
+    ids = heads.join(tail_ids)
+    encoder.check_sample(texts, ids)
+    return ids

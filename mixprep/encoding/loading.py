@@ -10,19 +10,30 @@ from typing import Any
 
 import msgspec
 
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.manifest import MANIFEST
+from mixprep.dataset.shards import sha256_of
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
 from mixprep.hashing import digest
 from mixprep.running.pool import call_apart
-from mixprep.store.folder import Folder, cache_home, local_path
-from mixprep.store.manifest import MANIFEST
-from mixprep.store.shards import sha256_of
+from mixprep.storage.cache import cache_home
+from mixprep.storage.folder import Folder
+from mixprep.storage.location import local_path
 from mixprep.version import __version__
 
 _FILES = [
     *("*token*.json", "config.json", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.model.v*"),
     *("*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*"),
 ]
+
+
+def stored_tokenizer(dataset: Dataset) -> Any | None:
+    """A `tokenizers.Tokenizer`, or None if the dataset has no tokenizer.json."""
+    from tokenizers import Tokenizer
+
+    path = dataset.root / "tokenizer" / "tokenizer.json"
+    return Tokenizer.from_file(str(path)) if path.is_file() else None
 
 
 def load_tokenizer(
@@ -56,7 +67,7 @@ def load_tokenizer(
 
 
 def _describe(*arguments: Any) -> TokenizerSpec:
-    from mixprep.encoding.authority import describe
+    from mixprep.encoding.hf_tokenizer import describe
 
     return describe(*arguments)
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.hashing import digest
-from mixprep.store.manifest import TokenizerInfo
 
 _TEMPLATE_FILES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templates/")
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.dataset import Dataset
 from mixprep.errors import DataError
 from mixprep.ragged import Ragged, offsets_of, to_numpy
-from mixprep.store.dataset import Dataset
 
 _TYPE_CODES = {"<u2": 8, "<i4": 4}
 

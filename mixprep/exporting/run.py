@@ -1,24 +1,66 @@
 """`mixprep export`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from mixprep.dataset.dataset import Dataset
+from mixprep.errors import MixprepError
 from mixprep.exporting import megatron
+from mixprep.exporting.files import plan_parts, write_parts
 from mixprep.exporting.options import SHARD_BYTES, ExportOptions
-from mixprep.exporting.packs import Packs
-from mixprep.exporting.parts import plan_parts, write_parts
-from mixprep.exporting.record import RECORD, ExportedFile, ExportRecord, up_to_date
+from mixprep.exporting.tables import PackExport
 from mixprep.hashing import digest
 from mixprep.progress import log
+from mixprep.records import FORMAT_VERSION, from_json, to_json
+from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
-from mixprep.store.dataset import Dataset, open_dataset
-from mixprep.store.folder import Location
-from mixprep.store.manifest import to_json
-from mixprep.store.output import Output, claim, listed_files
+from mixprep.storage.location import PathOrUrl
+from mixprep.storage.output import Output, claim, listed_files
+from mixprep.storage.up_to_date import refuse_if_different
+from mixprep.version import __version__
+
+RECORD = "export.json"
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    split: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportRecord:
+    format_version: int = FORMAT_VERSION
+    mixprep_version: str = __version__
+    request: dict[str, Any]
+    """The dataset's identity, the index's, and the options."""
+    files: dict[str, ExportedFile]
+
+
+def up_to_date(output: Output, request: dict[str, Any]) -> ExportRecord | None:
+    """The record if the folder holds this very request, None if it is empty. Anything else is an error."""
+    if not (existing := output.existing()):
+        return None
+    if RECORD not in existing:
+        raise MixprepError(
+            f"{output.target} is not an export, and holds other files, such as {min(existing)}. "
+            "Choose an empty folder, or add --overwrite to write beside them."
+        )
+    record = from_json(output.target.read(RECORD) or b"", ExportRecord, f"{output.target}/{RECORD}")
+    refuse_if_different(output.target, record.request, request)
+    sizes = output.target.sizes()
+    for name, file in record.files.items():
+        if sizes.get(name) != file.bytes:
+            raise MixprepError(
+                f"{output.target}/{name} is missing or damaged. Add --overwrite to export again."
+            )
+    return record
 
 
 def export(
-    path: Location, out: Location, options: ExportOptions | None = None, run: RunOptions | None = None
+    path: PathOrUrl, out: PathOrUrl, options: ExportOptions | None = None, run: RunOptions | None = None
 ) -> dict[str, Any]:
     """Writes the rows of a dataset, or the packs of an index, as Parquet, JSON Lines or Megatron."""
     options, run, dataset = options or ExportOptions(), run or RunOptions(), open_dataset(path)
@@ -32,7 +74,7 @@ def export(
     tokens = {name: dataset.split(name).info.tokens for name in options.splits}
     request = {"dataset": dataset.identity, **asdict(options)}
     if options.index is not None:
-        packs = {name: Packs(dataset, options.index, name) for name in options.splits}
+        packs = {name: PackExport(dataset, options.index, name) for name in options.splits}
         request["packs"] = {name: table.index.identity for name, table in packs.items()}
         tokens = {name: _packed_tokens(table) for name, table in packs.items()}
     with claim(out) as output:
@@ -48,8 +90,8 @@ def _build(
 ) -> ExportRecord:
     key = digest(request)
     parts = plan_parts(dataset, options.splits, options, key)
-    area = output.begin(digest([key, [part.borders for part in parts]]))
-    written = write_parts(dataset, parts, options, area, run)
+    staging = output.begin(digest([key, [part.borders for part in parts]]))
+    written = write_parts(dataset, parts, options, staging, run)
     files = {
         file.file: ExportedFile(split, file.rows, file.bytes, file.sha256)
         for split in written
@@ -60,7 +102,7 @@ def _build(
     return record
 
 
-def _packed_tokens(packs: Packs) -> int:
+def _packed_tokens(packs: PackExport) -> int:
     """With a warning where the index's tail makes them differ from the split's."""
     tokens, name = int(packs.tokens().sum()), packs.split.name
     if extra := tokens - packs.split.info.tokens:

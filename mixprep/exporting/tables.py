@@ -7,15 +7,19 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from mixprep.errors import DataError
+from mixprep.dataset.columns import IGNORE, label_dtype
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.shards import sha256_of
+from mixprep.dataset.split import Split
+from mixprep.dataset.views import LinkedSplit
+from mixprep.errors import DataError, OptionError
+from mixprep.indexing.steps import Steps
+from mixprep.indexing.stored import open_index
 from mixprep.progress import track
-from mixprep.ragged import Ints
-from mixprep.store.linked import LinkedSplit
-from mixprep.store.shards import sha256_of
-from mixprep.store.split import Split
+from mixprep.ragged import Ints, Ragged, offsets_of
 
 
-class Table(Protocol):
+class ExportTable(Protocol):
     @property
     def schema(self) -> pa.Schema: ...
 
@@ -60,7 +64,7 @@ def bytes_per_token(split: Split) -> float:
     return sum(shard.bytes for shard in shards) / max(sum(shard.tokens for shard in shards), 1)
 
 
-class Rows:
+class RowExport:
     def __init__(self, split: Split) -> None:
         self.split = split
 
@@ -76,3 +80,58 @@ class Rows:
 
     def read(self, start: int, stop: int, columns: list[str]) -> pa.RecordBatch:
         return self.split.take(np.arange(start, stop), columns)
+
+
+class PackExport:
+    """The first epoch in its order, unpadded. A trainer makes its own epochs."""
+
+    def __init__(self, dataset: Dataset, index: str, split: str) -> None:
+        self.split, self.index = dataset.split(split), open_index(dataset, index).split(split)
+        if self.index.options.strategy != "pack":
+            raise OptionError(
+                f"index {index!r} has the strategy {self.index.options.strategy}, and no packs. "
+                "Leave out --index to export rows, or make an index with --strategy pack."
+            )
+        if self.split.kind != "sequences" or dataset.manifest.tokenizer is None:
+            raise OptionError("no trainer reads packed pairs. Leave out --index to export the rows.")
+        self._label_type = label_dtype(dataset.manifest.tokenizer.size)
+        # Each shard of the index, with the first entry of each of its packs.
+        self._runs = [(steps, steps.units()[0]) for steps in self.index.runs(epoch=1)]
+        self._starts = offsets_of([len(firsts) - 1 for _, firsts in self._runs])
+        self.schema = self.read(0, 1, ["input_ids", "labels", "seq_lengths"]).schema
+
+    def tokens(self) -> Ints:
+        """Of each pack."""
+        return np.concatenate([np.diff(offsets_of(run["lengths"])[firsts]) for run, firsts in self._runs])
+
+    def sizes(self) -> Ints:
+        return (self.tokens() * bytes_per_token(self.split)).astype(np.int64)
+
+    def _entries(self, start: int, stop: int) -> Steps:
+        """Those of a range of packs, with a pack in the place of each step."""
+        runs = []
+        for (steps, firsts), first in zip(self._runs, self._starts.tolist(), strict=False):
+            if first < stop and start < first + len(firsts) - 1:
+                runs.append(Steps(firsts, steps.columns).part(max(start - first, 0), stop - first))
+        return Steps.join(runs)
+
+    def read(self, start: int, stop: int, columns: list[str]) -> pa.RecordBatch:
+        packs = self._entries(start, stop)
+        rows, starts, lengths = (packs[name].astype(np.int64) for name in ("rows", "starts", "lengths"))
+        pieces = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
+
+        def join(name: str) -> np.ndarray:
+            views = self.split.views(name, rows)
+            return np.concatenate([view[piece] for view, piece in zip(views, pieces, strict=True)])
+
+        id_type = self.split.schema.field("input_ids").type
+        ids, borders = join("input_ids"), offsets_of(lengths)
+        labels = (join("labels") if "labels" in self.split.schema.names else ids).astype(self._label_type)
+        # Else the end of one example would be trained to predict the start of the next.
+        labels[borders[:-1]] = IGNORE
+        arrays = {
+            "input_ids": Ragged(ids, borders[packs.offsets]).to_arrow().cast(id_type),
+            "labels": Ragged(labels, borders[packs.offsets]).to_arrow(),
+            "seq_lengths": Ragged(lengths, packs.offsets).to_arrow(np.int32),
+        }
+        return pa.record_batch(arrays).select(columns)

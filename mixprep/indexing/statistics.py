@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.index_options import IndexOptions
 from mixprep.hashing import permutation, stream
-from mixprep.indexing.dealing import deal
-from mixprep.indexing.options import IndexOptions
-from mixprep.indexing.planning import plan_stage
+from mixprep.indexing.row_table import RowTable, read_table
+from mixprep.indexing.sharding import deal
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import Index, SplitIndex
-from mixprep.indexing.table import RowTable, read_table
+from mixprep.indexing.strategies import plan_stage
 from mixprep.ragged import Ints
-from mixprep.store.dataset import Dataset
 
 _SAMPLE_ROWS = 1 << 19
 _USUAL_WORLD_SIZE = 8

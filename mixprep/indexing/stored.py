@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.index_options import NAME, IndexOptions, check_index_name
+from mixprep.dataset.index_record import RECORD, IndexRecord, parse_record
+from mixprep.dataset.shards import check_size, read_arrow
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.hashing import digest
-from mixprep.indexing.options import NAME, IndexOptions, check_index_name
-from mixprep.indexing.record import RECORD, IndexRecord, parse_record
 from mixprep.indexing.steps import Steps
+from mixprep.progress import log
 from mixprep.ragged import Ints, to_numpy
-from mixprep.store.dataset import Dataset
-from mixprep.store.shards import check_size, read_arrow
 
 
 class SplitIndex:
@@ -121,3 +122,12 @@ def open_index(dataset: Dataset, name: str = "default") -> Index:
     for shard in index.record.shards:
         check_size(index.root / shard.file, shard.bytes)
     return index
+
+
+def usable_indexes(dataset: Dataset) -> Iterator[Index]:
+    """A damaged or stale index is left out with a warning, since the rows can still be looked at."""
+    for name in list_indexes(dataset):
+        try:
+            yield open_index(dataset, name)
+        except DataError as error:
+            log.warning(f"index {name!r} is left out: {error}")

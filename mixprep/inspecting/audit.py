@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.manifest import Tally, TokenizerInfo
+from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.split import Split, groups
+from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.ragged import Array, Ragged
-from mixprep.store.dataset import Dataset
-from mixprep.store.linked import LINK, LinkedSplit
-from mixprep.store.manifest import Tally, TokenizerInfo
-from mixprep.store.mixture import MixtureRecord
-from mixprep.store.split import Split
-from mixprep.store.taking import groups
 
 MEASURED = ("nothing_trained", "doubled_bos", "doubled_eos")
 """Counted here, in the stored rows."""

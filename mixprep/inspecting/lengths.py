@@ -1,18 +1,53 @@
 """The lengths in a dataset, against the limits that it was built with."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.inspecting.histogram import choose_bins
-from mixprep.ragged import Array
-from mixprep.store.dataset import Dataset
-from mixprep.store.split import Split
-from mixprep.store.summary import percentiles
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.split import Split
+from mixprep.dataset.summary import percentiles
+from mixprep.ragged import Array, Ints
+
+# Past this many times the median, even bins would put most rows into the first few.
+_LONG_TAIL = 8
 
 _TERMINAL_BINS = 10
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Bin `i` holds the whole numbers above `edges[i]`, up to and with `edges[i + 1]`."""
+
+    edges: Ints
+    log: bool = False
+
+    def count(self, values: Array) -> Ints:
+        return np.diff(np.searchsorted(np.sort(values), self.edges, side="right"))
+
+
+def choose_bins(low: int, median: int, high: int, most: int, border: int | None = None) -> Bins:
+    """About `most` bins that cover `low` to `high`, and `border`, at which one of them ends."""
+    if border is not None:
+        low, high = min(low, border), max(high, border)
+    if high > _LONG_TAIL * max(median, most):
+        anchor, ratio = border or high, math.log(high / max(low - 1, 1)) / most
+        first, last = (math.log(max(end, 1) / anchor) / ratio for end in (low - 1, high))
+        edges = np.rint(anchor * np.exp(ratio * np.arange(math.floor(first), math.ceil(last) + 1)))
+        inner = edges[(edges >= low) & (edges < high)].astype(np.int64)
+        return Bins(np.unique([low - 1, *inner, high]), log=True)
+    # A width that is a whole number gives each bin as many lengths as the next, so no false peaks show.
+    width, anchor = _round_up(math.ceil((high - low + 1) / most)), border or 0
+    first, last = (low - 1 - anchor) // width, -((anchor - high) // width)
+    return Bins(anchor + width * np.arange(first, last + 1))
+
+
+def _round_up(width: int) -> int:
+    unit = 10 ** max(len(str(width)) - 2, int(width >= 20))
+    return int(-(-width // unit) * unit)
 
 
 @dataclass(frozen=True)

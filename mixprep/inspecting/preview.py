@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
+from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
+from mixprep.inputs.finding import find_inputs
+from mixprep.inputs.scanning import OpenedInput
 from mixprep.inspecting.rows import describe_row
 from mixprep.progress import log
-from mixprep.sources.finding import find_inputs
-from mixprep.sources.scanning import Opened
-from mixprep.store.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.tokenizing.convert import Converter
 from mixprep.tokenizing.options import TokenizeOptions
-from mixprep.tokenizing.setup import Setup, first_batches, set_up
+from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
 
 
 def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> dict
         return {"recipe": setup.options.recipe, "rows": list(islice(_rows(setup, opened), count))}
 
 
-def _rows(setup: Setup, inputs: list[Opened]) -> Iterator[dict[str, Any]]:
+def _rows(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[dict[str, Any]]:
     assert setup.spec
     convert, tokenizer = Converter(setup, fast=False), Encoder(setup.spec, fast=False).reference
     for opened in inputs:

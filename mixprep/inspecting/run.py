@@ -5,21 +5,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mixprep.encoding.stored import stored_tokenizer
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.mixture import read_record
+from mixprep.dataset.split import Split
+from mixprep.dataset.summary import summarize
+from mixprep.encoding.loading import stored_tokenizer
 from mixprep.errors import OptionError
-from mixprep.indexing.stored import open_index
+from mixprep.indexing.stored import open_index, usable_indexes
 from mixprep.inspecting.audit import MEASURED, audit
-from mixprep.inspecting.indexes import usable_indexes
 from mixprep.inspecting.numbers import count_of
-from mixprep.inspecting.origin import trace
-from mixprep.inspecting.rows import describe_raw_row, describe_row
-from mixprep.inspecting.steps import describe_step
+from mixprep.inspecting.rows import describe_raw_row, describe_row, describe_step, trace
 from mixprep.progress import log
-from mixprep.store.dataset import Dataset, open_dataset
-from mixprep.store.folder import Location
-from mixprep.store.mixture import read_record
-from mixprep.store.split import Split
-from mixprep.store.summary import summarize
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.location import PathOrUrl
 
 _FAULTS = dict(
     zip(MEASURED, ("no trained token", "BOS twice at the start", "EOS twice at the end"), strict=True)
@@ -27,7 +25,7 @@ _FAULTS = dict(
 
 
 def inspect(
-    path: Location,
+    path: PathOrUrl,
     *,
     split: str | None = None,
     row: int | None = None,

@@ -4,17 +4,16 @@ import os
 from collections.abc import Sequence
 from fractions import Fraction
 
+from mixprep.dataset.manifest import Link, Tally
+from mixprep.dataset.mixture import UNITS, Amounts, MixtureRecord, PartRecord, SourceRecord
 from mixprep.errors import DataError
-from mixprep.mixing.amounts import Allotment
-from mixprep.mixing.arranging import Arrangement
-from mixprep.mixing.config import Expect, MixConfig, show
-from mixprep.mixing.contents import Contents
-from mixprep.mixing.filtering import Pool
-from mixprep.mixing.supply import Supply
+from mixprep.mixing.amounts import Allotment, SourceStream
+from mixprep.mixing.config.keys import Expect, MixConfig, show
+from mixprep.mixing.order import Arrangement
+from mixprep.mixing.selection import RowSelection
+from mixprep.mixing.writing import Contents
 from mixprep.progress import log
-from mixprep.store.folder import Folder
-from mixprep.store.manifest import Link, Tally
-from mixprep.store.mixture import UNITS, Amounts, MixtureRecord, Part, SourceRecord
+from mixprep.storage.folder import Folder
 
 # Shares by rows and by trained tokens differ widely if one is this many times the other, and by this much.
 _WIDE_RATIO, _WIDE_GAP = 2, 0.1
@@ -38,12 +37,12 @@ def _total(amounts: Sequence[Amounts]) -> Amounts:
     return {unit: sum(amount[unit] for amount in amounts) for unit in UNITS}
 
 
-def _tally(pool: Pool) -> Tally:
+def _tally(pool: RowSelection) -> Tally:
     info, manifest = pool.source.train.split.info, pool.source.dataset.manifest
     return Tally.sum([Tally(info.rows) if manifest.command == "mix" else info.tally, Tally(0, pool.dropped)])
 
 
-def _amount(config: MixConfig, supply: Supply) -> str:
+def _amount(config: MixConfig, supply: SourceStream) -> str:
     key, value = supply.config.amount
     if config.stages and key == "all":
         return "weights " + ", ".join(show(stage.weights.get(supply.name, 0)) for stage in config.stages)
@@ -52,8 +51,8 @@ def _amount(config: MixConfig, supply: Supply) -> str:
 
 def record_sources(
     config: MixConfig,
-    pools: Sequence[Pool],
-    supplies: Sequence[Supply],
+    pools: Sequence[RowSelection],
+    supplies: Sequence[SourceStream],
     allotment: Allotment,
     done: Arrangement,
 ) -> list[SourceRecord]:
@@ -81,9 +80,11 @@ def record_sources(
     return records
 
 
-def record_parts(contents: Contents, links: Sequence[Link]) -> dict[str, list[Part]]:
+def record_parts(contents: Contents, links: Sequence[Link]) -> dict[str, list[PartRecord]]:
     return {
-        name: [Part(link, len(rows)) for link, rows in zip(links, layout.rows, strict=False) if len(rows)]
+        name: [
+            PartRecord(link, len(rows)) for link, rows in zip(links, layout.rows, strict=False) if len(rows)
+        ]
         for name, layout in contents.splits.items()
     }
 

@@ -3,30 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mixprep.dataset.manifest import Link
+from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.errors import DataError
 from mixprep.mixing.accounting import links_of, record_parts, record_sources
-from mixprep.mixing.amounts import allot
-from mixprep.mixing.arranging import arrange
-from mixprep.mixing.config import MixConfig
-from mixprep.mixing.contents import Contents, gather_contents
-from mixprep.mixing.filtering import Pool, filter_rows
-from mixprep.mixing.parts import Source, conform
-from mixprep.mixing.supply import Supply
+from mixprep.mixing.amounts import SourceStream, allot
+from mixprep.mixing.config.keys import MixConfig
+from mixprep.mixing.order import arrange
+from mixprep.mixing.prepared import MixSource, conform
+from mixprep.mixing.selection import RowSelection, filter_rows
+from mixprep.mixing.writing import Contents, gather_contents
 from mixprep.ragged import Array
-from mixprep.store.folder import Folder
-from mixprep.store.manifest import Link
-from mixprep.store.mixture import MixtureRecord, Unit
+from mixprep.storage.folder import Folder
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MixturePlan:
     contents: Contents
     links: list[Link]
     """One for each of `contents.parts`."""
     record: MixtureRecord
 
 
-def plan_mixture(config: MixConfig, sources: Sequence[Source], out: Folder | None) -> Mixture:
+def plan_mixture(config: MixConfig, sources: Sequence[MixSource], out: Folder | None) -> MixturePlan:
     pools = filter_rows(config, conform(config, sources))
     supplies = [_supply(config, pool) for pool in pools]
     allotment = allot(config, supplies)
@@ -42,10 +41,10 @@ def plan_mixture(config: MixConfig, sources: Sequence[Source], out: Folder | Non
         limited_by=allotment.limited_by,
         parts=record_parts(contents, links),
     )
-    return Mixture(contents, links, record)
+    return MixturePlan(contents, links, record)
 
 
-def _supply(config: MixConfig, pool: Pool) -> Supply:
+def _supply(config: MixConfig, pool: RowSelection) -> SourceStream:
     part, sizes = pool.source.train, dict[Unit, Array]()
     if part.split.kind != "raw":
         trained = part.split.info.trained_tokens != part.split.info.tokens
@@ -53,7 +52,7 @@ def _supply(config: MixConfig, pool: Pool) -> Supply:
             "tokens": part.tokens,
             "trained_tokens": part.split.column("trained_length") if trained else part.tokens,
         }
-    supply = Supply(pool.source.config, config.seed, pool.usable, sizes)
+    supply = SourceStream(pool.source.config, config.seed, pool.usable, sizes)
     if not supply.available[config.unit] and not config.is_idle(supply.config):
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in pool.dropped.items() if count)
         raise DataError(

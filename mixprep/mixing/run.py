@@ -1,38 +1,91 @@
 """`mix`: from a config to a mixture, and its index if the config asks for one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import MISSING, Field, fields, replace
+from fractions import Fraction
 from typing import Any
 
 import msgspec
 
+from mixprep.dataset.commit import is_up_to_date, protect_inputs, publish_dataset
+from mixprep.dataset.identity import identity_of
+from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, read_manifest
+from mixprep.dataset.mixture import MixtureRecord, read_record
 from mixprep.errors import DataError, OptionError
 from mixprep.hashing import digest
-from mixprep.mixing.accounting import check_expectations, warn_of_surprises
-from mixprep.mixing.config import MixConfig
-from mixprep.mixing.loading import Loaded, load_config
+from mixprep.mixing.accounting import check_expectations, link_path, warn_of_surprises
+from mixprep.mixing.config.keys import MixConfig
+from mixprep.mixing.config.loading import LoadedConfig, load_config
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.origins import Origin, Unprepared, naming, prepare
-from mixprep.mixing.parts import Source, widest
-from mixprep.mixing.planning import Mixture, plan_mixture
-from mixprep.mixing.request import make_request, rebuilding_config
-from mixprep.mixing.resolving import check_reachable, resolve
+from mixprep.mixing.planning import MixturePlan, plan_mixture
+from mixprep.mixing.prepared import MixSource, widest
+from mixprep.mixing.sources import (
+    FoundSource,
+    PreparedSource,
+    RawSource,
+    check_reachable,
+    naming,
+    prepare,
+    resolve,
+)
 from mixprep.mixing.writing import write_shards
 from mixprep.progress import log
+from mixprep.remote.opening import summarize_output
 from mixprep.running.options import RunOptions
-from mixprep.store.build import is_up_to_date, protect_inputs, publish_dataset
-from mixprep.store.content import identity_of
-from mixprep.store.folder import Folder, Location
-from mixprep.store.manifest import Manifest, SplitInfo, Tally, read_manifest
-from mixprep.store.mixture import MixtureRecord, read_record
-from mixprep.store.output import Output, claim
-from mixprep.store.summary import summarize_output
+from mixprep.storage.folder import Folder
+from mixprep.storage.location import PathOrUrl
+from mixprep.storage.output import Output, claim
 from mixprep.version import __version__
 
 
+def _settings(options: Any, *left_out: str) -> dict[str, Any]:
+    """The fields that differ from their defaults, so that a new key leaves old mixtures up to date."""
+    given = {
+        field.name: getattr(options, field.name)
+        for field in fields(options)
+        if field.name not in left_out and getattr(options, field.name) != _default(field)
+    }
+    plain: dict[str, Any] = msgspec.to_builtins(given, enc_hook=_number)
+    return plain
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def _number(value: Fraction) -> float:
+    return int(value) if value.denominator == 1 else float(value)
+
+
+def make_request(config: MixConfig, origins: Sequence[FoundSource], out: Folder) -> dict[str, Any]:
+    """All that decides the output. Sources are given by content, so they may move."""
+    sources = {}
+    for origin in origins:
+        settings = _settings(origin.config, "name", "path", "config", "revision", "expect", "tokenize")
+        if not config.materialize:
+            settings["link"] = link_path(origin.home, out)
+        sources[origin.config.name] = settings | {"data": origin.request}
+    top = _settings(config, "sources", "tokenizer", "index") | {"seed": config.seed, "unit": config.unit}
+    return top | {"sources": sources, "source_order": list(sources)}
+
+
+def rebuilding_config(loaded: LoadedConfig, origins: Sequence[FoundSource]) -> dict[str, Any]:
+    """The config in mixprep's form, with each Hub source pinned to the commit that was read."""
+    commits = {
+        origin.config.name: {file.revision for file in origin.files}
+        for origin in origins
+        if not isinstance(origin, PreparedSource)
+    }
+    entries = []
+    for source, entry in zip(loaded.config.sources, loaded.written["sources"], strict=True):
+        found = list(commits.get(source.name, ()))
+        entries.append(entry | {"revision": found[0]} if len(found) == 1 and found[0] else entry)
+    return loaded.written | {"sources": entries}
+
+
 def mix(
-    config: Location | Mapping[str, Any],
-    out: Location | None = None,
+    config: PathOrUrl | Mapping[str, Any],
+    out: PathOrUrl | None = None,
     options: MixOptions | None = None,
     run: RunOptions | None = None,
 ) -> dict[str, Any]:
@@ -63,7 +116,7 @@ def mix(
     return result
 
 
-def _prepare(origins: Sequence[Origin], run: RunOptions) -> list[Source]:
+def _prepare(origins: Sequence[FoundSource], run: RunOptions) -> list[MixSource]:
     sources = []
     for origin in origins:
         with naming(origin.config.name):
@@ -76,13 +129,17 @@ def _review(config: MixConfig, record: MixtureRecord) -> None:
     warn_of_surprises(config, record)
 
 
-def _plan(config: MixConfig, origins: Sequence[Origin], out: Folder | None, run: RunOptions) -> Mixture:
+def _plan(
+    config: MixConfig, origins: Sequence[FoundSource], out: Folder | None, run: RunOptions
+) -> MixturePlan:
     mixture = plan_mixture(config, _prepare(origins, run), out)
     _review(config, mixture.record)
     return mixture
 
 
-def _bring_up_to_date(output: Output, loaded: Loaded, origins: Sequence[Origin], run: RunOptions) -> bool:
+def _bring_up_to_date(
+    output: Output, loaded: LoadedConfig, origins: Sequence[FoundSource], run: RunOptions
+) -> bool:
     config, request = loaded.config, make_request(loaded.config, origins, output.target)
     check_reachable(config, origins, output.target)
     if is_up_to_date(output, request, overwrite=run.overwrite):
@@ -93,7 +150,7 @@ def _bring_up_to_date(output: Output, loaded: Loaded, origins: Sequence[Origin],
         log.info(f"{output.target} is up to date")
         return False
     mixture = _plan(config, origins, output.target, run)
-    if not config.materialize and (cached := [o.home for o in origins if isinstance(o, Unprepared)]):
+    if not config.materialize and (cached := [o.home for o in origins if isinstance(o, RawSource)]):
         log.info(f"the mixture points into the cache, and needs {cached[0].rpartition('/')[0]} to stay")
     _write(output, mixture, request, rebuilding_config(loaded, origins), run, materialize=config.materialize)
     return True
@@ -101,15 +158,15 @@ def _bring_up_to_date(output: Output, loaded: Loaded, origins: Sequence[Origin],
 
 def _write(
     output: Output,
-    mixture: Mixture,
+    mixture: MixturePlan,
     request: dict[str, Any],
     written: dict[str, Any],
     run: RunOptions,
     *,
     materialize: bool,
 ) -> None:
-    area = output.begin(digest([__version__, request]))
-    results = write_shards(area, mixture.contents, run, materialize=materialize)
+    staging = output.begin(digest([__version__, request]))
+    results = write_shards(staging, mixture.contents, run, materialize=materialize)
     splits, as_read = {}, {}
     for name, layout in mixture.contents.splits.items():
         own, tally = [result for result in results if result.split == name], Tally(len(layout.part_of))
@@ -144,7 +201,7 @@ def _describe(folder: Folder) -> dict[str, Any]:
     return summarize_output(folder) | {"mixture": _shares(_record_in(folder))}
 
 
-def _describe_plan(mixture: Mixture) -> dict[str, Any]:
+def _describe_plan(mixture: MixturePlan) -> dict[str, Any]:
     splits = {name: {"rows": len(layout.part_of)} for name, layout in mixture.contents.splits.items()}
     kind = mixture.contents.parts[0][1].split.kind
     return {

@@ -1,28 +1,149 @@
 """All that a push uploads but the card."""
 
-from dataclasses import replace
+import hashlib
+import re
+import shlex
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.identity import identity_of
+from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.index_record import RECORD
+from mixprep.dataset.manifest import Input, Manifest, Shard
+from mixprep.dataset.shards import sha256_of
+from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
+from mixprep.exporting.files import plan_parts, write_parts
 from mixprep.exporting.options import ExportOptions
-from mixprep.exporting.parts import plan_parts, write_parts
-from mixprep.exporting.tables import Rows
+from mixprep.exporting.tables import RowExport
 from mixprep.hashing import digest
-from mixprep.hub.pushed import PushedManifest
-from mixprep.hub.scrubbing import detach
-from mixprep.indexing.stored import list_indexes, open_index
-from mixprep.publishing.companions import Upload, index_files, plot_files, tokenizer_files
+from mixprep.indexing.stored import Index, list_indexes, open_index
 from mixprep.publishing.options import PushOptions
-from mixprep.publishing.rebuilding import rebuild_files
+from mixprep.records import to_json
+from mixprep.remote.pushed import MIXTURE, REBUILD, PushedManifest, detach, scrub_tokenizer_file
 from mixprep.running.options import RunOptions
-from mixprep.store.content import identity_of
-from mixprep.store.dataset import Dataset
-from mixprep.store.folder import Folder
-from mixprep.store.manifest import Shard
-from mixprep.store.mirror import announce_room
-from mixprep.store.output import Area
+from mixprep.storage.cache import announce_room
+from mixprep.storage.folder import Folder
+from mixprep.storage.location import URL
+from mixprep.storage.output import StagingDir
+from mixprep.tokenizing.options import TokenizeOptions
+
+_OUT = "prepared"
 
 _WORTH_SAYING = 100_000_000
+
+
+@dataclass(frozen=True)
+class Upload:
+    content: bytes | Path
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.stat().st_size
+
+    @cached_property
+    def sha256(self) -> str:
+        content = self.content
+        return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else sha256_of(content)
+
+    def read(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+
+
+def _checked(path: Path, sha256: str) -> Upload:
+    upload = Upload(path)
+    if not path.is_file() or upload.sha256 != sha256:
+        raise DataError(f"{path} is missing or damaged. Restore it, or build again with --overwrite.")
+    return upload
+
+
+def tokenizer_files(dataset: Dataset) -> dict[str, Upload]:
+    return {
+        name: Upload(scrub_tokenizer_file(name, _checked(dataset.root / name, sha256).read()))
+        for name, sha256 in dataset.manifest.files.items()
+        if name.startswith("tokenizer/")
+    }
+
+
+def index_files(index: Index) -> dict[str, Upload]:
+    files = {name: _checked(index.root / name, sha256) for name, sha256 in index.record.files.items()}
+    files[RECORD] = Upload(to_json(index.record))
+    return {f"index/{index.name}/{name}": upload for name, upload in files.items()}
+
+
+def plot_files(dataset: Dataset) -> tuple[list[PlotInfo], dict[str, Upload]]:
+    """Those in the dataset's folder, or else new ones. The HTML report shows local paths, and stays."""
+    if found := _plots_in(dataset.home / VISUALS, dataset):
+        return found
+    from mixprep.plots.run import visualize
+
+    with tempfile.TemporaryDirectory() as scratch:
+        visualize(dataset.home.location, Path(scratch, VISUALS))
+        return _plots_in(Folder.at(scratch) / VISUALS, dataset) or ([], {})
+
+
+def _plots_in(folder: Folder, dataset: Dataset) -> tuple[list[PlotInfo], dict[str, Upload]] | None:
+    visuals = read_visuals(folder)
+    if visuals is None or visuals.identity != dataset.identity:
+        return None
+    files = {plot.file: folder.read(plot.file) or b"" for plot in visuals.plots}
+    if not all(files.values()):
+        return None
+    files[MARKER] = to_json(replace(visuals, files=list(files)))
+    return visuals.plots, {f"{VISUALS}/{name}": Upload(data) for name, data in files.items()}
+
+
+def hub_commits(inputs: Iterable[Input]) -> dict[str, str]:
+    """The commit that was read of each Hub dataset."""
+    return {
+        "/".join(each.name.removeprefix(URL).split("/")[:2]): each.revision
+        for each in inputs
+        if each.revision and each.name.startswith(URL)
+    }
+
+
+def _pin(entry: str, commits: Mapping[str, str]) -> str:
+    found = re.fullmatch(r"((?:[\w.]+=)?([\w.-]+/[\w.-]+)(?::[^@]+)?)(?:@.+)?", entry)
+    return f"{found[1]}@{commits[found[2]]}" if found and found[2] in commits else entry
+
+
+def _flags(kind: Any, values: Mapping[str, Any]) -> list[str]:
+    """Those of the options in `values` that differ from the defaults."""
+    words = []
+    for field in fields(kind):
+        value, flag = values.get(field.name), "--" + field.name.replace("_", "-")
+        if value is None or value == [] or value == field.default:
+            continue
+        if isinstance(value, list | tuple):
+            words += [flag, *map(str, value)]
+        elif str(value).startswith("-"):
+            words.append(f"{flag}={value}")
+        else:
+            words += [flag] if value is True else [flag, str(value)]
+    return words
+
+
+def rebuild_files(manifest: Manifest, indexes: Sequence[Index]) -> dict[str, str]:
+    """A script, and a mixture's config. Hub inputs are pinned to the commits that were read."""
+    files, options = {}, manifest.options
+    if manifest.command == "mix":
+        files[MIXTURE] = yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
+        commands = [["mix", MIXTURE, "--out", _OUT]]
+    else:
+        inputs = [_pin(entry, hub_commits(manifest.inputs)) for entry in options.get("inputs", [])]
+        commands = [["tokenize", *inputs, "--out", _OUT, *_flags(TokenizeOptions, options)]]
+    for index in indexes:
+        flags = _flags(IndexOptions, index.record.options | {"name": index.name})
+        # A mixture's config may have made another index of that name.
+        commands.append(["index", _OUT, *flags, *(["--overwrite"] if options.get("index") else [])])
+    return files | {REBUILD: "".join(shlex.join(["mixprep", *command]) + "\n" for command in commands)}
 
 
 class Bundle:
@@ -50,7 +171,7 @@ class Bundle:
         }
         self.key = digest([dataset.identity, types, options.shard_bytes])[:12]
         """What the names of the Parquet files end in."""
-        self.sizes = {name: int(Rows(split).sizes().sum()) for name, split in dataset.splits.items()}
+        self.sizes = {name: int(RowExport(split).sizes().sum()) for name, split in dataset.splits.items()}
         self.parts = plan_parts(dataset, dataset.splits, self._export, self.key)
 
     def describe(self, shards: dict[str, list[Shard]], prepared_bytes: dict[str, int]) -> PushedManifest:
@@ -72,6 +193,6 @@ class Bundle:
         if (needed := sum(self.sizes.values()) - sum(data.sizes().values())) > _WORTH_SAYING:
             fix = "Set MIXPREP_CACHE to a folder on a larger disk."
             announce_room("writing Parquet for the upload, at most,", needed, folder, fix)
-        area = Area(data, data / f"done-{digest([part.borders for part in self.parts])[:12]}")
-        shards = write_parts(self.dataset, self.parts, self._export, area, self._run, describe=True)
+        staging = StagingDir(data, data / f"done-{digest([part.borders for part in self.parts])[:12]}")
+        shards = write_parts(self.dataset, self.parts, self._export, staging, self._run, describe=True)
         return self.describe(shards, self.sizes)

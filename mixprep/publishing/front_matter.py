@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from mixprep.errors import DataError
-from mixprep.hub.address import DEFAULT
+from mixprep.storage.location import DEFAULT
 
 Metadata = dict[str, Any]
 

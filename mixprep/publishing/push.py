@@ -8,24 +8,24 @@ from typing import Any
 
 from huggingface_hub import constants, get_token
 
+from mixprep.dataset.manifest import MANIFEST
 from mixprep.errors import DataError
-from mixprep.hub.address import DEFAULT, Address, parse_address, prefix_of
-from mixprep.hub.client import with_owner
-from mixprep.hub.pushed import CARD
-from mixprep.publishing.bundle import Bundle
+from mixprep.publishing.bundle import Bundle, Upload
 from mixprep.publishing.card import card_section
-from mixprep.publishing.companions import Upload
+from mixprep.publishing.commits import Sender, Target
 from mixprep.publishing.front_matter import Section, merge_card
 from mixprep.publishing.options import PushOptions
-from mixprep.publishing.sending import Sender
-from mixprep.publishing.target import Target
-from mixprep.store.dataset import open_dataset
-from mixprep.store.folder import Folder, Location, cache_home
-from mixprep.store.lock import locked
-from mixprep.store.manifest import MANIFEST, to_json
+from mixprep.records import to_json
+from mixprep.remote.opening import open_dataset
+from mixprep.remote.pushed import CARD
+from mixprep.storage.cache import cache_home
+from mixprep.storage.folder import Folder
+from mixprep.storage.hub import with_owner
+from mixprep.storage.location import DEFAULT, Address, PathOrUrl, parse_address, prefix_of
+from mixprep.storage.lock import locked
 
 
-def push(path: Location, repo: str, options: PushOptions | None = None) -> dict[str, Any]:
+def push(path: PathOrUrl, repo: str, options: PushOptions | None = None) -> dict[str, Any]:
     """Publishes a dataset and its card. Readers see the old version or the new one, never a blend."""
     options = options or PushOptions()
     address = parse_address(repo, options.config_name, options.revision)

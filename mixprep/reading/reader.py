@@ -1,23 +1,61 @@
 """The reader that a training run iterates over."""
 
 import copy
+import json
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from mixprep.errors import OptionError
+from mixprep.errors import DataError, OptionError
+from mixprep.indexing.sharding import RankSharder
 from mixprep.indexing.stored import open_index
 from mixprep.progress import log
-from mixprep.reading.assembly import Batch, packed_batch, padded_batch
-from mixprep.reading.extras import check_columns, extra_columns
-from mixprep.reading.hands import Dealer
-from mixprep.reading.opening import open_tokenized
+from mixprep.reading.batches import Batch, check_columns, extra_columns, packed_batch, padded_batch
 from mixprep.reading.ranks import find_rank
-from mixprep.reading.state import ReaderState, steps_read
-from mixprep.store.folder import Location
+from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.remote.opening import open_tokenized
+from mixprep.storage.location import PathOrUrl
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderState:
+    format_version: int = FORMAT_VERSION
+    dataset: str
+    split: str
+    index: str
+    """The identity of the split's steps."""
+    step: int
+    """How many steps have been read."""
+
+
+def steps_read(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> int:
+    """The step count of a saved state, if that belongs to the same rows and steps as `ours`."""
+    try:
+        state = from_json(json.dumps(dict(saved)).encode(), ReaderState, "the reader's state")
+    except (TypeError, ValueError) as error:
+        raise DataError(f"this is not what Reader.state_dict() returned: {error}") from error
+    anyway = f"To go on here all the same, open the Reader with start_step={state.step + 1}."
+    if state.dataset != ours.dataset:
+        raise DataError(
+            f"the state was saved on a dataset with other rows: its identity was {state.dataset}, and this "
+            f"one has {ours.dataset}. Open the dataset that the run began with. {anyway}"
+        )
+    if state.split != ours.split:
+        raise DataError(f"the state was saved on split {state.split!r}, and this reader has {ours.split!r}.")
+    if state.index != ours.index:
+        raise DataError(
+            f"the state was saved on an index with other steps: its identity was {state.index}, and this "
+            f"one has {ours.index}. Open the index that the run began with. {anyway}"
+        )
+    if not 0 <= state.step <= steps:
+        raise DataError(
+            f"the state was saved after step {state.step:,}, and this index has {steps:,} steps. "
+            "Index again with more --epochs and --overwrite."
+        )
+    return state.step
 
 
 class Reader:
@@ -30,7 +68,7 @@ class Reader:
 
     def __init__(
         self,
-        path: Location,
+        path: PathOrUrl,
         split: str = "train",
         index: str = "default",
         rank: int | None = None,
@@ -57,7 +95,7 @@ class Reader:
         if type(micro_batches) is not int or micro_batches < 1:
             raise OptionError(f"micro_batches is {micro_batches!r}. Give a whole number, 1 or more.")
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
-        self._dealer = Dealer(self._index, world_size, micro_batches)
+        self._sharder = RankSharder(self._index, world_size, micro_batches)
 
     def for_rank(self, rank: int, world_size: int, *, micro_batches: int | None = None) -> Self:
         """A copy at the same state, for another rank, world size or number of micro-batches."""
@@ -93,12 +131,12 @@ class Reader:
 
     def rows(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> list[int]:
         """`batch(...)["rows"]`, without reading a token."""
-        hand = self._dealer.hand(step, micro_batch, self.rank if rank is None else rank)
+        hand = self._sharder.hand(step, micro_batch, self.rank if rank is None else rank)
         return list(hand["rows"].tolist())
 
     def batch(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> Batch:
         """Any batch of this rank, or of another. The state doesn't move."""
-        hand = self._dealer.hand(step, micro_batch, self.rank if rank is None else rank)
+        hand = self._sharder.hand(step, micro_batch, self.rank if rank is None else rank)
         rows = hand["rows"].astype(np.int64)
         if self.pack_length:
             layout = {name: hand[name] for name in ("packs", "starts", "lengths")}

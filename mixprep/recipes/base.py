@@ -5,12 +5,12 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from mixprep.dataset.columns import Columns
+from mixprep.dataset.manifest import Kind
 from mixprep.encoding.encoder import Encoder
+from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
 from mixprep.recipes.options import RecipeOptions
-from mixprep.sources.batch import Batch
-from mixprep.store.columns import Columns
-from mixprep.store.manifest import Kind
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class BadRow:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class TokenizedRows:
     """A recipe's result. Each row of the batch is in `kept`, in `bad`, or counted in `dropped`."""
 
     columns: Columns
@@ -54,13 +54,13 @@ class Recipe(ABC):
         """Whether `auto` may choose this recipe for rows with these columns, given in lower case."""
 
     @abstractmethod
-    def __call__(self, batch: Batch) -> Prepared: ...
+    def __call__(self, batch: RawRows) -> TokenizedRows: ...
 
     def reads(self) -> tuple[str, ...]:
         """`roles`, and any column that the options name."""
         return self.roles
 
-    def split_suffixes(self, batch: Batch) -> list[str]:
+    def split_suffixes(self, batch: RawRows) -> list[str]:
         """What each row adds to the name of its split, if any does. A call gets rows of one suffix."""
         return []
 

@@ -1,8 +1,47 @@
+"""The options of all recipes."""
+
+import json
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from datetime import datetime
+from typing import Any, Literal
 
 from mixprep.checks import check_choices, check_positive
-from mixprep.recipes.chat_options import ChatOptions
+from mixprep.errors import OptionError, suggest
+
+# Each tuple lists the usual names of one thing. The first that a row has is used.
+MESSAGES_ROLES = ("messages", "conversations", "conversation")
+QUESTION_ROLES = ("instruction", "prompt", "question", "input")
+MEDIA_ROLES = ("images", "image", "audios", "audio", "videos", "video")
+ANSWER_ROLES = ("output", "completion", "answer", "response", "canonical_solution")
+
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+PROMPT_ROLES = (
+    *MESSAGES_ROLES,
+    *QUESTION_ROLES,
+    *("context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
+)
+CHAT_ROLES = (*PROMPT_ROLES, *ANSWER_ROLES, *MEDIA_ROLES)
+PREFERENCE_ROLES = (*PROMPT_ROLES, "chosen", "rejected", *MEDIA_ROLES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    chat_template: str | None = None
+    """chat, preference: a Jinja file to use in place of the tokenizer's template, or `none`."""
+    template_vars: tuple[str, ...] = ()
+    """chat, preference: NAME=VALUE for each extra variable of the template, such as enable_thinking=false.
+    A value is JSON, or else text."""
+    template_date: str = "2025-01-01"
+    """chat, preference: the date that a template prints as today's."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """chat: train on every assistant turn, on the last one, or on all tokens."""
+    message_keys: tuple[str, ...] = ()
+    """chat, preference: role=KEY and content=KEY, if a message has neither role and content nor from and
+    value."""
+    role_names: tuple[str, ...] = ()
+    """chat, preference: ROLE=NAME for each unusual name of a speaker, such as user=customer. The roles are
+    system, user, assistant, tool and function_call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,3 +83,39 @@ class RecipeOptions(TldrOptions, ChatOptions):
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "max_length", "query_length", "max_response_length", "max_query_response_length")
+
+
+def assignments(option: str, entries: Iterable[str], names: Collection[str]) -> list[tuple[str, str]]:
+    """The sides of each NAME=VALUE."""
+    if not isinstance(entries, list | tuple):
+        raise OptionError(f"{option} must be a list of NAME=VALUE.")
+    pairs = []
+    for entry in entries:
+        name, equals, value = str(entry).partition("=")
+        if not equals:
+            raise OptionError(f"{option} has {entry!r}. Write NAME=VALUE.")
+        if name.strip() not in names:
+            raise OptionError(f"{option} sets {name!r}, which is not used. {suggest(name, sorted(names))}")
+        pairs.append((name.strip(), value))
+    return pairs
+
+
+def template_variables(entries: Iterable[str], used: Collection[str]) -> dict[str, Any]:
+    """A variable that the template never reads is refused, since a typo would change nothing."""
+    pairs = assignments("template_vars", entries, set(used) - set(RESERVED_VARIABLES))
+    return {name: _value(text) for name, text in pairs}
+
+
+def _value(text: str) -> Any:
+    try:
+        # As text, Python's False would be true.
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def template_date(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(str(text))
+    except ValueError as error:
+        raise OptionError(f"template_date is {text!r}. Write a date such as 2025-01-31.") from error

@@ -3,11 +3,9 @@
 from collections.abc import Set
 
 from mixprep.recipes.base import Recipe
-from mixprep.recipes.chat.preference import PreferenceRecipe
-from mixprep.recipes.chat.recipe import ChatRecipe
-from mixprep.recipes.summaries.comparisons import ComparisonsRecipe
-from mixprep.recipes.summaries.tldr import TldrRecipe
+from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe
 from mixprep.recipes.text import TextRecipe
+from mixprep.recipes.tldr import ComparisonsRecipe, TldrRecipe
 
 # In the order in which `auto` tries them: the more columns a recipe needs, the sooner.
 RECIPES: dict[str, type[Recipe]] = {

@@ -4,13 +4,13 @@ from collections.abc import Set
 
 import numpy as np
 
+from mixprep.dataset.columns import sequence_columns
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
+from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Ragged, offsets_of
-from mixprep.recipes.base import BadRow, Prepared, Recipe, text_faults
+from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_faults
 from mixprep.recipes.options import RecipeOptions
-from mixprep.sources.batch import Batch
-from mixprep.store.columns import sequence_columns
 
 
 class TextRecipe(Recipe):
@@ -26,7 +26,7 @@ class TextRecipe(Recipe):
     def matches(columns: Set[str]) -> bool:
         return "text" in columns
 
-    def __call__(self, batch: Batch) -> Prepared:
+    def __call__(self, batch: RawRows) -> TokenizedRows:
         values = batch.column("text")
         faults = text_faults(values)
         bad = [BadRow(at, batch.name("text"), fault) for at, fault in faults.items()]
@@ -43,7 +43,9 @@ class TextRecipe(Recipe):
         if not keep.all():
             ids, kept = ids.take(np.flatnonzero(keep)), kept[keep]
         ids, kept = self._limit(self._with_special_tokens(ids), kept, dropped, counts)
-        return Prepared(sequence_columns(ids, None, self.encoder.spec.info.size), kept, bad, dropped, counts)
+        return TokenizedRows(
+            sequence_columns(ids, None, self.encoder.spec.info.size), kept, bad, dropped, counts
+        )
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:
         controls = self.encoder.spec.control_tokens

@@ -21,7 +21,7 @@ from mixprep.running import worker
 T = TypeVar("T")
 
 
-class Pool:
+class WorkerPool:
     """Processes that start at once, import `modules`, and later run one job."""
 
     def __init__(self, workers: int, modules: Sequence[str] = ()) -> None:
@@ -85,7 +85,7 @@ class Pool:
 
 def call_apart(function: Callable[..., T], arguments: tuple[Any, ...], *, without: str) -> T:
     """Calls `function` in a new process, in which the package `without` seems not to be installed."""
-    [result] = Pool(1).run(partial(_call_without, without, function), [arguments])
+    [result] = WorkerPool(1).run(partial(_call_without, without, function), [arguments])
     return cast(T, result)
 
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeVar
 from mixprep.running.options import RunOptions
 
 if TYPE_CHECKING:
-    from mixprep.running.pool import Pool
+    from mixprep.running.pool import WorkerPool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_started: ContextVar["Pool | None"] = ContextVar("started", default=None)
+_started: ContextVar["WorkerPool | None"] = ContextVar("started", default=None)
 
 
 def worker_count(options: RunOptions) -> int:
@@ -41,9 +41,9 @@ def head_start(options: RunOptions, tasks: int, module: str) -> Iterator[None]:
     if options.executor != "local" or not 1 < (workers := worker_count(options)) <= tasks:
         yield
         return
-    from mixprep.running.pool import Pool
+    from mixprep.running.pool import WorkerPool
 
-    with closing(Pool(workers, [module])) as pool:
+    with closing(WorkerPool(workers, [module])) as pool:
         token = _started.set(pool)
         try:
             yield
@@ -75,6 +75,6 @@ def run_tasks(
         _started.set(None)
         yield from pool.run(job, everything)
     else:
-        from mixprep.running.pool import Pool
+        from mixprep.running.pool import WorkerPool
 
-        yield from Pool(count).run(job, everything)
+        yield from WorkerPool(count).run(job, everything)

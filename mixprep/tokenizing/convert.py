@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.manifest import Tally
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError
+from mixprep.inputs.pieces import Piece
+from mixprep.inputs.rows import RawRows
+from mixprep.inputs.scanning import OpenedInput
 from mixprep.ragged import Ints
-from mixprep.recipes.base import Prepared
+from mixprep.recipes.base import TokenizedRows
 from mixprep.recipes.registry import RECIPES
-from mixprep.sources.batch import Batch
-from mixprep.sources.pieces import Piece
-from mixprep.sources.scanning import Opened
-from mixprep.store.manifest import Tally
-from mixprep.tokenizing.kept import beside, kept_columns, own_schema
-from mixprep.tokenizing.rejects import Reject, explain
-from mixprep.tokenizing.setup import Setup
+from mixprep.tokenizing.drop_checks import Reject, explain
+from mixprep.tokenizing.passthrough import beside, kept_columns, own_schema
+from mixprep.tokenizing.planning import TokenizeSetup
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Converted:
 
 
 class Converter:
-    def __init__(self, setup: Setup, fast: bool) -> None:
+    def __init__(self, setup: TokenizeSetup, fast: bool) -> None:
         self.setup, options = setup, setup.options
         self.recipe = RECIPES[options.recipe](options, Encoder(setup.spec, fast)) if setup.spec else None
 
     def __call__(
-        self, batch: Batch, origin: Opened | Piece, schema: pa.Schema | None = None
+        self, batch: RawRows, origin: OpenedInput | Piece, schema: pa.Schema | None = None
     ) -> list[Converted]:
         """`schema` gives the kept columns' types, where other shards have a say in them."""
         results = [self._convert(suffix, part, origin, schema) for suffix, part in self._by_split(batch)]
@@ -47,7 +47,7 @@ class Converter:
             raise DataError(f"{first}\nMend that row, or add --on-error skip to list bad rows and go on.")
         return results
 
-    def _by_split(self, batch: Batch) -> Iterator[tuple[str, Batch]]:
+    def _by_split(self, batch: RawRows) -> Iterator[tuple[str, RawRows]]:
         batch = replace(batch, roles=self.setup.roles)
         suffixes = self.recipe.split_suffixes(batch) if self.recipe else []
         if not any(suffixes):
@@ -58,13 +58,15 @@ class Converter:
             yield suffix, part if suffix else replace(part, unreadable=batch.unreadable)
 
     def _convert(
-        self, suffix: str, batch: Batch, origin: Opened | Piece, schema: pa.Schema | None
+        self, suffix: str, batch: RawRows, origin: OpenedInput | Piece, schema: pa.Schema | None
     ) -> Converted:
         rows_read, unreadable = len(batch) + len(batch.unreadable), batch.unreadable
         for column, values in self.setup.where.items():
             found = replace(batch, roles={}).column(column)
             batch = batch.take(np.flatnonzero([_is_among(value, values) for value in found]))
-        prepared = self.recipe(batch) if self.recipe and batch.rows else Prepared({}, np.arange(len(batch)))
+        prepared = (
+            self.recipe(batch) if self.recipe and batch.rows else TokenizedRows({}, np.arange(len(batch)))
+        )
         bad = sorted(unreadable + [explain(batch, row) for row in prepared.bad], key=lambda row: row.line)
         dropped = {"where": rows_read - len(unreadable) - len(batch), "bad_row": len(bad), **prepared.dropped}
         if len(np.unique(prepared.kept)) + sum(dropped.values()) != rows_read:

@@ -3,8 +3,8 @@ from typing import Literal
 
 from mixprep.checks import check_lists
 from mixprep.errors import OptionError
+from mixprep.inputs.options import ReadOptions
 from mixprep.recipes.options import RecipeOptions
-from mixprep.sources.options import ReadOptions
 
 
 @dataclass(frozen=True, kw_only=True)

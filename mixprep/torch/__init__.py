@@ -6,10 +6,9 @@ if find_spec("torch") is None:
     raise ModuleNotFoundError("mixprep.torch needs PyTorch. Run: pip install torch", name="torch")
 
 from mixprep.torch.frameworks import feed_accelerator, feed_trainer
-from mixprep.torch.loader import Loader
+from mixprep.torch.loader import Loader, model_inputs
 from mixprep.torch.losses import SourceLosses, held_out_losses, token_losses
 from mixprep.torch.sampler import BatchSampler
-from mixprep.torch.tensors import model_inputs
 
 __all__ = [
     "BatchSampler",

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mixprep.errors import OptionError
+from mixprep.reading.feeds import AnyReader, check_reader
 from mixprep.reading.reader import Reader
-from mixprep.torch.feeds import AnyReader, check_reader
 from mixprep.torch.loader import Loader
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy, pad
 
+from mixprep.dataset.columns import IGNORE
 from mixprep.errors import OptionError
-from mixprep.online.reader import OnlineReader
-from mixprep.reading.assembly import Batch
-from mixprep.store.columns import IGNORE
-from mixprep.torch.tensors import model_inputs, to_device, to_tensors
+from mixprep.reading.batches import Batch
+from mixprep.reading.online.reader import OnlineReader
+from mixprep.torch.loader import model_inputs, to_device, to_tensors
 from mixprep.weighting.weights import check_names
 
 

@@ -6,10 +6,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from mixprep.errors import DataError
-from mixprep.reading.assembly import Batch
+from mixprep.reading.batches import Batch
 from mixprep.reading.reader import Reader
-from mixprep.torch.loader import Loader
-from mixprep.torch.tensors import DESCRIBING, model_inputs
+from mixprep.torch.loader import DESCRIBING, Loader, model_inputs
 
 _KEY = "mixprep"
 """The reader's entry among the `stateful_callbacks` in a checkpoint's trainer_state.json."""

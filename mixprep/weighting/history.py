@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from mixprep.errors import DataError
-from mixprep.store.folder import Location, local_path
-from mixprep.store.manifest import FORMAT_VERSION, from_json
+from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.storage.location import PathOrUrl, local_path
 
 _OPENING = b'{"format_version":%d,"step":' % FORMAT_VERSION
 
@@ -31,14 +31,14 @@ class Entry:
     """How many times the run has gone through each source, this step included."""
 
 
-def append_entry(location: Location, entry: Entry) -> None:
+def append_entry(location: PathOrUrl, entry: Entry) -> None:
     path = local_path(location)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(msgspec.json.encode(entry) + b"\n")
 
 
-def drop_torn_line(location: Location) -> None:
+def drop_torn_line(location: PathOrUrl) -> None:
     """Removes the part of a line that a killed run left at the end, so that the file can be added to."""
     path = local_path(location)
     data = path.read_bytes() if path.is_file() else b""
@@ -47,7 +47,7 @@ def drop_torn_line(location: Location) -> None:
         os.truncate(path, whole)
 
 
-def read_history(location: Location) -> list[Entry]:
+def read_history(location: PathOrUrl) -> list[Entry]:
     """The entries, by ascending step. Where a resumed run went over steps again, its lines count."""
     path = local_path(location)
     entries: list[Entry] = []

@@ -2,16 +2,67 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
-from mixprep.errors import DataError
+import msgspec
+
+from mixprep.checks import check_choices, check_positive
+from mixprep.errors import DataError, OptionError, suggest
 from mixprep.progress import log
-from mixprep.store.manifest import FORMAT_VERSION
+from mixprep.records import FORMAT_VERSION
 from mixprep.weighting import rules
-from mixprep.weighting.options import PolicyOptions, policy_options
-from mixprep.weighting.stored import from_state, to_state
 from mixprep.weighting.weights import Weights, check_step, check_weights, finite_losses, flat, normalize
+
+Method = Literal["static", "ema", "exp3", "smoothed_mean", "smoothed_softmax", "validation"]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions:
+    method: Method = "static"
+    warmup_steps: int = 0
+    """The weights change only after this step."""
+    update_every: int = 1
+    """The weights change only at multiples of this step."""
+    accumulate: bool = False
+    """Let the losses of the other steps move the scores too."""
+    smoothing: float = 0.9
+    """How much of its old score a source keeps, in `smoothed_mean` and `smoothed_softmax`."""
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_positive(self, "update_every")
+        if not isinstance(self.warmup_steps, int) or self.warmup_steps < 0:
+            raise OptionError(f"warmup_steps is {self.warmup_steps!r}. Give a whole number, 0 or more.")
+        if not isinstance(self.smoothing, int | float) or not 0 <= self.smoothing < 1:
+            raise OptionError(f"smoothing is {self.smoothing!r}. Give a number from 0 to below 1.")
+
+
+def policy_options(method: Any, options: Mapping[str, Any]) -> PolicyOptions:
+    known = [field.name for field in fields(PolicyOptions)]
+    for name in options:
+        if name not in known:
+            raise OptionError(f"there is no option {name!r}. {suggest(name, known)}")
+    return PolicyOptions(method=method, **options)
+
+
+def to_state(value: Any) -> dict[str, Any]:
+    state: dict[str, Any] = msgspec.to_builtins(value)
+    return state
+
+
+def from_state(state: Mapping[str, Any], kind: type[T], what: str) -> T:
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DataError(f"{what} has format version {version}, which is too new. Upgrade mixprep.")
+    try:
+        return msgspec.convert(state, kind)
+    except msgspec.ValidationError as error:
+        raise DataError(
+            f"{what} doesn't fit: {error}. Give it what its own state_dict() returned."
+        ) from error
 
 
 @runtime_checkable

@@ -8,8 +8,8 @@ import uuid
 
 import pytest
 
-from mixprep.exporting.parts import PartWriter
-from mixprep.store.folder import Folder
+from mixprep.exporting.files import FileWriter
+from mixprep.storage.folder import Folder
 from tests.factories import make_dataset
 
 SMALL = ["--shard-bytes", 2000, "--workers", 1]
@@ -70,7 +70,7 @@ def test_workers_change_no_byte(cli, data, tmp_path, format):
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_full_disk_loses_no_finished_file(cli, data, tmp_path, monkeypatch, in_place):
-    out, written, write = tmp_path / "out", [], PartWriter._write
+    out, written, write = tmp_path / "out", [], FileWriter._write
     cli("export", data, "--out", tmp_path / "unbroken", *SMALL)
     if in_place:
         out.mkdir()
@@ -82,7 +82,7 @@ def test_a_full_disk_loses_no_finished_file(cli, data, tmp_path, monkeypatch, in
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(self, part)
 
-    monkeypatch.setattr(PartWriter, "_write", fail_once)
+    monkeypatch.setattr(FileWriter, "_write", fail_once)
     assert "disk is full" in cli("export", data, "--out", out, *SMALL, status=1).err
     assert not (out / "export.json").exists()
     cli("export", data, "--out", out, *SMALL)

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mixprep.exporting.jsonl import encode_jsonl
-from mixprep.exporting.parquet import decode_parquet, encode_parquet
-from mixprep.store.dataset import open_dataset
+from mixprep.remote.opening import open_dataset
+from mixprep.remote.parquet import decode_parquet, encode_parquet
 from tests.factories import make_dataset, write_jsonl
 from tests.needs import need
 

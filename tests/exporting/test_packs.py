@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mixprep
-from mixprep.exporting import parts
+from mixprep.exporting import files
 from tests.exporting.test_formats import exported_rows
 from tests.factories import make_dataset
 
@@ -12,7 +12,7 @@ PACK = ["--strategy", "pack", "--pack-length", 16, "--batch-size", 3]
 @pytest.mark.parametrize("format", ["parquet", "jsonl"])
 @pytest.mark.parametrize(("lengths", "prompt"), [([41, 9, 7, 3] * 9, None), ([12, 9, 7, 3, 4] * 9, 2)])
 def test_packs_are_the_readers_less_the_padding(cli, tmp_path, monkeypatch, format, lengths, prompt):
-    monkeypatch.setattr(parts, "_BATCH_BYTES", 200)
+    monkeypatch.setattr(files, "_BATCH_BYTES", 200)
     data = make_dataset(tmp_path / "data", lengths, prompt=prompt, shard_rows=7)
     cli("index", data, *PACK, "--tail", "keep", "--epochs", 2)
     flags = ["--index", "default", "--format", format, "--shard-bytes", 700, "--workers", 1, "--json"]

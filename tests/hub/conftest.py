@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from mixprep.store.dataset import open_dataset
+from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.hub.client import Machine
 from tests.hub.stand_in import USER, StandIn

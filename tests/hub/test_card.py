@@ -4,8 +4,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from mixprep.errors import DataError
-from mixprep.hub.scrubbing import scrub, scrub_tokenizer_file
 from mixprep.publishing.front_matter import Section, merge_card, split_card
+from mixprep.remote.pushed import scrub_tokenizer_file
+from mixprep.storage.location import scrub
 from tests.factories import write_jsonl
 from tests.hub.client import load
 

@@ -9,7 +9,7 @@ from tests.hub.client import load
 from tests.hub.conftest import rows_of
 from tests.hub.stand_in import Reply
 
-STAGED = {"mixprep.publishing.changes.COMMIT_FILES": 8}
+STAGED = {"mixprep.publishing.commits.COMMIT_FILES": 8}
 MANY = ["--shard-bytes", 400]
 
 
@@ -41,7 +41,7 @@ def test_429_and_504_on_every_route_are_survived(hub, machine, data, repo):
 def test_a_commit_that_lands_unanswered_is_not_made_twice(hub, machine, data, repo, fault, flags):
     hub.faults["commit"] = [fault]
     command = ["push", data, repo, "--no-plots", "--workers", 1, "--json", *flags]
-    shown = machine.cli(*command, patches={"mixprep.hub.client.TIMEOUT": 1.5})
+    shown = machine.cli(*command, patches={"mixprep.storage.hub.TIMEOUT": 1.5})
     assert "trying again" in shown.err
     assert shown.json["changed"] and len(hub.asked("commit")) == 1
     assert shown.json["commit"] == hub.repos[repo].refs["refs/pr/1" if flags else "main"]
@@ -62,7 +62,7 @@ def test_retries_end_and_the_next_push_goes_on(hub, machine, data, repo):
     assert "failed 6 times" in machine.push(data, repo, *MANY, patches=STAGED, status=1)["error"]
     assert len(hub.asked("commit")) == 7
     hub.faults.clear()
-    machine.push(data, repo, *MANY, patches=STAGED | {"mixprep.exporting.parts.PartWriter._write": None})
+    machine.push(data, repo, *MANY, patches=STAGED | {"mixprep.exporting.files.FileWriter._write": None})
     assert len(hub.asked("upload")) == len(set(hub.asked("upload")))
     assert machine.call(load, repo) == rows_of(data)
 

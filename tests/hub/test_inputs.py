@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from mixprep.encoding.loading import load_tokenizer
-from mixprep.store.dataset import open_dataset
-from mixprep.store.folder import Folder
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.folder import Folder
 from tests.conftest import ROOT
 from tests.factories import GPT2
 from tests.hub.conftest import rows_of

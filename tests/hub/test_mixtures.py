@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from mixprep.encoding.loading import load_tokenizer
-from mixprep.store.dataset import open_dataset
-from mixprep.store.folder import Folder
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.folder import Folder
 from tests.conftest import ROOT
 from tests.factories import GPT2, make_dataset, write_jsonl
 from tests.hub.client import batches, load

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from mixprep.store.dataset import open_dataset
+from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.hub.client import Machine, batches
 from tests.hub.conftest import rows_of

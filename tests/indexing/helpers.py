@@ -6,14 +6,14 @@ import pyarrow as pa
 
 import mixprep
 from mixprep import IndexOptions
+from mixprep.dataset.columns import sequence_columns
+from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.shards import write_shard
 from mixprep.indexing.stored import open_index
 from mixprep.ragged import Ragged
-from mixprep.store.build import publish_dataset
-from mixprep.store.columns import sequence_columns
-from mixprep.store.dataset import open_dataset
-from mixprep.store.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
-from mixprep.store.output import claim
-from mixprep.store.shards import write_shard
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.output import claim
 
 STRATEGIES = {
     "random": {"strategy": "random"},

@@ -4,12 +4,12 @@ import shutil
 import pytest
 
 from mixprep import DataError, Reader
-from mixprep.indexing.checking import check_index
+from mixprep.dataset.shards import write_arrow
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index
-from mixprep.store.dataset import open_dataset
-from mixprep.store.folder import Folder
-from mixprep.store.shards import write_arrow
+from mixprep.inspecting.verify import check_index
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.folder import Folder
 from tests.factories import make_dataset
 from tests.indexing.helpers import STRATEGIES, build, some_lengths
 

@@ -9,8 +9,8 @@ import pytest
 
 import mixprep
 from mixprep import DataError, IndexOptions, MixprepError, Reader
-from mixprep.indexing import planning, writing
-from mixprep.store.output import claim
+from mixprep.indexing import run, strategies
+from mixprep.storage.output import claim
 from tests.factories import make_dataset
 from tests.indexing.helpers import build, files_of, some_lengths
 
@@ -40,8 +40,8 @@ def rows(location):
 @pytest.mark.parametrize("place", ["local", "remote"])
 @pytest.mark.parametrize("room", [0, 2, 4])
 def test_after_a_full_disk_finished_shards_are_kept(request, monkeypatch, tmp_path, place, room):
-    path, written, write = request.getfixturevalue(place), [], writing.write_arrow
-    monkeypatch.setattr(planning, "SHARD_ENTRIES", 40)
+    path, written, write = request.getfixturevalue(place), [], run.write_arrow
+    monkeypatch.setattr(strategies, "SHARD_ENTRIES", 40)
 
     def write_until_full(*arguments):
         if len(written) == room:
@@ -51,7 +51,7 @@ def test_after_a_full_disk_finished_shards_are_kept(request, monkeypatch, tmp_pa
 
     unbroken = make_dataset(tmp_path / "unbroken", some_lengths(120))
     mixprep.index(unbroken, OPTIONS)
-    monkeypatch.setattr(writing, "write_arrow", write_until_full)
+    monkeypatch.setattr(run, "write_arrow", write_until_full)
     with pytest.raises(OSError, match="No space"):
         mixprep.index(path, OPTIONS)
     with pytest.raises(DataError, match="has no index"):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mixprep import DataError, Reader
-from mixprep.indexing import planning
-from mixprep.indexing.checking import check_index
-from mixprep.store.dataset import open_dataset
+from mixprep.indexing import strategies
+from mixprep.inspecting.verify import check_index
+from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.indexing.helpers import STRATEGIES, build, make_mixture, rows_of, some_lengths, stored_steps
 
@@ -85,7 +85,7 @@ def test_by_source_gives_steps_of_one_source_spread_through_the_epoch(mixed, str
 def test_by_source_gives_the_same_steps_in_small_shards(mixed, strategy, monkeypatch):
     build(mixed, batch_size=2, by_source=True, **strategy)
     whole = stored_steps(mixed)
-    monkeypatch.setattr(planning, "SHARD_ENTRIES", 10)
+    monkeypatch.setattr(strategies, "SHARD_ENTRIES", 10)
     build(mixed, batch_size=2, by_source=True, **strategy)
     assert stored_steps(mixed) == whole
 

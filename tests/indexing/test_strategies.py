@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mixprep import DataError
-from mixprep.indexing import planning
+from mixprep.indexing import strategies
 from tests.factories import make_dataset
 from tests.indexing.helpers import STRATEGIES, build, rows_of, some_lengths, stored_steps
 
@@ -85,7 +85,7 @@ def test_fewer_rows_than_one_batch(tmp_path, strategy):
 def test_the_size_of_shards_changes_no_step(data, strategy, monkeypatch):
     build(data, batch_size=8, tail="keep", **strategy)
     whole = stored_steps(data)
-    monkeypatch.setattr(planning, "SHARD_ENTRIES", 50)
+    monkeypatch.setattr(strategies, "SHARD_ENTRIES", 50)
     build(data, batch_size=8, tail="keep", **strategy)
     assert len(list(data.glob("index/default/train/*"))) > 4
     assert stored_steps(data) == whole

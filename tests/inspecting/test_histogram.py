@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mixprep.inspecting.histogram import choose_bins
+from mixprep.inspecting.lengths import choose_bins
 from mixprep.inspecting.numbers import compact, percent
 
 

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 from tokenizers import Tokenizer
 
-from mixprep.cli.rows import print_row
+from mixprep.cli.display import print_row
 from mixprep.inspecting.rows import describe_row, token_texts
 from tests.factories import BERT, GPT2, SMOL, T5, make_dataset, write_jsonl
 

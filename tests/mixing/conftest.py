@@ -3,8 +3,8 @@ import pytest
 
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.run import mix
+from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
-from mixprep.store.dataset import open_dataset
 from tests.factories import make_dataset, write_jsonl
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from mixprep.mixing.loading import load_config
+from mixprep.mixing.config.loading import load_config
 from mixprep.mixing.options import MixOptions
 
 GOOD = "# café\nseed: 1\nsources:\n  - {name: é, path: a, fraction: 0.5}\n  - path: b\n    rows: 20\n"

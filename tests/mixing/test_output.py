@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from mixprep.errors import DataError, MixprepError, OptionError
-from mixprep.mixing import contents, writing
+from mixprep.mixing import writing
 from mixprep.mixing.run import mix
+from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
-from mixprep.store.dataset import open_dataset
 from tests.factories import GPT2
 from tests.mixing.conftest import read
 
@@ -22,7 +22,7 @@ def files(folder):
 @pytest.fixture
 def sharded(bench, monkeypatch):
     """Sources that make a mixture of many shards."""
-    monkeypatch.setattr(contents, "SHARD_BYTES", 8192)
+    monkeypatch.setattr(writing, "SHARD_BYTES", 8192)
     random = np.random.default_rng(0)
     bench.prepared("a", {"train": random.integers(2, 30, 400), "test": [4] * 9}, shard_rows=70)
     bench.prepared("b", random.integers(5, 60, 250), prompt=3, shard_rows=100)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import mixprep
-from mixprep.cli.registry import COMMANDS
+from mixprep.cli.main import COMMANDS
 from tests.conftest import ROOT
 from tests.factories import files_in, write_jsonl
 

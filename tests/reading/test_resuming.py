@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mixprep import DataError, Reader
-from mixprep.store.dataset import open_dataset
+from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.indexing.helpers import STRATEGIES, build, some_lengths
 

@@ -6,7 +6,7 @@ from multiprocessing import active_children
 import pytest
 
 from mixprep.running.options import RunOptions
-from mixprep.running.pool import Pool
+from mixprep.running.pool import WorkerPool
 from mixprep.running.tasks import head_start, run_tasks
 
 TWO = RunOptions(workers=2)
@@ -47,7 +47,7 @@ def test_a_head_start_ends_when_planning_fails():
 
 
 def test_ctrl_c_spares_workers_that_are_starting():
-    pool = Pool(2)
+    pool = WorkerPool(2)
     assert len(workers()) == 2
     for pid in workers():
         os.kill(pid, signal.SIGINT)

@@ -9,8 +9,8 @@ import pytest
 
 from mixprep import Reader
 from tests.factories import files_in
+from tests.inputs.writers import FORMATS
 from tests.loopback import wait_until
-from tests.sources.writers import FORMATS
 
 
 def shards(path):

@@ -6,9 +6,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from mixprep.store.output import claim
+from mixprep.storage.output import claim
 from tests.factories import files_in, stored_texts, write_jsonl
-from tests.sources.writers import COMPRESSIONS, FORMATS
+from tests.inputs.writers import COMPRESSIONS, FORMATS
 from tests.tokenizers_made import byte_backend, save
 
 

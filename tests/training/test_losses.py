@@ -5,7 +5,7 @@ import pytest
 
 from mixprep import OnlineReader, OptionError, Reader
 from tests.needs import need
-from tests.online.runs import contents
+from tests.reading.online.runs import contents
 
 torch = need("torch")
 

@@ -7,14 +7,64 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.spec import TokenizerSpec
 from mixprep.ragged import Ints, Ragged, offsets_of
 from mixprep.recipes.chat.conversation import Span
-from mixprep.recipes.chat.side import Mask, Side
+
+Mask = NDArray[np.bool_]
 
 # `tokenizers` keeps about 100 bytes for each token of a call.
 _OFFSET_ROWS = 256
+
+
+@dataclass(frozen=True)
+class MaskedIds:
+    ids: Ragged
+    trained: Mask
+
+    def take(self, rows: Ints) -> "MaskedIds":
+        return (
+            self
+            if len(rows) == len(self.ids)
+            else MaskedIds(self.ids.take(rows), self._mask.take(rows).values)
+        )
+
+    def cut(self, limit: int) -> "MaskedIds":
+        return MaskedIds(self.ids.cut(limit), self._mask.cut(limit).values)
+
+    def first_trained(self) -> Ints:
+        """For each row, how many tokens come before any that is trained."""
+        places, starts = np.append(np.flatnonzero(self.trained), len(self.trained)), self.ids.offsets[:-1]
+        distances: Ints = places[np.searchsorted(places, starts)] - starts
+        return np.minimum(distances, self.ids.lengths)
+
+    def cut_within_turn(self, limit: int) -> Mask:
+        """Which rows would lose the end of a trained stretch that they keep the start of."""
+        inside = self.ids.lengths > limit
+        places = self.ids.offsets[:-1][inside] + limit
+        inside[inside] = self.trained[places - 1] & self.trained[places]
+        return inside
+
+    def replace(self, rows: Ints, others: "MaskedIds") -> "MaskedIds":
+        return MaskedIds(self.ids.replace(rows, others.ids), self._mask.replace(rows, others._mask).values)
+
+    def enclosed(self, rows: Ints, spec: TokenizerSpec, train_prefix: bool) -> "MaskedIds":
+        """Gives those rows the tokenizer's own special tokens, and a trained EOS unless they end with it."""
+        part, eos = self.take(rows), spec.info.eos_id
+        suffix = spec.suffix if eos is None or eos in spec.suffix else [*spec.suffix, eos]
+        mask = part._mask.wrap([train_prefix] * len(spec.prefix), [True] * len(suffix))
+        ids = part.ids.wrap(spec.prefix, suffix)
+        if suffix == [eos]:
+            doubled = (part.ids.lengths > 0) & (ids.values[ids.offsets[1:] - 2 + (ids.lengths < 2)] == eos)
+            mask, ids = mask.cut(ids.lengths - doubled), ids.cut(ids.lengths - doubled)
+        return self.replace(rows, MaskedIds(ids, mask.values))
+
+    @property
+    def _mask(self) -> Ragged:
+        return Ragged(self.trained, self.ids.offsets)
 
 
 @dataclass(slots=True)
@@ -32,14 +82,14 @@ class SpanEncoder:
         self._stand_ins: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
 
-    def __call__(self, rows: Sequence[Marked]) -> Side:
+    def __call__(self, rows: Sequence[Marked]) -> MaskedIds:
         if self._encoder.fast and self._encoder.token_sizes is not None:
             ids = self._encoder.encode([row.text for row in rows])
             mask, unsure = self._mask_by_sizes(rows, ids, self._encoder.token_sizes)
         else:
             ids = Ragged(np.empty(0, np.uint32), np.zeros(len(rows) + 1, np.int64))
             mask, unsure = np.empty(0, np.bool_), np.arange(len(rows))
-        side = Side(ids, mask)
+        side = MaskedIds(ids, mask)
         return side.replace(unsure, self._by_offsets([rows[n] for n in unsure])) if len(unsure) else side
 
     def _mask_by_sizes(self, rows: Sequence[Marked], ids: Ragged, sizes: Ints) -> tuple[Mask, Ints]:
@@ -68,7 +118,7 @@ class SpanEncoder:
         normalizer = None if text.isascii() else self._encoder.reference.normalizer
         return normalizer is not None and normalizer.normalize_str(text) != text
 
-    def _by_offsets(self, rows: Sequence[Marked]) -> Side:
+    def _by_offsets(self, rows: Sequence[Marked]) -> MaskedIds:
         ids, masks = [], []
         for first in range(0, len(rows), _OFFSET_ROWS):
             part = rows[first : first + _OFFSET_ROWS]
@@ -77,7 +127,7 @@ class SpanEncoder:
                 row_ids, offsets = self._escaped(row) if row.controls is not None else _unpack(next(plain))
                 ids.append(row_ids)
                 masks.append(_overlapping(offsets[:, 0], offsets[:, 1], [*chain.from_iterable(row.spans)]))
-        return Side(Ragged.from_arrays(ids), np.concatenate(masks))
+        return MaskedIds(Ragged.from_arrays(ids), np.concatenate(masks))
 
     def _escaped(self, row: Marked) -> tuple[Ints, Ints]:
         """Encodes all control tokens as text, after swapping the real ones for stand-ins of their length."""

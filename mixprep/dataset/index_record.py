@@ -1,0 +1,71 @@
+"""`index.json`: what an index holds and how it was made."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mixprep.dataset.index_options import IndexOptions, Tail
+from mixprep.errors import DataError, OptionError
+from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.storage.folder import check_inside
+from mixprep.version import __version__
+
+RECORD = "index.json"
+
+
+@dataclass(frozen=True)
+class IndexShard:
+    file: str
+    steps: int
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Epoch:
+    shards: list[IndexShard]
+    stages: list[int]
+    """How many steps each stage has. A split with no stages is one stage."""
+    counts: dict[str, int]
+    """Totals over the epoch: see `EpochCounter`."""
+
+    @property
+    def steps(self) -> int:
+        return sum(shard.steps for shard in self.shards)
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    tail: Tail
+    epochs: list[Epoch]
+    sources: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexRecord:
+    format_version: int = FORMAT_VERSION
+    mixprep_version: str = __version__
+    dataset: str
+    """The identity of the dataset."""
+    options: dict[str, Any]
+    """The fields of `IndexOptions` that decide the steps."""
+    splits: dict[str, SplitRecord]
+    files: dict[str, str]
+    """The SHA-256 of every shard, by name."""
+
+    @property
+    def shards(self) -> list[IndexShard]:
+        return [shard for split in self.splits.values() for epoch in split.epochs for shard in epoch.shards]
+
+
+def parse_record(data: bytes, place: str) -> IndexRecord:
+    record = from_json(data, IndexRecord, place)
+    try:
+        IndexOptions(**record.options)
+        for name in [*record.files, *(shard.file for shard in record.shards)]:
+            check_inside(name)
+        for name, split in record.splits.items():
+            if not split.epochs or any(not 0 < epoch.steps == sum(epoch.stages) for epoch in split.epochs):
+                raise DataError(f"the steps of {name!r} don't add up.")
+    except (OptionError, DataError, TypeError) as error:
+        raise DataError(f"{place} is damaged: {error} Index again with --overwrite.") from error
+    return record

@@ -1,0 +1,167 @@
+"""`mixprep.json`: what a prepared dataset holds and how it was made."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mixprep.errors import DataError, OptionError
+from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.storage.folder import Folder, check_inside
+from mixprep.version import __version__
+
+MANIFEST = "mixprep.json"
+REJECTS = "rejects.jsonl"
+Kind = Literal["sequences", "pairs", "raw"]
+
+# `datasets` reserves "all"; the others are folders and files beside the splits.
+_RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", REJECTS}
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    rows: int
+    bytes: int
+    sha256: str
+    content: str
+    """A hash of the rows, which joins with those of the neighbouring shards: see `content.py`."""
+    tokens: int = 0
+    trained_tokens: int = 0
+    input: int | None = None
+    """The position in `Manifest.inputs` of the file that the rows came from."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What became of the rows read. Those not dropped are kept, each as one row or, if split, several."""
+
+    rows_read: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    """What else happened, such as `truncated`."""
+
+    @staticmethod
+    def sum(tallies: Iterable["Tally"]) -> "Tally":
+        rows_read, dropped, counts = 0, Counter[str](), Counter[str]()
+        for tally in tallies:
+            rows_read += tally.rows_read
+            dropped.update(tally.dropped)
+            counts.update(tally.counts)
+        return Tally(rows_read, dict(sorted((+dropped).items())), dict(sorted((+counts).items())))
+
+
+@dataclass(frozen=True)
+class SplitInfo:
+    shards: list[Shard]
+    tally: Tally
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(shard.trained_tokens for shard in self.shards)
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    name: str
+    identity: str
+    """A hash of all that decides the ids: pipeline, special tokens and chat template."""
+    vocabulary: str
+    """A hash of the tokens and their ids, less a pad token that mixprep added."""
+    size: int
+    """The highest id plus one, added tokens included."""
+    pad_id: int
+    """What batches are padded with: the original pad id, else EOS, else 0."""
+    eos_id: int | None = None
+    bos_id: int | None = None
+    pipeline: str | None = None
+    """A hash of how text becomes ids, whatever the chat template and the pad token."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    split: str
+    bytes: int
+    hash: str
+    unit: str = "line"
+    """What a row's origin counts in this input: `line`, or `row` where the format has no lines."""
+    revision: str | None = None
+    """The commit of a Hub dataset."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A split of another dataset, from which an unmaterialized mixture takes rows."""
+
+    source: str
+    path: str
+    """Relative to the mixture's folder, or a URL."""
+    identity: str
+    split: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    mixprep_version: str = __version__
+    command: Literal["tokenize", "mix"]
+    kind: Kind
+    identity: str = ""
+    request: dict[str, Any] = field(default_factory=dict)
+    """All that decides the output, with files given by content. An equal request is up to date."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The options or the config as a user would write them to build this again."""
+    tokenizer: TokenizerInfo | None = None
+    encoder: str | None = None
+    inputs: list[Input] = field(default_factory=list)
+    mixture: dict[str, Any] | None = None
+    links: list[Link] = field(default_factory=list)
+    splits: dict[str, SplitInfo]
+    """A split whose rows were all dropped is listed with its tally and no shard."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of every file but the shards, by name."""
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for split in self.splits.values() for shard in split.shards]
+
+
+def check_split_name(name: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*", name) or name.lower() in _RESERVED:
+        raise OptionError(
+            f"{name!r} can't name a split. Use letters, digits and underscores, "
+            "and none of: all, index, tokenizer, visuals."
+        )
+    return name
+
+
+def parse_manifest(data: bytes, place: str) -> Manifest:
+    manifest = from_json(data, Manifest, place)
+    try:
+        for name in manifest.splits:
+            check_split_name(name)
+        for name in [*manifest.files, *(shard.file for shard in manifest.shards)]:
+            check_inside(name)
+    except (OptionError, DataError) as error:
+        raise DataError(f"{place} is damaged: {error}") from error
+    return manifest
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    data = folder.read(MANIFEST)
+    if data is None:
+        raise DataError(
+            f"{folder} is not a prepared dataset: it has no {MANIFEST}. Make one with `mixprep tokenize` or "
+            "`mixprep mix`; if such a run was stopped, run it again."
+        )
+    return parse_manifest(data, f"{folder}/{MANIFEST}")

@@ -1,0 +1,95 @@
+"""`Manifest.mixture`: what each source was asked for, and what it gave."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from mixprep.dataset.manifest import Input, Link, Manifest, Tally
+from mixprep.errors import DataError
+
+Unit = Literal["rows", "tokens", "trained_tokens"]
+UNITS: tuple[Unit, ...] = ("rows", "tokens", "trained_tokens")
+Amounts = dict[Unit, int]
+"""A size in each unit. Raw rows have 0 tokens."""
+
+
+def unit_name(unit: str) -> str:
+    return unit.replace("_", " ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRecord:
+    name: str
+    role: Literal["main", "replay"]
+    amount: str
+    """As the config asks for it, such as `weight 0.7` or `all`."""
+    requested: int
+    """That amount in the mixture's unit."""
+    requested_share: float
+    """Of the whole train split, replay included, in the mixture's unit."""
+    available: Amounts
+    """One epoch: the source's rows, less those dropped or held out."""
+    taken: Amounts
+    """What the train split holds, repeats included."""
+    shares: dict[Unit, float]
+    epochs: float
+    held_out: int
+    """The rows that `holdout` or `test_split_size` moved out of the train split."""
+    tally: Tally
+    """What became of the rows read for training, from the inputs up to `where` and `dedup`."""
+    recipe: str | None = None
+    inputs: list[Input] = field(default_factory=list)
+    license: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageRecord:
+    """Rows `start` up to `stop` of the train split."""
+
+    start: int
+    stop: int
+    taken: dict[str, Amounts]
+    """By source."""
+
+
+@dataclass(frozen=True)
+class PartRecord:
+    """The rows that one split of a prepared source gives to one split of the mixture."""
+
+    link: Link
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureRecord:
+    unit: Unit
+    seed: int
+    shuffle: bool
+    sources: list[SourceRecord]
+    """In config order. A source may have given no row."""
+    stages: list[StageRecord]
+    """A config without stages has one."""
+    limited_by: str | None = None
+    """With weights and no total, the source whose size sets that of the mixture."""
+    parts: dict[str, list[PartRecord]] = field(default_factory=dict)
+    """By split. Train has one part for each source; any other split holds its parts end to end."""
+
+    def origin(self, split: str, row: int, source: str) -> Link:
+        """The split of a prepared dataset in which that row's `source_row` counts.
+
+        `store.dataset.link_location` resolves it. A materialized mixture may have outlived that dataset.
+        """
+        for part in self.parts[split]:
+            if part.link.source == source if split == "train" else row < part.rows:
+                return part.link
+            row -= part.rows
+        raise DataError(f"the manifest lists no part of {source!r} in {split}. Mix again with --overwrite.")
+
+
+def read_record(manifest: Manifest) -> MixtureRecord | None:
+    """None for a dataset that is no mixture."""
+    try:
+        return msgspec.convert(manifest.mixture, MixtureRecord) if manifest.mixture else None
+    except msgspec.ValidationError as error:
+        raise DataError(f"the mixture's manifest is damaged: {error}. Mix again with --overwrite.") from error

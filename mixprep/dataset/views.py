@@ -1,0 +1,182 @@
+"""Splits that are made of other splits: renamed, linked by a mixture's order, or joined end to end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from mixprep.arrow_types import convert
+from mixprep.dataset.columns import MIXTURE_COLUMNS, label_dtype
+from mixprep.dataset.manifest import Kind, SplitInfo, Tally
+from mixprep.dataset.split import Split, groups, restore_order
+from mixprep.errors import DataError
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_numpy
+
+LINK = "link"
+"""The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""
+
+_BATCH_TOKENS = 1 << 22
+
+
+def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
+    """The columns that survive a mix of tokenized splits, less `source` and `source_row`."""
+    fields = []
+    for field in parts[0].schema:
+        kinds = [part.schema.field(field.name).type for part in parts if field.name in part.schema.names]
+        if len(kinds) < len(parts) or field.name in (*MIXTURE_COLUMNS, "labels"):
+            continue
+        try:
+            # Widens ids, since an added pad token may need more bits.
+            schemas = [pa.schema([(field.name, kind)]) for kind in kinds]
+            fields.append(pa.unify_schemas(schemas, promote_options="permissive")[0])
+        except pa.ArrowException:
+            continue
+        if field.name == "input_ids" and any("labels" in part.schema.names for part in parts):
+            fields.append(
+                pa.field("labels", pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size))))
+            )
+    return pa.schema(fields)
+
+
+def _stored_name(part: Split, name: str) -> str:
+    return "input_ids" if name == "labels" and name not in part.schema.names else name
+
+
+def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema) -> pa.RecordBatch:
+    """For each `i`, row `rows[i]` of `parts[part_of[i]]`. Plain text gets its ids as labels."""
+    found = list(groups(part_of)) or [(0, np.empty(0, np.int64))]
+    batches = []
+    for number, at in found:
+        names = [_stored_name(parts[number], name) for name in schema.names]
+        taken = parts[number].take(rows[at], list(dict.fromkeys(names)))
+        arrays = [taken[name].cast(field.type) for name, field in zip(names, schema, strict=True)]
+        batches.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
+    return restore_order(batches, [at for _, at in found])
+
+
+class LinkedSplit(Split):
+    """A split whose shards hold the scalar columns, `source`, `source_row` and `link`, but no tokens."""
+
+    def __init__(
+        self, root: Path, name: str, info: SplitInfo, kind: Kind, parts: list[Split], vocabulary_size: int
+    ) -> None:
+        super().__init__(root, name, info, kind)
+        self.parts, self.vocabulary_size = parts, vocabulary_size
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        own = self.shard(0).schema
+        return pa.schema([*shared_schema(self.parts, self.vocabulary_size), *map(own.field, MIXTURE_COLUMNS)])
+
+    def views(self, name: str, rows: Ints) -> list[Array]:
+        links, source_rows = self._stored(LINK, rows), self._stored("source_row", rows)
+        found: dict[int, Array] = {}
+        for number in set(links.tolist()):
+            part, at = self.parts[number], np.flatnonzero(links == number)
+            found.update(zip(at.tolist(), part.views(_stored_name(part, name), source_rows[at]), strict=True))
+        return [found[position] for position in range(len(rows))]
+
+    def _stored(self, name: str, rows: Ints) -> Ints:
+        shards, positions = self.locate(rows)
+        values = np.empty(len(rows), np.int64)
+        for shard in set(shards.tolist()):
+            here = shards == shard
+            values[here] = to_numpy(self.shard(shard)[name])[positions[here]]
+        return values
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        names = list(self.schema.names if columns is None else columns)
+        own = super().take(rows, self.shard(0).schema.names)
+        if linked := [self.schema.field(name) for name in names if name not in own.schema.names]:
+            taken = gather(self.parts, to_numpy(own[LINK]), to_numpy(own["source_row"]), pa.schema(linked))
+            for field in linked:
+                own = own.append_column(field, taken[field.name])
+        return own.select(names)
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        for number in range(len(self.info.shards)):
+            runs = np.cumsum(to_numpy(self.shard(number)["length"]), dtype=np.int64) // _BATCH_TOKENS
+            for _, at in groups(runs):
+                yield self.take(at + self.starts[number], columns)
+
+
+class JoinedSplit(Split):
+    """The rows of `parts` end to end, with the columns that a mixture of them would have."""
+
+    def __init__(self, parts: Sequence[Split], vocabulary_size: int) -> None:
+        info = SplitInfo([shard for part in parts for shard in part.info.shards], Tally())
+        super().__init__(parts[0].root, parts[0].name, info, parts[0].kind)
+        self.parts, self.vocabulary_size = parts, vocabulary_size
+        self.part_starts = offsets_of([len(part) for part in parts])
+        self._homes = [(part, number) for part in parts for number in range(len(part.info.shards))]
+        self._linked = any(isinstance(part, LinkedSplit) for part in parts)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return shared_schema(self.parts, self.vocabulary_size)
+
+    def shard(self, number: int) -> pa.RecordBatch:
+        part, within = self._homes[number]
+        batch = part.shard(within)
+        if "labels" in self.schema.names and "labels" not in part.schema.names:
+            return batch.append_column("labels", batch["input_ids"])
+        return batch
+
+    def views(self, name: str, rows: Ints) -> list[Array]:
+        if not self._linked:
+            return super().views(name, rows)
+        lists = Ragged.from_arrow(self.take(rows, [name])[name])
+        return [lists[number] for number in range(len(rows))]
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        schema = self.schema if columns is None else pa.schema(map(self.schema.field, columns))
+        part_of = self.part_starts.searchsorted(rows, side="right") - 1
+        return gather(self.parts, part_of, rows - self.part_starts[part_of], schema)
+
+
+class View(Split):
+    """A split under other column names. Given a schema, its rows are converted to that."""
+
+    def __init__(self, split: Split, columns: Mapping[str, str], schema: pa.Schema | None = None) -> None:
+        super().__init__(split.root, split.name, split.info, split.kind)
+        self.split, self.columns, self.target = split, columns, schema
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        if self.target is not None:
+            return self.target
+        return pa.schema([(new, self.split.schema.field(old).type) for new, old in self.columns.items()])
+
+    def _stored(self, names: Sequence[str]) -> list[str]:
+        return [self.columns[name] for name in names if name in self.columns]
+
+    def _convert(self, batch: pa.RecordBatch, names: Sequence[str], rows: int) -> pa.RecordBatch:
+        fields = [self.schema.field(name) for name in names]
+        arrays = [
+            _cast(batch[self.columns[field.name]], field)
+            if field.name in self.columns
+            else pa.nulls(rows, field.type)
+            for field in fields
+        ]
+        return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        names = self.schema.names if columns is None else columns
+        return self._convert(self.split.take(rows, self._stored(names)), names, len(rows))
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        names = self.schema.names if columns is None else columns
+        for batch in self.split.batches(self._stored(names)):
+            yield self._convert(batch, names, len(batch))
+
+
+def _cast(array: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        return convert(array, field.type)
+    except (pa.ArrowException, TypeError) as error:
+        raise DataError(
+            f"column {field.name!r} can't be stored as {field.type}, as the other sources need: {error}. "
+            "Leave it out with keep_columns."
+        ) from error

@@ -1,0 +1,1 @@
+"""Choosing rows. Arrays go in and masks come out."""

@@ -1,0 +1,180 @@
+"""What a file holds. Its content decides; its name only settles what the content leaves open."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from mixprep.errors import DataError
+from mixprep.inputs.decoding import as_utf8, encoding_of
+from mixprep.inputs.files import InputFile, compression_of, open_raw, open_unpacked
+from mixprep.inputs.options import ReadOptions
+from mixprep.inputs.rows import fold
+
+_MOST_TITLE_RECORDS = 20
+_RECORDS = 100
+
+Record = tuple[int, list[str]]
+
+_HEAD_BYTES = 1 << 17
+_EXTENSIONS = {"ndjson": "jsonl", "pq": "parquet", "feather": "arrow", "txt": "text", "md": "text"} | {
+    name: name for name in ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "text")
+}
+_FOREIGN = {b"PK\x03\x04": "a ZIP archive or a spreadsheet", b"%PDF-": "a PDF", b"\x80\x04\x95": "a pickle"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    line: int
+    """The line on which the header starts."""
+    names: list[str]
+    known: int = 0
+    """How many of the names a recipe knows."""
+    regular: bool = False
+    """Whether most of the next records are as wide as the header."""
+    spaced: bool = False
+    """Whether a space follows every delimiter, as part of it."""
+
+
+def find_dialect(
+    text: str, known: Set[str], delimiter: str | None = None, line: int | None = None, *, tabs: bool = False
+) -> Dialect:
+    """The best reading of `text`, given what the user has stated."""
+    delimiters = delimiter.replace("\\t", "\t") if delimiter else "\t,;|" if tabs else ",;\t|"
+    readings = [_reading(_records(text, candidate), candidate, known, line) for candidate in delimiters]
+    best = max(readings, key=lambda d: (d.known, d.regular and len(d.names) > 1, len(d.names)))
+    if delimiter or not _is_spaced(text, best):
+        return best
+    return replace(
+        _reading(_records(text, best.delimiter, spaced=True), best.delimiter, known, line), spaced=True
+    )
+
+
+def _is_spaced(text: str, dialect: Dialect) -> bool:
+    """A space that only some cells start with is their text, as in the completion " green"."""
+    if len(dialect.names) < 2 or not all(name.startswith(" ") for name in dialect.names[1:]):
+        return False
+    table = re.split(r"\r\n?|\n", text, maxsplit=dialect.line)[-1]
+    unquoted = re.sub(r'"[^"]*("|$)', " ", table)
+    return not re.search(rf"{re.escape(dialect.delimiter)}[^ \r\n]", unquoted)
+
+
+def _records(text: str, delimiter: str, *, spaced: bool = False) -> list[Record]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=spaced)
+    records: list[Record] = []
+    line = 1
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                records.append((line, cells))
+            line = reader.line_num + 1
+            if len(records) == _RECORDS:
+                break
+    return records
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _reading(records: list[Record], delimiter: str, known: Set[str], stated: int | None) -> Dialect:
+    if stated:
+        records = [record for record in records if record[0] >= stated]
+    if not records:
+        return Dialect(delimiter, stated or 1, [])
+    usual = Counter(_filled(cells) for _, cells in records).most_common(1)[0][0]
+    candidates = records[: 1 if stated else _MOST_TITLE_RECORDS]
+    matches = [len({fold(cell) for cell in cells} & known) for _, cells in candidates]
+    # A title fills fewer cells than the rows do. Data that holds a known name lies below the header.
+    wide = next((at for at, (_, cells) in enumerate(candidates) if _filled(cells) >= usual), 0)
+    named = next((at for at, count in enumerate(matches) if count), wide)
+    at = wide if matches[wide] > matches[named] else named
+    line, names = records[at]
+    widths = [len(cells) == len(names) for _, cells in records[at + 1 :]]
+    return Dialect(delimiter, line, names, matches[at], 2 * sum(widths) >= len(widths))
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    format: str
+    """jsonl, json, csv, text, parquet or arrow."""
+    compression: str | None = None
+    encoding: str = "utf-8"
+    returns_end_lines: bool = False
+    dialect: Dialect | None = None
+
+    @property
+    def unit(self) -> str:
+        """What a row's place in the file is counted in."""
+        return "row" if self.format in ("parquet", "arrow") else "line"
+
+
+def format_by_name(name: str) -> str | None:
+    found = re.search(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", name.lower())
+    return _EXTENSIONS.get(found[1]) if found else None
+
+
+def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> FileLayout:
+    """`known_columns` are lower-case names that would mark a line as the header of a table."""
+    with open_raw(file.location) as raw:
+        compression = compression_of(raw.read(16))
+    with open_unpacked(file, compression) as (stream, _):
+        head = stream.read(512)
+    if binary := _binary_format(head, file.name, options.format):
+        return FileLayout(binary, compression)
+    encoding = encoding_of(head, options.encoding)
+    with open_unpacked(file, compression) as (stream, _):
+        data = as_utf8(stream, encoding, False, file.name).read(_HEAD_BYTES)
+    text = data.decode("utf-8", "replace").removeprefix("\ufeff")
+    named = format_by_name(file.name) if options.format == "auto" else options.format
+    kind = _text_format(text, named, known_columns) if options.format == "auto" else options.format
+    if kind in ("csv", "tsv"):
+        delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+        dialect = find_dialect(text, known_columns, delimiter, options.header_line, tabs=named == "tsv")
+        return FileLayout("csv", compression, encoding, dialect=dialect)
+    if options.format == "auto" and kind == "text" and text.count("\0") > 4 + len(text) // 100:
+        raise DataError(
+            f"{file.name} is not text, Parquet or Arrow. If it is text, give --format or --encoding."
+        )
+    return FileLayout(kind, compression, encoding, returns_end_lines="\r" in text[:-1] and "\n" not in text)
+
+
+def _binary_format(head: bytes, name: str, stated: str) -> str | None:
+    if stated != "auto":
+        return stated if stated in ("parquet", "arrow") else None
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
+    foreign = "a tar archive" if head[257:262] == b"ustar" else None
+    if what := next((what for mark, what in _FOREIGN.items() if head.startswith(mark)), foreign):
+        raise DataError(f"{name} is {what}. Unpack it, or save its rows as JSON Lines, CSV or Parquet.")
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return None
+
+
+def _text_format(text: str, named: str | None, known_columns: Set[str]) -> str:
+    start = text.lstrip()
+    lines = [line for line in re.split(r"[\r\n]+", start, maxsplit=20)[:20] if line.strip()]
+    named_json = named in ("json", "jsonl")
+    if re.match(r'\[\s*(\{\s*["}]|\]\s*$)', start):
+        return "json"
+    if re.match(r'\{\s*"', start):
+        # An object that goes on past its first line is JSON that was printed with indents.
+        spans_lines = len(lines) > 1 and not lines[0].rstrip().endswith("}") and not lines[1].startswith("{")
+        return "json" if spans_lines else "jsonl"
+    if named_json and any(line.startswith("{") for line in lines):
+        return "jsonl"
+    if named in ("csv", "tsv"):
+        return "csv"
+    dialect = find_dialect(text, known_columns)
+    if dialect.known and len(dialect.names) > 1 and dialect.line == 1 and dialect.regular:
+        return "csv"
+    if named_json:
+        return "json" if start.startswith("[") else "jsonl"
+    return named if named in ("parquet", "arrow") and text else "text"

@@ -1,0 +1,37 @@
+"""The options that say how input files are read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mixprep.checks import check_choices, check_positive
+from mixprep.errors import OptionError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How input files become rows."""
+
+    format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] = "auto"
+    """The inputs' format. By default the content decides, then the extension."""
+    encoding: str | None = None
+    """The text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no option."""
+    delimiter: str | None = None
+    """What separates the cells of a CSV file. Default: found from the header."""
+    header_line: int | None = None
+    """The line of a CSV file that names the columns. Default: found from the first lines."""
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What makes one row of a plain text file."""
+    max_row_bytes: int = 64_000_000
+    """A larger row is a bad row."""
+    max_depth: int = 100
+    """A row of JSON that nests deeper is a bad row."""
+    shard_bytes: int = 8_000_000
+    """How much input makes one shard. A worker needs 10 to 30 times as much memory."""
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_positive(self, "header_line", "max_row_bytes", "max_depth", "shard_bytes")
+        if self.delimiter is not None and (
+            len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'
+        ):
+            raise OptionError(f"delimiter is {self.delimiter!r}. Give one character, such as ; or \\t.")

@@ -1,0 +1,137 @@
+"""One quick pass over the inputs, which hashes their content and counts their lines."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from xxhash import xxh3_128
+
+from mixprep.errors import DataError
+from mixprep.hashing import digest
+from mixprep.inputs.detection import FileLayout, detect
+from mixprep.inputs.files import STANDARD_INPUT, InputFile, open_raw, open_unpacked, stamp
+from mixprep.inputs.formats.lines import count_lines
+from mixprep.inputs.options import ReadOptions
+from mixprep.progress import track
+from mixprep.running.options import RunOptions
+from mixprep.running.tasks import run_tasks, worker_count
+from mixprep.storage.location import is_url
+
+# An input's hash is that of its blocks' hashes, so this can never change.
+_BLOCK_BYTES = 1 << 25
+
+
+@dataclass(frozen=True)
+class OpenedInput:
+    """An input that can be read any number of times."""
+
+    file: InputFile
+    layout: FileLayout
+    size: int
+    version: str
+    only_here: bool
+    """Whether it lies where other machines can't read it."""
+
+
+@dataclass(frozen=True)
+class ScannedInput(OpenedInput):
+    hash: str
+    lines: list[int]
+    """The line breaks in each block of `shard_bytes`."""
+
+    def check_unchanged(self) -> None:
+        if stamp(self.file.location) != (self.size, self.version):
+            raise DataError(f"{self.file.name} changed while it was read. Run again once it is complete.")
+
+
+def open_input(
+    file: InputFile, options: ReadOptions, known_columns: Set[str], spools: ExitStack
+) -> OpenedInput:
+    """Copies what can be read only once, or only from its start, to a file that lasts as long as `spools`."""
+    original = file.location
+    if original == STANDARD_INPUT:
+        file = _spool(file, sys.stdin.buffer, spools)
+    elif original.startswith(("http://", "https://")):
+        file = _download(file, spools)
+    elif not is_url(original) and not Path(original).is_file():
+        with open_raw(original) as stream:
+            file = _spool(file, stream, spools)
+    layout = detect(file, options, known_columns)
+    if layout.format == "parquet" and layout.compression:
+        with open_unpacked(file, layout.compression) as (stream, _):
+            file, layout = _spool(file, stream, spools), replace(layout, compression=None)
+    return OpenedInput(
+        file, layout, *stamp(file.location), file.location != original or file.revision is not None
+    )
+
+
+def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack) -> InputFile:
+    copy = spools.enter_context(tempfile.NamedTemporaryFile(prefix="mixprep-"))  # noqa: SIM115
+    shutil.copyfileobj(stream, copy, 1 << 20)
+    copy.flush()
+    return replace(file, location=copy.name)
+
+
+def _download(file: InputFile, spools: ExitStack) -> InputFile:
+    from http.client import HTTPException
+    from urllib.request import urlopen
+
+    try:
+        with urlopen(file.location, timeout=60) as response:
+            copy, promised = _spool(file, response, spools), response.headers.get("Content-Length")
+    except (OSError, HTTPException) as error:
+        raise DataError(f"{file.name} can't be fetched ({error}). Check the URL, or try again.") from error
+    if promised and int(promised) != os.path.getsize(copy.location):  # noqa: PTH202
+        raise DataError(f"the download of {file.name} was cut short. Try again.")
+    return copy
+
+
+def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
+    """A hash of a range of bytes, its line breaks by the number of their shard, and its size."""
+    location, span, shard_bytes = block
+    hasher, lines, at = xxh3_128(), Counter[int](), span.start
+    # Local reads stay within the processor's cache; a remote read is one request.
+    most = _BLOCK_BYTES if is_url(location) else 1 << 18
+    with open_raw(location) as stream:
+        stream.seek(at)
+        while data := stream.read(min(span.stop - at, most, shard_bytes - at % shard_bytes)):
+            hasher.update(data)
+            lines[at // shard_bytes] += count_lines(data)
+            at += len(data)
+    return hasher.hexdigest(), lines, len(span)
+
+
+def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
+    starts = [range(0, opened.size, _BLOCK_BYTES) for opened in inputs]
+    blocks = [
+        (opened.file.location, range(start, min(start + _BLOCK_BYTES, opened.size)), shard_bytes)
+        for opened, its_starts in zip(inputs, starts, strict=True)
+        for start in its_starts
+    ]
+    scanned = []
+    with ExitStack() as stack:
+        advance = stack.enter_context(track("hash inputs", sum(opened.size for opened in inputs), "bytes"))
+        results: Iterator[tuple[str, Counter[int], int]]
+        if run.executor == "ray" and not any(opened.only_here for opened in inputs):
+            results = run_tasks(_scan_block, blocks, run)
+        else:
+            pool = ThreadPoolExecutor(min(worker_count(run), 32))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            results = pool.map(_scan_block, blocks)
+        for opened, its_starts in zip(inputs, starts, strict=True):
+            hashes, lines = [], Counter[int]()
+            for block_hash, block_lines, size in islice(results, len(its_starts)):
+                hashes.append(block_hash)
+                lines.update(block_lines)
+                advance(size)
+            scanned.append(ScannedInput(**vars(opened), hash=digest(hashes)[:32], lines=list(lines.values())))
+    return scanned

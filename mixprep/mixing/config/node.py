@@ -1,0 +1,180 @@
+"""A value of a config together with its place, and its conversion to an option's type."""
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from fractions import Fraction
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from mixprep.errors import OptionError, suggest
+
+_SUFFIXES: dict[str, Fraction | int] = {
+    "T": 10**12,
+    "B": 10**9,
+    "G": 10**9,
+    "M": 10**6,
+    "K": 10**3,
+    "%": Fraction(1, 100),
+    "": 1,
+}
+_NUMBER = re.compile(
+    r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){2,}|\d+(?:_\d+)*)\.?\d*|\.\d+)(?:E[-+]?\d{1,2})?)\s*([TBGMK%]?)"
+)
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any
+    """A scalar, a list of nodes, or a dict of them."""
+    place: str
+    """The file, and the line if there is one."""
+    key: str = ""
+    """The way to it from the top, such as `sources[1].weight`."""
+
+    def wrap(self, value: Any) -> "Node":
+        """Plain Python data as a node at this place. Nodes within it keep their own places."""
+        if isinstance(value, Node):
+            return value
+        if isinstance(value, Mapping):
+            value = {str(key): Node(None, self.place).wrap(item) for key, item in value.items()}
+        elif isinstance(value, list | tuple):
+            value = [Node(None, self.place).wrap(item) for item in value]
+        elif isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        return replace(self, value=value)
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: item.plain() for key, item in self.value.items()}
+        return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
+
+    def fail(self, problem: str) -> NoReturn:
+        raise OptionError(": ".join(filter(None, [self.place, self.key, problem])))
+
+    def refuse(self, wanted: str) -> NoReturn:
+        kinds = {dict: "a mapping", list: "a list", type(None): "nothing"}
+        self.fail(f"found {kinds.get(type(self.value)) or repr(self.value)[:80]}. Give {wanted}.")
+
+    def _child(self, child: "Node", step: str) -> "Node":
+        return child if child.key else replace(child, key=(self.key + step).removeprefix("."))
+
+    def mapping(self) -> dict[str, "Node"]:
+        """A mapping whose keys are the user's own words."""
+        if not isinstance(self.value, dict):
+            self.refuse("a mapping, such as {key: value}")
+        return {key: self._child(item, f".{key}") for key, item in self.value.items()}
+
+    def entries(self, known: Collection[str] | None = None) -> dict[str, "Node"]:
+        """A mapping of option names, in any case and with `-` for `_`. A null counts as left out."""
+        found: dict[str, Node] = {}
+        for written, item in self.mapping().items():
+            key = written.strip().lower().replace("-", "_")
+            if known is not None and key not in known:
+                replace(item, key=self.key).fail(f"there is no key {written!r}. {suggest(key, known)}")
+            if key in found:
+                item.fail(f"{key!r} is given twice. Keep one.")
+            found[key] = item
+        return {key: item for key, item in found.items() if item.value is not None}
+
+    def items(self) -> list["Node"]:
+        """A list. One scalar stands for a list of one."""
+        if isinstance(self.value, dict):
+            self.refuse("a list, such as [a, b]")
+        if not isinstance(self.value, list):
+            return [self]
+        return [self._child(item, f"[{number}]") for number, item in enumerate(self.value)]
+
+    def text(self) -> str:
+        if isinstance(self.value, bool) or not isinstance(self.value, str | int | float):
+            self.refuse("text, in quotes if need be")
+        return str(self.value)
+
+    def word(self) -> str:
+        """A scalar, as it compares with a keyword."""
+        text = "" if isinstance(self.value, dict | list) else str(self.value)
+        return unicodedata.normalize("NFKC", text).strip().lower()
+
+    def flag(self) -> bool:
+        if self.word() not in _FLAGS:
+            self.refuse("true or false")
+        return _FLAGS[self.word()]
+
+    def number(self) -> Fraction:
+        """The exact value of a decimal such as 0.29, 2M, 1e6, 10_000 or 30%."""
+        found = len(self.word()) < 100 and _NUMBER.fullmatch(self.word().upper())
+        if not found:
+            self.refuse("a number, such as 0.3, 30%, 10_000, 1e6 or 2M")
+        return Fraction(re.sub("[_,]", "", found[1])) * _SUFFIXES[found[2]]
+
+    def whole(self) -> int:
+        if self.number().denominator != 1:
+            self.refuse("a whole number")
+        return int(self.number())
+
+
+def field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def build(kind: type[T], node: Node, entries: Mapping[str, Node], **ready: Any) -> T:
+    """A dataclass from the entries that are its fields. Its own checks are reported at the right place."""
+    hints, names = get_type_hints(kind), [name for name in field_names(kind) if name not in ready]
+    values = {name: convert(entries[name], hints[name]) for name in names if name in entries} | ready
+    for field in fields(kind):  # type: ignore[arg-type]
+        if field.name not in values and field.default is MISSING and field.default_factory is MISSING:
+            node.fail(f"the key {field.name!r} is missing.")
+    try:
+        return kind(**values)
+    except OptionError as error:
+        # Such messages start with the option's name.
+        entries.get(str(error).split()[0], node).fail(str(error))
+
+
+def convert(node: Node, kind: Any) -> Any:
+    origin, parts = get_origin(kind), [part for part in get_args(kind) if part is not NoneType]
+    if origin in (Union, UnionType):
+        # Of two types, the first is a number and the second a word.
+        return convert(node, parts[-1] if node.word().isalpha() else parts[0])
+    if origin is Literal:
+        return _choice(node, parts)
+    if origin is dict:
+        return {key: convert(item, parts[1]) for key, item in node.mapping().items()}
+    if origin is tuple:
+        if parts[0] is str and isinstance(node.value, dict):
+            return tuple(f"{key}={_as_flag_value(item)}" for key, item in node.mapping().items())
+        return tuple(convert(item, parts[0]) for item in node.items())
+    if isinstance(kind, type) and is_dataclass(kind):
+        return build(kind, node, node.entries(field_names(kind)))
+    return _scalar(node, kind)
+
+
+def _as_flag_value(node: Node) -> str:
+    return node.value if isinstance(node.value, str) else json.dumps(node.plain())
+
+
+def _choice(node: Node, choices: list[str]) -> str:
+    spellings = {choice.replace("-", "_"): choice for choice in choices}
+    if (word := node.word().replace("-", "_")) not in spellings:
+        node.fail(f"it can't be {node.plain()!r}. {suggest(node.word(), choices)}")
+    return spellings[word]
+
+
+def _scalar(node: Node, kind: Any) -> Any:
+    if kind is Fraction:
+        if node.number() < 0:
+            node.refuse("0 or more")
+        return node.number()
+    if kind is float:
+        return float(node.number())
+    if kind is Any:
+        if isinstance(node.value, dict | list):
+            node.refuse("text, a number, true, false or null")
+        return node.value
+    return {bool: node.flag, int: node.whole, str: node.text}[kind]()

@@ -1,0 +1,57 @@
+"""Where the paths in a config lead."""
+
+import glob
+import posixpath
+import re
+
+from mixprep.inputs.detection import format_by_name
+from mixprep.inputs.finding import HUB_ID
+from mixprep.storage.folder import Folder
+from mixprep.storage.location import is_url, local_path
+
+_EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+
+
+def beside(base: str, path: str) -> str:
+    """`path`, taken from the folder or URL `base` unless it is absolute."""
+    if is_url(path):
+        return path
+    path = str(local_path(path)) if path.startswith(("~", "file://")) else path
+    if posixpath.isabs(path) or base == ".":
+        return path
+    scheme, mark, folder = base.rpartition("://")
+    joined = posixpath.join(folder, path)
+    return scheme + mark + posixpath.normpath(joined) if mark else joined
+
+
+def exists(location: str) -> bool:
+    """For a local path or glob."""
+    return local_path(location).exists() or any(glob.iglob(location, recursive=True))  # noqa: PTH207
+
+
+def is_hub_id(base: str, path: str) -> bool:
+    """Whether `path` looks like OWNER/NAME, and there is no folder OWNER beside the config."""
+    if not HUB_ID.fullmatch(path) or format_by_name(path):
+        return False
+    if is_url(base):
+        return not Folder.at(beside(base, path)).sizes()
+    return not exists(beside(base, path.partition("/")[0]))
+
+
+def split_prefix(base: str, entry: str) -> tuple[str, str]:
+    """`SPLIT=` or nothing, and the rest of a path entry."""
+    found = re.match(r"\w[\w.]*=", entry)
+    return (found[0], entry[found.end() :]) if found and not exists(beside(base, entry)) else ("", entry)
+
+
+def tokenizer_at(base: str, name: str) -> str:
+    return beside(base, name) if name.startswith((".", "~")) or exists(beside(base, name)) else name
+
+
+def default_name(entry: str) -> str:
+    """The last part of a path that is no pattern, less its extensions, revision and credentials."""
+    path = re.sub(r"^\w[\w.]*=|(?<=://).*:.*@|\?[\w-]+=.*", "", entry)
+    if HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
+        path = path.partition("@")[0]
+    parts = [part for part in path.split("/") if part.strip(".") and not glob.has_magic(part)]
+    return (_EXTENSIONS.sub("", parts[-1]) or parts[-1]) if parts else "data"

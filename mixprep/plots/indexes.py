@@ -1,0 +1,147 @@
+"""`index_NAME.png`: what an index's steps hold, and what they waste."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from mixprep.dataset.dataset import Dataset
+from mixprep.indexing.statistics import Loads, summarize_index
+from mixprep.indexing.stored import Index, SplitIndex, usable_indexes
+from mixprep.inspecting.lengths import Bins, choose_bins
+from mixprep.inspecting.numbers import count_of, percent
+from mixprep.plots.charts import Panel, Scale, bin_borders, bin_scale, draw_histogram, draw_panels
+from mixprep.plots.figure import BLUE, GREY, FigureTable, Sheet
+from mixprep.ragged import Array, offsets_of
+
+_SHARE_BORDERS = np.linspace(0, 1, 51)
+
+
+def index_plots(dataset: Dataset, world_size: int | None) -> Iterator[Sheet]:
+    for index in usable_indexes(dataset):
+        yield _plot(dataset, index, world_size)
+
+
+def _plot(dataset: Dataset, index: Index, world_size: int | None) -> Sheet:
+    summary, measured = summarize_index(dataset, index, world_size)
+    options, ranks = index.options, summary["world_size"]
+    split = "train" if "train" in summary["splits"] else next(iter(summary["splits"]))
+    steps = index.split(split)
+    ours, random = measured[split]
+    unit = count_of(options.batch_size, "pack" if options.pack_length else "row")
+    caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}."
+    caption += f" The first epoch of {split} is drawn."
+    caption += " Padding and idle time come from a sample of its steps." * summary["splits"][split]["sampled"]
+    sheet = Sheet(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
+    loads = {BLUE: ours}
+    if options.strategy != "random":
+        loads = {GREY: random} | loads
+        sheet.legend(["this index", "random order"], [BLUE, GREY])
+    tokens = _counts(
+        "tokens per step", "steps, by their tokens without padding", "tokens", ours.tokens.sum(axis=1)
+    )
+    contents = _pack_panels(steps) if options.pack_length else [_bins_panel(steps), tokens]
+    draw_panels(sheet, [*contents, _waste_panel("padding", loads), _waste_panel("idle", loads)], 2)
+    return sheet
+
+
+def _table(summary: dict[str, Any]) -> FigureTable:
+    header = [
+        "split",
+        "steps",
+        "rows",
+        "dropped",
+        "repeated",
+        "padding",
+        "if random",
+        "idle",
+        "if random",
+        "pack fill",
+    ]
+    rows = [
+        [name, *(split[key] for key in ("steps", "rows", "dropped_rows", "repeated_rows"))]
+        + [percent(found[key]) for key in ("padding", "idle") for found in (split, split["random"])]
+        + ["" if split["fill"] is None else percent(split["fill"])]
+        for name, split in summary["splits"].items()
+    ]
+    return FigureTable(header, rows)
+
+
+def _histogram(title: str, figure: str, subtitle: str, x_label: str, bins: Bins, values: Array) -> Panel:
+    counts = bins.count(values)
+    return Panel(
+        title=title,
+        figure=figure,
+        subtitle=subtitle,
+        x=bin_scale(bins),
+        y=Scale.up_to(counts.max()),
+        x_label=x_label + ", on a log scale" * bins.log,
+        draw=lambda axes: draw_histogram(axes, bin_borders(bins), counts, BLUE),
+    )
+
+
+def _counts(title: str, subtitle: str, x_label: str, values: Array) -> Panel:
+    low, median, high = int(values.min()), int(np.median(values)), int(values.max())
+    bins = choose_bins(low, median, high, 40)
+    return _histogram(title, f"median {median:,}", subtitle, x_label, bins, values)
+
+
+def _bins_panel(steps: SplitIndex) -> Panel:
+    lengths = np.concatenate([run["lengths"] for run in steps.runs(epoch=1)])
+    size = steps.options.bin_size or 1
+    low, high = int(lengths.min()) // size, int(lengths.max()) // size
+    if steps.options.strategy != "bins":
+        return _counts("rows per bin of length", "this strategy doesn't group by length", "tokens", lengths)
+    bins, subtitle = Bins(np.arange(low - 1, high + 1)), "a bar for each bin"
+    if high - low > 150:
+        bins, subtitle = choose_bins(low, int(np.median(lengths)) // size, high, 60), "several bins to a bar"
+    figure = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
+    x_label = f"bin: length // {size:,}" if size > 1 else "bin: the length itself"
+    return _histogram("rows per bin", figure, subtitle, x_label, bins, lengths // size)
+
+
+def _pack_panels(steps: SplitIndex) -> list[Panel]:
+    runs = [(run.units()[0], offsets_of(run["lengths"])) for run in steps.runs(epoch=1)]
+    rows = np.concatenate([np.diff(firsts) for firsts, _ in runs])
+    size = steps.options.pack_length or 1
+    fill = np.concatenate([np.diff(ends[firsts]) for firsts, ends in runs]) / size
+    # Good packing differs from very good in the last percent, and the last packs of a run may be near empty.
+    low = max(start for start in (0, 0.5, 0.8, 0.9, 0.95) if start <= np.percentile(fill, 2))
+    borders, below = low + (1 - low) * _SHARE_BORDERS, int((fill < low).sum())
+    counts = np.histogram(np.clip(fill, low, borders[-1]), borders)[0]
+    panel = Panel(
+        title="pack fill",
+        figure=percent(fill.mean()),
+        subtitle=f"packs, by the share of their {size:,} slots that hold tokens",
+        x=Scale(low, 1, "share"),
+        y=Scale.up_to(counts.max()),
+        x_label="filled" + f"; the first bar has the {count_of(below, 'pack')} below {low:.0%}" * bool(below),
+        draw=lambda axes: draw_histogram(axes, borders, counts, BLUE),
+    )
+    return [panel, _counts("rows per pack", "packs, by the rows or pieces in them", "rows", rows)]
+
+
+def _waste_panel(what: str, loads: dict[str, Loads]) -> Panel:
+    """`loads` is by colour. The orders may differ in their number of steps, so these are drawn as shares."""
+    shares = {}
+    for color, load in loads.items():
+        room = load.slots.sum(axis=1) if what == "padding" else load.tokens.max(axis=1) * load.tokens.shape[1]
+        wasted = 1 - load.tokens.sum(axis=1) / np.maximum(room, 1)
+        shares[color] = np.histogram(wasted, _SHARE_BORDERS)[0] / max(len(wasted), 1)
+
+    def draw(axes: Axes) -> None:
+        for color, values in shares.items():
+            draw_histogram(axes, _SHARE_BORDERS, values, color, seam=0 if color == GREY else 0.15)
+
+    totals = [percent(getattr(load, what)) for load in reversed(loads.values())]
+    return Panel(
+        title="padding" if what == "padding" else "rank imbalance",
+        figure=", in random order ".join(totals),
+        subtitle="steps, by the share of "
+        + ("slots that are padding" if what == "padding" else "time that ranks wait"),
+        x=Scale(0, 1, "share"),
+        y=Scale.up_to(max(values.max() for values in shares.values()), "share"),
+        x_label="padding" if what == "padding" else "idle: 1 - mean / most tokens on a rank",
+        draw=draw,
+    )

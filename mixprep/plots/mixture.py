@@ -1,0 +1,215 @@
+"""Plots of a mixture by source: shares, epochs, lengths, and shares along the run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.mixture import UNITS, MixtureRecord, SourceRecord, Unit, unit_name
+from mixprep.dataset.split import Split, groups
+from mixprep.dataset.summary import percentiles
+from mixprep.inspecting.lengths import Bins, choose_bins
+from mixprep.inspecting.numbers import count_of, percent
+from mixprep.plots.charts import (
+    FEW,
+    MOST,
+    Measure,
+    Panel,
+    Scale,
+    Series,
+    bin_borders,
+    bin_scale,
+    draw_bars,
+    draw_boxes,
+    draw_list,
+    draw_panels,
+    largest,
+)
+from mixprep.plots.figure import BLUE, INK, MUTED, PALE, PALETTE, FigureTable, Sheet
+from mixprep.ragged import Array, Ints
+
+_STATS = ("min", "p50", "p90", "p99", "max")
+_MOST_WINDOWS = 100
+
+
+def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:
+    sizes = [max(source.requested_share, source.shares[record.unit]) for source in record.sources]
+    drawn = [record.sources[at] for at in largest(sizes, MOST)]
+    note = f" Only the {MOST} largest sources are drawn." if len(drawn) < len(sizes) else ""
+    yield _shares(record, drawn, ("rows",) if raw else UNITS, note)
+    yield _epochs(record, drawn, note)
+
+
+def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Sheet:
+    header = ["source", "role", "amount", f"requested, of {unit_name(record.unit)}"]
+    header += [title for unit in units for title in (unit_name(unit), "share")]
+    rows = []
+    for source in record.sources:
+        taken = [cell for unit in units for cell in (f"{source.taken[unit]:,}", percent(source.shares[unit]))]
+        rows.append([source.name, source.role, source.amount, percent(source.requested_share), *taken])
+    caption = f"Each source's share of the train split. The config asks in {unit_name(record.unit)}.{note}"
+    sheet = Sheet("shares.png", "Requested and achieved shares", caption, FigureTable(header, rows))
+    others = [unit for unit in units if unit != record.unit] if len(drawn) <= FEW else []
+    keys = {"requested": INK, "achieved": BLUE} | ({"achieved, in another unit": PALE} if others else {})
+    sheet.legend(list(keys), list(keys.values()))
+    highest = max(max(s.requested_share, *(s.shares[unit] for unit in [record.unit, *others])) for s in drawn)
+    scale = Scale.up_to(highest, "share")
+    measures = [_share_measure(drawn, unit, unit == record.unit, scale) for unit in [record.unit, *others]]
+    draw_list(sheet, [source.name for source in drawn], measures)
+    return sheet
+
+
+def _share_measure(sources: Sequence[SourceRecord], unit: Unit, asked: bool, scale: Scale) -> Measure:
+    achieved = np.array([source.shares[unit] for source in sources])
+    requested = np.array([source.requested_share for source in sources])
+
+    def draw(axes: Axes, part: slice) -> None:
+        draw_bars(axes, achieved[part], BLUE if asked else PALE)
+        if asked:
+            lines = np.arange(len(requested[part]))
+            axes.vlines(requested[part], lines - 0.46, lines + 0.46, color=INK, linewidth=1.5)
+
+    texts = [_against(got, wanted if asked else got) for got, wanted in zip(achieved, requested, strict=True)]
+    return Measure(title=unit_name(unit), scale=scale, texts=texts, draw=draw)
+
+
+def _against(achieved: float, requested: float) -> str:
+    missed = abs(achieved - requested) > requested / 50 and percent(achieved) != percent(requested)
+    return percent(achieved) + f", not {percent(requested)}" * bool(missed)
+
+
+def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> Sheet:
+    rows = [
+        [source.name, source.available["rows"], source.taken["rows"], _times(source.epochs)]
+        for source in record.sources
+    ]
+    caption = f"How many times the train split goes through each source. Past 1, rows repeat.{note}"
+    table = FigureTable(["source", "rows available", "rows taken", "epochs"], rows)
+    sheet = Sheet("epochs.png", "Epochs by source", caption, table)
+    epochs = np.array([source.epochs for source in drawn])
+    if epochs.max() > 1:
+        sheet.legend(["first time", "repeated"], [BLUE, PALETTE[1]])
+
+    def draw(axes: Axes, part: slice) -> None:
+        draw_bars(axes, epochs[part], PALETTE[1])
+        draw_bars(axes, np.minimum(epochs[part], 1))
+        axes.axvline(1, color=MUTED, linewidth=0.6, dashes=(3, 2))
+
+    scale = Scale.up_to(max(epochs.max(), 1), "real")
+    measure = Measure(title="epochs", scale=scale, texts=[_times(value) for value in epochs], draw=draw)
+    draw_list(sheet, [source.name for source in drawn], [measure])
+    return sheet
+
+
+def _times(epochs: float) -> str:
+    return f"{epochs:.2g}" if 0 < epochs < 0.01 else f"{epochs:,.2f}"
+
+
+def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Sheet]:
+    order = [source.name for source in record.sources]
+    if dataset.manifest.kind != "raw":
+        yield _lengths({name: _lengths_by_source(split) for name, split in dataset.splits.items()}, order)
+    if "train" in dataset.splits:
+        yield _along_the_run(dataset.splits["train"], record, order)
+
+
+def _lengths_by_source(split: Split) -> dict[str, Array]:
+    (names, codes), lengths = split.sources(), split.column("length")
+    return {names[code]: lengths[rows] for code, rows in groups(codes)}
+
+
+def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Sheet:
+    stats = {split: {name: percentiles(found[name]) for name in found} for split, found in splits.items()}
+    rows = [
+        [name, split, len(found[name]), *map(stats[split][name].get, _STATS)]
+        for split, found in splits.items()
+        for name in order
+        if name in found
+    ]
+    names = [name for name in order if any(name in found for found in splits.values())]
+    sizes = [sum(len(found.get(name, ())) for found in splits.values()) for name in names]
+    names = [names[at] for at in largest(sizes, MOST)]
+    drawn = list(splits) if len(names) <= FEW else list(splits)[:1]
+    every = np.concatenate([values for split in drawn for values in splits[split].values()])
+    typical = min(int(np.median(values)) for split in drawn for values in splits[split].values())
+    bins = choose_bins(int(every.min()), typical, int(every.max()), 70 if len(names) <= FEW else 30)
+    caption = "Tokens in a row, as a histogram for each source, scaled to its own peak."
+    caption += " The line is the median." if len(names) <= FEW else " The number and the line are the median."
+    caption += " The axis has a log scale." * bins.log
+    caption += f" Only the {MOST} largest sources are drawn." * (len(names) < len(sizes))
+    table = FigureTable(["source", "split", "rows", *_STATS], rows)
+    sheet = Sheet("source_len.png", "Lengths by source", caption, table)
+    for split in drawn:
+        measure = _length_measure(split, splits[split], stats[split], names, bins)
+        draw_list(sheet, names, [measure], pitch=42 if len(names) <= 12 else 28)
+    return sheet
+
+
+def _length_measure(
+    split: str,
+    found: Mapping[str, Array],
+    stats: Mapping[str, Mapping[str, float]],
+    names: Sequence[str],
+    bins: Bins,
+) -> Measure:
+    borders = bin_borders(bins)
+
+    def draw(axes: Axes, part: slice) -> None:
+        for line, name in enumerate(names[part]):
+            if name in found:
+                counts, floor = bins.count(found[name]), np.array([line + 0.42])
+                heights = np.where(counts > 0, np.maximum(counts / counts.max(), 0.05), 0)
+                draw_boxes(axes, borders[:-1], borders[1:], floor, floor - 0.8 * heights, BLUE)
+                axes.plot([stats[name]["p50"]] * 2, [line - 0.42, line + 0.42], color=INK, linewidth=0.9)
+
+    pattern = "median {p50:,} · max {max:,}" if len(names) <= FEW else "{p50:,}"
+    texts = [pattern.format(**stats[name]) if name in stats else "no rows" for name in names]
+    return Measure(title=split, scale=bin_scale(bins), texts=texts, draw=draw)
+
+
+def window_borders(record: MixtureRecord, rows: int) -> Ints:
+    """Runs of rows that are long enough for shares to show, and that cross no stage's border."""
+    size = max(rows / _MOST_WINDOWS, min(rows / 10, 100), 1)
+    cuts = [
+        np.linspace(stage.start, stage.stop, max(round((stage.stop - stage.start) / size), 1) + 1)
+        for stage in record.stages
+    ]
+    return np.unique(np.rint(np.concatenate(cuts)).astype(np.int64))
+
+
+def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) -> Sheet:
+    names, codes = split.sources()
+    sizes = None
+    if record.unit != "rows":
+        sizes = split.token_counts() if record.unit == "tokens" else split.column("trained_length")
+    borders = window_borders(record, len(split))
+    windows = [
+        np.bincount(codes[a:b], None if sizes is None else sizes[a:b], len(names))
+        for a, b in pairwise(borders)
+    ]
+    present = [name for name in order if name in names]
+    amounts = np.array(windows).T[[names.index(name) for name in present]]  # [sources, windows]
+    shares = amounts / np.maximum(amounts.sum(axis=0), 1)
+
+    unit, series = unit_name(record.unit), Series.of(present, amounts.sum(axis=1))
+    caption = f"Each source's share of {unit} from the start of the train split to its end, in stored order."
+    spans = zip(present, shares.min(axis=1), shares.max(axis=1), strict=True)
+    table = FigureTable(
+        ["source", "lowest share", "highest share"], [[n, percent(a), percent(b)] for n, a, b in spans]
+    )
+    sheet = Sheet("shares_along_run.png", "Shares along the run", caption, table)
+    series.draw_legend(sheet)
+    panel = Panel(
+        title=f"share of {unit}",
+        subtitle=f"in windows of about {count_of(round(len(split) / len(windows)), 'row')}",
+        x=Scale(0, len(split)),
+        y=Scale(0, 1, "share"),
+        x_label="row",
+        draw=lambda axes: series.draw_stack(axes, borders, shares),
+        every_line=True,
+        marks={f"stage {n}": stage.start for n, stage in enumerate(record.stages, 1) if n > 1},
+    )
+    draw_panels(sheet, [panel], 1)
+    return sheet

@@ -1,0 +1,106 @@
+"""`report.html`: every plot with its numbers, in one file that loads nothing else."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.manifest import Manifest, Tally
+from mixprep.dataset.mixture import read_record
+from mixprep.inspecting.numbers import count_of, percent
+from mixprep.plots.figure import FigureTable, Sheet
+
+REPORT = "report.html"
+_TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What is kept of a sheet, whose figure takes far more memory."""
+
+    file: str
+    title: str
+    caption: str
+    table: FigureTable
+    png: bytes
+    lacking: set[str]
+
+    @staticmethod
+    def of(sheet: Sheet) -> "Picture":
+        return Picture(sheet.file, sheet.title, sheet.caption, sheet.table, sheet.png(), sheet.lacking)
+
+
+def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda data: b64encode(data).decode()
+    environment.filters["cell"] = lambda value: f"{value:,}" if isinstance(value, int) else value
+    template = environment.from_string((files("mixprep.plots") / "report.html").read_text("utf-8"))
+    head = (
+        _head(dataset.manifest)
+        if dataset
+        else {"title": "A training run", "facts": {}, "totals": {}, "tables": {}}
+    )
+    return template.render(pictures=pictures, **head).encode(errors="backslashreplace")
+
+
+def _head(manifest: Manifest) -> dict[str, Any]:
+    """What the page says above the plots. It is shared, so it holds no path."""
+    record, splits = read_record(manifest), manifest.splits
+    facts = {"recipe": manifest.options.get("recipe"), "tokenizer": _tokenizer_name(manifest)}
+    totals = {"rows": f"{sum(split.rows for split in splits.values()):,}"}
+    if tokens := sum(split.tokens for split in splits.values()):
+        trained = sum(split.trained_tokens for split in splits.values())
+        totals |= {"tokens": f"{tokens:,}", "of them trained": percent(trained / tokens)}
+    sizes = ["rows", "tokens", "trained_tokens"] if tokens else ["rows"]
+    header = ["split", *(size.replace("_", " ") for size in sizes)]
+    table = FigureTable(
+        header, [[name, *(getattr(split, size) for size in sizes)] for name, split in splits.items()]
+    )
+    if record:
+        tallies = [source.tally for source in record.sources]
+        sources = FigureTable(
+            ["source", "rows in train"], [[s.name, s.taken["rows"]] for s in record.sources]
+        )
+        tables = {"Splits": table, count_of(len(tallies), "source"): _with_tallies(sources, tallies)}
+    else:
+        tallies = [split.tally for split in splits.values()]
+        tables = {"Splits": _with_tallies(table, tallies)}
+    totals["rows dropped"] = f"{sum(Tally.sum(tallies).dropped.values()):,}"
+    return {
+        "title": f"A mixture of {count_of(len(record.sources), 'source')}"
+        if record
+        else _TITLES[manifest.kind],
+        "facts": {name: value for name, value in facts.items() if value} | {"identity": manifest.identity},
+        "totals": totals,
+        "tables": tables,
+    }
+
+
+def _tokenizer_name(manifest: Manifest) -> str | None:
+    if manifest.tokenizer is None:
+        return None
+    name = manifest.tokenizer.name
+    is_hub_id = name.count("/") <= 1 and name[:1].isalnum() and "\\" not in name
+    return name if is_hub_id else PurePath(name).name
+
+
+def _with_tallies(table: FigureTable, tallies: Sequence[Tally]) -> FigureTable:
+    every = Tally.sum(tallies)
+    names = ["rows read", *(f"dropped: {reason}" for reason in every.dropped), *every.counts]
+    rows = [
+        [
+            *row,
+            tally.rows_read,
+            *(tally.dropped.get(reason, 0) for reason in every.dropped),
+            *(tally.counts.get(count, 0) for count in every.counts),
+        ]
+        for row, tally in zip(table.rows, tallies, strict=True)
+    ]
+    return FigureTable([*table.header, *(name.replace("_", " ") for name in names)], rows)

@@ -1,0 +1,127 @@
+"""The `visualize` command."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from matplotlib import get_cachedir
+
+from mixprep.checks import check_positive
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.mixture import read_record
+from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
+from mixprep.errors import DataError, MixprepError
+from mixprep.hashing import digest
+from mixprep.inspecting.lengths import Lengths, read_lengths
+from mixprep.plots.comparisons import comparison_plots
+from mixprep.plots.figure import Sheet, plot_style
+from mixprep.plots.indexes import index_plots
+from mixprep.plots.lengths import length_plots
+from mixprep.plots.mixture import mixture_plots, source_plots
+from mixprep.plots.report import REPORT, Picture, render_page
+from mixprep.plots.weights import weights_plot
+from mixprep.progress import log
+from mixprep.records import from_json, to_json
+from mixprep.remote.opening import open_dataset
+from mixprep.storage.folder import Folder
+from mixprep.storage.location import PathOrUrl, is_url, local_path
+from mixprep.storage.output import claim, listed_files
+from mixprep.weighting.history import Entry, read_history
+
+_LONGEST_ENTRY = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Options:
+    max_length: int | None
+    world_size: int | None
+
+    def __post_init__(self) -> None:
+        check_positive(self, "max_length", "world_size")
+
+
+def visualize(
+    path: PathOrUrl,
+    out: PathOrUrl | None = None,
+    *,
+    max_length: int | None = None,
+    world_size: int | None = None,
+    history: PathOrUrl | None = None,
+) -> dict[str, Any]:
+    """Writes a dataset's plots and `report.html` to `out`, by default its folder `visuals`.
+
+    `path` may also be a history of weights. The files depend only on the data and these options.
+    """
+    options = _Options(max_length, world_size)
+    if history is None and not is_url(path) and local_path(path).is_file():
+        dataset, entries = None, _lone_history(path)
+        target = Folder.at(out or f"{local_path(path).with_suffix('')}-{VISUALS}")
+    else:
+        dataset, entries = open_dataset(path), read_history(history) if history else []
+        target = Folder.at(out) if out else dataset.home / VISUALS
+    lengths = read_lengths(dataset, options.max_length) if dataset else []
+    with plot_style():
+        pictures = [Picture.of(sheet) for sheet in (_sheets(dataset, lengths, options) if dataset else [])]
+        pictures += [Picture.of(weights_plot(entries))] if entries else []
+    _warn_of_fonts(pictures)
+
+    files = {picture.file: picture.png for picture in pictures} | {REPORT: render_page(dataset, pictures)}
+    plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
+    marker = Visuals(identity=dataset.identity if dataset else None, files=list(files), plots=plots)
+    changed = _write(target, files | {MARKER: to_json(marker)})
+    described: dict[str, dict[str, Any]] = {}
+    for one in lengths:
+        described.setdefault(one.split, {})[one.column] = one.describe()
+    return {
+        "out": target.location,
+        "changed": changed,
+        "files": list(files),
+        "plots": [asdict(plot) for plot in plots],
+        "lengths": described,
+    }
+
+
+def _sheets(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> Iterator[Sheet]:
+    yield from length_plots(lengths, dataset.manifest.kind)
+    yield from comparison_plots(dataset)
+    if record := read_record(dataset.manifest):
+        yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
+        yield from source_plots(dataset, record)
+    yield from index_plots(dataset, options.world_size)
+
+
+def _lone_history(path: PathOrUrl) -> list[Entry]:
+    try:
+        # A file given here is more often raw data, perhaps huge, so its start is tried first.
+        with local_path(path).open("rb") as file:
+            from_json(file.readline(_LONGEST_ENTRY), Entry, str(path))
+    except DataError as error:
+        raise DataError(
+            f"{path} is neither a prepared dataset nor a history of weights. "
+            "If it holds raw rows, run `mixprep tokenize` on it and give the output folder."
+        ) from error
+    return read_history(path)
+
+
+def _warn_of_fonts(pictures: Sequence[Picture]) -> None:
+    if lacking := sorted(set().union(*(picture.lacking for picture in pictures))):
+        log.warning(
+            f"no installed font has {''.join(lacking[:10])}, so the plots show such characters as codes. "
+            "The report's tables have the names. To draw them, install a font such as Noto Sans, "
+            f"and delete matplotlib's font list in {get_cachedir()}."
+        )
+
+
+def _write(target: Folder, files: Mapping[str, bytes]) -> bool:
+    """Whether anything had to be written. Plots of an earlier run go, and other files stay."""
+    if all(target.read(name) == data for name, data in files.items()):
+        return False
+    try:
+        with claim(target.location) as output:
+            output.begin(digest(list(files)))
+            output.publish([], files, listed_files(target, MARKER))
+    except PermissionError as error:
+        raise MixprepError(
+            f"can't write {target}: {error.strerror}. Give another folder with --out."
+        ) from error
+    return True

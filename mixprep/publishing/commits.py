@@ -1,0 +1,288 @@
+"""The commits that make a repository hold a dataset, each of which leaves it loadable."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
+from huggingface_hub.utils.sha import git_hash
+
+from mixprep.dataset.manifest import MANIFEST, Shard
+from mixprep.errors import DataError, MixprepError
+from mixprep.hashing import digest
+from mixprep.progress import human_bytes, log
+from mixprep.publishing.bundle import Bundle, Upload
+from mixprep.publishing.front_matter import Section, config_names, merge_card, would_load
+from mixprep.publishing.options import PushOptions
+from mixprep.records import to_json
+from mixprep.remote.pushed import CARD, HASHED, PushedManifest, parse_pushed
+from mixprep.storage.hub import ATTEMPTS, NotFound, Snapshot, head_of, retrying, user_name, with_owner
+from mixprep.storage.location import Address, prefix_of
+
+COMMIT_FILES = 100
+"""The Hub is slow to answer a larger commit."""
+
+# With no `configs`, `datasets` would load whichever files have arrived.
+_UNFINISHED = b"""---
+configs:
+- config_name: %s
+  data_files: unfinished-push/*.parquet
+---
+"""
+
+
+class Target:
+    """Checks the login, the visibility and the permission, before anything is made or sent."""
+
+    def __init__(self, address: Address, options: PushOptions) -> None:
+        self._api, self._options = HfApi(), options
+        self.user = user_name(address)
+        self.address = with_owner(address, self.user)
+        self.private = not options.public
+        try:
+            self.head(replace(self.address, revision=None))
+        except NotFound:
+            self._exists = False
+            return
+        self._exists = True
+        if options.public and self.private:
+            log.warning(
+                f"{self.address.repo} is private, and stays so. Its settings on the Hub can change that"
+            )
+        if not options.create_pr and not self._is_pull_request:
+            repo = self.address.repo
+            retrying(lambda: self._api.auth_check(repo, repo_type="dataset", write=True), self.address)
+
+    @property
+    def _is_pull_request(self) -> bool:
+        return (self.address.revision or "").startswith("refs/pr/")
+
+    def create(self) -> None:
+        """Makes the repository and the branch, where they are new."""
+        api, address = self._api, self.address
+        if not self._exists:
+            retrying(
+                lambda: api.create_repo(
+                    address.repo, repo_type="dataset", private=self.private, exist_ok=True
+                ),
+                address,
+            )
+        try:
+            self.head(address)
+        except NotFound:
+            if not (branch := address.revision) or self._is_pull_request or self._options.create_pr:
+                raise
+            retrying(
+                lambda: api.create_branch(address.repo, branch=branch, repo_type="dataset", exist_ok=True),
+                address,
+            )
+
+    def head(self, address: Address) -> Snapshot:
+        """Asked before every commit, since the Hub ignores `private` for a repository that exists."""
+        snapshot, self.private = head_of(address)
+        if not self.private and not self._options.public:
+            raise MixprepError(
+                f"{address.repo} is public, so anyone could read what you push. Add --public, or choose "
+                "another name."
+            )
+        return snapshot
+
+    def pull_request(self, title: str) -> str | None:
+        """The revision of the user's open pull request with that title."""
+
+        def find() -> str | None:
+            found = self._api.get_repo_discussions(
+                self.address.repo,
+                author=self.user,
+                discussion_type="pull_request",
+                discussion_status="open",
+                repo_type="dataset",
+            )
+            return next((each.git_reference for each in found if each.title == title), None)
+
+        return retrying(find, self.address)
+
+
+@dataclass(frozen=True)
+class Commit:
+    additions: dict[str, Upload]
+    deletions: list[str]
+
+
+class RepoState:
+    """What a repository holds of one config, whose files start with `prefix`."""
+
+    def __init__(self, snapshot: Snapshot, prefix: str) -> None:
+        self.snapshot, self.prefix = snapshot, prefix
+        self.card = (self._read(CARD) or b"").decode()
+        data = self._read(prefix + MANIFEST)
+        self.manifest = parse_pushed(data, f"{snapshot.repo}/{prefix}{MANIFEST}") if data else None
+        listed = (
+            [MANIFEST, *self.manifest.files, *(s.file for s in self.manifest.shards)] if self.manifest else []
+        )
+        self._in_use = {prefix + name for name in listed}
+        self._ours = {name for name in snapshot.files if name in self._in_use or self._is_hashed(name)}
+
+    def _read(self, name: str) -> bytes | None:
+        return self.snapshot.read(name) if name in self.snapshot.files else None
+
+    def _is_hashed(self, name: str) -> bool:
+        return name.startswith(self.prefix) and bool(HASHED.fullmatch(name.removeprefix(self.prefix)))
+
+    def _has_shard(self, shard: Shard) -> bool:
+        file = self.snapshot.files.get(self.prefix + shard.file)
+        return bool(file and file.size == shard.bytes and (not file.lfs or file.lfs.sha256 == shard.sha256))
+
+    def has_foreign_config(self, config: str) -> bool:
+        """Whether the card gives that name to data that mixprep didn't push."""
+        return not self.manifest and config in config_names(self.card) and "unfinished-push/" not in self.card
+
+    def rows_named(self, key: str) -> PushedManifest | None:
+        """The manifest, if its Parquet files are all there and have that key."""
+        shards = self.manifest.shards if self.manifest else []
+        whole = all(shard.file.endswith(f"-{key}.parquet") and self._has_shard(shard) for shard in shards)
+        return self.manifest if shards and whole else None
+
+    def next_commit(self, files: dict[str, Upload], kept: set[str], config: str) -> Commit | None:
+        """One step towards holding `files` and `kept`, and no other file of ours. None if it does.
+
+        Files that no reader sees yet go first, then all that switches versions at once, then stale files.
+        """
+        present = self.snapshot.files
+        additions = {name: upload for name, upload in files.items() if not _same(present.get(name), upload)}
+        if taken := sorted(additions.keys() & present.keys() - self._ours - {CARD}):
+            raise MixprepError(
+                f"{self.snapshot.repo} has a file {taken[0]} that mixprep didn't push, and it would be "
+                "replaced. Remove it, or push with another --config-name."
+            )
+        stale = sorted(self._ours - files.keys() - kept)
+        if len(additions) > COMMIT_FILES and (early := self._stage(additions, config)):
+            return Commit(early, [])
+        # Hashed names are still known for ours once the manifest that lists them is gone.
+        late = [name for name in stale if self._is_hashed(name)][COMMIT_FILES:]
+        deletions = sorted(set(stale) - set(late))
+        return Commit(additions, deletions) if additions or deletions else None
+
+    def _stage(self, additions: dict[str, Upload], config: str) -> dict[str, Upload]:
+        card, staged = self.card, {}
+        if all(name.startswith(".") for name in self.snapshot.files):
+            staged[CARD] = Upload(_UNFINISHED % f"'{config}'".encode())
+            card = staged[CARD].read().decode()
+        waiting = [name for name in additions if self._is_hashed(name) and name not in self._in_use]
+        names = list(islice(waiting, COMMIT_FILES))
+        if not names or any(would_load(card, name) for name in names):
+            return {}
+        return staged | {name: additions[name] for name in names}
+
+
+def _same(file: RepoFile | None, upload: Upload) -> bool:
+    if file is None or file.size != upload.size:
+        return False
+    if file.lfs:
+        return file.lfs.sha256 == upload.sha256
+    return file.blob_id == git_hash(upload.read(), "sha256" if len(file.blob_id) == 64 else "sha1")
+
+
+class Sender:
+    """Reads the head, makes the next commit on top of it, and so on until nothing is left to do.
+
+    A commit may land although it failed, and others may commit too, so only the head is trusted.
+    """
+
+    def __init__(
+        self, bundle: Bundle, section: Section, target: Target, folder: Path, *, create_pr: bool
+    ) -> None:
+        self.bundle, self.section, self.target, self.folder = bundle, section, target, folder
+        self.address, self.prefix = target.address, prefix_of(section.config)
+        self.sent: dict[str, int] = {}
+        self.deleted: set[str] = set()
+        hashes = [upload.sha256 for upload in bundle.files.values()]
+        # A pull request is found again by its title, so that must stand for the content.
+        mark = digest([bundle.key, hashes, vars(section), self.address.revision])[:12]
+        self._title, self._needs_pr = f"Push config {section.config} with mixprep ({mark})", create_pr
+        self._written: tuple[PushedManifest, dict[str, Upload]] | None = None
+        self._committed = Counter[str]()
+
+    def run(self) -> str:
+        """The commit that holds the dataset."""
+        while not (commit := retrying(self._step, self.address)):
+            pass
+        return commit
+
+    def _step(self) -> str | None:
+        """Makes one commit, or returns the head if it holds the dataset."""
+        if self._needs_pr:
+            self._move_to(self.target.pull_request(self._title))
+        live = RepoState(self.target.head(self.address), self.prefix)
+        manifest, rows = self._rows(live)
+        files = self.bundle.files | rows | {MANIFEST: Upload(to_json(manifest))}
+        files = {self.prefix + name: upload for name, upload in files.items()}
+        section = replace(self.section, sizes=manifest.prepared_bytes)
+        files[CARD] = Upload(merge_card(live.card, section).encode())
+        kept = {self.prefix + shard.file for shard in manifest.shards}
+        if (commit := live.next_commit(files, kept, self.section.config)) is None:
+            return live.snapshot.commit
+        if not self.sent and live.has_foreign_config(self.section.config):
+            log.warning(
+                f"config {self.section.config} of {self.address.repo} had other data, whose files stay"
+            )
+        # Noted first, since the commit may land although it fails.
+        self.sent |= {name: upload.size for name, upload in commit.additions.items()}
+        self.deleted.update(commit.deletions)
+        self._move_to(self._send(commit, live.snapshot.commit).pr_revision)
+        self._committed.update([*commit.additions, *commit.deletions])
+        name, times = self._committed.most_common(1)[0]
+        if times >= ATTEMPTS:
+            raise MixprepError(
+                f"{name} was committed to {self.address.repo} {times} times, and keeps changing there. "
+                "Wait for other pushes to end, and run the command again."
+            )
+        return None
+
+    def _move_to(self, pull_request: str | None) -> None:
+        if pull_request:
+            self.address, self._needs_pr = replace(self.address, revision=pull_request), False
+
+    def _rows(self, live: RepoState) -> tuple[PushedManifest, dict[str, Upload]]:
+        """The manifest and the Parquet files, which aren't written if the repository has them."""
+        if same := live.rows_named(self.bundle.key):
+            shards = {name: split.shards for name, split in same.splits.items()}
+            return self.bundle.describe(shards, same.prepared_bytes), {}
+        if self._written is None:
+            manifest = self.bundle.write_rows(self.folder)
+            self._written = manifest, {s.file: Upload(self.folder / s.file) for s in manifest.shards}
+        return self._written
+
+    def _send(self, commit: Commit, parent: str) -> CommitInfo:
+        api, repo, revision = HfApi(), self.address.repo, self.address.revision
+        size = human_bytes(sum(upload.size for upload in commit.additions.values()))
+        log.info(f"uploading {len(commit.additions)} file(s), {size}")
+        additions = [CommitOperationAdd(name, upload.content) for name, upload in commit.additions.items()]
+        api.preupload_lfs_files(
+            repo,
+            additions,
+            repo_type="dataset",
+            revision=revision,
+            create_pr=self._needs_pr,
+            free_memory=False,
+        )
+        # The client would leave these out without a word, and commit a version with holes.
+        if ignored := [each.path_in_repo for each in additions if getattr(each, "_should_ignore", False)]:
+            raise MixprepError(
+                f"the .gitignore of {repo} would leave out {ignored[0]}. Remove that line of it."
+            )
+        try:
+            return api.create_commit(
+                repo,
+                [*additions, *map(CommitOperationDelete, commit.deletions)],
+                commit_message=self._title,
+                repo_type="dataset",
+                revision=revision,
+                create_pr=self._needs_pr,
+                parent_commit=parent,
+            )
+        except ValueError as error:
+            if str(error).startswith("Invalid metadata"):
+                raise DataError(f"the Hub refuses the card. Check --license. {error}") from None
+            raise

@@ -1,0 +1,33 @@
+"""Stored JSON records: how they are written, versioned, checked and hashed."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+from mixprep.errors import DataError
+from mixprep.version import __version__
+
+FORMAT_VERSION = 1
+T = TypeVar("T")
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), indent=1).encode() + b"\n"
+
+
+def from_json(data: bytes, kind: type[T], place: str) -> T:
+    """A stored dataclass with a `format_version`, checked. A newer format is refused by name."""
+    try:
+        value = msgspec.json.decode(data, type=dict[str, Any])
+        version = value.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise DataError(
+                f"{place} has format version {version}, and mixprep {__version__} reads up to "
+                f"version {FORMAT_VERSION}. Upgrade mixprep."
+            )
+        return msgspec.convert(value, kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"{place} is damaged: {error}. Restore it, or build again with --overwrite."
+        ) from error

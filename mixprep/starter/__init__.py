@@ -1,1 +1,0 @@
-"""A first config, with data to run it on."""

@@ -1,0 +1,1 @@
+"""Bytes only: locations, folders on a disk or in a store, the cache, and outputs that appear whole."""

@@ -1,1 +1,0 @@
-"""Checks a stored dataset for damage."""

@@ -1,0 +1,137 @@
+"""holdout, carried splits, dedup, where and expect."""
+
+import json
+
+import pytest
+
+from mixprep.dataset.mixture import read_record
+from mixprep.errors import DataError
+from mixprep.remote.opening import open_dataset
+from tests.factories import GPT2
+from tests.mixing.conftest import of, read
+
+
+def texts(result, split):
+    return [row["text"] for row in read(result, split)]
+
+
+def test_holdout_is_by_content_and_comes_before_repeating(bench):
+    small = [{"text": f"small {n}"} for n in range(12)]
+    bench.raw("small.jsonl", small)
+    bench.raw("big.jsonl", [{"text": f"big {n}"} for n in range(88)] + small)
+    result = bench.mix({"path": "small.jsonl", "epochs": 8}, "big.jsonl", holdout=0.1)
+    held = texts(result, "validation")
+    assert {row["source"] for row in read(result, "validation")} == {"small", "big"}
+    assert 10 <= len(set(held)) <= 11 and not set(held) & set(texts(result, "train"))
+    assert len(set(held) | set(texts(result, "train"))) == 100
+    for weight in (3, 0):
+        sources = {"path": "small.jsonl", "weight": weight}, {"path": "big.jsonl", "weight": 1}
+        assert texts(bench.mix(*sources, holdout=0.1, seed=5), "validation") == held
+    bench.raw("small.jsonl", small[::-1])
+    assert sorted(texts(bench.mix("big.jsonl", "small.jsonl", holdout=0.1), "validation")) == sorted(held)
+
+
+def test_holdout_takes_its_share_of_each_source(ab):
+    held = ab.rows("a", {"path": "b", "holdout": "1%"}, holdout=0.29, split="validation")
+    assert (len(of(held, "a")), len(of(held, "b"))) == (29, 3)
+
+
+@pytest.mark.parametrize("tokenizer", [None, GPT2])
+def test_no_post_is_on_both_sides(bench, shared, tokenizer):
+    file = shared / "data" / "comparisons.jsonl"
+    posts = [json.loads(line)["info"]["id"] for line in file.read_text().splitlines()]
+    result = bench.mix({"path": file}, tokenizer=tokenizer, holdout=0.2, holdout_by="info.id")
+    train, held = ([row["source_row"] for row in read(result, s)] for s in ("train", "validation"))
+    assert sorted(train + held) == list(range(301)) and 60 <= len(held) < 75
+    assert not {posts[row] for row in train} & {posts[row] for row in held}
+
+
+@pytest.mark.parametrize("keys", [{"tokenizer": GPT2}, {"keep_columns": ["text"]}])
+def test_holdout_by_a_column_that_is_not_kept(bench, keys):
+    bench.raw("a.jsonl", [{"text": f"row {n}", "user": n // 10} for n in range(100)])
+    held = of(
+        bench.rows({"path": "a.jsonl"} | keys, holdout=0.15, holdout_by="user", split="validation"), "a"
+    )
+    assert len(held) == 20 and len({row // 10 for row in held}) == 2
+
+
+def test_own_splits_carry_over_whole_and_lead_back_to_their_source(bench):
+    bench.prepared("a", {"train": [3] * 50, "validation": [4] * 7, "test": [5] * 3, "extra": [6]})
+    result = bench.mix({"path": "a", "fraction": 0.2, "holdout": 0.1})
+    assert {name: split["rows"] for name, split in result["splits"].items()} == {
+        "train": 9,
+        "validation": 12,
+        "test": 3,
+    }
+    record = read_record(open_dataset(result["path"]).manifest)
+    for number, row in enumerate(read(result, "validation")):
+        link = record.origin("validation", number, "a")
+        assert (
+            read(f"{result['path']}/{link.path}", link.split)[row["source_row"]]["input_ids"]
+            == row["input_ids"]
+        )
+    assert list(bench.mix({"path": "a", "carry": {"extra": "probe"}})["splits"]) == ["train", "probe"]
+    assert list(bench.mix({"path": "a", "split": "test"})["splits"]) == ["train", "validation"]
+
+
+def test_dedup_counts_what_it_drops(bench, caplog):
+    bench.raw("a/train.jsonl", [{"text": text} for text in "xyxzv"])
+    bench.raw("a/test.jsonl", [{"text": "v"}, {"text": "v"}])
+    bench.raw("b.jsonl", [{"text": text} for text in "ywwy"])
+    assert len(read(bench.mix("a", "b.jsonl"))) == 9
+    assert "1 train rows of 'a' are also in a validation or test split" in caplog.text
+    result = bench.mix("a", "b.jsonl", dedup=True)
+    assert sorted((r["source"], r["source_row"]) for r in read(result)) == [
+        ("a", 0),
+        ("a", 1),
+        ("a", 3),
+        ("b", 1),
+    ]
+    assert [s["tally"]["dropped"] for s in result["mixture"]["sources"]] == [
+        {"duplicate": 2},
+        {"duplicate": 3},
+    ]
+    assert texts(result, "test") == ["v", "v"]
+
+
+def test_dedup_of_prepared_rows(bench):
+    bench.prepared("a", [4] * 10, first=1)
+    bench.prepared("b", [4] * 10, first=25)
+    assert bench.taken("a", "b", dedup=True) == {"a": 10, "b": 6}
+
+
+def test_where_on_a_prepared_source(bench):
+    bench.prepared("a", {"train": [3, 4, 5, 4], "test": [4, 9]})
+    result = bench.mix({"path": "a", "where": {"length": [4, 5]}}, select="first")
+    assert [row["source_row"] for row in read(result)] == [1, 2, 3] and len(read(result, "test")) == 1
+    assert result["mixture"]["sources"][0]["tally"]["dropped"] == {"where": 1}
+
+
+@pytest.mark.parametrize(
+    ("key", "passes", "fails", "message"),
+    [
+        ("min_rows", 6, 7, "'b' has 6 rows to train on"),
+        ("max_dropped", "40%", 0.39, r"'b' lost 4 of 10 rows \(40.00%: duplicate 4\)"),
+        ("min_trained_share", 0.25, 0.26, "'b' trains on 25.00% of its tokens"),
+    ],
+)
+def test_expect(bench, key, passes, fails, message):
+    bench.prepared("a", [4] * 10, first=1, prompt=3)
+    bench.prepared("b", [4] * 10, first=25, prompt=3)
+    with pytest.raises(DataError, match=message):
+        bench.mix("a", "b", dedup=True, expect={key: fails}, out="out")
+    assert not (bench.folder / "out").exists()
+    bench.mix("a", "b", dedup=True, expect={key: passes}, out="out")
+    # Also for one source, and when the mixture is up to date.
+    with pytest.raises(DataError, match=message):
+        bench.mix("a", {"path": "b", "expect": {key: fails}}, dedup=True, expect={key: passes}, out="out")
+
+
+def test_the_pieces_of_a_document_stay_together_or_get_a_warning(bench, caplog):
+    bench.raw("a.jsonl", [{"id": n, "text": " ".join(f"w{n}x{k}" for k in range(9))} for n in range(20)])
+    source = {"path": "a.jsonl", "max_length": 16, "tokenizer": GPT2, "holdout": 0.2}
+    result = bench.mix(source | {"holdout_by": "id"})
+    assert not {row["id"] for row in read(result)} & {row["id"] for row in read(result, "validation")}
+    assert "both sides" not in caplog.text
+    bench.mix(source)
+    assert "'a' has 20 documents in several rows" in caplog.text

@@ -1,0 +1,36 @@
+import pytest
+
+from mixprep.plots.figure import FigureTable, Sheet, drawable, font, plot_style, shorten_all, width_of
+from tests.plots.layout import HARD_NAMES, layout_faults
+
+
+@pytest.mark.parametrize("width", [60, 120, 300])
+def test_shortened_names_fit_and_stay_apart(width):
+    names = [
+        *HARD_NAMES,
+        *(f"{'shared/' * 20}{number}{'/shared' * 20}" for number in range(12)),
+        "x" * 100_000,
+    ]
+    labels = shorten_all(names, width, 9)
+    assert max(width_of(label, 9) for label in labels) <= width
+    assert len(set(labels)) == len(names)
+
+
+def test_what_no_font_can_draw_is_spelled_out():
+    assert drawable("é д $ \n \u202e \U000e0fff") == "é д $ \\n \\u202e \\U000e0fff"
+
+
+def test_another_font_draws_what_the_usual_one_lacks():
+    # One of the STIX fonts that come with matplotlib has this letter.
+    letter = "\N{MATHEMATICAL BOLD FRAKTUR CAPITAL A}"
+    assert drawable(letter) == letter
+    assert len(font(f"a{letter}", 9).get_family()) == 2
+
+
+def test_the_layout_check_sees_faults():
+    with plot_style():
+        sheet = Sheet("test.png", "Title", "Caption", FigureTable([], []))
+        sheet.text(30, 32, "on the title")
+        sheet.text(740, 50, "past the edge")
+        sheet.png()
+        assert layout_faults(sheet.finish()) == ["'past the edge' is cut", "'Title' overlaps 'on the title'"]

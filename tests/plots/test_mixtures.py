@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from mixprep import visualize
+from tests.factories import make_dataset, write_jsonl
+from tests.plots.layout import HARD_NAMES
+from tests.plots.pages import Page
+
+PLOTS = {"token_len.png", "shares.png", "epochs.png", "source_len.png", "shares_along_run.png"}
+
+
+@pytest.fixture
+def plot(cli, drawn, tmp_path):
+    make_dataset(tmp_path / "short", [10] * 100)
+    make_dataset(tmp_path / "long", [90] * 100, first=2000, prompt=60)
+
+    def call(**config):
+        (tmp_path / "mix.json").write_text(json.dumps(config))
+        cli("mix", tmp_path / "mix.json", "--out", tmp_path / "mix")
+        visualize(tmp_path / "mix")
+        return Page(tmp_path / "mix/visuals")
+
+    return call
+
+
+@pytest.mark.parametrize("materialize", [True, False])
+def test_shares_in_every_unit_epochs_and_lengths(plot, drawn, materialize):
+    sources = [{"name": name, "path": name, "weight": 1, "max_epochs": 2} for name in ("short", "long")]
+    page = plot(sources=sources, unit="rows", total=300, materialize=materialize)
+    assert set(drawn) == PLOTS
+    assert [
+        "long",
+        "main",
+        "weight 1",
+        "50.0%",
+        "150",
+        "50.0%",
+        "13,500",
+        "90.0%",
+        "4,500",
+        "75.0%",
+    ] in page.rows
+    assert {"50.0%", "90.0%", "75.0%"} <= set(drawn["shares.png"])
+    assert drawn["epochs.png"].count("1.50") >= 2
+    assert {"median 10 · max 10", "median 90 · max 90"} <= set(drawn["source_len.png"])
+
+
+def test_a_source_that_falls_short_says_so(plot, drawn):
+    sources = [{"name": "short", "path": "short", "weight": 3}, {"name": "long", "path": "long", "weight": 1}]
+    plot(sources=sources, unit="rows", total=400, on_short="take_all")
+    assert "50.0%, not 75.0%" in drawn["shares.png"]
+
+
+def test_stages_show_along_the_run(plot, drawn):
+    stages = [{"total": 37, "weights": {"short": 1}}, {"total": 63, "weights": {"long": 1}}]
+    page = plot(
+        sources=[{"name": name, "path": name} for name in ("short", "long")], unit="rows", stages=stages
+    )
+    assert "stage 2" in drawn["shares_along_run.png"]
+    assert page.rows[-2:] == [["short", "0%", "100%"], ["long", "0%", "100%"]]
+
+
+def test_many_short_stages_keep_their_labels_apart(plot, drawn):
+    stages = [{"total": total, "weights": {"short": 1}} for total in (1, 1, 1, 96, 1)]
+    plot(sources=[{"name": "short", "path": "short"}], unit="rows", stages=stages)
+    assert {"stage 2", "stage 5"} <= set(drawn["shares_along_run.png"])
+
+
+def test_names_stay_text(plot, drawn):
+    sources = [{"name": name, "path": ("short", "long")[n % 2]} for n, name in enumerate(HARD_NAMES)]
+    page = plot(sources=sources, holdout=0.1)
+    assert "script" not in page.tags
+    assert set(HARD_NAMES) <= {row[0] for row in page.rows}
+    for file in ("shares.png", "epochs.png", "source_len.png"):
+        assert set(HARD_NAMES[:4]) <= set(drawn[file])
+
+
+def test_300_sources(plot, drawn):
+    names = [f"source-{number}" for number in range(300)]
+    plot(sources=[{"name": name, "path": "short", "rows": 1 + n % 7} for n, name in enumerate(names)])
+    for file in ("shares.png", "epochs.png", "source_len.png"):
+        assert set(names) <= set(drawn[file])
+    assert "291 others" in drawn["shares_along_run.png"]
+
+
+def test_one_raw_row(plot, drawn, tmp_path):
+    write_jsonl(tmp_path / "notes.jsonl", [{"note": "One."}])
+    plot(sources=[{"name": "notes", "path": "notes.jsonl"}])
+    assert set(drawn) == PLOTS - {"token_len.png", "source_len.png"}
+    assert "tokens" not in drawn["shares.png"]

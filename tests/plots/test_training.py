@@ -1,0 +1,56 @@
+"""The plots of indexes and of the weights' history."""
+
+import pytest
+
+from mixprep import IndexOptions, index, visualize
+from mixprep.weighting.history import Entry, append_entry
+from tests.factories import make_dataset
+from tests.plots.layout import HARD_NAMES
+from tests.plots.pages import Page
+
+
+def test_padding_idle_time_and_fill(drawn, tmp_path):
+    path = make_dataset(tmp_path / "data", [10, 30])
+    index(path, IndexOptions(batch_size=2))
+    index(path, IndexOptions(strategy="pack", batch_size=1, pack_length=50, name="packed"))
+    visualize(path, world_size=1)
+    assert labelled(drawn["index_default.png"], "padding", "rank imbalance") == ["33.3%", "0%"]
+    assert labelled(drawn["index_packed.png"], "pack fill", "rows per pack") == ["80.0%", "median 2"]
+    visualize(path, world_size=2)
+    assert labelled(drawn["index_default.png"], "padding", "rank imbalance") == ["0%", "33.3%"]
+
+
+def labelled(labels, *titles):
+    return [labels[labels.index(title) + 1] for title in titles]
+
+
+@pytest.mark.parametrize(("size", "bins"), [(100, 10), (None, 999)])
+def test_rows_per_bin(drawn, tmp_path, size, bins):
+    path = make_dataset(tmp_path / "data", list(range(1, 1000)))
+    index(path, IndexOptions(strategy="bins", batch_size=16, bin_size=size, tail="keep", name="W" * 100))
+    visualize(path)
+    assert labelled(drawn[f"index_{'W' * 100}.png"], "rows per bin") == [f"{bins} bins in use"]
+
+
+def test_a_history_beside_its_dataset(cli, drawn, tmp_path):
+    path, history = make_dataset(tmp_path / "data", [5]), tmp_path / "weights.jsonl"
+    append_entry(history, Entry(step=1, weights={"web": 1.0}))
+    late = Entry(step=9, weights={"web": 0.2, "code": 0.8}, drawn={"web": 3, "code": 1}, epochs={"web": 1.5})
+    append_entry(history, late)
+    cli("visualize", path, "--history", history)
+    assert set(drawn) == {"token_len.png", "weights.png"}
+    assert Page(path / "visuals").rows[-2:] == [
+        ["web", "100%", "20.0%", "75.0%", "1.50"],
+        ["code", "0%", "80.0%", "25.0%", ""],
+    ]
+
+
+@pytest.mark.parametrize("steps", [1, 1300])
+def test_a_history_alone(cli, drawn, tmp_path, steps):
+    weights = dict.fromkeys(HARD_NAMES, 1 / len(HARD_NAMES))
+    for step in range(1, steps + 1):
+        losses = {HARD_NAMES[step % 3]: 1e4 if step == 700 else 3.0}
+        append_entry(tmp_path / "run.jsonl", Entry(step=1000 * step, weights=weights, losses=losses))
+    assert cli("visualize", tmp_path / "run.jsonl", "--json").json["out"] == str(tmp_path / "run-visuals")
+    assert {HARD_NAMES[0], "_hidden from legends", "2 others", "loss"} <= set(drawn["weights.png"])
+    assert ("as reported; spikes run off the top" in drawn["weights.png"]) == (steps > 700)

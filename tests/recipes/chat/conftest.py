@@ -1,0 +1,80 @@
+import copy
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+
+import pytest
+
+from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.loading import load_tokenizer
+from mixprep.inputs.rows import RawRows
+from mixprep.recipes.base import TokenizedRows
+from mixprep.recipes.chat.recipes import ChatRecipe
+from mixprep.recipes.options import RecipeOptions
+from tests.factories import SMOL
+
+
+@dataclass
+class Result:
+    prepared: TokenizedRows
+    encoder: Encoder
+
+    def column(self, name):
+        return self.prepared.columns[name].to_pylist()
+
+    def decode(self, ids):
+        return self.encoder.reference.decode(ids, skip_special_tokens=False)
+
+    @property
+    def texts(self):
+        return [self.decode(ids) for ids in self.column("input_ids")]
+
+    @property
+    def trained(self):
+        """For each row, the text of each run of trained tokens."""
+        runs = [groupby(labels, lambda label: label != -100) for labels in self.column("labels")]
+        return [[self.decode(list(ids)) for trained, ids in row if trained] for row in runs]
+
+    @property
+    def pairs(self):
+        """For each row: the prompt, the chosen answer and the rejected one."""
+        rows = list(zip(*map(self.column, ["chosen_ids", "rejected_ids", "prompt_length"]), strict=True))
+        assert all(chosen[:n] == rejected[:n] for chosen, rejected, n in rows)
+        return [
+            tuple(map(self.decode, [chosen[:n], chosen[n:], rejected[n:]])) for chosen, rejected, n in rows
+        ]
+
+    @property
+    def causes(self):
+        return [f"{bad.field}: {bad.cause}" for bad in self.prepared.bad]
+
+
+@cache
+def _encoder(tokenizer, fast):
+    encoder = Encoder(load_tokenizer(tokenizer), fast)
+    # Loaded now, so that the copies share them.
+    _ = encoder.encode(["a"]), encoder.token_sizes
+    return encoder
+
+
+@pytest.fixture(scope="session")
+def prepare():
+    """Runs a recipe on rows, and checks that each is accounted for. Other keywords are its options."""
+
+    def run(rows, *, recipe=ChatRecipe, tokenizer=SMOL, template=None, fast=True, **options):
+        encoder = copy.copy(_encoder(str(tokenizer), fast))
+        if template is not None:
+            encoder.spec = encoder.spec.with_template(template)
+        batch = rows if isinstance(rows, RawRows) else RawRows.of(rows)
+        prepared = recipe(RecipeOptions(**options), encoder)(batch)
+        assert len(prepared.kept) + len(prepared.bad) + sum(prepared.dropped.values()) == len(batch)
+        return Result(prepared, encoder)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def authority():
+    from transformers import AutoTokenizer
+
+    return cache(lambda name=SMOL: AutoTokenizer.from_pretrained(name))
