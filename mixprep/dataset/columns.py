@@ -1,4 +1,4 @@
-"""The columns that every prepared dataset has."""
+"""The token columns of each kind of row, and the lengths and hash that are stored beside them."""
 
 from typing import Any
 
@@ -66,6 +66,24 @@ def pair_columns(chosen: Ragged, rejected: Ragged, prompt_length: Ints, vocabula
     } | _scalars(np.maximum(chosen.lengths, rejected.lengths), trained_length, hashes)
 
 
+def unpaired_columns(
+    ids: Ragged, trained: NDArray[np.bool_], label: NDArray[np.bool_], vocabulary_size: int
+) -> Columns:
+    """The columns of answers that are each marked good or bad. The prompt ends at the first trained id."""
+    columns = sequence_columns(ids, trained, vocabulary_size)
+    starts = ids.offsets[:-1]
+    places = np.append(np.flatnonzero(trained), len(trained))
+    prompt_length = np.minimum(places[np.searchsorted(places, starts)] - starts, ids.lengths)
+    # One answer with opposite labels is two rows, not a duplicate.
+    hashes = scramble(to_numpy(columns["row_hash"]) + label.astype(np.uint64))
+    return {
+        "input_ids": columns["input_ids"],
+        "labels": columns["labels"],
+        "prompt_length": to_arrow(prompt_length.astype(np.int32)),
+        "label": to_arrow(label.astype(np.uint8)).cast(pa.bool_()),
+    } | _scalars(ids.lengths, ids.count(trained), hashes)
+
+
 def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -> Columns:
     return {
         "length": to_arrow(length.astype(np.int32)),
@@ -74,12 +92,16 @@ def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -
     }
 
 
-def count_tokens(batch: pa.RecordBatch) -> tuple[int, int]:
-    """The tokens and the trained tokens of tokenized rows. A pair's tokens count both sides."""
+def count_tokens(batch: pa.RecordBatch, kind: str | None = None) -> tuple[int, int]:
+    """The tokens and the trained tokens of rows of this kind. A pair's tokens count both sides."""
 
     def total(name: str) -> int:
         return int(to_numpy(batch[name]).sum(dtype=np.int64))
 
-    if "prompt_length" in batch.schema.names:
+    if kind is None and "prompt_length" in batch.schema.names and "labels" not in batch.schema.names:
+        kind = "pairs"
+    if kind == "raw":
+        return 0, 0
+    if kind == "pairs":
         return total("trained_length") + 2 * total("prompt_length"), total("trained_length")
     return total("length"), total("trained_length")

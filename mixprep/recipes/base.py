@@ -1,8 +1,8 @@
-"""What a recipe is."""
+"""What a recipe is: a function from a batch of input rows to token columns, which accounts for every row."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from mixprep.dataset.columns import Columns
@@ -10,6 +10,7 @@ from mixprep.dataset.manifest import Kind
 from mixprep.encoding.encoder import Encoder
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
+from mixprep.recipes.accounting import Finding, columns_read, columns_unread, unread_warnings
 from mixprep.recipes.options import RecipeOptions
 
 
@@ -23,25 +24,41 @@ class BadRow:
 
 @dataclass(frozen=True)
 class TokenizedRows:
-    """A recipe's result. Each row of the batch is in `kept`, in `bad`, or counted in `dropped`."""
+    """A recipe's result. Each row of the batch is in exactly one of `kept`, `bad` and `drops`."""
 
     columns: Columns
     kept: Ints
-    """For each output row, its position in the batch, ascending. A split document appears several times."""
+    """For each output row, its position in the batch, ascending. An input row that gives several rows,
+    such as a split text, appears several times."""
     bad: list[BadRow] = field(default_factory=list)
-    dropped: dict[str, int] = field(default_factory=dict)
+    drops: dict[str, list[int]] = field(default_factory=dict)
+    """For each reason, the positions of the sound rows that were left out, ascending."""
     counts: dict[str, int] = field(default_factory=dict)
+    text_columns: dict[str, list[Any]] = field(default_factory=dict)
+    """JSON values to store beside the tokens, one for each output row."""
+    read: dict[str, str] = field(default_factory=dict)
+    """The column that played each role in some row."""
+    unread: list[str] = field(default_factory=list)
+    """The batch's other columns, then the unread keys of messages, as COLUMN.KEY."""
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return {reason: len(positions) for reason, positions in self.drops.items() if positions}
 
 
 class Recipe(ABC):
     """Each process builds its own, so a recipe need not be picklable."""
 
     kind: ClassVar[Kind] = "sequences"
+    revision: ClassVar[int] = 1
+    """Raise it whenever the same rows and options give other output, so that no cache serves the old."""
     roles: ClassVar[tuple[str, ...]]
     """The columns that it may read, by their usual names. `--columns` maps them to others."""
     option_names: ClassVar[tuple[str, ...]]
     """The fields of `RecipeOptions` that it uses. Setting another is an error."""
     keeps_input: ClassVar[bool] = False
+    """Whether the input's columns are stored beside the tokens by default."""
     adds_pad_token: ClassVar[bool] = False
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
@@ -53,8 +70,22 @@ class Recipe(ABC):
     def matches(columns: Set[str]) -> bool:
         """Whether `auto` may choose this recipe for rows with these columns, given in lower case."""
 
+    @staticmethod
+    def suits(batch: RawRows, options: RecipeOptions) -> bool:
+        """Whether `auto` does choose it, for a recipe that must see the values of the columns to tell."""
+        return True
+
     @abstractmethod
-    def __call__(self, batch: RawRows) -> TokenizedRows: ...
+    def __call__(self, batch: RawRows) -> TokenizedRows:
+        """The batch's tokens. A recipe that always reads all of `reads()` may leave `read` empty."""
+
+    def prepare(self, batch: RawRows) -> TokenizedRows:
+        """The batch's tokens, with each of its columns either read or named as unread."""
+        made = self(batch)
+        read = columns_read(batch, made.read or self.reads())
+        unread = columns_unread(batch, read)
+        warnings = [] if self.keeps_input else unread_warnings(batch, unread, self.options, self.roles)
+        return replace(made, read=read, unread=unread + made.unread, findings=warnings + made.findings)
 
     def reads(self) -> tuple[str, ...]:
         """`roles`, and any column that the options name."""

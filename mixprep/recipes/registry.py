@@ -2,8 +2,11 @@
 
 from collections.abc import Set
 
+from mixprep.inputs.rows import RawRows, fold
+from mixprep.recipes.accounting import column_names
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe
+from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.text import TextRecipe
 from mixprep.recipes.tldr import ComparisonsRecipe, TldrRecipe
 
@@ -20,3 +23,17 @@ ALL_ROLES = frozenset(role for recipe in RECIPES.values() for role in recipe.rol
 
 def recipe_for(columns: Set[str]) -> str | None:
     return next((name for name, recipe in RECIPES.items() if recipe.matches(columns)), None)
+
+
+def choose_recipe(batch: RawRows, options: RecipeOptions) -> str | None:
+    """The recipe that `auto` takes for an input whose first rows are `batch`, or None if none fits.
+
+    The roles that the user has mapped, `batch.roles`, decide alone if they can.
+    """
+    mapped = set(batch.roles)
+    unmapped = set(map(fold, column_names(batch))) - set(map(fold, batch.roles.values()))
+    for columns in (mapped, mapped | unmapped):
+        for name, recipe in RECIPES.items():
+            if recipe.matches(columns) and recipe.suits(batch, options):
+                return name
+    return None

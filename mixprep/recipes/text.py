@@ -37,14 +37,14 @@ class TextRecipe(Recipe):
         if self.options.special_text == "escape" and len(quoting):
             ids = ids.replace(quoting, self.encoder.encode([texts[row] for row in quoting], escape=True))
         keep = ids.lengths > 0
-        dropped, counts = {"empty": int((~keep).sum())}, {"quoted_control_tokens": len(quoting)}
+        drops, counts = {"empty": kept[~keep].tolist()}, {"quoted_control_tokens": len(quoting)}
         if self.options.special_text == "drop":
-            keep[quoting], dropped["special_text"], counts = False, len(quoting), {}
+            keep[quoting], drops["special_text"], counts = False, kept[quoting].tolist(), {}
         if not keep.all():
             ids, kept = ids.take(np.flatnonzero(keep)), kept[keep]
-        ids, kept = self._limit(self._with_special_tokens(ids), kept, dropped, counts)
+        ids, kept = self._limit(self._with_special_tokens(ids), kept, drops, counts)
         return TokenizedRows(
-            sequence_columns(ids, None, self.encoder.spec.info.size), kept, bad, dropped, counts
+            sequence_columns(ids, None, self.encoder.spec.info.size), kept, bad, drops, counts
         )
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:
@@ -69,14 +69,14 @@ class TextRecipe(Recipe):
         )
 
     def _limit(
-        self, ids: Ragged, kept: Ints, dropped: dict[str, int], counts: dict[str, int]
+        self, ids: Ragged, kept: Ints, drops: dict[str, list[int]], counts: dict[str, int]
     ) -> tuple[Ragged, Ints]:
         limit = self.options.max_length
         if limit is None or not (over := int((ids.lengths > limit).sum())):
             return ids, kept
         if self.options.overlong == "drop":
             fits = np.flatnonzero(ids.lengths <= limit)
-            dropped["overlong"] = over
+            drops["overlong"] = kept[ids.lengths > limit].tolist()
             return ids.take(fits), kept[fits]
         if self.options.overlong == "truncate":
             counts.update(

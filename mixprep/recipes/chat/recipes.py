@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, field
 from os.path import commonprefix
@@ -78,7 +78,7 @@ class ConversationRecipe(Recipe):
         """May refuse a row once it is rendered."""
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
-        reader, dropped = RowReader(self._messages, batch), Counter[str]()
+        reader, dropped = RowReader(self._messages, batch), defaultdict[str, list[int]](list)
         examples, bad = [], []
         for position, cells in enumerate(cells_of(batch, self.roles)):
             conversations = []
@@ -86,7 +86,7 @@ class ConversationRecipe(Recipe):
                 conversations = self.read(reader, cells)
                 examples.append(self._example(position, conversations))
             except Dropped as reason:
-                dropped[str(reason)] += 1
+                dropped[str(reason)].append(position)
             except Refusal as refusal:
                 role = refusal.role or conversations[0].role
                 bad.append(BadRow(position, batch.name(role), str(refusal)))
@@ -99,7 +99,13 @@ class ConversationRecipe(Recipe):
             sides = self._sides(examples)
         sides, rows, counts = self._limit(examples, sides, dropped)
         kept = np.array([examples[row].position for row in rows.tolist()], np.int64)
-        return TokenizedRows(self.columns(sides), kept, bad, dict(+dropped), dict(+counts))
+        return TokenizedRows(
+            self.columns(sides),
+            kept,
+            bad,
+            {reason: sorted(rows) for reason, rows in dropped.items() if rows},
+            dict(+counts),
+        )
 
     def _example(self, position: int, conversations: list[Conversation]) -> Example:
         example = Example(position, conversations, joined=self._printer.joins(conversations[0]))
@@ -155,7 +161,7 @@ class ConversationRecipe(Recipe):
         return tried[starts[found]]
 
     def _limit(
-        self, examples: list[Example], sides: list[MaskedIds], dropped: Counter[str]
+        self, examples: list[Example], sides: list[MaskedIds], dropped: dict[str, list[int]]
     ) -> tuple[list[MaskedIds], Ints, Counter[str]]:
         """Applies the length limit, and gives the rows that remain, their positions and their counts."""
         long, limit = self._too_long(sides), self.options.max_length
@@ -169,7 +175,7 @@ class ConversationRecipe(Recipe):
             sides = [side.cut(limit) for side in sides]
         keep = np.ones(len(examples), bool)
         for reason, faulty in (faults | self.faults(sides)).items():
-            dropped[reason] += int((keep & faulty).sum())
+            dropped[reason] += [examples[row].position for row in np.flatnonzero(keep & faulty)]
             keep &= ~faulty
         rows = np.flatnonzero(keep)
         kept = [examples[row] for row in rows.tolist()]

@@ -35,7 +35,7 @@ def test_renders_as_transformers_does(authority, source):
 
 
 def test_the_recipes_import_no_transformers():
-    code = "import sys, mixprep.recipes.chat.recipe, mixprep.recipes.chat.preference; print(*sys.modules)"
+    code = "import sys, mixprep.recipes.registry; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"transformers", "pandas", "datasets"} & set(modules.split())
 
