@@ -95,6 +95,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def from_arrow(array: pa.Array) -> list[Any]:
+    """The array's values as Python objects, with whatever is stored as JSON decoded."""
     values: list[Any] = array.to_pylist()
     if holds_json(array.type):
         return [_at_json(value, array.type, msgspec.json.decode) for value in values]

@@ -1,22 +1,25 @@
 """`mixprep.json`: what a prepared dataset holds and how it was made."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from mixprep.errors import DataError, OptionError
-from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.hashing import digest
+from mixprep.records import FORMAT_VERSION, from_json, to_json
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.version import __version__
 
 MANIFEST = "mixprep.json"
 REJECTS = "rejects.jsonl"
-Kind = Literal["sequences", "pairs", "raw"]
+LEDGER = "dropped.arrow"
+Kind = Literal["sequences", "pairs", "unpaired", "prompts", "raw"]
 
 # `datasets` reserves "all"; the others are folders and files beside the splits.
-_RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", REJECTS}
+_RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", REJECTS, LEDGER}
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Shard:
     bytes: int
     sha256: str
     content: str
-    """A hash of the rows, which joins with those of the neighbouring shards: see `content.py`."""
+    """A hash of the rows, which joins with those of the neighbouring shards: see `identity.py`."""
     tokens: int = 0
     trained_tokens: int = 0
     input: int | None = None
@@ -35,7 +38,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class Tally:
-    """What became of the rows read. Those not dropped are kept, each as one row or, if split, several."""
+    """What became of the rows read.
+
+    The rows read, plus the counts whose names start with `extra_rows`, are the rows stored plus the drops.
+    """
 
     rows_read: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
@@ -100,6 +106,16 @@ class Input:
 
 
 @dataclass(frozen=True)
+class ColumnUse:
+    """What became of the input's columns, and of the keys of its messages."""
+
+    read: dict[str, str] = field(default_factory=dict)
+    """The column that played each role."""
+    unread: list[str] = field(default_factory=list)
+    """The others. A key within a column is written as in `messages.loss`."""
+
+
+@dataclass(frozen=True)
 class Link:
     """A split of another dataset, from which an unmaterialized mixture takes rows."""
 
@@ -124,7 +140,12 @@ class Manifest:
     tokenizer: TokenizerInfo | None = None
     encoder: str | None = None
     inputs: list[Input] = field(default_factory=list)
+    columns: ColumnUse | None = None
+    """None for a mixture, for raw rows, and in a dataset that was made before this was recorded."""
+    warnings: list[str] = field(default_factory=list)
+    """What the build warned of, so that a run which finds it up to date or cached can say so again."""
     mixture: dict[str, Any] | None = None
+    """A mixture's record, which `mixture.read_record` gives with its types."""
     links: list[Link] = field(default_factory=list)
     splits: dict[str, SplitInfo]
     """A split whose rows were all dropped is listed with its tally and no shard."""
@@ -143,6 +164,22 @@ def check_split_name(name: str) -> str:
             "and none of: all, index, tokenizer, visuals."
         )
     return name
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """The manifest's file. It ends with `checksum`, a hash of all its other keys."""
+    content = json.loads(to_json(manifest))
+    return to_json(content | {"checksum": digest(content)})
+
+
+def matches_checksum(data: bytes, kind: type[Manifest] = Manifest) -> bool:
+    """Whether a manifest that parses as `kind` is as it was written. Older ones have no checksum."""
+    content = json.loads(data)
+    if "checksum" not in content:
+        # A key that is unknown may be the checksum's own, damaged.
+        return set(content) <= {each.name for each in fields(kind)}
+    stated = content.pop("checksum")
+    return bool(stated == digest(content))
 
 
 def parse_manifest(data: bytes, place: str) -> Manifest:

@@ -2,20 +2,23 @@
 
 import hashlib
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from mixprep.dataset.columns import count_tokens
 from mixprep.dataset.identity import hash_batch
-from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset.manifest import Kind, Shard, Tally
 from mixprep.errors import DataError
-from mixprep.ragged import Ints
+from mixprep.ragged import Ints, to_numpy
 from mixprep.storage.folder import Folder
 
-_ORIGINS = b"mixprep.origins"
+# Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
+_ORIGINS, _CONTINUED = "origins", "continued"
 
 
 class BufferList(list[Any]):
@@ -43,6 +46,15 @@ def write_arrow(
     return name, sum(len(part) for part in parts), hasher.hexdigest()
 
 
+def pack_numbers(values: Ints) -> bytes:
+    """`values` as compressed differences, which is small for line numbers and offsets."""
+    return zlib.compress(np.diff(values, prepend=0).astype("<i8").tobytes(), 1)
+
+
+def unpack_numbers(data: bytes) -> Ints:
+    return np.cumsum(np.frombuffer(zlib.decompress(data), "<i8"))
+
+
 def write_shard(
     folder: Folder,
     split: str,
@@ -52,12 +64,21 @@ def write_shard(
     *,
     input: int | None = None,
     origins: Ints | None = None,
+    documents: Ints | None = None,
+    annotations: Mapping[str, Ints] | None = None,
 ) -> Shard:
-    """Writes rows of a dataset. `label` sorts the shards; `origins` is each row's line in its input."""
-    metadata = None
+    """Writes rows of a dataset, and returns their entry for the manifest. `label` sorts the shards.
+
+    `origins` is each row's line in its input. `documents` has a number for each row, which is equal for
+    the consecutive rows that were made from one input row. `annotations` are for `read_annotation`.
+    """
+    arrays = dict(annotations or {})
     if origins is not None:
-        metadata = {_ORIGINS: zlib.compress(np.diff(origins, prepend=0).astype("<i8").tobytes())}
-    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata)
+        arrays[_ORIGINS] = origins
+    if documents is not None:
+        arrays[_CONTINUED] = np.flatnonzero(documents[1:] == documents[:-1]) + 1
+    metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
+    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None)
     tokens, trained = (0, 0) if kind == "raw" else count_tokens(batch)
     return Shard(name, len(batch), size, sha256, hash_batch(batch, kind), tokens, trained, input)
 
@@ -79,11 +100,32 @@ def read_arrow(path: Path) -> pa.RecordBatch:
     return _open(path).batch
 
 
+def read_annotation(path: Path, name: str) -> Ints | None:
+    """The array that was stored with the shard under `name`, or None if there is none."""
+    metadata, key = _open(path).custom_metadata, f"mixprep.{name}".encode()
+    return unpack_numbers(metadata[key]) if metadata and key in metadata else None
+
+
 def read_origins(path: Path) -> Ints | None:
-    metadata = _open(path).custom_metadata
-    if not metadata or _ORIGINS not in metadata:
-        return None
-    return np.cumsum(np.frombuffer(zlib.decompress(metadata[_ORIGINS]), "<i8"))
+    """Each row's line in the input that `Shard.input` names."""
+    return read_annotation(path, _ORIGINS)
+
+
+def read_document_starts(path: Path, tally: Tally) -> NDArray[np.bool_]:
+    """For each row of a shard, whether it starts a document. `tally` is that of the shard's split.
+
+    A document is what one input row became: the pieces of a long text, or a row for each turn of a chat.
+    Its rows are consecutive, and lie in one shard.
+    """
+    batch, continued = read_arrow(path), read_annotation(path, _CONTINUED)
+    starts = np.ones(len(batch), bool)
+    if continued is not None:
+        starts[continued] = False
+    elif tally.counts.get("split_documents") and (lines := read_origins(path)) is not None:
+        # Older shards have only the lines, which rows of a JSON array may share. A piece follows a full row.
+        lengths = to_numpy(batch["length"])
+        starts[1:] = (lines[1:] != lines[:-1]) | (lengths[:-1] < lengths.max())
+    return starts
 
 
 def sha256_of(path: Path) -> str:

@@ -1,12 +1,43 @@
 """A dataset's counts and lengths, as the commands report them."""
 
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.manifest import Kind, Manifest
 from mixprep.ragged import Array
+
+
+class SplitSummary(TypedDict):
+    rows: int
+    tokens: int
+    trained_tokens: int
+    rows_read: int
+    dropped: dict[str, int]
+    """By reason."""
+    counts: dict[str, int]
+    """What else happened, such as `truncated`."""
+    length: NotRequired[dict[str, float]]
+    """What `percentiles` gives. Absent for raw rows, and where only the manifest was read."""
+
+
+class ColumnsSummary(TypedDict):
+    read: dict[str, str]
+    """The column that played each role."""
+    unread: list[str]
+    """The other columns, and the keys of messages that were not read."""
+
+
+class Summary(TypedDict):
+    path: str
+    kind: Kind
+    identity: str
+    recipe: str | None
+    tokenizer: str | None
+    encoder: str | None
+    splits: dict[str, SplitSummary]
+    columns: NotRequired[ColumnsSummary]
 
 
 def percentiles(lengths: Array) -> dict[str, float]:
@@ -17,30 +48,34 @@ def percentiles(lengths: Array) -> dict[str, float]:
     return {name: int(ordered[rank]) for name, rank in ranks.items()} | {"mean": float(lengths.mean())}
 
 
-def summarize_manifest(location: str, manifest: Manifest) -> dict[str, Any]:
+def summarize_manifest(location: str, manifest: Manifest) -> Summary:
+    """What the manifest alone says about the dataset at `location`."""
     splits = {
-        name: {
-            "rows": info.rows,
-            "tokens": info.tokens,
-            "trained_tokens": info.trained_tokens,
-            "rows_read": info.tally.rows_read,
-            "dropped": info.tally.dropped,
-            "counts": info.tally.counts,
-        }
+        name: SplitSummary(
+            rows=info.rows,
+            tokens=info.tokens,
+            trained_tokens=info.trained_tokens,
+            rows_read=info.tally.rows_read,
+            dropped=info.tally.dropped,
+            counts=info.tally.counts,
+        )
         for name, info in manifest.splits.items()
     }
-    return {
-        "path": location,
-        "kind": manifest.kind,
-        "identity": manifest.identity,
-        "recipe": manifest.options.get("recipe"),
-        "tokenizer": manifest.tokenizer.name if manifest.tokenizer else None,
-        "encoder": manifest.encoder,
-        "splits": splits,
-    }
+    summary = Summary(
+        path=location,
+        kind=manifest.kind,
+        identity=manifest.identity,
+        recipe=manifest.options.get("recipe"),
+        tokenizer=manifest.tokenizer.name if manifest.tokenizer else None,
+        encoder=manifest.encoder,
+        splits=splits,
+    )
+    if manifest.columns:
+        summary["columns"] = ColumnsSummary(read=manifest.columns.read, unread=manifest.columns.unread)
+    return summary
 
 
-def summarize(dataset: Dataset) -> dict[str, Any]:
+def summarize(dataset: Dataset) -> Summary:
     """`summarize_manifest`, with the percentiles of `length` in each tokenized split."""
     summary = summarize_manifest(dataset.home.location, dataset.manifest)
     if dataset.manifest.kind != "raw":

@@ -28,6 +28,7 @@ class Converted:
     rejects: list[Reject]
     rows: pa.RecordBatch | None
     lines: Ints
+    documents: Ints
     kept_schema: pa.Schema
 
 
@@ -84,7 +85,13 @@ class Converter:
         tally = Tally.sum([Tally(rows_read, dropped, prepared.counts)])
         rejects = [Reject.of(origin, row) for row in bad]
         return Converted(
-            origin.file.split + suffix, tally, rejects, rows, batch.lines[prepared.kept], kept_schema
+            origin.file.split + suffix,
+            tally,
+            rejects,
+            rows,
+            batch.lines[prepared.kept],
+            prepared.kept,
+            kept_schema,
         )
 
 

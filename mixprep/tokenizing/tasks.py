@@ -100,6 +100,7 @@ class TokenizeJob:
                     kind,
                     input=task.input,
                     origins=made.lines,
+                    documents=made.documents,
                 )
                 part = replace(part, shard=shard)
             parts.append(part)
