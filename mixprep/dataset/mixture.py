@@ -41,6 +41,19 @@ class SourceRecord:
     recipe: str | None = None
     inputs: list[Input] = field(default_factory=list)
     license: str | None = None
+    contaminated: dict[str, int] = field(default_factory=dict)
+    """The rows that `decontaminate` dropped, by evaluation set."""
+    warnings: list[str] = field(default_factory=list)
+    """Those given when the source was tokenized."""
+    unread_columns: list[str] = field(default_factory=list)
+    """The columns and message keys of its input that its recipe didn't read."""
+    longest_unsplittable: int | None = None
+    """The length of its longest row that is not plain text. None if the source is no mixture itself."""
+    seen_rows: int = 0
+    """With `after`, how many of the available rows the earlier runs have used."""
+    first_passes: list[int] = field(default_factory=list)
+    """With `after`, the rows in each of its first passes, which leave out the rows that were seen more often.
+    Each later pass is one epoch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +85,10 @@ class MixtureRecord:
     """A config without stages has one."""
     limited_by: str | None = None
     """With weights and no total, the source whose size sets that of the mixture."""
+    splits: dict[str, dict[str, Amounts]] = field(default_factory=dict)
+    """What each source gives to each split beside train."""
+    warnings: list[str] = field(default_factory=list)
+    """Those given while rows were chosen and amounts worked out."""
     parts: dict[str, list[PartRecord]] = field(default_factory=dict)
     """By split. Train has one part for each source; any other split holds its parts end to end."""
 

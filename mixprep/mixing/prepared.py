@@ -128,7 +128,7 @@ class MixSource:
     dataset: Dataset
     train: SourceSplit
     carried: list[SourceSplit]
-    where: Mapping[str, Sequence[Any]]
+    where: str | Mapping[str, Sequence[Any]]
     """Empty if the rows were already chosen when they were prepared."""
     inputs: list[Input]
 

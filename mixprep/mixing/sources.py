@@ -189,7 +189,7 @@ def _find(config: SourceConfig, base: str, entry: str) -> list[InputFile]:
 def plan_inputs(
     config: SourceConfig, files: list[InputFile], base: str, cache: Folder, run: RunOptions
 ) -> RawSource:
-    options, where = _options(config, base), {name: list(values) for name, values in config.where.items()}
+    options, where = _options(config, base), config.where
     raw = not options.tokenizer
 
     def plan_with(options: TokenizeOptions) -> TokenizePlan:
@@ -198,7 +198,7 @@ def plan_inputs(
     plan = plan_with(options)
     keeps_all = not options.keep_columns and (raw or RECIPES[plan.options.recipe].keeps_input)
     column = (config.holdout_by or "").partition(".")[0]
-    if config.holdout and column and not keeps_all and column not in options.keep_columns:
+    if config.holds_out and column and not keeps_all and column not in options.keep_columns:
         plan = plan_with(replace(plan.options, keep_columns=(*options.keep_columns, column)))
     return RawSource(config, files, plan, (cache / digest(plan.request)[:32]).location)
 
@@ -233,7 +233,7 @@ def resolve(config: MixConfig, base: str, options: MixOptions, run: RunOptions) 
     located, origins = [], list[FoundSource]()
     for source in config.sources:
         # One that has a holdout is still read, so that the validation split doesn't depend on the amounts.
-        if config.is_idle(source) and not source.holdout:
+        if config.is_idle(source) and not source.holds_out:
             log.info(f"source {source.name!r} is skipped, as its amount is 0")
             continue
         with naming(source.name):

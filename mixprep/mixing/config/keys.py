@@ -43,6 +43,29 @@ class Expect:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Decontaminate:
+    """An evaluation set whose items must not be trained on."""
+
+    path: str
+    """Any input of `tokenize`, as the config spells it."""
+    fields: tuple[str, ...] = ()
+    """The columns that make an item. Default: the prompt, or the text."""
+    ngram: int = 8
+    overlap: Fraction = Fraction(1, 2)
+    name: str | None = None
+    """For reports. Default: from the path."""
+    config: str | None = None
+    revision: str | None = None
+    split: str | None = None
+    """Default: every split that `path` has."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "ngram")
+        if self.overlap >= 1:
+            raise OptionError(f"overlap is {show(self.overlap)}. Give a share below 1, such as 0.5.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Defaults:
     """The keys of a source that may also stand at the top, for all sources."""
 
@@ -50,7 +73,9 @@ class Defaults:
     max_epochs: Fraction = Fraction(1)
     on_short: Literal["error", "take_all"] = "error"
     holdout: Fraction = Fraction(0)
+    holdout_rows: int = 0
     holdout_by: str | None = None
+    decontaminate: tuple[Decontaminate, ...] = ()
     expect: Expect = Expect()
 
 
@@ -62,7 +87,8 @@ class SourceConfig(Defaults):
     revision: str | None = None
     split: str = "train"
     carry: dict[str, str] | None = None
-    where: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    where: str | dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """SQL, or the values that each column may have."""
     keep_columns: tuple[str, ...] = ()
     rename: dict[str, str] = field(default_factory=dict)
     num_samples: int | None = None
@@ -92,7 +118,7 @@ class SourceConfig(Defaults):
             raise OptionError("path is empty. Give a file, a folder or a Hub dataset.")
         if len(given := [key for key in AMOUNTS if getattr(self, key) is not None]) > 1:
             raise OptionError(f"{given[1]} and {given[0]} are both given. A source has one amount: keep one.")
-        for key in ("rows", "tokens", "trained_tokens"):
+        for key in ("rows", "tokens", "trained_tokens", "holdout_rows"):
             if (getattr(self, key) or 0) < 0:
                 raise OptionError(f"{key} is negative. Give 0 or more.")
         if self.fraction is not None and self.fraction > 1:
@@ -104,6 +130,10 @@ class SourceConfig(Defaults):
             raise OptionError(f"holdout is {show(self.holdout)}. Give a share below 1, such as 0.02 or 2%.")
         if not self.max_epochs:
             raise OptionError("max_epochs is 0. Give more, or leave the source out.")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.holdout or self.holdout_rows)
 
     @property
     def amount(self) -> tuple[str, Any]:
@@ -133,7 +163,8 @@ class MixConfig:
     stages: tuple[Stage, ...] = ()
     replay_total: Fraction | None = None
     shuffle: bool = True
-    dedup: bool = False
+    dedup: bool | Literal["near"] = False
+    near_threshold: Fraction = Fraction(4, 5)
     materialize: bool = True
     unshared_columns: Literal["error", "drop", "fill"] = "error"
     rounding: Literal["exact", "float"] = "exact"
@@ -142,6 +173,10 @@ class MixConfig:
 
     def __post_init__(self) -> None:
         check_positive(self, "total")
+        if not 0 < self.near_threshold <= 1:
+            raise OptionError(
+                f"near_threshold is {show(self.near_threshold)}. Give a similarity above 0 and up to 1."
+            )
         size = self.test_split_size
         if size is not None and size > 1 and size.denominator != 1:
             raise OptionError(f"test_split_size is {show(size)}. Give a share below 1, or a number of rows.")

@@ -60,8 +60,10 @@ def parse_config(root: Node, base: str, options: MixOptions) -> MixConfig:
     else:
         _check_weights(config, top, nodes)
     _check_replay(config, top, nodes)
-    if "holdout_by" in top and not any(source.holdout for source in sources):
+    if "holdout_by" in top and not any(source.holds_out for source in sources):
         top["holdout_by"].fail(_NO_HOLDOUT)
+    if "near_threshold" in top and config.dedup != "near":
+        top["near_threshold"].fail("this needs dedup: near.")
     return config
 
 
@@ -78,6 +80,11 @@ def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) 
             item.fail("this has no value. Give a number, or remove the key.")
     _check_source(own, top, options)
     entries = {key: top[key] for key in ("tokenizer", *field_names(Defaults)) if key in top} | own
+    for key, other in (("holdout", "holdout_rows"), ("holdout_rows", "holdout")):
+        if key in own and other not in own:
+            entries.pop(other, None)
+    if "holdout" in entries and "holdout_rows" in entries:
+        entries["holdout_rows"].fail("holdout is given too. Keep one of them.")
     if "expect" in top and "expect" in own:
         entries["expect"] = node.wrap(top["expect"].entries() | own["expect"].entries())
     if "dataset_info" in own:
@@ -88,8 +95,9 @@ def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) 
     tokenize = build(
         TokenizeOptions, node, entries, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code
     )
-    where = convert(entries["where"], dict[str, tuple[Any, ...]]) if "where" in entries else {}
-    where = {column: _with_decimals(values) for column, values in where.items()}
+    where = convert(entries["where"], str | dict[str, tuple[Any, ...]]) if "where" in entries else {}
+    if isinstance(where, dict):
+        where = {column: _with_decimals(values) for column, values in where.items()}
     return build(SourceConfig, node, entries, tokenize=tokenize, where=where)
 
 
@@ -108,7 +116,7 @@ def _check_source(own: Entries, top: Entries, options: MixOptions) -> None:
         own["max_epochs"].fail("replay never repeats rows. Remove max_epochs.")
     if "max_epochs" in own and "epochs" in own and own["epochs"].number() > own["max_epochs"].number():
         own["epochs"].fail("this is above max_epochs. Change one of them.")
-    if "holdout_by" in own and "holdout" not in own and "holdout" not in top:
+    if "holdout_by" in own and not {"holdout", "holdout_rows"} & {*own, *top}:
         own["holdout_by"].fail(_NO_HOLDOUT)
     for target in own["carry"].mapping().values() if "carry" in own else ():
         try:

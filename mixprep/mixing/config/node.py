@@ -140,8 +140,7 @@ def build(kind: type[T], node: Node, entries: Mapping[str, Node], **ready: Any) 
 def convert(node: Node, kind: Any) -> Any:
     origin, parts = get_origin(kind), [part for part in get_args(kind) if part is not NoneType]
     if origin in (Union, UnionType):
-        # Of two types, the first is a number and the second a word.
-        return convert(node, parts[-1] if node.word().isalpha() else parts[0])
+        return convert(node, _alternative(node, parts))
     if origin is Literal:
         return _choice(node, parts)
     if origin is dict:
@@ -151,8 +150,23 @@ def convert(node: Node, kind: Any) -> Any:
             return tuple(f"{key}={_as_flag_value(item)}" for key, item in node.mapping().items())
         return tuple(convert(item, parts[0]) for item in node.items())
     if isinstance(kind, type) and is_dataclass(kind):
+        if isinstance(node.value, str) and "path" in field_names(kind):
+            node = node.wrap({"path": node})
         return build(kind, node, node.entries(field_names(kind)))
     return _scalar(node, kind)
+
+
+def _alternative(node: Node, kinds: list[Any]) -> Any:
+    """The type of a union that `node` is written as.
+
+    A union lists a flag, a number or text first, and a keyword or a mapping last.
+    """
+    first, last = kinds[0], kinds[-1]
+    if get_origin(last) is dict:
+        return last if isinstance(node.value, dict) else first
+    if first is bool and node.word() in _FLAGS:
+        return first
+    return last if node.word().isalpha() else first
 
 
 def _as_flag_value(node: Node) -> str:
