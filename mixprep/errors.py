@@ -1,13 +1,16 @@
 """The errors that users see. Each message names the place and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class MixprepError(Exception):
     """An operation failed."""
 
     exit_status = 1
+    details: Mapping[str, Any] = {}
+    """What `--json` prints beside the message, such as the list of failed expectations."""
 
 
 class DataError(MixprepError):

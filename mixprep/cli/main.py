@@ -2,15 +2,17 @@
 
 import errno
 import gc
+import io
 import json
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 from mixprep.errors import MixprepError, OptionError, suggest
-from mixprep.running.worker import collect_seldom
 from mixprep.version import __version__
 
 # Command NAME is the class NameCommand in mixprep/cli/NAME.py.
@@ -36,7 +38,34 @@ def command_class(name: str) -> Any:
 def tyro_config() -> tuple[Any, ...]:
     from tyro import conf
 
-    return conf.OmitArgPrefixes, conf.FlagCreatePairsOff, conf.DisallowNone
+    # The last two only tidy the help, and the tyro that LLaMA-Factory pins has neither.
+    names = "OmitArgPrefixes", "FlagCreatePairsOff", "DisallowNone"
+    return tuple(getattr(conf, name) for name in names if hasattr(conf, name))
+
+
+def _number_flags(options: Any) -> Iterator[tuple[str, type]]:
+    """Each flag of a command that takes a number, with `int` or `float`."""
+    for field in fields(options):
+        if is_dataclass(field.type):
+            yield from _number_flags(field.type)
+        elif kinds := {int, float} & {field.type, *get_args(field.type)}:
+            yield "--" + field.name.replace("_", "-"), kinds.pop()
+
+
+def _spell_out_numbers(command: Any, arguments: Sequence[str]) -> list[str]:
+    """The arguments with numbers such as 8K, 1.5B and 5% in plain digits, read as a config reads them."""
+    kinds, words = dict(_number_flags(command)), list(arguments)
+    for position, word in enumerate(arguments):
+        flag, equals, value = word.partition("=")
+        kind = kinds.get(flag.replace("_", "-"))
+        if kind and not equals and position + 1 < len(words):
+            position, value = position + 1, words[position + 1]
+        if kind and re.match(r"[\d.]", value) and not value.isdecimal():
+            from mixprep.mixing.config.node import Node, convert
+
+            number = convert(Node(value, flag), kind)
+            words[position] = f"{flag}={number}" if equals else str(number)
+    return words
 
 
 def _usage() -> str:
@@ -71,9 +100,9 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if name not in COMMANDS:
             raise OptionError(f"there is no command {name!r}. {suggest(name, COMMANDS)}")
-        command = tyro.cli(
-            command_class(name), args=arguments[1:], prog=f"mixprep {name}", config=tyro_config()
-        )
+        kind = command_class(name)
+        words = _spell_out_numbers(kind, arguments[1:])
+        command = tyro.cli(kind, args=words, prog=f"mixprep {name}", config=tyro_config())
         with display.installed():
             result = command.run()
         if command.json:
@@ -93,7 +122,8 @@ def run(arguments: Sequence[str]) -> int:
         message, status = _explain(error)
         display.say("error: ", "bold red", message)
         if "--json" in arguments:
-            print(json.dumps({"error": message}))
+            details = error.details if isinstance(error, MixprepError) else {}
+            print(json.dumps({"error": message, **details}))
         return status
 
 
@@ -102,8 +132,17 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    collect_seldom()
-    status = run(sys.argv[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As stderr does by default: a character that the terminal's encoding lacks is spelled out.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        from mixprep.running.worker import collect_seldom
+
+        collect_seldom()
+        status = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        # It came during the imports, before anything had been done.
+        status = 130
     # Spares the interpreter a last collection on its way out.
     gc.freeze()
     sys.exit(status)

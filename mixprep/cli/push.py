@@ -13,18 +13,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PushCommand(Command):
-    """Publish a dataset on the Hugging Face Hub, with its indexes, tokenizer, plots and a card."""
+    """Publish a dataset on the Hugging Face Hub, with its indexes, tokenizer, plots and a card.
+
+    Example: mixprep push prepared my-team/web --license cc-by-4.0
+    """
 
     path: Dir
     """A prepared dataset."""
     repo: Repo
     """OWNER/NAME, or NAME for one of your own."""
-    options: PushOptions = field(default_factory=PushOptions)
+    pushing: PushOptions = field(default_factory=PushOptions)
 
     def run(self) -> Result:
         from mixprep.publishing.push import push
 
-        return push(self.path, self.repo, self.options)
+        return push(self.path, self.repo, self.pushing)
 
     def show(self, result: Result, console: "Console") -> None:
         files, place = result["files"], f"{result['url']} ({'private' if result['private'] else 'public'})"

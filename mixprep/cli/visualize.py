@@ -13,7 +13,10 @@ _BAR = 40
 
 @dataclass(frozen=True, kw_only=True)
 class VisualizeCommand(Command):
-    """Plot lengths, shares, indexes and weights, as PNGs and one HTML report."""
+    """Plot lengths, shares, indexes and weights, as PNGs and one HTML report.
+
+    Example: mixprep visualize prepared --max-length 4K
+    """
 
     path: Dir
     """A prepared dataset or a mixture; or a history of weights, to plot that alone."""

@@ -127,7 +127,9 @@ def card_section(bundle: Bundle, address: Address, license: str | None) -> Secti
         manifest=manifest,
         tokenizer=manifest.tokenizer,
         mixture=mixture,
-        noun={"sequences": "tokenized rows", "pairs": "tokenized pairs", "raw": "rows"}[manifest.kind],
+        noun={"prompts": "tokenized prompts", "pairs": "tokenized pairs", "raw": "rows"}.get(
+            manifest.kind, "tokenized rows"
+        ),
         rows=sum(split.rows for split in manifest.splits.values()),
         tokens=sum(split.tokens for split in manifest.splits.values()),
         load_arguments=_arguments(address.repo, name=config),

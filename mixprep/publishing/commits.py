@@ -1,12 +1,12 @@
 """The commits that make a repository hold a dataset, each of which leaves it loadable."""
 
+import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
-from huggingface_hub.utils.sha import git_hash
 
 from mixprep.dataset.manifest import MANIFEST, Shard
 from mixprep.errors import DataError, MixprepError
@@ -181,7 +181,10 @@ def _same(file: RepoFile | None, upload: Upload) -> bool:
         return False
     if file.lfs:
         return file.lfs.sha256 == upload.sha256
-    return file.blob_id == git_hash(upload.read(), "sha256" if len(file.blob_id) == 64 else "sha1")
+    git_object = b"blob %d\0" % upload.size + upload.read()
+    return (
+        file.blob_id == hashlib.new("sha256" if len(file.blob_id) == 64 else "sha1", git_object).hexdigest()
+    )
 
 
 class Sender:
