@@ -1,15 +1,18 @@
-"""The kinds of chart that the plots are made of."""
+"""The charts that plots are made of: panels with two axes, and lists with a line for each name."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import PolyCollection
-from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator, NullLocator
+from matplotlib.figure import SubFigure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import blended_transform_factory
 
 from mixprep.inspecting.lengths import Bins
 from mixprep.inspecting.numbers import compact, count_of
@@ -17,27 +20,27 @@ from mixprep.plots.figure import (
     BLUE,
     GREY,
     INK,
+    LINE,
+    MARGIN,
     MUTED,
     PALETTE,
     RED,
     SIZE,
     SMALL,
-    Box,
-    Sheet,
-    columns,
-    shorten,
-    shorten_all,
-    width_of,
+    WIDTH,
+    Plot,
+    label,
 )
+from mixprep.plots.labels import drawable, shorten, shorten_all, width_of, wrap
 from mixprep.ragged import Array
-
-_TICK_ROOM = 34.0
 
 FEW = 40
 """Up to this many names get the whole width, and so have room for several measures."""
 MOST = 600
 """More names than this are not drawn."""
-_NARROWEST = 64
+
+# About what a panel's y labels and margins take of its width.
+_PANEL_BORDERS = 2 * MARGIN + 40
 
 
 @dataclass(frozen=True)
@@ -57,46 +60,41 @@ class Scale:
             return math.log(max(value, self.low) / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
-    def ticks(self, length: float, across: bool) -> list[float]:
-        """The densest round values whose labels stay apart on an axis of `length` points."""
-        for values in self._candidates():
-            # Adding zero turns -0.0 into 0.0.
-            ticks = [tick + 0.0 for tick in np.round(values, 12).tolist() if self.low <= tick <= self.high]
-            sizes = [width_of(self.label(tick), SMALL) + 12 if across else 20 for tick in ticks]
-            if (np.diff([length * self.position(tick) for tick in ticks]) >= max(sizes, default=0)).all():
-                break
-        return ticks
-
-    def _candidates(self) -> Iterator[Sequence[float]]:
-        if self.kind == "log":
-            for steps, stride in (((1, 2, 5), 1), ((1, 3), 1), ((1,), 1), ((1,), 2), ((1,), 3)):
-                yield [step * 10.0**decade for decade in range(0, 13, stride) for step in steps]
-        else:
-            for count in (10, 7, 5, 4, 3, 2, 1):
-                locator = MaxNLocator(count, steps=[1, 2, 5, 10], integer=self.kind == "count", min_n_ticks=1)
-                yield locator.tick_values(self.low, self.high)
-
-    def label(self, value: float) -> str:
-        return f"{value * 100:.4g}%" if self.kind == "share" else compact(value)
-
-    def apply(self, axis: Axis, length: float) -> None:
-        """Sets the range and the ticks of an axis that is `length` points long."""
-        across = axis is axis.axes.xaxis
-        name = "x" if across else "y"
+    def apply(self, axis: Axis) -> None:
+        """Sets the range of an axis, and gives it as many ticks as it has room for."""
+        name = "x" if axis is axis.axes.xaxis else "y"
         if self.kind == "log":
             axis.axes.set(**{f"{name}scale": "log"})
+            axis.set_major_locator(LogLocator(subs=(1, 3) if self.high < 100 * self.low else (1,)))
             axis.set_minor_locator(NullLocator())
+        else:
+            whole = self.kind == "count"
+            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
         axis.axes.set(**{f"{name}lim": (self.low, self.high)})
-        ticks = self.ticks(length, across)
-        axis.set_major_locator(FixedLocator(ticks))
-        axis.set_major_formatter(FixedFormatter([self.label(tick) for tick in ticks]))
+        axis.set_major_formatter(lambda tick, _: self._label(round(tick, 12) + 0.0))  # -0.0 + 0.0 is 0.0
+
+    def _label(self, value: float) -> str:
+        return f"{value * 100:.4g}%" if self.kind == "share" else compact(value)
+
+
+def _write(axes: Axes, text: dict[str, Any], at: Any, within: Any, offset: Any, **style: Any) -> Any:
+    """Text at `offset` points from a place. The layout makes room for it."""
+    return axes.annotate(
+        xy=at,
+        xycoords=within,
+        xytext=offset,
+        textcoords="offset points",
+        annotation_clip=False,
+        **text,
+        **style,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Panel:
     title: str
-    figure: str = ""
-    """The number that matters most, shown at the end of the title."""
+    headline: str = ""
+    """The number that matters most, shown after the title."""
     subtitle: str = ""
     x: Scale
     y: Scale
@@ -112,55 +110,65 @@ class Panel:
     """A last note, in red."""
 
 
-def draw_panels(sheet: Sheet, panels: Sequence[Panel], across: int, height: float | None = None) -> None:
-    height = height or {1: 190, 2: 130}.get(across, 96)
-    places = columns(across)
-    room = places[0][1] - max(width_of(panel.figure, SIZE) for panel in panels) - 10
+def add_panels(plot: Plot, panels: Sequence[Panel], across: int, height: float | None = None) -> None:
+    """Adds the panels in rows of `across`. `height` is that of the charts, without their labels."""
+    height = height or {1: 190, 2: 130}.get(across, 100)
+    width = WIDTH / across - _PANEL_BORDERS
+    room = width - max(width_of(panel.headline, SIZE) for panel in panels) - 10
     titles = shorten_all([panel.title for panel in panels], room, SIZE, True)
+
+    def draw_row(start: int, band: SubFigure) -> None:
+        grid = band.add_gridspec(1, across)
+        for column, (panel, title) in enumerate(
+            zip(panels[start : start + across], titles[start:], strict=False)
+        ):
+            _draw_panel(band.add_subplot(grid[column]), panel, title, width)
+
     for start in range(0, len(panels), across):
-        row = zip(panels[start:], titles[start:], places, strict=False)
-        ends = [
-            _draw(sheet, panel, title, Box(x, sheet.y, width, height)) for panel, title, (x, width) in row
-        ]
-        sheet.y = max(ends) + 16
+        notes = max(len(_note_lines(panel, width)) for panel in panels[start : start + across])
+        plot.add(height + LINE * (6 + notes), partial(draw_row, start))
 
 
-def _draw(sheet: Sheet, panel: Panel, title: str, box: Box) -> float:
-    sheet.text(box.x, box.y + 6, title, bold=True)
-    sheet.text(box.x + width_of(title, SIZE, True) + 10, box.y + 6, panel.figure)
-    sheet.text(box.x, box.y + 19, shorten(panel.subtitle, box.width, SMALL), size=SMALL, color=MUTED)
-    top = box.y + (42 if panel.marks or panel.limit else 32)
-    inner = Box(box.x + _TICK_ROOM, top, box.width - _TICK_ROOM - 6, box.height)
-    axes = sheet.axes(inner)
-    panel.x.apply(axes.xaxis, inner.width)
-    panel.y.apply(axes.yaxis, inner.height)
-    axes.grid(axis="y")
+def _note_lines(panel: Panel, width: float) -> list[tuple[str, str]]:
+    """Each line under the chart, with its colour."""
+    notes = [*((note, INK) for note in panel.notes), (panel.alarm, RED)]
+    return [(line, color) for note, color in notes if note for line in wrap(note, width + 24, SMALL)]
+
+
+def _draw_panel(axes: Axes, panel: Panel, title: str, width: float) -> None:
     panel.draw(axes)
-    _draw_marks(sheet, axes, panel, inner)
-    y = top + box.height + 23
-    sheet.text(inner.x + inner.width / 2, y, panel.x_label, size=SMALL, color=MUTED, align="center")
-    y += 8
-    for note in panel.notes:
-        y = sheet.paragraph(box.x, y, box.width, note, color=INK)
-    return sheet.paragraph(box.x, y, box.width, panel.alarm, color=RED) if panel.alarm else y
+    panel.x.apply(axes.xaxis)
+    panel.y.apply(axes.yaxis)
+    axes.grid(axis="y")
+    axes.set_xlabel(panel.x_label)
+    above = 18 if panel.marks or panel.limit else 8
+    heading = _write(axes, label(drawable(title), bold=True), (0, 1), "axes fraction", (0, above + 13))
+    _write(axes, label(panel.headline), (1, 1), (heading, "axes fraction"), (10, above + 13))
+    subtitle = label(drawable(shorten(panel.subtitle, width, SMALL)), SMALL)
+    _write(axes, subtitle, (0, 1), "axes fraction", (0, above), color=MUTED)
+    for number, (line, color) in enumerate(_note_lines(panel, width)):
+        _write(axes, label(line, SMALL), (0, 0), "axes fraction", (-20, -42 - 12 * number), color=color)
+    _draw_marks(axes, panel, width)
 
 
-def _draw_marks(sheet: Sheet, axes: Axes, panel: Panel, box: Box) -> None:
-    marks = [(label, value, INK) for label, value in panel.marks.items()]
+def _draw_marks(axes: Axes, panel: Panel, width: float) -> None:
+    marks = [(name, value, INK) for name, value in panel.marks.items()]
     taken: list[tuple[float, float]] = []
-    for label, value, color in [("limit", panel.limit, RED), *marks] if panel.limit else marks:
-        width, line = width_of(label, SMALL), box.x + box.width * panel.x.position(value)
-        # Over the line if there is room, else ending or starting at it.
-        free = [
-            left
-            for left in (line - width / 2, line - width + 1, line - 1)
-            if box.x - 2 <= left <= box.x + box.width + 14 - width
-            and all(left > stop + 3 or left + width < start - 3 for start, stop in taken)
+    for name, value, color in [("limit", panel.limit, RED), *marks] if panel.limit else marks:
+        size, line = width_of(name, SMALL), width * panel.x.position(value)
+        # The label is centred on its line if there is room. Otherwise it ends or starts there.
+        shifts = [
+            shift
+            for shift in (-size / 2, 1 - size, -1)
+            if -2 <= line + shift <= width + 8 - size
+            and all(line + shift > stop + 4 or line + shift + size < start - 4 for start, stop in taken)
         ]
-        if free:
-            taken.append((free[0], free[0] + width))
-            sheet.text(free[0], box.y - 7, label, size=SMALL, color=color)
-        if free or panel.every_line:
+        if shifts:
+            taken.append((line + shifts[0], line + shifts[0] + size))
+            _write(
+                axes, label(name, SMALL), (value, 1), axes.get_xaxis_transform(), (shifts[0], 4), color=color
+            )
+        if shifts or panel.every_line:
             axes.axvline(value, color=color, linewidth=1.1 if color == RED else 0.7, dashes=(3, 2), zorder=3)
 
 
@@ -215,61 +223,54 @@ def largest(amounts: Sequence[float] | Array, most: int) -> list[int]:
     return sorted(np.argsort(-np.asarray(amounts, float), kind="stable")[:most].tolist())
 
 
-def draw_list(sheet: Sheet, names: Sequence[str], measures: Sequence[Measure], pitch: float = 20) -> None:
-    """`pitch` is the height of a line in a short list. A long list with one measure runs in columns."""
-    size, pitch = (SIZE, pitch) if len(names) <= FEW else (SMALL, max(12, pitch * 0.5))
-    blocks, room = _layout(names, measures, size)
-    labels = shorten_all(names, room, size)
-    indent = max(width_of(label, size) for label in labels)
-    lines = -(-len(names) // blocks)
-    for block, (x, width) in enumerate(columns(blocks)):
-        part = slice(block * lines, (block + 1) * lines)
-        box = Box(x, sheet.y + 16, width, pitch * len(labels[part]))
-        for line, label in enumerate(labels[part]):
-            if line % 2 == 0 and len(names) > 2:
-                sheet.fill(Box(x - 4, box.y + line * pitch, width + 8, pitch), "#f5f7f9")
-            sheet.text(x, box.y + (line + 0.5) * pitch, label, size=size)
-        _draw_measures(sheet, measures, part, Box(x + indent, box.y, width - indent, box.height))
-    sheet.y += 16 + lines * pitch + 30
+def add_list(plot: Plot, names: Sequence[str], measures: Sequence[Measure], pitch: float = 20) -> None:
+    """Adds a line for each name, `pitch` points high. A long list of one measure runs in columns."""
+    size, pitch = (SIZE, pitch) if len(names) <= FEW else (SMALL, max(12, pitch / 2))
+    columns = 1
+    if len(names) > FEW and len(measures) == 1:
+        columns = 2 if len(names) <= 4 * FEW else 3
+    labels = shorten_all(names, WIDTH / columns * (0.3 if columns == 1 else 0.36), size)
+    titles = shorten_all([each.title for each in measures], WIDTH / columns / len(measures) / 3, SIZE, True)
+    lines = -(-len(names) // columns)
+
+    def draw(band: SubFigure) -> None:
+        for column, block in enumerate(band.subfigures(1, columns, squeeze=False).flat):
+            part = slice(column * lines, (column + 1) * lines)
+            charts = block.subplots(1, len(measures), squeeze=False)[0]
+            for axes, measure, title in zip(charts, measures, titles, strict=True):
+                _draw_measure(axes, measure, title, part, lines)
+            _draw_names(block, charts[0], labels[part], size)
+
+    plot.add(lines * pitch + 3.5 * LINE, draw)
 
 
-def _layout(names: Sequence[str], measures: Sequence[Measure], size: float) -> tuple[int, float]:
-    """How many columns the list runs in, and the width that a name may have."""
-    wanted = min(max(width_of(name[:100], size) for name in names), 130)
-    taken = sum(_lead(measure) + _NARROWEST for measure in measures)
-    blocks = 1 if len(names) <= FEW or len(measures) > 1 else 2 if len(names) <= 4 * FEW else 3
-    while blocks > 1 and columns(blocks)[0][1] - taken < wanted:
-        blocks -= 1
-    width = columns(blocks)[0][1]
-    return blocks, min(width - taken, max(wanted, width * (0.36 if blocks == 1 else 0.5)))
+def _draw_measure(axes: Axes, measure: Measure, title: str, part: slice, lines: int) -> None:
+    measure.draw(axes, part)
+    measure.scale.apply(axes.xaxis)
+    axes.set(ylim=(lines - 0.5, -0.5), yticks=[])
+    axes.grid(axis="x")
+    _write(axes, label(drawable(title), bold=True), (0, 1), "axes fraction", (0, 6))
+    for line, text in enumerate(measure.texts[part]):
+        _write(
+            axes, label(text, SMALL), (1, line), axes.get_yaxis_transform(), (5, 0), color=MUTED, va="center"
+        )
 
 
-def _lead(measure: Measure) -> float:
-    """The width before a measure's chart, where its texts stand."""
-    return max(width_of(text, SMALL) for text in measure.texts) + 22
-
-
-def _draw_measures(sheet: Sheet, measures: Sequence[Measure], part: slice, box: Box) -> None:
-    leads = [_lead(measure) for measure in measures]
-    length, x = (box.width - sum(leads)) / len(measures), box.x
-    titles = shorten_all([measure.title for measure in measures], length + 12, SIZE, True)
-    for measure, title, lead in zip(measures, titles, leads, strict=True):
-        x, texts = x + lead, measure.texts[part]
-        sheet.text(x, box.y - 10, title, bold=True)
-        for line, text in enumerate(texts):
-            y = box.y + (line + 0.5) * box.height / len(texts)
-            sheet.text(x - 6, y, text, size=SMALL, color=MUTED, align="right")
-        axes = sheet.axes(Box(x, box.y, length, box.height))
-        measure.scale.apply(axes.xaxis, length)
-        axes.set(ylim=(len(texts) - 0.5, -0.5), yticks=[])
-        axes.grid(axis="x")
-        measure.draw(axes, part)
-        x += length
+def _draw_names(block: SubFigure, axes: Axes, names: Sequence[str], size: float) -> None:
+    """Left of the first chart, on stripes that lead the eye across the block."""
+    for line, name in enumerate(names):
+        place = axes.get_yaxis_transform()
+        _write(axes, label(drawable(name), size), (0, line), place, (-8, 0), ha="right", va="center")
+    if len(names) > 2:
+        tops = np.arange(0, len(names), 2) - 0.5
+        stripes = [[(0.01, top), (0.99, top), (0.99, top + 1), (0.01, top + 1)] for top in tops]
+        across = blended_transform_factory(block.transSubfigure, axes.transData)
+        block.add_artist(PolyCollection(stripes, color="#f5f7f9", linewidths=0, zorder=-1, transform=across))
 
 
 @dataclass(frozen=True)
 class Series:
-    """Its methods take values as a matrix of [sources, time]."""
+    """Sources over time. The methods take values as a matrix of [sources, time]."""
 
     names: Sequence[str]
     named: list[int]
@@ -283,10 +284,11 @@ class Series:
     def others(self) -> list[int]:
         return sorted(set(range(len(self.names))) - set(self.named))
 
-    def draw_legend(self, sheet: Sheet) -> None:
+    def add_legend(self, plot: Plot) -> None:
         rest = [self.names[at] for at in self.others]
-        rest = [count_of(len(rest), "other")] if len(rest) > 1 else rest
-        sheet.legend(
+        if len(rest) > 1:
+            rest = [count_of(len(rest), "other")]
+        plot.legend(
             [*(self.names[at] for at in self.named), *rest],
             [*PALETTE[: len(self.named)], *[GREY] * len(rest)],
         )

@@ -11,19 +11,19 @@ from mixprep.indexing.statistics import Loads, summarize_index
 from mixprep.indexing.stored import Index, SplitIndex, usable_indexes
 from mixprep.inspecting.lengths import Bins, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
-from mixprep.plots.charts import Panel, Scale, bin_borders, bin_scale, draw_histogram, draw_panels
-from mixprep.plots.figure import BLUE, GREY, FigureTable, Sheet
+from mixprep.plots.charts import Panel, Scale, add_panels, bin_borders, bin_scale, draw_histogram
+from mixprep.plots.figure import BLUE, GREY, NumberTable, Plot
 from mixprep.ragged import Array, offsets_of
 
 _SHARE_BORDERS = np.linspace(0, 1, 51)
 
 
-def index_plots(dataset: Dataset, world_size: int | None) -> Iterator[Sheet]:
+def index_plots(dataset: Dataset, world_size: int | None) -> Iterator[Plot]:
     for index in usable_indexes(dataset):
-        yield _plot(dataset, index, world_size)
+        yield _draw(dataset, index, world_size)
 
 
-def _plot(dataset: Dataset, index: Index, world_size: int | None) -> Sheet:
+def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     summary, measured = summarize_index(dataset, index, world_size)
     options, ranks = index.options, summary["world_size"]
     split = "train" if "train" in summary["splits"] else next(iter(summary["splits"]))
@@ -33,20 +33,20 @@ def _plot(dataset: Dataset, index: Index, world_size: int | None) -> Sheet:
     caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
     caption += " Padding and idle time come from a sample of its steps." * summary["splits"][split]["sampled"]
-    sheet = Sheet(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
+    plot = Plot(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
     loads = {BLUE: ours}
     if options.strategy != "random":
         loads = {GREY: random} | loads
-        sheet.legend(["this index", "random order"], [BLUE, GREY])
+        plot.legend(["this index", "random order"], [BLUE, GREY])
     tokens = _counts(
         "tokens per step", "steps, by their tokens without padding", "tokens", ours.tokens.sum(axis=1)
     )
     contents = _pack_panels(steps) if options.pack_length else [_bins_panel(steps), tokens]
-    draw_panels(sheet, [*contents, _waste_panel("padding", loads), _waste_panel("idle", loads)], 2)
-    return sheet
+    add_panels(plot, [*contents, _waste_panel("padding", loads), _waste_panel("idle", loads)], 2)
+    return plot
 
 
-def _table(summary: dict[str, Any]) -> FigureTable:
+def _table(summary: dict[str, Any]) -> NumberTable:
     header = [
         "split",
         "steps",
@@ -65,14 +65,14 @@ def _table(summary: dict[str, Any]) -> FigureTable:
         + ["" if split["fill"] is None else percent(split["fill"])]
         for name, split in summary["splits"].items()
     ]
-    return FigureTable(header, rows)
+    return NumberTable(header, rows)
 
 
-def _histogram(title: str, figure: str, subtitle: str, x_label: str, bins: Bins, values: Array) -> Panel:
+def _histogram(title: str, headline: str, subtitle: str, x_label: str, bins: Bins, values: Array) -> Panel:
     counts = bins.count(values)
     return Panel(
         title=title,
-        figure=figure,
+        headline=headline,
         subtitle=subtitle,
         x=bin_scale(bins),
         y=Scale.up_to(counts.max()),
@@ -96,9 +96,9 @@ def _bins_panel(steps: SplitIndex) -> Panel:
     bins, subtitle = Bins(np.arange(low - 1, high + 1)), "a bar for each bin"
     if high - low > 150:
         bins, subtitle = choose_bins(low, int(np.median(lengths)) // size, high, 60), "several bins to a bar"
-    figure = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
+    headline = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
     x_label = f"bin: length // {size:,}" if size > 1 else "bin: the length itself"
-    return _histogram("rows per bin", figure, subtitle, x_label, bins, lengths // size)
+    return _histogram("rows per bin", headline, subtitle, x_label, bins, lengths // size)
 
 
 def _pack_panels(steps: SplitIndex) -> list[Panel]:
@@ -112,7 +112,7 @@ def _pack_panels(steps: SplitIndex) -> list[Panel]:
     counts = np.histogram(np.clip(fill, low, borders[-1]), borders)[0]
     panel = Panel(
         title="pack fill",
-        figure=percent(fill.mean()),
+        headline=percent(fill.mean()),
         subtitle=f"packs, by the share of their {size:,} slots that hold tokens",
         x=Scale(low, 1, "share"),
         y=Scale.up_to(counts.max()),
@@ -137,7 +137,7 @@ def _waste_panel(what: str, loads: dict[str, Loads]) -> Panel:
     totals = [percent(getattr(load, what)) for load in reversed(loads.values())]
     return Panel(
         title="padding" if what == "padding" else "rank imbalance",
-        figure=", in random order ".join(totals),
+        headline=", in random order ".join(totals),
         subtitle="steps, by the share of "
         + ("slots that are padding" if what == "padding" else "time that ranks wait"),
         x=Scale(0, 1, "share"),

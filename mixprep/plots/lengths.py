@@ -5,26 +5,26 @@ from itertools import groupby
 
 from mixprep.inspecting.lengths import Bins, Lengths, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
-from mixprep.plots.charts import Panel, Scale, bin_borders, bin_scale, draw_histogram, draw_panels
-from mixprep.plots.figure import BLUE, RED, FigureTable, Sheet
+from mixprep.plots.charts import Panel, Scale, add_panels, bin_borders, bin_scale, draw_histogram
+from mixprep.plots.figure import BLUE, RED, NumberTable, Plot
 
 _STATS = ("min", "p50", "p90", "p95", "p99", "max")
 
 
-def length_plots(lengths: Sequence[Lengths], kind: str) -> Iterator[Sheet]:
+def length_plots(lengths: Sequence[Lengths], kind: str) -> Iterator[Plot]:
     if not lengths:
         return
     header = ["column", "split", "rows", *_STATS, "limit", "rows over"]
-    sheet = Sheet(
-        "token_len.png", "Token lengths", _caption(lengths, kind), FigureTable(header, _rows(lengths))
+    plot = Plot(
+        "token_len.png", "Token lengths", _caption(lengths, kind), NumberTable(header, _rows(lengths))
     )
     by_column = [list(group) for _, group in groupby(lengths, lambda one: one.column)]
     splits = max(map(len, by_column))
     across = min(len(lengths), 2) if splits in (1, 2, 4) and len(lengths) != 3 else 3
     rows = [_panels(group, 150 // (across + 1), splits == 1) for group in by_column]
     for panels in [[row[0] for row in rows]] if splits == 1 else rows:
-        draw_panels(sheet, panels, across)
-    yield sheet
+        add_panels(plot, panels, across)
+    yield plot
 
 
 def _caption(lengths: Sequence[Lengths], kind: str) -> str:
@@ -73,7 +73,7 @@ def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
         )
     return Panel(
         title=lengths.column if one_split else lengths.split,
-        figure=f"max {stats['max']:,}",
+        headline=f"max {stats['max']:,}",
         subtitle=f"rows of {lengths.split}" if one_split else f"rows by {lengths.column}",
         x=bin_scale(bins),
         y=Scale.up_to(counts.max()),

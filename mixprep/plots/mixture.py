@@ -19,22 +19,22 @@ from mixprep.plots.charts import (
     Panel,
     Scale,
     Series,
+    add_list,
+    add_panels,
     bin_borders,
     bin_scale,
     draw_bars,
     draw_boxes,
-    draw_list,
-    draw_panels,
     largest,
 )
-from mixprep.plots.figure import BLUE, INK, MUTED, PALE, PALETTE, FigureTable, Sheet
+from mixprep.plots.figure import BLUE, INK, MUTED, PALE, PALETTE, NumberTable, Plot
 from mixprep.ragged import Array, Ints
 
 _STATS = ("min", "p50", "p90", "p99", "max")
 _MOST_WINDOWS = 100
 
 
-def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:
+def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Plot]:
     sizes = [max(source.requested_share, source.shares[record.unit]) for source in record.sources]
     drawn = [record.sources[at] for at in largest(sizes, MOST)]
     note = f" Only the {MOST} largest sources are drawn." if len(drawn) < len(sizes) else ""
@@ -42,7 +42,7 @@ def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Sheet]:
     yield _epochs(record, drawn, note)
 
 
-def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Sheet:
+def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Plot:
     header = ["source", "role", "amount", f"requested, of {unit_name(record.unit)}"]
     header += [title for unit in units for title in (unit_name(unit), "share")]
     rows = []
@@ -50,15 +50,15 @@ def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequenc
         taken = [cell for unit in units for cell in (f"{source.taken[unit]:,}", percent(source.shares[unit]))]
         rows.append([source.name, source.role, source.amount, percent(source.requested_share), *taken])
     caption = f"Each source's share of the train split. The config asks in {unit_name(record.unit)}.{note}"
-    sheet = Sheet("shares.png", "Requested and achieved shares", caption, FigureTable(header, rows))
+    plot = Plot("shares.png", "Requested and achieved shares", caption, NumberTable(header, rows))
     others = [unit for unit in units if unit != record.unit] if len(drawn) <= FEW else []
     keys = {"requested": INK, "achieved": BLUE} | ({"achieved, in another unit": PALE} if others else {})
-    sheet.legend(list(keys), list(keys.values()))
+    plot.legend(list(keys), list(keys.values()))
     highest = max(max(s.requested_share, *(s.shares[unit] for unit in [record.unit, *others])) for s in drawn)
     scale = Scale.up_to(highest, "share")
     measures = [_share_measure(drawn, unit, unit == record.unit, scale) for unit in [record.unit, *others]]
-    draw_list(sheet, [source.name for source in drawn], measures)
-    return sheet
+    add_list(plot, [source.name for source in drawn], measures)
+    return plot
 
 
 def _share_measure(sources: Sequence[SourceRecord], unit: Unit, asked: bool, scale: Scale) -> Measure:
@@ -80,17 +80,17 @@ def _against(achieved: float, requested: float) -> str:
     return percent(achieved) + f", not {percent(requested)}" * bool(missed)
 
 
-def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> Sheet:
+def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> Plot:
     rows = [
         [source.name, source.available["rows"], source.taken["rows"], _times(source.epochs)]
         for source in record.sources
     ]
     caption = f"How many times the train split goes through each source. Past 1, rows repeat.{note}"
-    table = FigureTable(["source", "rows available", "rows taken", "epochs"], rows)
-    sheet = Sheet("epochs.png", "Epochs by source", caption, table)
+    table = NumberTable(["source", "rows available", "rows taken", "epochs"], rows)
+    plot = Plot("epochs.png", "Epochs by source", caption, table)
     epochs = np.array([source.epochs for source in drawn])
     if epochs.max() > 1:
-        sheet.legend(["first time", "repeated"], [BLUE, PALETTE[1]])
+        plot.legend(["first time", "repeated"], [BLUE, PALETTE[1]])
 
     def draw(axes: Axes, part: slice) -> None:
         draw_bars(axes, epochs[part], PALETTE[1])
@@ -99,15 +99,15 @@ def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> 
 
     scale = Scale.up_to(max(epochs.max(), 1), "real")
     measure = Measure(title="epochs", scale=scale, texts=[_times(value) for value in epochs], draw=draw)
-    draw_list(sheet, [source.name for source in drawn], [measure])
-    return sheet
+    add_list(plot, [source.name for source in drawn], [measure])
+    return plot
 
 
 def _times(epochs: float) -> str:
     return f"{epochs:.2g}" if 0 < epochs < 0.01 else f"{epochs:,.2f}"
 
 
-def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Sheet]:
+def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Plot]:
     order = [source.name for source in record.sources]
     if dataset.manifest.kind != "raw":
         yield _lengths({name: _lengths_by_source(split) for name, split in dataset.splits.items()}, order)
@@ -120,7 +120,7 @@ def _lengths_by_source(split: Split) -> dict[str, Array]:
     return {names[code]: lengths[rows] for code, rows in groups(codes)}
 
 
-def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Sheet:
+def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Plot:
     stats = {split: {name: percentiles(found[name]) for name in found} for split, found in splits.items()}
     rows = [
         [name, split, len(found[name]), *map(stats[split][name].get, _STATS)]
@@ -139,12 +139,12 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) ->
     caption += " The line is the median." if len(names) <= FEW else " The number and the line are the median."
     caption += " The axis has a log scale." * bins.log
     caption += f" Only the {MOST} largest sources are drawn." * (len(names) < len(sizes))
-    table = FigureTable(["source", "split", "rows", *_STATS], rows)
-    sheet = Sheet("source_len.png", "Lengths by source", caption, table)
+    table = NumberTable(["source", "split", "rows", *_STATS], rows)
+    plot = Plot("source_len.png", "Lengths by source", caption, table)
     for split in drawn:
         measure = _length_measure(split, splits[split], stats[split], names, bins)
-        draw_list(sheet, names, [measure], pitch=42 if len(names) <= 12 else 28)
-    return sheet
+        add_list(plot, names, [measure], pitch=42 if len(names) <= 12 else 28)
+    return plot
 
 
 def _length_measure(
@@ -179,7 +179,7 @@ def window_borders(record: MixtureRecord, rows: int) -> Ints:
     return np.unique(np.rint(np.concatenate(cuts)).astype(np.int64))
 
 
-def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) -> Sheet:
+def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) -> Plot:
     names, codes = split.sources()
     sizes = None
     if record.unit != "rows":
@@ -196,11 +196,11 @@ def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) ->
     unit, series = unit_name(record.unit), Series.of(present, amounts.sum(axis=1))
     caption = f"Each source's share of {unit} from the start of the train split to its end, in stored order."
     spans = zip(present, shares.min(axis=1), shares.max(axis=1), strict=True)
-    table = FigureTable(
+    table = NumberTable(
         ["source", "lowest share", "highest share"], [[n, percent(a), percent(b)] for n, a, b in spans]
     )
-    sheet = Sheet("shares_along_run.png", "Shares along the run", caption, table)
-    series.draw_legend(sheet)
+    plot = Plot("shares_along_run.png", "Shares along the run", caption, table)
+    series.add_legend(plot)
     panel = Panel(
         title=f"share of {unit}",
         subtitle=f"in windows of about {count_of(round(len(split) / len(windows)), 'row')}",
@@ -211,5 +211,5 @@ def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) ->
         every_line=True,
         marks={f"stage {n}": stage.start for n, stage in enumerate(record.stages, 1) if n > 1},
     )
-    draw_panels(sheet, [panel], 1)
-    return sheet
+    add_panels(plot, [panel], 1)
+    return plot

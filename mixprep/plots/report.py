@@ -13,26 +13,27 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Manifest, Tally
 from mixprep.dataset.mixture import read_record
 from mixprep.inspecting.numbers import count_of, percent
-from mixprep.plots.figure import FigureTable, Sheet
+from mixprep.plots.figure import NumberTable, Plot, to_png
 
 REPORT = "report.html"
 _TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
+_TITLES |= {"unpaired": "Prepared answers with labels", "prompts": "Prepared prompts"}
 
 
 @dataclass(frozen=True)
 class Picture:
-    """What is kept of a sheet, whose figure takes far more memory."""
+    """A rendered plot. It no longer holds on to the data that it was drawn from."""
 
     file: str
     title: str
     caption: str
-    table: FigureTable
+    table: NumberTable
     png: bytes
     lacking: set[str]
 
     @staticmethod
-    def of(sheet: Sheet) -> "Picture":
-        return Picture(sheet.file, sheet.title, sheet.caption, sheet.table, sheet.png(), sheet.lacking)
+    def of(plot: Plot) -> "Picture":
+        return Picture(plot.file, plot.title, plot.caption, plot.table, to_png(plot.figure()), plot.lacking)
 
 
 def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:
@@ -60,12 +61,12 @@ def _head(manifest: Manifest) -> dict[str, Any]:
         totals |= {"tokens": f"{tokens:,}", "of them trained": percent(trained / tokens)}
     sizes = ["rows", "tokens", "trained_tokens"] if tokens else ["rows"]
     header = ["split", *(size.replace("_", " ") for size in sizes)]
-    table = FigureTable(
+    table = NumberTable(
         header, [[name, *(getattr(split, size) for size in sizes)] for name, split in splits.items()]
     )
     if record:
         tallies = [source.tally for source in record.sources]
-        sources = FigureTable(
+        sources = NumberTable(
             ["source", "rows in train"], [[s.name, s.taken["rows"]] for s in record.sources]
         )
         tables = {"Splits": table, count_of(len(tallies), "source"): _with_tallies(sources, tallies)}
@@ -91,7 +92,7 @@ def _tokenizer_name(manifest: Manifest) -> str | None:
     return name if is_hub_id else PurePath(name).name
 
 
-def _with_tallies(table: FigureTable, tallies: Sequence[Tally]) -> FigureTable:
+def _with_tallies(table: NumberTable, tallies: Sequence[Tally]) -> NumberTable:
     every = Tally.sum(tallies)
     names = ["rows read", *(f"dropped: {reason}" for reason in every.dropped), *every.counts]
     rows = [
@@ -103,4 +104,4 @@ def _with_tallies(table: FigureTable, tallies: Sequence[Tally]) -> FigureTable:
         ]
         for row, tally in zip(table.rows, tallies, strict=True)
     ]
-    return FigureTable([*table.header, *(name.replace("_", " ") for name in names)], rows)
+    return NumberTable([*table.header, *(name.replace("_", " ") for name in names)], rows)

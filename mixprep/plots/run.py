@@ -13,11 +13,11 @@ from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.errors import DataError, MixprepError
 from mixprep.hashing import digest
 from mixprep.inspecting.lengths import Lengths, read_lengths
-from mixprep.plots.comparisons import comparison_plots
-from mixprep.plots.figure import Sheet, plot_style
+from mixprep.plots.figure import Plot, plot_style
 from mixprep.plots.indexes import index_plots
 from mixprep.plots.lengths import length_plots
 from mixprep.plots.mixture import mixture_plots, source_plots
+from mixprep.plots.pairs import pair_plots
 from mixprep.plots.report import REPORT, Picture, render_page
 from mixprep.plots.weights import weights_plot
 from mixprep.progress import log
@@ -61,7 +61,7 @@ def visualize(
         target = Folder.at(out) if out else dataset.home / VISUALS
     lengths = read_lengths(dataset, options.max_length) if dataset else []
     with plot_style():
-        pictures = [Picture.of(sheet) for sheet in (_sheets(dataset, lengths, options) if dataset else [])]
+        pictures = [Picture.of(plot) for plot in (_plots(dataset, lengths, options) if dataset else [])]
         pictures += [Picture.of(weights_plot(entries))] if entries else []
     _warn_of_fonts(pictures)
 
@@ -81,9 +81,9 @@ def visualize(
     }
 
 
-def _sheets(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> Iterator[Sheet]:
+def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> Iterator[Plot]:
     yield from length_plots(lengths, dataset.manifest.kind)
-    yield from comparison_plots(dataset)
+    yield from pair_plots(dataset)
     if record := read_record(dataset.manifest):
         yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
         yield from source_plots(dataset, record)

@@ -3,33 +3,34 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from mixprep.dataset.mixture import unit_name
 from mixprep.inspecting.numbers import percent
-from mixprep.plots.charts import Panel, Scale, Series, draw_panels
-from mixprep.plots.figure import FigureTable, Sheet
+from mixprep.plots.charts import Panel, Scale, Series, add_panels
+from mixprep.plots.figure import NumberTable, Plot
 from mixprep.ragged import Array
 from mixprep.weighting.history import Entry
 
 _MOST_POINTS = 600
 
 
-def weights_plot(history: Sequence[Entry]) -> Sheet:
+def weights_plot(history: Sequence[Entry]) -> Plot:
     names = list(dict.fromkeys(name for entry in history for name in entry.weights))
     last, unit = history[-1], unit_name(history[-1].unit)
     # Each point stands for a run of entries, or a long history would be a smear.
-    starts = np.arange(0, len(history), -(-len(history) // _MOST_POINTS))
-    steps = np.array([history[start].step for start in starts.tolist()])
-    weights = _means([entry.weights for entry in history], names, starts)
-    losses = _means([entry.losses for entry in history], names, starts)
-    drawn = _means([_as_shares(entry.drawn) for entry in history], names, starts)
+    run = -(-len(history) // _MOST_POINTS)
+    steps = np.array([entry.step for entry in history[::run]])
+    weights = _means([entry.weights for entry in history], names, run)
+    losses = _means([entry.losses for entry in history], names, run)
+    drawn = _means([_as_shares(entry.drawn) for entry in history], names, run)
 
     caption = "How the training run steered its mixture."
-    if len(starts) < len(history):
-        caption += f" Each point is the mean of {starts[1]:,} entries."
-    sheet = Sheet("weights.png", "Weights during training", caption, _table(history, names))
+    if run > 1:
+        caption += f" Each point is the mean of {run:,} entries."
+    plot = Plot("weights.png", "Weights during training", caption, _table(history, names))
     series = Series.of(names, np.nansum(weights, axis=1))
-    series.draw_legend(sheet)
+    series.add_legend(plot)
     across = Scale(steps[0] - 1, max(last.step, steps[0] + 1))
 
     def panel(title: str, subtitle: str, values: Array, scale: Scale, style: str = "default") -> Panel:
@@ -43,7 +44,7 @@ def weights_plot(history: Sequence[Entry]) -> Sheet:
         )
 
     scale = Scale.up_to(np.nanmax(weights), "share")
-    draw_panels(sheet, [panel("weight", f"the share of {unit} asked for", weights, scale, "steps-post")], 1)
+    add_panels(plot, [panel("weight", f"the share of {unit} asked for", weights, scale, "steps-post")], 1)
     below = []
     if np.isfinite(drawn).any():
         scale = Scale.up_to(np.nanmax(drawn), "share")
@@ -52,8 +53,8 @@ def weights_plot(history: Sequence[Entry]) -> Sheet:
         scale, subtitle = _loss_scale(losses[np.isfinite(losses)])
         below.append(panel("loss", subtitle, losses, scale))
     if below:
-        draw_panels(sheet, below, len(below))
-    return sheet
+        add_panels(plot, below, len(below))
+    return plot
 
 
 def _as_shares(amounts: Mapping[str, int]) -> dict[str, float]:
@@ -61,26 +62,21 @@ def _as_shares(amounts: Mapping[str, int]) -> dict[str, float]:
     return {name: amount / total for name, amount in amounts.items() if total}
 
 
-def _means(entries: Sequence[Mapping[str, float]], names: Sequence[str], starts: Array) -> Array:
-    """A matrix of [sources, points], with NaN where a source has no value."""
-    means = np.full((len(names), len(starts)), np.nan)
-    for row, name in zip(means, names, strict=True):
-        values = np.array([entry.get(name, np.nan) for entry in entries])
-        counts = np.add.reduceat(np.isfinite(values), starts, dtype=np.int64)
-        np.divide(np.add.reduceat(np.nan_to_num(values), starts), counts, out=row, where=counts > 0)
-    return means
+def _means(entries: Sequence[Mapping[str, float]], names: Sequence[str], run: int) -> Array:
+    """The mean of each `run` entries, as a matrix of [sources, points], with NaN for no value."""
+    table = pd.DataFrame(list(entries), columns=list(names), dtype=float)
+    return np.asarray(table.groupby(np.arange(len(table)) // run).mean().T)
 
 
 def _loss_scale(losses: Array) -> tuple[Scale, str]:
     low, usual = min(losses.min(), 0), 3 * abs(np.percentile(losses, 95))
     if usual and losses.max() > usual:
-        return Scale(
-            low, abs(losses[losses <= usual].max()) * 1.2 or usual, "real"
-        ), "as reported; spikes run off the top"
+        high = abs(losses[losses <= usual].max()) * 1.2 or usual
+        return Scale(low, high, "real"), "as reported; spikes run off the top"
     return Scale(low, max(losses.max(), 0) * 1.04 or 1, "real"), "as reported"
 
 
-def _table(history: Sequence[Entry], names: Sequence[str]) -> FigureTable:
+def _table(history: Sequence[Entry], names: Sequence[str]) -> NumberTable:
     first, last = history[0], history[-1]
     drawn = _as_shares(last.drawn)
     epochs = {name: f"{value:,.2f}" for name, value in last.epochs.items()}
@@ -88,6 +84,6 @@ def _table(history: Sequence[Entry], names: Sequence[str]) -> FigureTable:
     rows = [
         [name, *(percent(found.get(name, 0)) for found in shares), epochs.get(name, "")] for name in names
     ]
-    return FigureTable(
+    return NumberTable(
         ["source", f"weight at step {first.step:,}", f"at step {last.step:,}", "drawn", "epochs"], rows
     )

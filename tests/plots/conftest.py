@@ -2,23 +2,24 @@ import warnings
 
 import pytest
 
-from mixprep.plots.figure import Sheet
+from mixprep.plots.figure import Plot, to_png
 from tests.plots.layout import labels_of, layout_faults
 
 
 @pytest.fixture
 def drawn(monkeypatch):
     """The labels of each plot, by file. Every plot that the test draws must have a clean layout."""
-    found, png = {}, Sheet.png
+    found, figure_of = {}, Plot.figure
 
-    def checked(sheet):
+    def checked(plot):
         with warnings.catch_warnings():
-            # Such as a glyph that is missing from the font.
+            # Such as a glyph that is missing from the font, or a layout that found no room.
             warnings.simplefilter("error")
-            data = png(sheet)
-        found[sheet.file] = [label.get_text() for label in labels_of(sheet.finish())]
-        assert not layout_faults(sheet.finish()), sheet.file
-        return data
+            figure = figure_of(plot)
+            to_png(figure)
+        found[plot.file] = [line for label in labels_of(figure) for line in label.get_text().split("\n")]
+        assert not layout_faults(figure), plot.file
+        return figure
 
-    monkeypatch.setattr(Sheet, "png", checked)
+    monkeypatch.setattr(Plot, "figure", checked)
     return found

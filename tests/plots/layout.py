@@ -1,6 +1,7 @@
 """Finds labels that overlap or are cut, from where matplotlib really drew them."""
 
 import numpy as np
+from matplotlib.text import Text
 
 HARD_NAMES = [
     "costs $5 or $x^2_{",
@@ -17,8 +18,14 @@ HARD_NAMES = [
 
 
 def labels_of(figure):
-    ticks = [label for axes in figure.axes for label in (*axes.get_xticklabels(), *axes.get_yticklabels())]
-    return [text for text in (*figure.texts, *ticks) if text.get_visible() and text.get_text().strip()]
+    """Less the labels of ticks that lie outside their axis, which are not drawn."""
+    hidden = set()
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        low, high = sorted(axis.get_view_interval())
+        shown = [tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
+        hidden |= {tick.label1 for tick in [*axis.majorTicks, *axis.minorTicks] if tick not in shown}
+    texts = [text for text in figure.findobj(Text) if text not in hidden]
+    return [text for text in texts if text.get_visible() and text.get_text().strip()]
 
 
 def layout_faults(figure):

@@ -32,9 +32,30 @@ def test_counts_by_split(plot, drawn):
         *(["sup", "4", "1"], ["ref", "4", "0"], ["ppo", "0", "1"]),
         ["policies", "train", "validation"],
         *(["ref--sup", "4", "0"], ["ppo--sup", "0", "1"]),
+        ["policy", "won", "comparisons", "win rate"],
+        *(["ref", "4", "4", "100%"], ["sup", "1", "5", "20.0%"], ["ppo", "0", "1", "0%"]),
     ]
+    assert "20.0% of 5" in drawn["win_rates.png"]
+    assert "1 to 4 favour response 0, 6 to 9 favour response 1" in " ".join(drawn["confidence.png"])
     assert "2 · 50.0%" in drawn["confidence.png"]
-    assert set(drawn) == {"token_len.png", "confidence.png", "policies.png", "policy_comparisons.png"}
+    assert {name.removesuffix(".png") for name in drawn} == {
+        *("token_len", "pair_lengths", "repeated_pairs", "confidence"),
+        *("policies", "policy_comparisons", "win_rates"),
+    }
+
+
+def test_lengths_and_labels_that_disagree(tokenize, cli, drawn, tmp_path):
+    answers = [("long answer", "no")] * 2 + [("yes", "nope"), ("nope", "yes"), ("yes", "nope"), ("ab", "cd")]
+    rows = [{"prompt": "Q: ", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    cli("visualize", tokenize(write_jsonl(tmp_path / "pairs.jsonl", rows)).path)
+    assert Page(tmp_path / "out/visuals").rows[-5:] == [
+        ["train", "4", "3", "50.0%", "16.7%", "33.3%"],
+        ["pairs that", "train"],
+        ["occur once", "1"],
+        ["repeated, labels agree", "1"],
+        ["repeated, labels disagree", "1"],
+    ]
+    assert "chosen is longer in 50.0%" in drawn["pair_lengths.png"]
 
 
 @pytest.mark.parametrize(

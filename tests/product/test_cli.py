@@ -1,7 +1,8 @@
-import ast
+import os
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -69,13 +70,49 @@ def test_init_writes_the_example_data_and_replaces_nothing(cli, tmp_path):
     assert (tmp_path / "mixture.yaml").read_text() == "mine"
 
 
-def test_imports_follow_the_map_in_contributing():
+def test_the_map_in_contributing_lists_the_packages_in_the_order_that_lint_holds():
     table = (ROOT / "CONTRIBUTING.md").read_text().partition("| in `mixprep/` |")[2].partition("\n\n")[0]
-    order = re.findall(r"`(\w+)/`", table)
-    for path in (ROOT / "mixprep").glob("*/**/*.py"):
-        own = order.index(path.relative_to(ROOT / "mixprep").parts[0])
-        modules = [
-            node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-        ]
-        used = {module.split(".")[1] for module in modules if module.startswith("mixprep.")}
-        assert not used & set(order[own + 1 :]), path
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    assert re.findall(r"^\| `(\w+)/`", table, re.M) == contract["layers"][-2::-1]
+
+
+@pytest.mark.parametrize("words", [["--max-length", "1K"], ["--max-length=1e3"], ["--max_length", "1_000"]])
+def test_flags_take_numbers_as_configs_do(tokenize, tmp_path, words):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a" * 1500}])
+    result = tokenize(path, *words, "--max-errors", "5%").json
+    assert result["splits"]["train"]["length"]["max"] == 1000
+
+
+def test_a_flag_that_counts_refuses_a_fraction(cli):
+    assert "--epochs: found '1.5'. Give a whole number" in cli("index", "x", "--epochs", 1.5, status=2).err
+
+
+def test_an_ascii_terminal_gets_escapes(process, tiny, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "tea"}])
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = process("tokenize", path, "--tokenizer", tiny, "--preview", 1, env=ascii_only).out
+    assert "\\u27e6tea" in shown
+
+
+def test_ctrl_c_during_the_imports_shows_no_traceback():
+    code = """
+import sys
+from mixprep.cli.main import main
+
+class Interrupt:
+    def find_spec(self, name, *rest):
+        if name == "tyro":
+            raise KeyboardInterrupt
+
+sys.meta_path.insert(0, Interrupt())
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", code, "verify", "x"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
+@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"completion"}))
+def test_help_gives_an_example(cli, command):
+    shown = cli(command, "--help").out
+    assert f"Example: mixprep {command}" in shown
+    assert "options options" not in shown
