@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from mixprep.errors import MixprepError, missing_extra
-from mixprep.running.worker import ONE_THREAD, collect_seldom
+from mixprep.running.worker import ONE_THREAD, tune_process
 
 _jobs: dict[str, Any] = {}
 
@@ -38,7 +38,7 @@ def cluster_cpus() -> int:
 def _run(key: str, job: bytes, item: Any) -> Any:
     if key not in _jobs:
         os.environ.update(ONE_THREAD)
-        collect_seldom()
+        tune_process()
         _jobs.clear()
         _jobs[key] = pickle.loads(job)
     return _jobs[key](item)

@@ -1,3 +1,5 @@
+"""The options that say how work is run."""
+
 from dataclasses import dataclass
 from typing import Literal
 
