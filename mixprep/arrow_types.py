@@ -1,13 +1,16 @@
 """Arrow types for JSON values. What no one type holds exactly is stored as JSON, never coerced."""
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Iterable, Sequence, Sized
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
-from mixprep.ragged import is_list
+from mixprep.ragged import is_list, offsets_of
 
 JSON = pa.json_()
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
@@ -16,25 +19,35 @@ _MOST_FIELDS = 256
 _MOST_LEVELS = 16
 
 
-def infer(values: Iterable[Any], level: int = 0) -> pa.DataType:
+def infer(values: Iterable[Any], level: int = 0, *, exact: bool = True) -> pa.DataType:
+    """The type that holds `values`.
+
+    If not `exact`, the type has no JSON in it, and suits a query: objects get the keys of all the others,
+    and values that disagree become text.
+    """
     present = [value for value in values if value is not None]
-    kinds = set(map(type, present))
+    kinds, otherwise = set(map(type, present)), JSON if exact else pa.string()
     if not kinds:
         return pa.null()
     if level < _MOST_LEVELS and kinds == {list}:
-        return pa.list_(infer(chain.from_iterable(present), level + 1))
+        return pa.list_(infer(chain.from_iterable(present), level + 1, exact=exact))
     if level < _MOST_LEVELS and kinds == {dict}:
+        shapes = dict.fromkeys(map(tuple, present))
+        keys = dict.fromkeys(chain.from_iterable(shapes))
         # A struct would give each object the keys of all the others.
-        keys, *others = set(map(tuple, present))
-        if others or not 0 < len(keys) <= _MOST_FIELDS:
-            return JSON
-        return pa.struct([(key, infer((value[key] for value in present), level + 1)) for key in keys])
+        if (exact and len(shapes) > 1) or not 0 < len(keys) <= _MOST_FIELDS:
+            return otherwise
+        return pa.struct([(key, infer(_field(present, key), level + 1, exact=exact)) for key in keys])
     if int in kinds and kinds <= {int, float}:
-        largest = max(abs(value) for value in present if isinstance(value, int))
-        if largest >= (1 << 63 if kinds == {int} else 1 << 53):
-            return JSON
+        whole = present if kinds == {int} else [value for value in present if isinstance(value, int)]
+        if max(max(whole), -min(whole)) >= (1 << 63 if kinds == {int} else 1 << 53):
+            return otherwise
         return pa.float64() if float in kinds else pa.int64()
-    return _SCALARS.get(kinds.pop(), JSON) if len(kinds) == 1 else JSON
+    return _SCALARS.get(kinds.pop(), otherwise) if len(kinds) == 1 else otherwise
+
+
+def _field(objects: Sequence[Any], key: str) -> list[Any]:
+    return [None if each is None else each.get(key) for each in objects]
 
 
 def merge(first: pa.DataType, second: pa.DataType) -> pa.DataType:
@@ -77,37 +90,78 @@ def holds_json(kind: pa.DataType) -> bool:
     )
 
 
-def _at_json(value: Any, kind: pa.DataType, change: Callable[[Any], Any]) -> Any:
-    """`value`, with `change` applied wherever `kind` has JSON."""
-    if value is None:
-        return None
-    if isinstance(kind, pa.JsonType):
-        return change(value)
-    if pa.types.is_struct(kind):
-        return {field.name: _at_json(value[field.name], field.type, change) for field in kind}
-    return [_at_json(item, kind.value_type, change) for item in value] if is_list(kind) else value
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _plain(field.type)) for field in kind])
-    return pa.list_(_plain(kind.value_type)) if is_list(kind) else pa.string() if kind == JSON else kind
-
-
 def from_arrow(array: pa.Array) -> list[Any]:
     """The array's values as Python objects, with whatever is stored as JSON decoded."""
     values: list[Any] = array.to_pylist()
-    if holds_json(array.type):
-        return [_at_json(value, array.type, msgspec.json.decode) for value in values]
-    return values
+    return [_decoded(value, array.type) for value in values] if holds_json(array.type) else values
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return msgspec.json.decode(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    return [_decoded(item, kind.value_type) for item in value] if is_list(kind) else value
+
+
+def as_text(value: Any) -> str | None:
+    """Text and None as they are, and anything else as JSON."""
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def to_array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """`kind` must hold the values: it is what `infer` gives, or a `merge` with that."""
-    if not holds_json(kind):
-        return pa.array(values, kind)
-    texts = [_at_json(value, kind, msgspec.json.encode) for value in values]
-    return pa.array(texts, _plain(kind)).cast(kind)
+    """`values` as an array of `kind`, which is what `infer` gives for them, or a `merge` with that.
+
+    `pa.array` would import pandas, which takes longer than most shards do. So the types that JSON has are
+    built from buffers here.
+    """
+    types, count = pa.types, len(values)
+    if types.is_null(kind):
+        return pa.nulls(count)
+    if isinstance(kind, pa.JsonType):
+        texts = [None if value is None else msgspec.json.encode(value).decode() for value in values]
+        return pa.ExtensionArray.from_storage(kind, to_array(texts, kind.storage_type))
+    kinds = set(map(type, values))
+    valid = _bits([value is not None for value in values]) if NoneType in kinds else None
+
+    def filled(blank: Any) -> Sequence[Any]:
+        return values if valid is None else [blank if value is None else value for value in values]
+
+    if types.is_struct(kind):
+        children = [to_array(_field(values, field.name), field.type) for field in kind]
+        return pa.Array.from_buffers(kind, count, [valid], children=children)
+    if types.is_list(kind):
+        lists = filled(())
+        items = to_array(list(chain.from_iterable(lists)), kind.value_type)
+        return pa.Array.from_buffers(kind, count, [valid, _offsets(lists, np.int32)], children=[items])
+    if kind in (pa.string(), pa.large_string()):
+        strings: Any = filled("") if kinds <= {str, NoneType} else map(as_text, filled(""))
+        data = [text.encode() for text in strings]
+        offsets = _offsets(data, np.int32 if kind == pa.string() else np.int64)
+        return pa.Array.from_buffers(kind, count, [valid, offsets, pa.py_buffer(b"".join(data))])
+    if kind == pa.bool_():
+        return pa.Array.from_buffers(kind, count, [valid, _bits(filled(False))])
+    if kind in (pa.int64(), pa.float64()):
+        numbers = np.array(filled(0), np.int64 if kind == pa.int64() else np.float64)
+        # As a decimal, a whole number this large may have been rounded.
+        if kind == pa.int64() or int not in kinds or not (np.abs(numbers) >= 1 << 53).any():
+            return pa.Array.from_buffers(kind, count, [valid, pa.py_buffer(numbers)])
+    return pa.array(values, kind)
+
+
+def _bits(flags: Sequence[bool]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(np.array(flags, bool), bitorder="little"))
+
+
+def _offsets(items: Sequence[Sized], dtype: type[np.signedinteger[Any]]) -> pa.Buffer:
+    offsets = offsets_of(list(map(len, items)))
+    if offsets[-1] > np.iinfo(dtype).max:
+        raise pa.ArrowCapacityError("one shard would hold over 2 GB of it")
+    return pa.py_buffer(offsets.astype(dtype))
 
 
 def convert(array: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -34,6 +34,8 @@ class Shard:
     trained_tokens: int = 0
     input: int | None = None
     """The position in `Manifest.inputs` of the file that the rows came from."""
+    trained_starts: int | None = None
+    """The rows that are only partly trained, and whose first token is. None if there are no labels."""
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mixprep.dataset.columns import count_tokens
+from mixprep.dataset.columns import IGNORE, count_tokens
 from mixprep.dataset.identity import hash_batch
 from mixprep.dataset.manifest import Kind, Shard, Tally
 from mixprep.errors import DataError
-from mixprep.ragged import Ints, to_numpy
+from mixprep.ragged import Ints, Ragged, to_numpy
 from mixprep.storage.folder import Folder
 
 # Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
@@ -79,8 +79,15 @@ def write_shard(
         arrays[_CONTINUED] = np.flatnonzero(documents[1:] == documents[:-1]) + 1
     metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
     name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None)
-    tokens, trained = (0, 0) if kind == "raw" else count_tokens(batch)
-    return Shard(name, len(batch), size, sha256, hash_batch(batch, kind), tokens, trained, input)
+    tokens, trained = count_tokens(batch, kind)
+    starts = _trained_starts(batch) if kind != "raw" and "labels" in batch.schema.names else None
+    return Shard(name, len(batch), size, sha256, hash_batch(batch, kind), tokens, trained, input, starts)
+
+
+def _trained_starts(batch: pa.RecordBatch) -> int:
+    trained, labels = to_numpy(batch["trained_length"]), Ragged.from_arrow(batch["labels"])
+    partly = (trained > 0) & (trained < labels.lengths)
+    return int(np.count_nonzero(labels.values[labels.offsets[:-1][partly]] != IGNORE))
 
 
 def _open(path: Path) -> Any:

@@ -1,8 +1,14 @@
 """Raw rows, a batch at a time, and the chunks of input that they are parsed from."""
 
+import ast
+import io
+import json
+import tokenize
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +20,9 @@ from mixprep.ragged import Ints, to_arrow
 
 Row = dict[str, Any]
 
+# Python's parser needs far more memory for a text than JSON's does.
+_MOST_PRINTED_CHARACTERS = 2_000_000
+
 
 def fold(name: str) -> str:
     """A column or role name, less its case and the spaces around it."""
@@ -21,7 +30,10 @@ def fold(name: str) -> str:
 
 
 def lookup(row: Mapping[str, Any], name: str) -> Any:
-    """The field `name`, however it is cased or spaced, or None. `a.b` reaches into an object."""
+    """The field `name`, however it is cased or spaced, or None.
+
+    `a.b` reaches into an object, or into text that holds one as JSON.
+    """
     if name in row:
         return row[name]
     folded = fold(name)
@@ -30,7 +42,64 @@ def lookup(row: Mapping[str, Any], name: str) -> Any:
             return value
     outer, dot, inner = name.partition(".")
     nested = lookup(row, outer) if dot else None
+    if isinstance(nested, str) and nested.lstrip().startswith("{"):
+        try:
+            nested = parse_cell(nested)
+        except ValueError:
+            return None
     return lookup(nested, inner) if isinstance(nested, dict) else None
+
+
+def parse_cell(text: str) -> Any:
+    """The value that a cell of text stands for. Raises ValueError if it stands for none.
+
+    That is JSON, or else a list or an object as Python and NumPy print them, which is what `to_csv` of
+    pandas and of `datasets` writes. Nothing is run.
+    """
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+    except ValueError as error:
+        if not text.lstrip().startswith(("[", "{")) or len(text) > _MOST_PRINTED_CHARACTERS:
+            raise
+        try:
+            value = _printed_value(ast.parse(_with_commas(text.strip()), mode="eval").body)
+            json.dumps(value, ensure_ascii=False).encode()
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
+            raise error from None
+        return value
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints no commas between an array's items. Python would join two such strings into one."""
+    words, after_value = [], False
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        is_atom = token.type in (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
+        if token.type == tokenize.COMMENT:
+            raise ValueError("it is no printed value")
+        if is_atom or token.string.strip():
+            if after_value and (is_atom or token.string in ("[", "{", "-")):
+                words.append(",")
+            words.append(token.string)
+            after_value = is_atom or token.string in ("]", "}", ")")
+    return " ".join(words)
+
+
+def _printed_value(node: ast.expr) -> Any:
+    if (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and node.func.id == "array"
+        and node.args
+    ):
+        return _printed_value(node.args[0])
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_printed_value(item) for item in node.elts]
+    if isinstance(node, ast.Dict) and None not in node.keys:
+        pairs = zip(node.keys, node.values, strict=True)
+        return {str(ast.literal_eval(key)): _printed_value(value) for key, value in pairs if key}
+    return ast.literal_eval(node)
 
 
 @dataclass(frozen=True)
@@ -55,6 +124,8 @@ class RawRows:
     """Whether the format has only text, as CSV has, so that a cell may stand for JSON."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """The column for each role that the user has mapped."""
+    skipped: Mapping[str, pa.DataType] = field(default_factory=dict)
+    """The columns of a Parquet or Arrow file that are not in `rows`, since nothing reads them."""
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "RawRows":
@@ -62,6 +133,18 @@ class RawRows:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every column that any of `rows` has, in the order in which they first appear."""
+        first = self.rows[0] if self.rows else {}
+        if len(set().union(*self.rows)) == len(first):
+            return list(first)
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
+
+    def values(self, name: str) -> list[Any]:
+        """Each row's value in the column of exactly this name, with None where it has none."""
+        return list(map(dict.get, self.rows, repeat(name)))
 
     def name(self, role: str) -> str:
         """The column that plays `role`, for messages."""
@@ -75,7 +158,7 @@ class RawRows:
         except KeyError:
             pass
         wanted = {fold(name), fold(name.partition(".")[0])}
-        if not any(fold(key) in wanted for key in set().union(*self.rows)):
+        if not any(fold(key) in wanted for key in self.names):
             return [None] * len(self.rows)
         return [lookup(row, name) for row in self.rows]
 

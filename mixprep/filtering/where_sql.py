@@ -1,0 +1,441 @@
+"""One SQL expression from a user, run by a DuckDB that can reach nothing but the batch it is given.
+
+A row's result must depend on that row alone. So an expression may hold no aggregate, subquery or function of
+the time or of chance. Nor may the types that a batch happens to have matter, though SQL is strict about them:
+each expression is adapted to the batch's schema, so that an absent column or field is null, and text that is
+used as a number is read as one, as the cells of a CSV file must be.
+"""
+
+import copy
+import json
+import os
+import re
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from mixprep.errors import DataError, OptionError, suggest
+from mixprep.inputs.rows import fold
+from mixprep.ragged import to_numpy
+
+# A node of DuckDB's parse tree. Its keys differ between versions, so nodes are only ever made by parsing.
+Node = dict[str, Any]
+
+MOST_CHARACTERS = 100_000
+
+_SETTINGS = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "python_enable_replacements": False,
+    "memory_limit": "1GB",
+    "threads": 1,
+}
+_ALLOWED_NODES = {
+    *("BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"),
+    *("FUNCTION", "LAMBDA", "OPERATOR"),
+}
+# SQL calls these without brackets, so they are parsed as columns.
+_CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+# DuckDB's catalogue marks these as constant, though they depend on the day, the settings or the version.
+_UNSTABLE = re.compile(r"age|version|getenv|getvariable|current_.*|json_(de)?serialize_.*")
+_TAKES_LAMBDA = re.compile(r"(list_|array_)?(transform|apply|filter|reduce)")
+_NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
+_TEXT_TYPES, _NULL_TYPE = ("VARCHAR", "JSON"), '"NULL"'
+
+
+def _connect() -> Any:
+    import duckdb
+
+    connection = duckdb.connect(config=dict(_SETTINGS))
+    connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true").fetchall()
+    return connection
+
+
+@cache
+def _connection_of(process: int, thread: int) -> Any:
+    return _connect()
+
+
+def _connection() -> Any:
+    """This thread's own connection. One that was inherited through a fork is never used."""
+    return _connection_of(os.getpid(), threading.get_ident())
+
+
+def _rows(query: str) -> list[Any]:
+    return list(_connection().execute(query).fetchall())
+
+
+def _quoted(text: str, mark: str = "'") -> str:
+    return mark + text.replace(mark, 2 * mark) + mark
+
+
+def _parse(query: str) -> Node:
+    return dict(json.loads(_rows(f"SELECT json_serialize_sql({_quoted(query)})")[0][0]))
+
+
+def _select_list(tree: Node) -> list[Node]:
+    return list(tree["statements"][0]["node"]["select_list"])
+
+
+def _select(nodes: Sequence[Node]) -> str:
+    """The text `SELECT node, node, ...`."""
+    tree = _parse("SELECT 1")
+    tree["statements"][0]["node"]["select_list"] = list(nodes)
+    return str(_rows(f"SELECT json_deserialize_sql({_quoted(json.dumps(tree))})")[0][0])
+
+
+def _children(parent: Any) -> Iterator[Node]:
+    """The expressions directly within a node."""
+    for child in parent.values() if isinstance(parent, dict) else parent:
+        if isinstance(child, dict) and "class" in child:
+            # The type of a cast is no expression.
+            if child["class"] != "TYPE":
+                yield child
+        elif isinstance(child, dict | list):
+            yield from _children(child)
+
+
+def _descendants(node: Node) -> Iterator[Node]:
+    yield node
+    for child in _children(node):
+        yield from _descendants(child)
+
+
+def _become(node: Node, template: str) -> None:
+    """Replaces `node` in place by the SQL `template`, in which the column `it` stands for the old node."""
+    [new] = _select_list(_parse(f"SELECT {template}"))
+    for spot in [each for each in _descendants(new) if each.get("column_names") == ["it"]]:
+        spot.clear()
+        spot.update(copy.deepcopy(node))
+    node.clear()
+    node.update(new)
+
+
+def _lambda_of(node: Node) -> tuple[Node, list[str]] | None:
+    """The lambda that a call passes, with its parameters. Anywhere else, `a -> b` reaches into JSON."""
+    if not _TAKES_LAMBDA.fullmatch(node.get("function_name", "").lower()):
+        return None
+    for function in list(_children(node))[1:2]:
+        if function["class"] == "LAMBDA":
+            parts = _descendants(function["lhs"])
+            return function, [fold(part["column_names"][0]) for part in parts if "column_names" in part]
+    return None
+
+
+def _column_nodes(node: Node, parameters: Collection[str] = ()) -> Iterator[Node]:
+    if node["class"] == "COLUMN_REF" and fold(node["column_names"][0]) not in parameters:
+        yield node
+    function, own = _lambda_of(node) or (None, [])
+    for child in _children(node):
+        if child is function:
+            yield from _column_nodes(child["expr"], [*parameters, *own])
+        else:
+            yield from _column_nodes(child, parameters)
+
+
+@cache
+def _catalogue() -> dict[str, list[tuple[str, str | None, str | None]]]:
+    """For each function, the type, stability and macro text of each of its overloads."""
+    found: dict[str, list[tuple[str, str | None, str | None]]] = {}
+    query = (
+        "SELECT DISTINCT function_name, function_type, stability, macro_definition FROM duckdb_functions()"
+    )
+    for name, kind, stability, macro in _rows(query):
+        found.setdefault(name, []).append((kind, stability, macro))
+    return found
+
+
+def _objection(node: Node) -> str | None:
+    """Why this node, apart from what it holds, is not allowed."""
+    if node["class"] not in _ALLOWED_NODES:
+        what = {"SUBQUERY": "a subquery", "WINDOW": "a window function"}.get(node["class"], "this")
+        return f"{what} is not allowed, as the expression sees one row at a time"
+    if node["class"] == "COLUMN_REF" and fold(node["column_names"][0]) in _CLOCKS:
+        return f"{node['column_names'][0]} is not allowed, as it changes from run to run. Write the date"
+    if node["class"] != "FUNCTION" or node["is_operator"]:
+        return None
+    name = node["function_name"].lower()
+    if node["schema"] not in ("", "main"):
+        return f"write {name}({node['schema']}, ...) in place of {node['schema']}.{name}(...)"
+    if name not in _catalogue():
+        hint = suggest(name, _catalogue())
+        return f"there is no function {name!r}" + (f". {hint}" if hint.startswith("Did") else "")
+    overloads = [each for each in _catalogue()[name] if each[0] in ("scalar", "macro")]
+    if not overloads:
+        return f"{name}() is not allowed, as the expression sees one row at a time, and nothing else"
+    if _UNSTABLE.fullmatch(name) or not any(_is_stable(*each) for each in overloads):
+        return f"{name}() is not allowed, as its result depends on more than the row"
+    return None
+
+
+def _is_stable(kind: str, stability: str | None, macro: str | None) -> bool:
+    if kind == "scalar":
+        return stability == "CONSISTENT"
+    tree = _parse(f"SELECT {macro}")
+    return not tree["error"] and not any(map(_objection, _descendants(_select_list(tree)[0])))
+
+
+class _Stream:
+    """Hands DuckDB a batch by Arrow's C interface. Given the batch itself, it would import pandas."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self._batch = batch
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self._batch.__arrow_c_stream__()
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What a part of the expression can see."""
+
+    table: str
+    """SQL for a table with the batch's columns, and one for each parameter."""
+    columns: Mapping[str, str]
+    """The name in that table of each column that the batch has, by the folded name that the user wrote."""
+    parameters: tuple[str, ...] = ()
+    """Those of the lambdas around it."""
+
+    def types(self, nodes: Sequence[Node]) -> list[Any]:
+        return list(_connection().sql(f"{_select(nodes)} FROM {self.table}").types)
+
+    def with_parameters(self, names: Sequence[str], values: Sequence[Node]) -> "_Scope":
+        named = [value | {"alias": name} for name, value in zip(names, values, strict=False)]
+        others = _quoted("|".join(map(re.escape, names)))
+        rest = f"COLUMNS(lambda name: NOT regexp_full_match(name, {others}))"
+        table = f"({_select(named)}, {rest} FROM {self.table})"
+        return replace(self, table=table, parameters=(*self.parameters, *names))
+
+
+@dataclass(frozen=True)
+class SqlExpression:
+    """Conditions that must all hold. It can be pickled."""
+
+    text: str
+    conditions: list[Node]
+    _queries: dict[tuple[pa.Schema, tuple[str, ...]], str] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def parse(text: str) -> "SqlExpression":
+        """Raises OptionError, with the position, for anything but one expression about one row."""
+        if len(text) > MOST_CHARACTERS:
+            raise OptionError(f"where has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+        unparsed = SqlExpression(text, [])
+        try:
+            tree = _parse("SELECT " + text.replace("\0", " ").encode("utf-8", "replace").decode())
+            if tree["error"]:
+                position = unparsed._position({"query_location": int(tree.get("position", -1))})
+                unparsed._fail(tree["error_message"], position)
+            if not _is_one_expression(tree):
+                unparsed._fail("give one condition, such as score >= 4, with no SELECT, FROM or comma", None)
+            [root] = _select_list(tree)
+            for node in _descendants(root):
+                if objection := _objection(node):
+                    unparsed._fail(objection, unparsed._position(node))
+        except RecursionError:
+            raise OptionError("where nests too deeply. Write it with fewer brackets.") from None
+        return SqlExpression(text, list(_children(root)) if root["type"] == "CONJUNCTION_AND" else [root])
+
+    @property
+    def names(self) -> list[str]:
+        """The columns that it mentions, as they were written."""
+        nodes = [node for condition in self.conditions for node in _column_nodes(condition)]
+        return list(dict.fromkeys(node["column_names"][0] for node in nodes))
+
+    def partition(self, names: Collection[str]) -> tuple["SqlExpression", "SqlExpression"]:
+        """The conditions that mention none of `names`, and the others."""
+        without, others = SqlExpression(self.text, []), SqlExpression(self.text, [])
+        for condition in self.conditions:
+            mentions = any(fold(node["column_names"][0]) in names for node in _column_nodes(condition))
+            (others if mentions else without).conditions.append(condition)
+        return without, others
+
+    def fail_at_column(self, name: str, problem: str) -> NoReturn:
+        nodes = (node for condition in self.conditions for node in _column_nodes(condition))
+        self._fail(problem, self._position(next(node for node in nodes if node["column_names"][0] == name)))
+
+    def _position(self, node: Node) -> int | None:
+        """In characters of the query, from the bytes that DuckDB gives."""
+        query, at = f"SELECT {self.text}".encode("utf-8", "replace"), node.get("query_location", -1)
+        return len(query[:at].decode(errors="ignore")) if 0 <= at <= len(query) else None
+
+    def _fail(self, problem: str, position: int | None) -> NoReturn:
+        problem += "" if problem.endswith((".", "?")) else "."
+        if position is None:
+            raise OptionError(f"where {self.text[:200]!r}: {problem}")
+        at = max(position - len("SELECT "), 0)
+        start = max(at - 60, 0)
+        excerpt = re.sub(r"\s", " ", self.text[start : at + 40])
+        raise OptionError(f"where, at character {at + 1}: {problem}\n  {excerpt}\n  {' ' * (at - start)}^")
+
+    def evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[np.int8]:
+        """For each row 1 if it passes, 0 if not, and -1 for null. `columns` may lack some `names`."""
+        import duckdb
+
+        aliases = {fold(name): f"column {number}" for number, name in enumerate(columns)}
+        arrays = {aliases[fold(name)]: column for name, column in columns.items()}
+        batch = pa.record_batch(arrays | {"any column": pa.nulls(rows)})
+        _connection().register("batch", _Stream(batch))
+        try:
+            key = batch.schema, tuple(aliases)
+            if key not in self._queries:
+                self._queries[key] = self._query(_Scope("batch", aliases))
+            result = pa.RecordBatchReader.from_stream(_connection().sql(self._queries[key]))
+            return np.concatenate([np.empty(0, np.int8), *(to_numpy(part.column(0)) for part in result)])
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            raise DataError(f"where {self.text[:200]!r} fails on a row: {_first_line(error)}") from error
+        finally:
+            _connection().unregister("batch")
+
+    def _query(self, scope: _Scope) -> str:
+        conditions = copy.deepcopy(self.conditions)
+        for condition in conditions:
+            position = self._position(condition)
+            self._adapt(condition, scope)
+            kind = str(scope.types([condition])[0])
+            if kind not in ("BOOLEAN", _NULL_TYPE, *_TEXT_TYPES) and not _NUMBER_TYPE.fullmatch(kind):
+                self._fail(f"this is of type {kind}, and must be true or false", position)
+            if condition["class"] == "CONSTANT" and kind in _TEXT_TYPES:
+                self._fail("this is a text, and must be true or false. Leave out the outer quotes", position)
+            _become(condition, "TRY_CAST(it AS BOOLEAN)")
+        texts = [_select([condition]).removeprefix("SELECT ") for condition in conditions]
+        return f"SELECT coalesce(({' AND '.join(texts)})::TINYINT, -1)::TINYINT FROM batch"
+
+    def _adapt(self, node: Node, scope: _Scope) -> None:
+        """Rewrites `node` in place for the types in `scope`, from its leaves up."""
+        import duckdb
+
+        position, operands = self._position(node), list(_children(node))
+        node["alias"] = ""
+        try:
+            if node["class"] == "COLUMN_REF":
+                _adapt_column(node, scope)
+            elif found := _lambda_of(node):
+                self._adapt_lambda(node, *found, scope)
+            elif operands:
+                for operand in operands:
+                    self._adapt(operand, scope)
+                _adapt_operation(node, operands, scope)
+        except duckdb.Error as error:
+            self._fail(_first_line(error), position)
+
+    def _adapt_lambda(self, call: Node, function: Node, parameters: list[str], scope: _Scope) -> None:
+        items, *others = (operand for operand in _children(call) if operand is not function)
+        for operand in (items, *others):
+            self._adapt(operand, scope)
+        if str(scope.types([items])[0]) == _NULL_TYPE:
+            _become(call, "NULL")
+            return
+        item, index = copy.deepcopy(items), copy.deepcopy(items)
+        _become(item, "(it)[1]")
+        _become(index, "1::BIGINT")
+        values = [item, item, index] if "reduce" in call["function_name"].lower() else [item, index]
+        self._adapt(function["expr"], scope.with_parameters(parameters, values))
+        # Newer versions of DuckDB refuse the older spelling, `x -> ...`.
+        function["syntax_type"] = "LAMBDA_KEYWORD"
+        scope.types([call])
+
+
+def _is_one_expression(tree: Node) -> bool:
+    if len(tree["statements"]) != 1:
+        return False
+    found, bare = (each["statements"][0]["node"] for each in (tree, _parse("SELECT 1")))
+    if len(found.get("select_list", ())) != 1 or found["select_list"][0]["alias"]:
+        return False
+    return all(found.get(key) == value for key, value in bare.items() if key != "select_list")
+
+
+def _first_line(error: Exception) -> str:
+    return re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0][:500]
+
+
+def _adapt_column(node: Node, scope: _Scope) -> None:
+    name, *fields = node["column_names"]
+    if fold(name) in scope.parameters:
+        node["column_names"] = [name]
+    elif fold(name) in scope.columns:
+        node["column_names"] = [scope.columns[fold(name)]]
+    else:
+        _become(node, "NULL")
+    for each in fields:
+        _take_field(node, each, scope)
+
+
+def _take_field(node: Node, name: str, scope: _Scope) -> None:
+    """Replaces `node` by its field `name`, which is null where there is no such field."""
+    [kind] = scope.types([node])
+    if str(kind) in _TEXT_TYPES:
+        pointer = "/" + name.replace("~", "~0").replace("/", "~1")
+        _become(node, f"json_extract_string(TRY_CAST(it AS JSON), {_quoted(pointer)})")
+    elif kind.id == "map" or (kind.id == "struct" and fold(name) in (fold(key) for key, _ in kind.children)):
+        _become(node, f"(it)[{_quoted(name)}]")
+    else:
+        _become(node, "NULL")
+
+
+def _adapt_operation(node: Node, operands: list[Node], scope: _Scope) -> None:
+    import duckdb
+
+    types = [str(kind) for kind in scope.types(operands)]
+    texts = [operand for operand, kind in zip(operands, types, strict=True) if kind in _TEXT_TYPES]
+    cells = [operand for operand in texts if operand["class"] != "CONSTANT"]
+    other = next((kind for kind in types if kind not in (_NULL_TYPE, *_TEXT_TYPES)), None)
+    compares = node["type"].startswith("COMPARE_") or node["type"] == "OPERATOR_COALESCE"
+    if node["type"] in ("STRUCT_EXTRACT", "ARRAY_EXTRACT"):
+        _adapt_access(node, operands, types, scope)
+    elif node["type"] in ("CONJUNCTION_AND", "CONJUNCTION_OR", "OPERATOR_NOT"):
+        _read_as(cells, "BOOLEAN")
+    elif compares and other and _NUMBER_TYPE.fullmatch(other):
+        _read_as(texts, "DOUBLE")
+    elif compares and other in ("BOOLEAN", "DATE", "TIMESTAMP"):
+        _read_as(cells, other)
+    elif re.search("LESS|GREATER|BETWEEN", node["type"]) and len(cells) == len(operands):
+        # As text, "10" would come before "9".
+        as_numbers = copy.deepcopy(node)
+        _read_as(list(_children(as_numbers)), "DOUBLE")
+        _become(node, f"coalesce({_select([as_numbers]).removeprefix('SELECT ')}, it)")
+    elif node.get("function_name") in ("greatest", "least"):
+        _read_as(cells, "DOUBLE")
+    try:
+        scope.types([node])
+    except duckdb.Error as error:
+        if _NULL_TYPE in types and node["class"] == "FUNCTION":
+            # With no type to go by, DuckDB can't choose among the function's overloads.
+            _become(node, "NULL")
+            return
+        _read_as(cells, "DOUBLE")
+        try:
+            scope.types([node])
+        except duckdb.Error:
+            raise error from None
+
+
+def _adapt_access(node: Node, operands: list[Node], types: list[str], scope: _Scope) -> None:
+    """`a.b`, `a['b']` or `a[1]`. A cell of text may hold JSON."""
+    holder, key = operands
+    if types[1] == "VARCHAR" and key["class"] == "CONSTANT":
+        _take_field(holder, _rows(_select([key]))[0][0], scope)
+        node.clear()
+        node.update(holder)
+    elif types[0] == _NULL_TYPE:
+        _become(node, "NULL")
+    elif types[0] in _TEXT_TYPES:
+        in_json = copy.deepcopy(node)
+        _become(next(_children(in_json)), """from_json(TRY_CAST(it AS JSON), '["VARCHAR"]')""")
+        is_array = copy.deepcopy(holder)
+        _become(is_array, "json_type(TRY_CAST(it AS JSON)) = 'ARRAY'")
+        test, item = (_select([each]).removeprefix("SELECT ") for each in (is_array, in_json))
+        _become(node, f"CASE WHEN {test} THEN {item} ELSE it END")
+
+
+def _read_as(operands: Sequence[Node], kind: str) -> None:
+    for operand in operands:
+        _become(operand, f"TRY_CAST(it AS {kind})")
