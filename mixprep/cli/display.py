@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import groupby
@@ -17,7 +17,8 @@ from mixprep import progress
 from mixprep.cli.command import Result
 from mixprep.progress import Advance, human_bytes
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 5, 0.1
+_ShowProgress = Callable[[int, str], None]
 
 OPEN, CLOSE, NEWLINE = "⟦", "⟧", "↵"
 # Neighbouring tokens take turns, so that their borders show.
@@ -68,33 +69,35 @@ class Display(logging.Handler):
 
     @contextmanager
     def _track(self, what: str, total: int | None, unit: str) -> Iterator[Advance]:
+        done, started = 0, time.monotonic()
+        shown = started
+        live = self.console.is_terminal
+
+        def advance(amount: int) -> None:
+            nonlocal done, shown
+            done, now = done + amount, time.monotonic()
+            if now - shown >= (_SECONDS_BETWEEN_FRAMES if live else _SECONDS_BETWEEN_LINES):
+                shown = now
+                show(done, _status(done, total, unit, now - started))
+
+        with self._bar(what, total) if live else self._lines(what) as show:
+            yield advance
+        if time.monotonic() - started >= 1:
+            self.say("", "", f"{what}: {_status(done, None, unit, time.monotonic() - started)}")
+
+    @contextmanager
+    def _bar(self, what: str, total: int | None) -> Iterator[_ShowProgress]:
         from rich.progress import BarColumn, Progress, TextColumn
 
         columns = TextColumn(what, markup=False), BarColumn(), TextColumn("{task.description}", markup=False)
-        live = self.console.is_terminal
-        bar = Progress(*columns, console=self.console, transient=True, disable=not live)
-        task = bar.add_task("", total=total)
-        done, started = 0, time.monotonic()
-        printed = started
+        # Refreshing by itself takes a thread, and a process with threads can't fork its workers.
+        with Progress(*columns, console=self.console, transient=True, auto_refresh=False) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, status: bar.update(task, completed=done, description=status, refresh=True)
 
-        def advance(amount: int) -> None:
-            nonlocal done, printed
-            done, now = done + amount, time.monotonic()
-            status = _status(done, total, unit, now - started)
-            bar.update(task, completed=done, description=status)
-            if not live and now - printed >= _SECONDS_BETWEEN_LINES:
-                printed = now
-                self.say("", "", f"{what}: {status}")
-
-        if live:
-            bar.start()
-        try:
-            yield advance
-        finally:
-            if live:
-                bar.stop()
-        if time.monotonic() - started >= 1:
-            self.say("", "", f"{what}: {_status(done, None, unit, time.monotonic() - started)}")
+    @contextmanager
+    def _lines(self, what: str) -> Iterator[_ShowProgress]:
+        yield lambda done, status: self.say("", "", f"{what}: {status}")
 
 
 def _status(done: int, total: int | None, unit: str, seconds: float) -> str:

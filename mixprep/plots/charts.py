@@ -68,12 +68,19 @@ class Scale:
             axis.set_major_locator(LogLocator(subs=(1, 3) if self.high < 100 * self.low else (1,)))
             axis.set_minor_locator(NullLocator())
         else:
-            whole = self.kind == "count"
-            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
+            locator = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=self.kind == "count", min_n_ticks=1)
+            # Matplotlib leaves room for labels of about five characters.
+            if name == "x" and any(
+                len(self._label(at)) > 5 for at in locator.tick_values(self.low, self.high)
+            ):
+                locator.set_params(nbins=3)
+            axis.set_major_locator(locator)
         axis.axes.set(**{f"{name}lim": (self.low, self.high)})
-        axis.set_major_formatter(lambda tick, _: self._label(round(tick, 12) + 0.0))  # -0.0 + 0.0 is 0.0
+        axis.set_major_formatter(lambda tick, _: self._label(tick))
 
-    def _label(self, value: float) -> str:
+    def _label(self, tick: float) -> str:
+        # Adding zero turns -0.0 into 0.0.
+        value = round(tick, 12) + 0.0
         return f"{value * 100:.4g}%" if self.kind == "share" else compact(value)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib import style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.image import imsave
 from matplotlib.patches import Patch
 
 from mixprep.plots.labels import drawable, family_of, font, shorten, shorten_all, width_of, wrap
@@ -78,7 +79,7 @@ class Plot:
     _bands: list[tuple[float, Callable[[SubFigure], object]]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        caption = wrap(self.caption, INNER, SIZE)
+        caption = wrap(self.caption, INNER - MARGIN, SIZE)
 
         def draw(band: SubFigure) -> None:
             title = label(shorten(self.title, INNER, TITLE, True), TITLE, bold=True)
@@ -118,17 +119,19 @@ class Plot:
         cells = [self.title, *self.table.header, *(str(cell) for row in self.table.rows for cell in row)]
         return {each for each in set("".join(cells)) if each.isprintable() and not family_of(each)}
 
-    def figure(self) -> Figure:
+    def render(self) -> Figure:
+        """The figure, laid out and drawn."""
         heights = [height for height, _ in self._bands]
         figure = Figure((WIDTH / 72, sum(heights) / 72), DPI)
         figure.set_layout_engine("constrained", w_pad=MARGIN / 72, h_pad=6 / 72, wspace=0, hspace=0)
         bands = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)
         for (_, draw), band in zip(self._bands, bands.flat, strict=True):
             draw(band)
+        FigureCanvasAgg(figure).draw()  # type: ignore[no-untyped-call]
         return figure
 
-
-def to_png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None})  # type: ignore[no-untyped-call]
-    return buffer.getvalue()
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        pixels = self.render().canvas.buffer_rgba()  # type: ignore[attr-defined]
+        imsave(buffer, pixels, format="png", dpi=DPI, metadata={"Software": None})  # type: ignore[dict-item]
+        return buffer.getvalue()

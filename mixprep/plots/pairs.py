@@ -81,7 +81,7 @@ def _length_panel(split: str, figures: PairFigures, headline: str) -> Panel:
     both = np.concatenate([figures.chosen_length, figures.rejected_length])
     bins = choose_bins(int(both.min()), int(np.median(both)), int(both.max()), 40)
     borders, scale = bin_borders(bins), bin_scale(bins)
-    counts = np.histogram2d(figures.chosen_length, figures.rejected_length, bins.edges + 0.5)[0]
+    counts = np.histogram2d(figures.chosen_length, figures.rejected_length, [bins.edges + 0.5] * 2)[0]
 
     def draw(axes: Axes) -> None:
         axes.pcolormesh(borders, borders, np.ma.masked_equal(counts, 0), cmap=_DENSITY)

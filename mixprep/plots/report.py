@@ -13,7 +13,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Manifest, Tally
 from mixprep.dataset.mixture import read_record
 from mixprep.inspecting.numbers import count_of, percent
-from mixprep.plots.figure import NumberTable, Plot, to_png
+from mixprep.plots.figure import NumberTable, Plot
 
 REPORT = "report.html"
 _TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
@@ -33,7 +33,7 @@ class Picture:
 
     @staticmethod
     def of(plot: Plot) -> "Picture":
-        return Picture(plot.file, plot.title, plot.caption, plot.table, to_png(plot.figure()), plot.lacking)
+        return Picture(plot.file, plot.title, plot.caption, plot.table, plot.png(), plot.lacking)
 
 
 def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:

@@ -33,6 +33,10 @@ _ROUTES = {
     "preupload": rf"POST /api/{_REPO}/preupload/(?P<revision>.+)",
     "batch": rf"POST /{_REPO}\.git/info/lfs/objects/batch",
     "commit": rf"POST /api/{_REPO}/commit/(?P<revision>.+)",
+    "xet_token": rf"GET /api/{_REPO}/xet-write-token/(?P<revision>.+)",
+    "xet_chunks": r"GET /xet/v\d/chunks/.+",
+    "xet_block": r"POST /xet/v\d/xorbs/.+",
+    "xet_shard": r"POST /xet(/v\d)?/shards",
     "resolve": rf"(GET|HEAD) /{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)",
 }
 
@@ -191,6 +195,20 @@ class StandIn:
     def _upload(self, request, oid):
         self.blobs[sha256(request.body)] = request.body
         return Reply(200 if oid in self.blobs else 400)
+
+    def _xet_token(self, request, repo, revision):
+        store, token, expiry = f"{self.url}/xet", "xet", 2**32
+        headers = {"X-Xet-Cas-Url": store, "X-Xet-Access-Token": token, "X-Xet-Token-Expiration": expiry}
+        return Reply(200, {"casUrl": store, "accessToken": token, "exp": expiry}, headers)
+
+    def _xet_chunks(self, request):
+        return Reply(404)
+
+    def _xet_block(self, request):
+        return Reply(body={"was_inserted": True})
+
+    def _xet_shard(self, request):
+        return Reply(body={"result": 1})
 
     def _commit(self, request, repo, revision):
         header, *lines = (json.loads(line) for line in request.body.splitlines())

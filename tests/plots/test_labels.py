@@ -1,6 +1,6 @@
 import pytest
 
-from mixprep.plots.figure import NumberTable, Plot, plot_style, to_png
+from mixprep.plots.figure import NumberTable, Plot, plot_style
 from mixprep.plots.labels import drawable, font, shorten_all, width_of
 from tests.plots.layout import HARD_NAMES, layout_faults
 
@@ -30,8 +30,7 @@ def test_another_font_draws_what_the_usual_one_lacks():
 
 def test_the_layout_check_sees_faults():
     with plot_style():
-        figure = Plot("test.png", "Title", "Caption", NumberTable([], [])).figure()
+        figure = Plot("test.png", "Title", "Caption", NumberTable([], [])).render()
         figure.text(0.03, 0.6, "on the title")
         figure.text(0.97, 0.5, "past the edge")
-        to_png(figure)
         assert layout_faults(figure) == ["'past the edge' is cut", "'on the title' overlaps 'Title'"]
