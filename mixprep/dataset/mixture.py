@@ -12,6 +12,11 @@ Unit = Literal["rows", "tokens", "trained_tokens"]
 UNITS: tuple[Unit, ...] = ("rows", "tokens", "trained_tokens")
 Amounts = dict[Unit, int]
 """A size in each unit. Raw rows have 0 tokens."""
+Deviation = Literal["ran_out", "whole_rows", "makes_up"]
+"""Why a source missed its share: it had too little, its next row was too long, or others had too little."""
+
+SEEN = "seen.arrow"
+"""In a mixture that was built with `after`, the rows that the earlier runs used: see `AfterRecord.seen`."""
 
 
 def unit_name(unit: str) -> str:
@@ -21,6 +26,8 @@ def unit_name(unit: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class SourceRecord:
     name: str
+    entry: str | None = None
+    """The config's entry that `expand` or `expand_by` made it from."""
     role: Literal["main", "replay"]
     amount: str
     """As the config asks for it, such as `weight 0.7` or `all`."""
@@ -33,11 +40,13 @@ class SourceRecord:
     taken: Amounts
     """What the train split holds, repeats included."""
     shares: dict[Unit, float]
+    deviation: Deviation | None = None
+    """Set if it gave noticeably less or more than was requested."""
     epochs: float
     held_out: int
     """The rows that `holdout` or `test_split_size` moved out of the train split."""
     tally: Tally
-    """What became of the rows read for training, from the inputs up to `where` and `dedup`."""
+    """What became of the rows read for training, from the inputs up to the filters."""
     recipe: str | None = None
     inputs: list[Input] = field(default_factory=list)
     license: str | None = None
@@ -48,12 +57,12 @@ class SourceRecord:
     unread_columns: list[str] = field(default_factory=list)
     """The columns and message keys of its input that its recipe didn't read."""
     longest_unsplittable: int | None = None
-    """The length of its longest row that is not plain text. None if the source is no mixture itself."""
+    """If the source is itself a mixture, the length of the longest row taken that is not plain text."""
     seen_rows: int = 0
     """With `after`, how many of the available rows the earlier runs have used."""
     first_passes: list[int] = field(default_factory=list)
-    """With `after`, the rows in each of its first passes, which leave out the rows that were seen more often.
-    Each later pass is one epoch."""
+    """With `after`, the parts of its first epoch, in rows: first those never seen, then those seen once, and
+    so on. An index keeps each part's rows before those of the next."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,27 @@ class PartRecord:
     rows: int
 
 
+@dataclass(frozen=True)
+class SeenRecord:
+    """The rows that one earlier run used of one split of a prepared dataset."""
+
+    source: str
+    identity: str
+    split: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class AfterRecord:
+    """The run that a mixture goes on from."""
+
+    identity: str
+    index: str
+    step: int
+    seen: list[SeenRecord]
+    """Of that run and of all before it. The file `SEEN` holds their rows, end to end."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class MixtureRecord:
     unit: Unit
@@ -81,21 +111,37 @@ class MixtureRecord:
     shuffle: bool
     sources: list[SourceRecord]
     """In config order. A source may have given no row."""
+    expanded: list[SourceRecord] = field(default_factory=list)
+    """Each entry with `expand_by`, as a whole. What became of its input is known only here: a row that was
+    dropped while tokenizing belongs to none of its sources."""
     stages: list[StageRecord]
     """A config without stages has one."""
     limited_by: str | None = None
     """With weights and no total, the source whose size sets that of the mixture."""
     splits: dict[str, dict[str, Amounts]] = field(default_factory=dict)
     """What each source gives to each split beside train."""
+    after: AfterRecord | None = None
     warnings: list[str] = field(default_factory=list)
     """Those given while rows were chosen and amounts worked out."""
     parts: dict[str, list[PartRecord]] = field(default_factory=dict)
     """By split. Train has one part for each source; any other split holds its parts end to end."""
 
+    def as_read(self) -> list[SourceRecord]:
+        """The sources as they were read: an entry with `expand_by` stands in for those that it became.
+
+        Sum tallies, drops and warnings over these, and shares over `sources`.
+        """
+        entries = {entry.name: entry for entry in self.expanded}
+        found = (entries.get(source.entry or "", source) for source in self.sources)
+        return list({source.name: source for source in found}.values())
+
+    def tallies(self) -> dict[str, Tally]:
+        return {source.name: source.tally for source in self.as_read()}
+
     def origin(self, split: str, row: int, source: str) -> Link:
         """The split of a prepared dataset in which that row's `source_row` counts.
 
-        `store.dataset.link_location` resolves it. A materialized mixture may have outlived that dataset.
+        `link_location` resolves it. A materialized mixture may have outlived that dataset.
         """
         for part in self.parts[split]:
             if part.link.source == source if split == "train" else row < part.rows:

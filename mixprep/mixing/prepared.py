@@ -1,26 +1,182 @@
-"""Sources once they are prepared, and the columns that they give to the mixture."""
+"""Sources once they are prepared: their splits, the columns that they give, and their tokenizer."""
 
+import hashlib
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from mixprep.arrow_types import holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Input
+from mixprep.dataset.identity import Hashes, hash_columns
+from mixprep.dataset.manifest import Input, TokenizerInfo
+from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
+from mixprep.hashing import digest
 from mixprep.inputs.rows import fold
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
 from mixprep.progress import log
 from mixprep.ragged import Array
 
 OWN_COLUMNS = (*TOKEN_COLUMNS, *SCALAR_COLUMNS)
+
+_CARRIED_SPLIT = re.compile(r"(validation|test)(_.+)?")
+_TEMPLATE_FILES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templates/")
+_RECIPES_WITHOUT_TEMPLATE = {"text", "tldr", "comparisons"}
+
+
+@dataclass(frozen=True)
+class SourceSplit:
+    """One split of a prepared source."""
+
+    split: Split
+    target: str
+    """The split of the mixture that it goes to."""
+    columns: Mapping[str, str]
+    """For each column that it offers, the stored column."""
+    schema: pa.Schema | None = None
+    """For raw rows, the schema that all parts are converted to."""
+    members: Array | None = None
+    """With `expand_by`, each row's position in `MixSource.member_names`."""
+
+    @cached_property
+    def tokens(self) -> Array:
+        """Of each row."""
+        return self.split.token_counts()
+
+    def view(self) -> View:
+        return View(self.split, self.columns, self.schema)
+
+    def row_hashes(self) -> Hashes:
+        """Equal for rows with equal ids and masks, or for raw rows with equal columns."""
+        if self.split.kind != "raw":
+            return self.split.column("row_hash")
+        batches = self.view().batches()
+        return np.concatenate(
+            [hash_columns(dict(zip(b.schema.names, b, strict=True)), len(b)) for b in batches]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixSource:
+    """A source whose rows are ready to be chosen from."""
+
+    config: SourceConfig
+    dataset: Dataset
+    train: SourceSplit
+    carried: list[SourceSplit]
+    """The splits that go to the mixture whole, such as `validation`."""
+    inputs: list[Input]
+    warnings: list[str]
+    """Those that were given when its rows were tokenized."""
+    where: str | Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    min_length: int | None = None
+    """This and `where` are unset if the rows were already chosen while they were tokenized."""
+    unfiltered: "MixSource | None" = None
+    """The carried splits as they were before `where`, if that was applied while tokenizing."""
+    member_names: list[str] = field(default_factory=list)
+    """With `expand_by`, the sources that this entry becomes."""
+    planned_tokenizer: Mapping[str, bytes] | None = None
+    """The tokenizer's files, for a dataset in the cache, which keeps no copy of them."""
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def members(self) -> Array | None:
+        """With `expand_by`, each train row's position in `member_names`."""
+        return self.train.members
+
+    @cached_property
+    def recipes(self) -> set[str | None]:
+        """The recipes of its rows: several if it is a mixture, and None for one that is not known."""
+        manifest = self.dataset.manifest
+        if record := read_record(manifest):
+            return {source.recipe for source in record.sources}
+        return {manifest.options.get("recipe") if manifest.tokenizer else None}
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return dict(self.planned_tokenizer or self.dataset.tokenizer_files())
+
+    def tokenizer_json(self) -> bytes | None:
+        return self.tokenizer_files().get("tokenizer/tokenizer.json")
+
+
+@dataclass(frozen=True)
+class EvaluationInput:
+    """The rows of one entry of `decontaminate`."""
+
+    name: str
+    dataset: Dataset
+    splits: list[Split]
+    inputs: list[Input]
+
+
+def choose_splits(
+    config: SourceConfig, dataset: Dataset, keep: Sequence[str] | None, rename: Mapping[str, str]
+) -> tuple[SourceSplit, list[SourceSplit]]:
+    """The split to train on, and those to carry."""
+    if config.split not in dataset.splits:
+        raise DataError(
+            f"no row of its split {config.split!r} is left. See `mixprep inspect {dataset.home}`."
+        )
+
+    def source_split(name: str, target: str) -> SourceSplit:
+        split = dataset.splits[name]
+        return SourceSplit(split, target, choose_columns(split, keep, rename, is_mixture=dataset.is_mixture))
+
+    carry = config.carry
+    if carry is None:
+        names = [name for name in dataset.splits if _CARRIED_SPLIT.fullmatch(name) and name != config.split]
+        carry = {name: name for name in names}
+        note_unused_splits(config, set(dataset.splits) - set(carry))
+    carried = [source_split(name, target) for name, target in carry.items() if name in dataset.splits]
+    return source_split(config.split, "train"), carried
+
+
+def note_unused_splits(config: SourceConfig, uncarried: set[str]) -> None:
+    if others := sorted(uncarried - {config.split, "train"}):
+        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
+
+
+# Columns
+
+
+def conform(config: MixConfig, sources: Sequence[MixSource]) -> list[MixSource]:
+    """Settles the columns that all sources give, and says which ones are lost."""
+    labelled = [(repr(source.name), source.train) for source in sources]
+    labelled += [(f"{s.name!r} (split {part.split.name})", part) for s in sources for part in s.carried]
+    vocabulary_size = max(map(_vocabulary_size, sources))
+    if vocabulary_size:
+        schema = shared_schema([part.view() for _, part in labelled], vocabulary_size)
+    else:
+        schema = raw_schema(config, [(label, part.view().schema) for label, part in labelled])
+    offered = dict.fromkeys(name for source in sources for name in source.train.columns)
+    if lost := [name for name in offered if name not in schema.names and name not in OWN_COLUMNS]:
+        log.info(f"columns left out, since not all sources have them alike: {', '.join(lost)}")
+    if not config.materialize:
+        _check_linkable(sources)
+    if vocabulary_size:
+        return list(sources)
+    return [_with_schema(source, schema) for source in sources]
+
+
+def _with_schema(source: MixSource, schema: pa.Schema) -> MixSource:
+    return replace(
+        source,
+        train=replace(source.train, schema=schema),
+        carried=[replace(part, schema=schema) for part in source.carried],
+        unfiltered=source.unfiltered and _with_schema(source.unfiltered, schema),
+    )
 
 
 def find_column(schema: pa.Schema, name: str) -> str | None:
@@ -102,72 +258,6 @@ def _common_type(name: str, having: Sequence[tuple[str, pa.DataType]]) -> pa.Dat
     return reduce(merge, [kind for _, kind in having])
 
 
-@dataclass(frozen=True)
-class SourceSplit:
-    """One split of a prepared source."""
-
-    split: Split
-    target: str
-    """The split of the mixture that it goes to."""
-    columns: Mapping[str, str]
-    schema: pa.Schema | None = None
-    """For raw rows, the schema that all parts are converted to."""
-
-    @cached_property
-    def tokens(self) -> Array:
-        """Of each row."""
-        return self.split.token_counts()
-
-    def view(self) -> View:
-        return View(self.split, self.columns, self.schema)
-
-
-@dataclass(frozen=True)
-class MixSource:
-    config: SourceConfig
-    dataset: Dataset
-    train: SourceSplit
-    carried: list[SourceSplit]
-    where: str | Mapping[str, Sequence[Any]]
-    """Empty if the rows were already chosen when they were prepared."""
-    inputs: list[Input]
-
-    @property
-    def name(self) -> str:
-        return self.config.name
-
-
-def widest(sources: Sequence[MixSource]) -> Dataset:
-    """The dataset whose tokenizer the mixture gets: the one with an added pad token, if any has."""
-    return max(
-        (s.dataset for s in sources), key=lambda d: d.manifest.tokenizer.size if d.manifest.tokenizer else 0
-    )
-
-
-def conform(config: MixConfig, sources: Sequence[MixSource]) -> list[MixSource]:
-    """Settles the columns, and says which ones are lost."""
-    labelled = [(repr(source.name), source.train) for source in sources]
-    labelled += [(f"{s.name!r} (split {part.split.name})", part) for s in sources for part in s.carried]
-    tokenizer = widest(sources).manifest.tokenizer
-    if tokenizer:
-        schema = shared_schema([part.view() for _, part in labelled], tokenizer.size)
-    else:
-        schema = raw_schema(config, [(label, part.view().schema) for label, part in labelled])
-    offered = dict.fromkeys(name for source in sources for name in source.train.columns)
-    if lost := [name for name in offered if name not in schema.names and name not in OWN_COLUMNS]:
-        log.info(f"columns left out, since not all sources have them alike: {', '.join(lost)}")
-    if not config.materialize:
-        _check_linkable(sources)
-    if tokenizer:
-        return list(sources)
-    return [
-        replace(
-            s, train=replace(s.train, schema=schema), carried=[replace(p, schema=schema) for p in s.carried]
-        )
-        for s in sources
-    ]
-
-
 def _check_linkable(sources: Sequence[MixSource]) -> None:
     for source in sources:
         for part in (source.train, *source.carried):
@@ -177,3 +267,58 @@ def _check_linkable(sources: Sequence[MixSource]) -> None:
                     f"source {source.name!r}: its column {changed[0]!r} would be renamed or left out, which "
                     "needs the rows written out. Set materialize: true."
                 )
+
+
+# The tokenizer
+
+
+@dataclass(frozen=True)
+class MixtureTokenizer:
+    info: TokenizerInfo
+    files: dict[str, bytes]
+
+
+def choose_tokenizer(sources: Sequence[MixSource]) -> MixtureTokenizer | None:
+    """The tokenizer to save: with any pad token that a source added, and the template that its chats used."""
+    templates = [(source, template) for source in sources if (template := _template_used(source))]
+    chat, template = templates[0] if templates else (None, None)
+    if other := next((source for source, its in templates if its != template), None):
+        assert chat
+        log.warning(
+            f"{chat.name!r} and {other.name!r} were tokenized with different chat templates, so the model "
+            f"will see both. The saved tokenizer has that of {chat.name!r}. To use one for all, set "
+            "chat_template at the top."
+        )
+    widest = max(sources, key=lambda source: (_vocabulary_size(source), source is chat))
+    info, files = widest.dataset.manifest.tokenizer, widest.tokenizer_files()
+    if info is None:
+        return None
+    if chat and _template_of(widest) != template:
+        files = {name: data for name, data in files.items() if not name.startswith(_TEMPLATE_FILES)}
+        files |= {
+            name: data for name, data in chat.tokenizer_files().items() if name.startswith(_TEMPLATE_FILES)
+        }
+        info = replace(info, identity=digest([info.identity, template])[:32])
+    return MixtureTokenizer(info, files)
+
+
+def _vocabulary_size(source: MixSource) -> int:
+    tokenizer = source.dataset.manifest.tokenizer
+    return tokenizer.size if tokenizer else 0
+
+
+def _template_used(source: MixSource) -> dict[str, str]:
+    is_turned_off = str(source.dataset.manifest.options.get("chat_template") or "").lower() == "none"
+    return {} if is_turned_off or source.recipes <= _RECIPES_WITHOUT_TEMPLATE else _template_of(source)
+
+
+def _template_of(source: MixSource) -> dict[str, str]:
+    """The SHA-256 of each of its tokenizer's template files."""
+    if source.planned_tokenizer is None:
+        hashes = source.dataset.manifest.files
+        return {name: sha256 for name, sha256 in hashes.items() if name.startswith(_TEMPLATE_FILES)}
+    return {
+        name: hashlib.sha256(data).hexdigest()
+        for name, data in source.planned_tokenizer.items()
+        if name.startswith(_TEMPLATE_FILES)
+    }

@@ -18,7 +18,7 @@ from mixprep.mixing.config.keys import MixConfig
 from mixprep.mixing.config.loading import LoadedConfig, load_config
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.planning import MixturePlan, plan_mixture
-from mixprep.mixing.prepared import MixSource, widest
+from mixprep.mixing.prepared import MixSource, choose_tokenizer
 from mixprep.mixing.sources import (
     FoundSource,
     PreparedSource,
@@ -172,19 +172,19 @@ def _write(
         own, tally = [result for result in results if result.split == name], Tally(len(layout.part_of))
         splits[name] = SplitInfo([result.shard for result in own], tally)
         as_read[name] = SplitInfo([replace(result.shard, content=result.content) for result in own], tally)
-    model = widest([source for source, _ in mixture.contents.parts])
+    tokenizer = choose_tokenizer([source for source, _ in mixture.contents.parts])
     manifest = Manifest(
         command="mix",
-        kind=model.manifest.kind,
+        kind=mixture.contents.parts[0][1].split.kind,
         identity=identity_of(as_read),
         request=request,
         options=written,
-        tokenizer=model.manifest.tokenizer,
+        tokenizer=tokenizer.info if tokenizer else None,
         mixture=msgspec.to_builtins(mixture.record),
         links=[] if materialize else mixture.links,
         splits=splits,
     )
-    publish_dataset(output, manifest, model.tokenizer_files())
+    publish_dataset(output, manifest, tokenizer.files if tokenizer else {})
 
 
 def _record_in(folder: Folder) -> MixtureRecord:

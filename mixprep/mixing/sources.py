@@ -17,7 +17,7 @@ from mixprep.inputs.finding import find_inputs
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
 from mixprep.mixing.config.paths import beside, exists, is_hub_id, split_prefix, tokenizer_at
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.prepared import MixSource, SourceSplit, choose_columns
+from mixprep.mixing.prepared import MixSource, choose_splits, note_unused_splits
 from mixprep.progress import log
 from mixprep.recipes.registry import RECIPES
 from mixprep.remote.opening import open_dataset
@@ -28,8 +28,6 @@ from mixprep.storage.location import is_url
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.planning import TokenizePlan, make_plan
 from mixprep.tokenizing.run import build
-
-_CARRIED = re.compile(r"(validation|test)(_.+)?")
 
 _KINDS = {"raw": "raw rows", "pairs": "pairs", "sequences": "sequences"}
 
@@ -90,11 +88,6 @@ def naming(source: str) -> Iterator[None]:
         log.removeFilter(prefix)
 
 
-def note_unused_splits(config: SourceConfig, uncarried: set[str]) -> None:
-    if others := sorted(uncarried - {config.split, "train"}):
-        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
-
-
 def prepare(origin: FoundSource, run: RunOptions) -> MixSource:
     config, keep, rename = origin.config, origin.config.keep_columns or None, origin.config.rename
     if isinstance(origin, PreparedSource):
@@ -107,21 +100,10 @@ def prepare(origin: FoundSource, run: RunOptions) -> MixSource:
         if config.tokenize.tokenizer:
             kept = origin.plan.options.keep_columns
             keep, rename = None, {old: new for old, new in rename.items() if old in kept}
-    if config.split not in dataset.splits:
-        raise DataError(
-            f"no row of its split {config.split!r} is left. See `mixprep inspect {dataset.home}`."
-        )
-
-    def part(name: str, target: str) -> SourceSplit:
-        split = dataset.splits[name]
-        return SourceSplit(split, target, choose_columns(split, keep, rename, is_mixture=dataset.is_mixture))
-
-    carry = config.carry
-    if carry is None:
-        carry = {name: name for name in dataset.splits if _CARRIED.fullmatch(name) and name != config.split}
-        note_unused_splits(config, set(dataset.splits) - set(carry))
-    carried = [part(name, target) for name, target in carry.items() if name in dataset.splits]
-    return MixSource(config, dataset, part(config.split, "train"), carried, where, inputs)
+    train, carried = choose_splits(config, dataset, keep, rename)
+    return MixSource(
+        config=config, dataset=dataset, train=train, carried=carried, where=where, inputs=inputs, warnings=[]
+    )
 
 
 def locate(config: SourceConfig, base: str) -> PreparedSource | list[InputFile]:
