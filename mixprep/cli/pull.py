@@ -1,3 +1,5 @@
+"""The flags of `mixprep pull`."""
+
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,7 +13,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class PullCommand(Command):
-    """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it."""
+    """Fetch a pushed dataset from the Hub, or a prepared one from an object store, and check it.
+
+    Example: mixprep pull OWNER/NAME --out prepared
+    """
 
     repo: Repo
     """OWNER/NAME[:CONFIG][@REVISION] on the Hub, a URL such as s3://bucket/path, or ./FOLDER."""
@@ -26,7 +31,9 @@ class PullCommand(Command):
     def run(self) -> Result:
         from mixprep.remote.pull import pull
 
-        return pull(self.repo, self.out, self.running, revision=self.revision, config_name=self.config_name)
+        return dict(
+            pull(self.repo, self.out, self.running, revision=self.revision, config_name=self.config_name)
+        )
 
     def show(self, result: Result, console: "Console") -> None:
         print_summary(console, result)

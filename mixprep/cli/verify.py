@@ -1,3 +1,5 @@
+"""The flags of `mixprep verify`."""
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,10 +11,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyCommand(Command):
-    """Check a dataset and its indexes for damage."""
+    """Check a dataset and its indexes for damage.
+
+    Example: mixprep verify prepared
+    """
 
     path: Dir
-    """A prepared dataset."""
+    """A prepared dataset: a folder, or a URL."""
     tokenizer: str | None = None
     """Also check that this tokenizer is the one that the dataset was made with."""
     trust_remote_code: bool = False
@@ -21,7 +26,7 @@ class VerifyCommand(Command):
     def run(self) -> Result:
         from mixprep.inspecting.verify import verify
 
-        return verify(self.path, tokenizer=self.tokenizer, trust_remote_code=self.trust_remote_code)
+        return dict(verify(self.path, tokenizer=self.tokenizer, trust_remote_code=self.trust_remote_code))
 
     def show(self, result: Result, console: "Console") -> None:
         console.print(

@@ -1,40 +1,116 @@
 """Committing a prepared dataset to its folder, and checking what the folder already holds."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mixprep.dataset.dataset import Dataset, link_location
+from mixprep.dataset.files import INDEX_MARKER
 from mixprep.dataset.identity import identity_of
-from mixprep.dataset.manifest import MANIFEST, REJECTS, Manifest, read_manifest
+from mixprep.dataset.index_record import RECORD, IndexRecord, parse_record
+from mixprep.dataset.manifest import (
+    LEDGER,
+    MANIFEST,
+    REJECTS,
+    Manifest,
+    encode_manifest,
+    parse_manifest,
+    read_manifest,
+)
+from mixprep.dataset.mixture import read_record
+from mixprep.dataset.visuals import MARKER, VISUALS
 from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.progress import log
 from mixprep.records import to_json
+from mixprep.storage import up_to_date
+from mixprep.storage.cache import note_dependent
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import PathOrUrl, is_url, local_path
-from mixprep.storage.output import PART, Output, listed_files
-from mixprep.storage.up_to_date import refuse_if_different
+from mixprep.storage.location import Location, PathOrUrl
+from mixprep.storage.output import PART, Output, claim, listed_files
+from mixprep.storage.up_to_date import Built, OutputKind, Request
 
 
-def is_up_to_date(output: Output, request: Mapping[str, Any], *, overwrite: bool) -> bool:
-    """True if the folder holds this very request, false if it may be built. Anything else is an error."""
-    existing = output.existing()
-    if overwrite or not existing:
-        return False
-    if MANIFEST not in existing:
-        raise MixprepError(
-            f"{output.target} is not a prepared dataset, and holds other files, such as {min(existing)}. "
-            "Choose an empty folder, or add --overwrite to build beside them."
+def _built(data: bytes, place: str) -> Built:
+    manifest = parse_manifest(data, place)
+    record = read_record(manifest)
+    inputs = [
+        *manifest.inputs,
+        *(each for source in (record.sources if record else ()) for each in source.inputs),
+    ]
+    sizes: dict[str, int | None] = {shard.file: shard.bytes for shard in manifest.shards}
+    return Built(manifest.request, sizes | dict.fromkeys(manifest.files), {i.hash: i.name for i in inputs})
+
+
+DATASET = OutputKind("a prepared dataset", MANIFEST, _built)
+
+
+def is_up_to_date(output: Output, request: Request, *, overwrite: bool) -> bool:
+    return up_to_date.is_up_to_date(output, DATASET, request, overwrite=overwrite)
+
+
+def protect_inputs(output: Output, inputs: Iterable[PathOrUrl]) -> None:
+    """Refuses to build where that would remove one of `inputs`."""
+    root = output.target.location
+    places = {Location.of(each).resolve().text for each in inputs}
+    if inside := {place for place in places if f"{place}/".startswith(f"{root}/")}:
+        made = {root, *(f"{root}/{name}" for name in made_files(output.target))}
+        if doomed := sorted(inside & made):
+            raise OptionError(
+                f"the output {output.target} would replace the input {Location(doomed[0])}. "
+                "Choose another --out."
+            )
+
+
+def publish_dataset(
+    output: Output,
+    manifest: Manifest,
+    files: Mapping[str, bytes],
+    *,
+    indexes: Mapping[str, IndexRecord] | None = None,
+    parts: Iterable[str] = (),
+    unlisted: Mapping[str, bytes] | None = None,
+) -> Manifest:
+    """Completes the staged shards of `manifest` to a dataset, with `files` such as the tokenizer's.
+
+    `indexes`, whose shards are staged under index/NAME, commit with it. So do `parts`, which are staged too,
+    and `unlisted`: files that the manifest leaves out. Other indexes stay if the rows are the same as before.
+    """
+    identity = manifest.identity or identity_of(manifest.splits)
+    if not manifest.links:
+        names = {name: [shard.file for shard in split.shards] for name, split in manifest.splits.items()}
+        files = {**files, **datasets_layout(names, identity)}
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
+    manifest = replace(manifest, identity=identity, files=hashes)
+    staged, files = [*(shard.file for shard in manifest.shards), *parts], {**files, **(unlisted or {})}
+    for name, record in (indexes or {}).items():
+        staged += [f"index/{name}/{file}" for file in record.files]
+        files[f"index/{name}/{RECORD}"] = to_json(record)
+
+    made = made_files(output.target)
+    others = sorted(found[1] for name in made - set(files) if (found := INDEX_MARKER.fullmatch(name)))
+    kept = [name for name in others if _index_still_fits(output.target, name, manifest)]
+    made = {name for name in made if not name.startswith(tuple(f"index/{each}/" for each in kept))}
+    for link in manifest.links:
+        note_dependent(Folder.at(link_location(output.target, link)), output.target)
+    output.publish(staged, files | {MANIFEST: encode_manifest(manifest)}, made)
+    if gone := [name for name in others if name not in kept]:
+        log.warning(
+            f"the rows have changed, so these indexes were removed: {', '.join(gone)}. "
+            "Make them again with `mixprep index`."
         )
-    manifest = read_manifest(output.target)
-    refuse_if_different(output.target, manifest.request, request)
-    sizes = output.target.sizes()
-    lost = [shard.file for shard in manifest.shards if sizes.get(shard.file) != shard.bytes]
-    if lost := lost + [name for name in manifest.files if name not in sizes]:
-        raise MixprepError(
-            f"{output.target}/{lost[0]} is missing or damaged. Add --overwrite to build again."
-        )
-    return True
+    return manifest
+
+
+@contextmanager
+def claim_inside(dataset: Dataset, name: str) -> Iterator[Output]:
+    """Claims a subfolder of an opened dataset, such as index/NAME. No run can replace it meanwhile."""
+    with claim((dataset.home / name).location, inside=dataset.home) as output:
+        if read_manifest(dataset.home).identity != dataset.identity:
+            raise MixprepError(f"{dataset.home} has just been replaced. Run the command again.")
+        yield output
 
 
 def made_files(folder: Folder) -> set[str]:
@@ -49,56 +125,35 @@ def made_files(folder: Folder) -> set[str]:
         made = {name for name in present if PART.search(name) or name.startswith("tokenizer/")}
         splits = {name.split("/")[0] for name in made}
         made |= {f"{split}/{name}" for split in splits for name in ("state.json", "dataset_info.json")}
-        made |= {MANIFEST, "dataset_dict.json", REJECTS}
+        made |= {MANIFEST, "dataset_dict.json", REJECTS, LEDGER, "origins.arrow"}
     for name in present:
-        parent, _, file = name.rpartition("/")
-        if name == "visuals/visuals.json" or (name.startswith("index/") and file == "index.json"):
-            made |= {f"{parent}/{listed}" for listed in listed_files(folder / parent, file)}
+        if name == f"{VISUALS}/{MARKER}" or INDEX_MARKER.fullmatch(name):
+            parent, _, marker = name.rpartition("/")
+            made |= {f"{parent}/{listed}" for listed in listed_files(folder / parent, marker)}
     return made & present
 
 
-def protect_inputs(output: Output, inputs: Iterable[PathOrUrl]) -> None:
-    """Refuses to build where that would remove one of `inputs`."""
-    target = output.target
-    places = {str(i).rstrip("/") if is_url(i) else str(local_path(i).resolve()) for i in inputs}
-    if inside := {place for place in places if f"{place}/".startswith(f"{target}/")}:
-        made = {target.location, *(f"{target}/{name}" for name in made_files(target))}
-        if doomed := sorted(inside & made):
-            raise OptionError(
-                f"the output {target} would replace the input {doomed[0]}. Choose another --out."
-            )
+def _index_still_fits(folder: Folder, name: str, new: Manifest) -> bool:
+    """Whether an index in `folder` was made for the rows of `new`, cut into the same stages."""
+    with suppress(DataError):
+        record = parse_record(folder.read(f"index/{name}/{RECORD}") or b"", name)
+        return record.dataset == new.identity and _stage_starts(read_manifest(folder)) == _stage_starts(new)
+    return False
 
 
-def publish_dataset(
-    output: Output,
-    manifest: Manifest,
-    files: Mapping[str, bytes],
-    *,
-    parts: Iterable[str] = (),
-    unlisted: Mapping[str, bytes] | None = None,
-) -> Manifest:
-    """Completes the shards of `manifest` to a dataset, with `files` such as the tokenizer's beside them.
-
-    `parts`, which are written already, and `unlisted` are indexes and plots that the manifest leaves out.
-    """
-    identity = manifest.identity or identity_of(manifest.splits)
-    files = {**files, **({} if manifest.links else _datasets_layout(manifest, identity))}
-    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
-    manifest = replace(manifest, identity=identity, files=hashes)
-    shards = [shard.file for shard in manifest.shards]
-    small = {**files, **(unlisted or {}), MANIFEST: to_json(manifest)}
-    output.publish([*shards, *parts], small, made_files(output.target))
-    return manifest
+def _stage_starts(manifest: Manifest) -> list[int]:
+    record = read_record(manifest)
+    return [stage.start for stage in record.stages] if record else [0]
 
 
-def _datasets_layout(manifest: Manifest, identity: str) -> dict[str, bytes]:
-    """The small files by which `datasets.load_from_disk` opens the folder."""
-    splits = {name: split for name, split in manifest.splits.items() if split.shards}
+def datasets_layout(shards: Mapping[str, Sequence[str]], fingerprint: str) -> dict[str, bytes]:
+    """The small files by which `datasets.load_from_disk` opens a folder, given each split's Arrow files."""
+    splits = [name for name in shards if shards[name]]
     files = {}
-    for name, split in splits.items():
+    for name in splits:
         state: dict[str, Any] = {
-            "_data_files": [{"filename": Path(shard.file).name} for shard in split.shards],
-            "_fingerprint": identity,
+            "_data_files": [{"filename": Path(file).name} for file in shards[name]],
+            "_fingerprint": fingerprint,
             "_format_columns": None,
             "_format_kwargs": {},
             "_format_type": None,
@@ -108,4 +163,4 @@ def _datasets_layout(manifest: Manifest, identity: str) -> dict[str, bytes]:
         files[f"{name}/state.json"] = to_json(state)
         # With no features given, `datasets` takes them from the shards.
         files[f"{name}/dataset_info.json"] = to_json({"description": "Prepared by mixprep."})
-    return files | {"dataset_dict.json": to_json({"splits": list(splits)})}
+    return files | {"dataset_dict.json": to_json({"splits": splits})}

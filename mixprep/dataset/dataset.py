@@ -1,25 +1,31 @@
-"""An opened dataset."""
+"""An opened dataset. `remote.opening.open_dataset` opens one, wherever it lies."""
 
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
+from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.manifest import Link, Manifest
-from mixprep.dataset.split import Split
+from mixprep.dataset.split import StoredSplit
 from mixprep.errors import OptionError, suggest
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import is_url
 
 
 @dataclass(frozen=True)
 class Dataset:
-    home: Folder
-    """Where the dataset lives, and where new indexes go."""
-    root: Path
-    """The local folder to read: `home`, or its copy in the cache."""
+    files: DatasetFiles
     manifest: Manifest
-    splits: dict[str, Split]
+    splits: dict[str, StoredSplit]
     """The splits that have rows."""
+
+    @property
+    def home(self) -> Folder:
+        """Where the dataset lives. On the Hub, that is one commit."""
+        return self.files.home
+
+    @property
+    def root(self) -> Path:
+        return self.files.mirror() if hasattr(self.files, "mirror") else self.home.path()
 
     @property
     def identity(self) -> str:
@@ -29,18 +35,21 @@ class Dataset:
     def is_mixture(self) -> bool:
         return self.manifest.command == "mix"
 
-    def split(self, name: str) -> Split:
+    def split(self, name: str) -> StoredSplit:
         if name not in self.splits:
             raise OptionError(f"{self.home} has no split {name!r}. {suggest(name, self.splits)}")
         return self.splits[name]
 
+    def file(self, name: str) -> Path:
+        """The local path of one of `manifest.files`. A remote one is fetched first."""
+        return self.files.listed(name, self.manifest.files[name])
+
     def tokenizer_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest.files if name.startswith("tokenizer/")]
-        return {name: (self.root / name).read_bytes() for name in names}
+        return {name: self.file(name).read_bytes() for name in names}
 
 
 def link_location(home: Folder, link: Link) -> str:
-    if is_url(link.path):
-        return link.path
-    scheme, mark, path = home.location.rpartition("://")
-    return scheme + mark + posixpath.normpath(posixpath.join(path, link.path))
+    """Where the source that the mixture in `home` links to lies."""
+    place = home.place.join(link.path)
+    return place.text if place.remote else posixpath.normpath(place.text)

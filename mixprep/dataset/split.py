@@ -1,21 +1,270 @@
-"""Random access to the rows of one split."""
+"""The rows of one split: what every split offers, and the one whose shards hold all its columns."""
 
+import weakref
+from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from mixprep.dataset.manifest import Kind, SplitInfo
-from mixprep.dataset.shards import read_arrow, read_origins
+from mixprep.dataset.columns import TOKEN_COLUMNS
+from mixprep.dataset.files import DatasetFiles
+from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.dataset.shards import read_annotation, read_document_starts, read_origins
+from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_arrow, to_numpy
+from mixprep.storage.cache import LARGER_CACHE
+from mixprep.storage.folder import Folder
 
-# Linux allows a process 65,530 mappings.
-_MOST_MAPPED = 16_384
+# Linux allows a process 65,530 mappings, whatever it has open.
+MOST_MAPPED = 16_384
 # With fewer rows from each shard, slicing them one by one is quicker. It keeps a large mix's time linear.
 _ROWS_WORTH_A_TAKE = 24
+
+
+class Split(Protocol):
+    """Numbered rows. They are read by number with `take` and `views`, or in order with `batches`.
+
+    Reading takes no lock and changes no file of the dataset. A split can be pickled.
+    """
+
+    name: str
+    kind: Kind
+    info: SplitInfo
+    home: Folder
+    """The dataset that it belongs to."""
+    starts: Ints
+    """The first row of each shard, and then the number of rows."""
+
+    @property
+    @abstractmethod
+    def schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        """`rows`, in that order. Quick for many rows."""
+
+    @abstractmethod
+    def batches(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """All rows in order, or those of `shards`, in batches of bounded size. No batch spans two shards.
+
+        Of a remote dataset, it fetches no tokens unless `columns` has some.
+        """
+
+    @abstractmethod
+    def stored_splits(self) -> list["StoredSplit"]:
+        """The splits whose shards are read for these rows."""
+
+    def views(self, name: str, rows: Ints) -> list[Array]:
+        """Each row's values in a column of integer lists. Quick for a few rows."""
+        lists = Ragged.from_arrow(self.take(rows, [name])[name])
+        return [lists[number] for number in range(len(rows))]
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def root(self) -> Path:
+        return self.home.path()
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of all shards that are read for these rows."""
+        return sum(shard.bytes for split in self.stored_splits() for shard in split.info.shards)
+
+    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """The shard of each row, and its position there."""
+        shards = np.searchsorted(self.starts, rows, side="right") - 1
+        return shards, rows - self.starts[shards]
+
+    def shard_columns(self, number: int, names: Sequence[str]) -> pa.RecordBatch:
+        """These columns of one shard's rows."""
+        batches = list(self.batches(names, [number]))
+        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+    def column(self, name: str) -> Array:
+        """A numeric column, whole. It touches no token."""
+        values, done = np.empty(0), 0
+        for batch in self.batches([name]):
+            part = to_numpy(batch[name])
+            if not done:
+                values = np.empty(len(self), part.dtype)
+            values[done : done + len(part)] = part
+            done += len(part)
+        return values
+
+    def token_counts(self) -> Array:
+        """The tokens of each row, on both sides of a pair."""
+        if self.kind == "pairs":
+            return np.asarray(self.column("trained_length") + 2 * self.column("prompt_length"))
+        return self.column("length")
+
+    def sources(self) -> tuple[list[str], Array]:
+        """The sorted names of a mixture's sources, and each row's position among them."""
+        codes: dict[str, int] = {}
+        parts = []
+        for batch in self.batches(["source"]):
+            encoded = batch["source"].dictionary_encode()
+            known = [codes.setdefault(name, len(codes)) for name in encoded.dictionary.to_pylist()]
+            parts.append(np.array(known, np.min_scalar_type(len(codes)))[to_numpy(encoded.indices)])
+        names = sorted(codes)
+        ranks = np.argsort([codes[name] for name in names]).astype(np.min_scalar_type(len(codes)))
+        return names, np.concatenate([ranks[part] for part in parts])
+
+
+class StoredSplit(Split):
+    """A split as a dataset stores it. A shard is mapped, and if need be fetched, when it is first used."""
+
+    def __init__(self, files: DatasetFiles, name: str, info: SplitInfo, kind: Kind) -> None:
+        self.files, self.home, self.name, self.info, self.kind = files, files.home, name, info, kind
+        self.starts = offsets_of([shard.rows for shard in info.shards])
+        self._mapped: dict[int, pa.RecordBatch] = {}
+        self._lists: dict[tuple[int, str], tuple[Array, memoryview]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_mapped": {}, "_lists": {}}
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return self.files.schema(self.info.shards[0])
+
+    def stored_splits(self) -> list["StoredSplit"]:
+        return [self]
+
+    def shard(self, number: int) -> pa.RecordBatch:
+        """One shard as it is stored."""
+        batch = self._mapped.get(number)
+        if batch is None:
+            _mappings.add(self)
+            batch = self._mapped[number] = self.files.arrow(self.info.shards[number])
+        return batch
+
+    def unmap(self, keep: Iterable[int] = ()) -> None:
+        """Forgets the mappings of all shards but these. Each ends once no array points into it."""
+        self._mapped = {number: self._mapped[number] for number in keep if number in self._mapped}
+        self._lists = {key: lists for key, lists in self._lists.items() if key[0] in self._mapped}
+
+    def views(self, name: str, rows: Ints) -> list[Array]:
+        # Memory views give plain ints, which index much faster than NumPy's.
+        found, starts = [], self.starts.data
+        for row in rows.tolist():
+            shard = bisect_right(starts, row) - 1
+            lists = self._lists.get((shard, name))
+            if lists is None:
+                ragged = Ragged.from_arrow(self.shard(shard)[name])
+                lists = self._lists[shard, name] = ragged.values, ragged.offsets.data
+            values, offsets = lists
+            position = row - starts[shard]
+            found.append(values[offsets[position] : offsets[position + 1]])
+        return found
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        return self._take_stored(rows, list(self.schema.names if columns is None else columns))
+
+    def _take_stored(self, rows: Ints, names: list[str]) -> pa.RecordBatch:
+        shards, within = self.locate(rows)
+        found = list(groups(shards)) or [(0, np.empty(0, np.int64))]
+        if len(rows) >= _ROWS_WORTH_A_TAKE * len(found) or not len(rows):
+            parts = [take_rows(self._select(shard, names), within[at]) for shard, at in found]
+            return restore_order(parts, [at for _, at in found])
+        if len(found) > MOST_MAPPED:
+            # A slice keeps its shard mapped until it is copied.
+            return pa.concat_batches([self._take_stored(half, names) for half in np.array_split(rows, 2)])
+        selected = {shard: self._select(shard, names) for shard, _ in found}
+        places = zip(shards.tolist(), within.tolist(), strict=True)
+        return pa.concat_batches([selected[shard].slice(position, 1) for shard, position in places])
+
+    def _select(self, number: int, names: list[str]) -> pa.RecordBatch:
+        if number not in self._mapped and self.home.remote and set(names).isdisjoint(TOKEN_COLUMNS):
+            return self.files.columns(self.info.shards[number], names)
+        return self.shard(number).select(names)
+
+    def batches(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        return self.files.scan(self.info.shards if shards is None else self._entries(shards), columns)
+
+    def path(self, number: int) -> Path:
+        """A shard's file on the local disk."""
+        return self.files.path(self.info.shards[number])
+
+    def annotation(self, number: int, name: str) -> Ints | None:
+        """The array that was stored with a shard under `name`, if any."""
+        return read_annotation(self.files.header_path(self.info.shards[number]), name)
+
+    def document_starts(self, number: int) -> NDArray[np.bool_]:
+        """For each row of a shard, whether it is the first that its input row became."""
+        return read_document_starts(self.files.header_path(self.info.shards[number]), self.info.tally)
+
+    def origin(self, row: int) -> tuple[int, int] | None:
+        """The input that a tokenized row came from, and its line or row there, counted from 1."""
+        number, position = (int(found[0]) for found in self.locate(np.array([row])))
+        shard = self.info.shards[number]
+        origins = read_origins(self.files.header_path(shard))
+        return None if origins is None or shard.input is None else (shard.input, int(origins[position]))
+
+    def fetch(self, numbers: Iterable[int]) -> None:
+        """Returns once these shards are on the local disk. Several are fetched at once."""
+        self.files.fetch(self._entries(number for number in numbers if number not in self._mapped))
+
+    def prefetch(self, numbers: Sequence[int]) -> None:
+        """Says which shards are needed next, in order. They are fetched meanwhile, and evicted last."""
+        if self.files.cache_limit is not None:
+            # An evicted file takes up its room for as long as it is mapped.
+            self.unmap(keep=numbers)
+        self.files.prefetch(self._entries(numbers))
+
+    def _entries(self, numbers: Iterable[int]) -> list[Shard]:
+        return [self.info.shards[number] for number in numbers]
+
+
+class _Mappings:
+    """Counts the shards that the splits of this process keep mapped, and unmaps all at `MOST_MAPPED`."""
+
+    def __init__(self) -> None:
+        self._splits: weakref.WeakSet[StoredSplit] = weakref.WeakSet()
+        self._count = 0
+
+    def add(self, split: StoredSplit) -> None:
+        if self._count >= MOST_MAPPED:
+            for each in list(self._splits):
+                each.unmap()
+            self._count = 0
+        self._splits.add(split)
+        self._count += 1
+
+
+_mappings = _Mappings()
+
+
+def check_shards(splits: Iterable[Split]) -> None:
+    """Refuses the first shard behind `splits` whose hash is not the manifest's. Remote ones are fetched.
+
+    A command that copies rows calls this first. Damage would otherwise pass into new files, whose own hashes
+    are right.
+    """
+    stored = {(each.home, each.name): each for split in splits for each in split.stored_splits()}.values()
+    for split in stored:
+        split.files.announce_fetch(split.info.shards, LARGER_CACHE)
+    shards = [(split.files, shard) for split in stored for shard in split.info.shards]
+
+    def check(files_and_shard: tuple[DatasetFiles, Shard]) -> int:
+        files, shard = files_and_shard
+        files.check_hash(shard)
+        return shard.bytes
+
+    total = sum(shard.bytes for _, shard in shards)
+    with track("check", total, "bytes") as advance, ThreadPoolExecutor(8) as pool:
+        for size in pool.map(check, shards):
+            advance(size)
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Ints]]:
@@ -60,100 +309,3 @@ def restore_order(parts: Sequence[pa.RecordBatch], positions: Sequence[Ints]) ->
     order = np.empty_like(joined)
     order[joined] = np.arange(len(joined))
     return take_rows(pa.concat_batches(parts), order)
-
-
-class Split:
-    """Shards are mapped on first use. Reading takes no lock and writes nothing."""
-
-    def __init__(self, root: Path, name: str, info: SplitInfo, kind: Kind) -> None:
-        self.root, self.name, self.info, self.kind = root, name, info, kind
-        self.starts = offsets_of([shard.rows for shard in info.shards])
-        self._mapped: dict[int, pa.RecordBatch] = {}
-        self._lists: dict[tuple[int, str], tuple[Array, memoryview]] = {}
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_mapped": {}, "_lists": {}}
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        return self.shard(0).schema
-
-    def shard(self, number: int) -> pa.RecordBatch:
-        """One shard as it is stored."""
-        batch = self._mapped.get(number)
-        if batch is None:
-            if len(self._mapped) >= _MOST_MAPPED:
-                self._mapped.clear()
-                self._lists.clear()
-            batch = self._mapped[number] = read_arrow(self.root / self.info.shards[number].file)
-        return batch
-
-    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The shard of each row, and its position there."""
-        shards = np.searchsorted(self.starts, rows, side="right") - 1
-        return shards, rows - self.starts[shards]
-
-    def column(self, name: str) -> Array:
-        """A numeric column, whole. It touches no token."""
-        return np.concatenate([to_numpy(self.shard(n)[name]) for n in range(len(self.info.shards))])
-
-    def token_counts(self) -> Array:
-        """The tokens of each row, on both sides of a pair."""
-        if self.kind == "pairs":
-            return np.asarray(self.column("trained_length") + 2 * self.column("prompt_length"))
-        return self.column("length")
-
-    def sources(self) -> tuple[list[str], Array]:
-        """The sorted names of a mixture's sources, and each row's position among them."""
-        codes: dict[str, int] = {}
-        parts = []
-        for number in range(len(self.info.shards)):
-            encoded = self.shard(number)["source"].dictionary_encode()
-            known = [codes.setdefault(name, len(codes)) for name in encoded.dictionary.to_pylist()]
-            parts.append(np.array(known, np.min_scalar_type(len(codes)))[to_numpy(encoded.indices)])
-        names = sorted(codes)
-        ranks = np.argsort([codes[name] for name in names]).astype(np.min_scalar_type(len(codes)))
-        return names, ranks[np.concatenate(parts)]
-
-    def views(self, name: str, rows: Ints) -> list[Array]:
-        """Each row's values in a column of integer lists, with no copy. Quick for a few rows."""
-        # Memory views give plain ints, which index much faster than NumPy's.
-        found, starts = [], self.starts.data
-        for row in rows.tolist():
-            shard = bisect_right(starts, row) - 1
-            lists = self._lists.get((shard, name))
-            if lists is None:
-                ragged = Ragged.from_arrow(self.shard(shard)[name])
-                lists = self._lists[shard, name] = ragged.values, ragged.offsets.data
-            values, offsets = lists
-            position = row - starts[shard]
-            found.append(values[offsets[position] : offsets[position + 1]])
-        return found
-
-    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        """`rows`, in that order. Quick for many rows."""
-        names = list(self.schema.names if columns is None else columns)
-        shards, within = self.locate(rows)
-        found = list(groups(shards)) or [(0, np.empty(0, np.int64))]
-        if 0 < len(rows) < _ROWS_WORTH_A_TAKE * len(found):
-            selected = {shard: self.shard(shard).select(names) for shard, _ in found}
-            places = zip(shards.tolist(), within.tolist(), strict=True)
-            return pa.concat_batches([selected[shard].slice(position, 1) for shard, position in places])
-        parts = [take_rows(self.shard(shard).select(names), within[at]) for shard, at in found]
-        return restore_order(parts, [at for _, at in found])
-
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        """All rows in order, in batches of bounded size."""
-        for shard in self.info.shards:
-            batch = read_arrow(self.root / shard.file)
-            yield batch if columns is None else batch.select(list(columns))
-
-    def origin(self, row: int) -> tuple[int, int] | None:
-        """The input that a tokenized row came from, and its line or row there, counted from 1."""
-        number, position = (int(found[0]) for found in self.locate(np.array([row])))
-        shard = self.info.shards[number]
-        origins = read_origins(self.root / shard.file)
-        return None if origins is None or shard.input is None else (shard.input, int(origins[position]))

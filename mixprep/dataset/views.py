@@ -1,18 +1,19 @@
 """Splits that are made of other splits: renamed, linked by a mixture's order, or joined end to end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.arrow_types import convert
 from mixprep.dataset.columns import MIXTURE_COLUMNS, label_dtype
+from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.manifest import Kind, SplitInfo, Tally
-from mixprep.dataset.split import Split, groups, restore_order
+from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
 from mixprep.errors import DataError
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_numpy
+from mixprep.ragged import Array, Ints, offsets_of, to_numpy
 
 LINK = "link"
 """The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""
@@ -41,7 +42,17 @@ def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
 
 
 def _stored_name(part: Split, name: str) -> str:
-    return "input_ids" if name == "labels" and name not in part.schema.names else name
+    """Plain text stores no labels, and its ids stand for them."""
+    return "input_ids" if name == "labels" and part.schema.get_field_index(name) < 0 else name
+
+
+def _stored_names(part: Split, schema: pa.Schema) -> list[str]:
+    return list(dict.fromkeys(_stored_name(part, name) for name in schema.names))
+
+
+def _conform(part: Split, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    arrays = [batch[_stored_name(part, field.name)].cast(field.type) for field in schema]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema) -> pa.RecordBatch:
@@ -49,36 +60,47 @@ def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema
     found = list(groups(part_of)) or [(0, np.empty(0, np.int64))]
     batches = []
     for number, at in found:
-        names = [_stored_name(parts[number], name) for name in schema.names]
-        taken = parts[number].take(rows[at], list(dict.fromkeys(names)))
-        arrays = [taken[name].cast(field.type) for name, field in zip(names, schema, strict=True)]
-        batches.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
+        part = parts[number]
+        batches.append(_conform(part, part.take(rows[at], _stored_names(part, schema)), schema))
     return restore_order(batches, [at for _, at in found])
 
 
-class LinkedSplit(Split):
+class LinkedSplit(StoredSplit):
     """A split whose shards hold the scalar columns, `source`, `source_row` and `link`, but no tokens."""
 
     def __init__(
-        self, root: Path, name: str, info: SplitInfo, kind: Kind, parts: list[Split], vocabulary_size: int
+        self,
+        files: DatasetFiles,
+        name: str,
+        info: SplitInfo,
+        kind: Kind,
+        parts: list[StoredSplit],
+        vocabulary_size: int,
     ) -> None:
-        super().__init__(root, name, info, kind)
+        super().__init__(files, name, info, kind)
         self.parts, self.vocabulary_size = parts, vocabulary_size
 
     @cached_property
+    def _own_schema(self) -> pa.Schema:
+        return self.files.schema(self.info.shards[0])
+
+    @cached_property
     def schema(self) -> pa.Schema:
-        own = self.shard(0).schema
-        return pa.schema([*shared_schema(self.parts, self.vocabulary_size), *map(own.field, MIXTURE_COLUMNS)])
+        own = map(self._own_schema.field, MIXTURE_COLUMNS)
+        return pa.schema([*shared_schema(self.parts, self.vocabulary_size), *own])
+
+    def stored_splits(self) -> list[StoredSplit]:
+        return list(dict.fromkeys([self, *(each for part in self.parts for each in part.stored_splits())]))
 
     def views(self, name: str, rows: Ints) -> list[Array]:
-        links, source_rows = self._stored(LINK, rows), self._stored("source_row", rows)
+        links, source_rows = self._own_values(LINK, rows), self._own_values("source_row", rows)
         found: dict[int, Array] = {}
         for number in set(links.tolist()):
             part, at = self.parts[number], np.flatnonzero(links == number)
             found.update(zip(at.tolist(), part.views(_stored_name(part, name), source_rows[at]), strict=True))
         return [found[position] for position in range(len(rows))]
 
-    def _stored(self, name: str, rows: Ints) -> Ints:
+    def _own_values(self, name: str, rows: Ints) -> Ints:
         shards, positions = self.locate(rows)
         values = np.empty(len(rows), np.int64)
         for shard in set(shards.tolist()):
@@ -88,15 +110,20 @@ class LinkedSplit(Split):
 
     def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         names = list(self.schema.names if columns is None else columns)
-        own = super().take(rows, self.shard(0).schema.names)
+        own = super().take(rows, self._own_schema.names)
         if linked := [self.schema.field(name) for name in names if name not in own.schema.names]:
             taken = gather(self.parts, to_numpy(own[LINK]), to_numpy(own["source_row"]), pa.schema(linked))
             for field in linked:
                 own = own.append_column(field, taken[field.name])
         return own.select(names)
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        for number in range(len(self.info.shards)):
+    def batches(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        if columns is not None and set(columns) <= set(self._own_schema.names):
+            yield from super().batches(columns, shards)
+            return
+        for number in range(len(self.info.shards)) if shards is None else shards:
             runs = np.cumsum(to_numpy(self.shard(number)["length"]), dtype=np.int64) // _BATCH_TOKENS
             for _, at in groups(runs):
                 yield self.take(at + self.starts[number], columns)
@@ -106,41 +133,58 @@ class JoinedSplit(Split):
     """The rows of `parts` end to end, with the columns that a mixture of them would have."""
 
     def __init__(self, parts: Sequence[Split], vocabulary_size: int) -> None:
-        info = SplitInfo([shard for part in parts for shard in part.info.shards], Tally())
-        super().__init__(parts[0].root, parts[0].name, info, parts[0].kind)
+        self.home, self.name, self.kind = parts[0].home, parts[0].name, parts[0].kind
+        self.info = SplitInfo([shard for part in parts for shard in part.info.shards], Tally())
+        self.starts = offsets_of([shard.rows for shard in self.info.shards])
         self.parts, self.vocabulary_size = parts, vocabulary_size
         self.part_starts = offsets_of([len(part) for part in parts])
-        self._homes = [(part, number) for part in parts for number in range(len(part.info.shards))]
-        self._linked = any(isinstance(part, LinkedSplit) for part in parts)
+        self._part_starts = self.part_starts.tolist()
 
     @cached_property
     def schema(self) -> pa.Schema:
         return shared_schema(self.parts, self.vocabulary_size)
 
-    def shard(self, number: int) -> pa.RecordBatch:
-        part, within = self._homes[number]
-        batch = part.shard(within)
-        if "labels" in self.schema.names and "labels" not in part.schema.names:
-            return batch.append_column("labels", batch["input_ids"])
-        return batch
+    def stored_splits(self) -> list[StoredSplit]:
+        return [each for part in self.parts for each in part.stored_splits()]
 
     def views(self, name: str, rows: Ints) -> list[Array]:
-        if not self._linked:
-            return super().views(name, rows)
-        lists = Ragged.from_arrow(self.take(rows, [name])[name])
-        return [lists[number] for number in range(len(rows))]
+        # Plain lists, since a batch has too few rows for NumPy to be quicker.
+        starts, numbers = self._part_starts, rows.tolist()
+        positions: dict[int, list[int]] = {}
+        for position, row in enumerate(numbers):
+            positions.setdefault(bisect_right(starts, row) - 1, []).append(position)
+        found: dict[int, Array] = {}
+        for number, at in positions.items():
+            part, within = self.parts[number], np.array([numbers[each] - starts[number] for each in at])
+            found.update(zip(at, part.views(_stored_name(part, name), within), strict=True))
+        return [found[position] for position in range(len(rows))]
 
     def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        schema = self.schema if columns is None else pa.schema(map(self.schema.field, columns))
         part_of = self.part_starts.searchsorted(rows, side="right") - 1
-        return gather(self.parts, part_of, rows - self.part_starts[part_of], schema)
+        return gather(self.parts, part_of, rows - self.part_starts[part_of], self._schema_of(columns))
+
+    def batches(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        schema = self._schema_of(columns)
+        places = [(part, number) for part in self.parts for number in range(len(part.info.shards))]
+        for part, number in places if shards is None else (places[shard] for shard in shards):
+            for batch in part.batches(_stored_names(part, schema), [number]):
+                yield _conform(part, batch, schema)
+
+    def _schema_of(self, columns: Sequence[str] | None) -> pa.Schema:
+        return self.schema if columns is None else pa.schema(map(self.schema.field, columns))
 
 
 class View(Split):
-    """A split under other column names. Given a schema, its rows are converted to that."""
+    """A split under other column names. Given a schema, its rows are converted to that.
+
+    `columns` gives the stored name for each new one.
+    """
 
     def __init__(self, split: Split, columns: Mapping[str, str], schema: pa.Schema | None = None) -> None:
-        super().__init__(split.root, split.name, split.info, split.kind)
+        self.home, self.name, self.kind = split.home, split.name, split.kind
+        self.info, self.starts = split.info, split.starts
         self.split, self.columns, self.target = split, columns, schema
 
     @cached_property
@@ -148,6 +192,20 @@ class View(Split):
         if self.target is not None:
             return self.target
         return pa.schema([(new, self.split.schema.field(old).type) for new, old in self.columns.items()])
+
+    def stored_splits(self) -> list[StoredSplit]:
+        return self.split.stored_splits()
+
+    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        names = self.schema.names if columns is None else columns
+        return self._convert(self.split.take(rows, self._stored(names)), names, len(rows))
+
+    def batches(
+        self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        names = self.schema.names if columns is None else columns
+        for batch in self.split.batches(self._stored(names), shards):
+            yield self._convert(batch, names, len(batch))
 
     def _stored(self, names: Sequence[str]) -> list[str]:
         return [self.columns[name] for name in names if name in self.columns]
@@ -161,15 +219,6 @@ class View(Split):
             for field in fields
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
-
-    def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        names = self.schema.names if columns is None else columns
-        return self._convert(self.split.take(rows, self._stored(names)), names, len(rows))
-
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        names = self.schema.names if columns is None else columns
-        for batch in self.split.batches(self._stored(names)):
-            yield self._convert(batch, names, len(batch))
 
 
 def _cast(array: pa.Array, field: pa.Field) -> pa.Array:

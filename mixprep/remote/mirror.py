@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mixprep.dataset.manifest import MANIFEST, read_manifest
-from mixprep.dataset.shards import sha256_of
 from mixprep.errors import DataError
 from mixprep.hashing import digest
 from mixprep.progress import track
 from mixprep.records import to_json
 from mixprep.storage.cache import announce_room, cache_home
+from mixprep.storage.download import sha256_of
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import filesystem
 from mixprep.storage.lock import locked

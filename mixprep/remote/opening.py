@@ -1,50 +1,126 @@
 """Opening a prepared dataset by its path or URL."""
 
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
+from pathlib import Path
 
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import Link, read_manifest
-from mixprep.dataset.shards import check_size
-from mixprep.dataset.split import Split
-from mixprep.dataset.summary import summarize, summarize_manifest
+from mixprep.dataset.files import DatasetFiles
+from mixprep.dataset.identity import identity_of
+from mixprep.dataset.manifest import MANIFEST, Link, Manifest, read_manifest
+from mixprep.dataset.split import StoredSplit
+from mixprep.dataset.summary import Summary, summarize, summarize_manifest
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import DataError, OptionError
-from mixprep.remote.mirror import mirror
+from mixprep.storage.cache import cache_home, note_dependent, parse_bytes
+from mixprep.storage.download import with_retries
+from mixprep.storage.fetched import CacheBudget
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import PathOrUrl, is_url
+from mixprep.storage.location import Location, PathOrUrl, parse_address
+from mixprep.storage.output import Output, unfinished_commit
 
 
-def open_dataset(location: PathOrUrl) -> Dataset:
-    """The dataset at a path or URL, with every shard present at its full size."""
-    home = Folder.at(location)
-    if home.location.startswith("hf://"):
-        raise OptionError(f"{home} is on the Hub. Fetch it first with `mixprep pull`.")
-    root = mirror(home) if home.remote else home.path()
-    manifest = read_manifest(Folder.at(root))
+def open_dataset(
+    location: PathOrUrl, *, cache_limit: int | str | None = None, cache: Path | None = None
+) -> Dataset:
+    """The dataset at a path, at a URL, or at hf://datasets/REPO[:CONFIG][@REVISION].
+
+    A local one has every shard present at its full size. Of a remote one only the manifest is fetched now,
+    and each shard when it is needed: into `cache`, which then holds at most `cache_limit`, such as "50GB".
+    """
+    limit = None if cache_limit is None else parse_bytes(cache_limit, "cache_limit")
+    return _open(Location.of(location), CacheBudget(cache or cache_home() / "datasets", limit))
+
+
+def open_tokenized(path: PathOrUrl, *, cache_limit: int | str | None = None) -> tuple[Dataset, int]:
+    """A dataset to train on, and its pad id. Unless there is a limit, the cache must have room for it."""
+    dataset = open_dataset(path, cache_limit=cache_limit)
+    if dataset.manifest.tokenizer is None:
+        raise OptionError(f"{dataset.home} holds raw rows, with no tokens. Mix it again with a tokenizer.")
+    fix = 'Give the Reader a cache_limit such as "50GB", or set MIXPREP_CACHE to a folder on a larger disk.'
+    dataset.files.announce_fetch(dataset.manifest.shards, fix)
+    return dataset, dataset.manifest.tokenizer.pad_id
+
+
+def open_staged(output: Output, manifest: Manifest) -> Dataset:
+    """The dataset whose shards are staged in `output`, so that it can be indexed before it is published."""
+    manifest = replace(manifest, identity=manifest.identity or identity_of(manifest.splits))
+    budget = CacheBudget(cache_home() / "datasets")
+    if output.data.remote:
+        from mixprep.remote.streaming import RemoteFiles
+
+        return _assemble(RemoteFiles(output.data, manifest.kind, budget), manifest, output.target, budget)
+    return _assemble(DatasetFiles(output.data), manifest, output.target, budget)
+
+
+def is_prepared(location: PathOrUrl) -> bool:
+    """Whether a path or URL holds a prepared or pushed dataset, rather than raw rows or nothing."""
+    place = Location.of(location)
+    if place.is_http or (place.remote and "*" in place.text):
+        return False
+    if place.scheme == "hf":
+        return bool(place.hub and not place.hub[1] and Folder.at(place).read(MANIFEST))
+    return Folder.at(place).size(MANIFEST) is not None
+
+
+def summarize_output(folder: Folder) -> Summary:
+    """Of what a command wrote. A remote dataset gets no percentiles, which take a request for each shard."""
+    if folder.remote:
+        return summarize_manifest(str(folder), read_manifest(folder))
+    return summarize(open_dataset(folder.location))
+
+
+def _open(place: Location, budget: CacheBudget) -> Dataset:
+    files, manifest = open_files(place, budget)
+    for shard in manifest.shards:
+        files.check_size(shard)
+    return _assemble(files, manifest, files.home, budget)
+
+
+def open_files(place: Location, budget: CacheBudget) -> tuple[DatasetFiles, Manifest]:
+    """A dataset's files and its manifest. No shard is looked at, and no link is followed."""
+    if not place.remote:
+        home = Folder.at(place)
+        return DatasetFiles(home, unfinished_commit(home)), _read_prepared(home)
+
+    from mixprep.remote.pushed import pin_commit, read_pushed
+    from mixprep.remote.streaming import PushedFiles, RemoteFiles, with_local_sizes
+
+    if place.scheme == "hf":
+        home = Folder(pin_commit(parse_address(place.text)).url)
+        pushed, _ = read_pushed(home)
+        return PushedFiles(home, pushed, budget), with_local_sizes(pushed)
+    home = Folder.at(place)
+    manifest, commit = with_retries(lambda: (_read_prepared(home), unfinished_commit(home)))
+    return RemoteFiles(home, manifest.kind, budget, commit), manifest
+
+
+def _read_prepared(home: Folder) -> Manifest:
+    manifest = read_manifest(home)
     if any(shard.file.endswith(".parquet") for shard in manifest.shards):
         raise DataError(
             f"{home} is a copy of a pushed dataset. Convert it with `mixprep pull {home} --out DIR`."
         )
-    for shard in manifest.shards:
-        check_size(root / shard.file, shard.bytes)
+    return manifest
+
+
+def _assemble(files: DatasetFiles, manifest: Manifest, home: Folder, budget: CacheBudget) -> Dataset:
+    """`home` is the folder from which the links of an unmaterialized mixture start."""
     filled = {name: info for name, info in manifest.splits.items() if info.shards}
-    splits: dict[str, Split]
+    splits: dict[str, StoredSplit]
     if manifest.links and manifest.tokenizer:
-        parts, size = [_follow(home, link) for link in manifest.links], manifest.tokenizer.size
-        splits = {name: LinkedSplit(root, name, filled[name], manifest.kind, parts, size) for name in filled}
+        parts, size = [_follow(home, link, budget) for link in manifest.links], manifest.tokenizer.size
+        splits = {name: LinkedSplit(files, name, filled[name], manifest.kind, parts, size) for name in filled}
     else:
-        splits = {name: Split(root, name, filled[name], manifest.kind) for name in filled}
-    return Dataset(home, root, manifest, splits)
+        splits = {name: StoredSplit(files, name, filled[name], manifest.kind) for name in filled}
+    return Dataset(files, manifest, splits)
 
 
-def _follow(home: Folder, link: Link) -> Split:
-    location = link_location(home, link)
-    if home.remote and not is_url(location):
-        raise DataError(f"{home} points to the local path {location}. Mix again with materialize: true.")
+def _follow(home: Folder, link: Link, budget: CacheBudget) -> StoredSplit:
+    place = Location.of(link_location(home, link))
+    if home.remote and not place.remote:
+        raise DataError(f"{home} points to the local path {place}. Mix again with materialize: true.")
     try:
-        source = open_dataset(location)
+        source = _open(place, budget)
     except DataError as error:
         raise DataError(
             f"{home} holds only an order of rows, and needs its source {link.source!r}: {error}"
@@ -53,29 +129,9 @@ def _follow(home: Folder, link: Link) -> Split:
         raise DataError(f"{home} is among its own sources. Mix again with --overwrite.") from None
     if source.identity != link.identity:
         raise DataError(
-            f"source {link.source!r} at {location} has changed since {home} was mixed: its identity was "
+            f"source {link.source!r} at {place} has changed since {home} was mixed: its identity was "
             f"{link.identity} and is {source.identity}. Restore it, or mix again with --overwrite."
         )
+    # Also here, for a mixture that was moved, or built by a release that left no note.
+    note_dependent(source.home, home)
     return source.split(link.split)
-
-
-def open_tokenized(path: PathOrUrl) -> tuple[Dataset, int]:
-    """The dataset at a path, a URL or hf://datasets/REPO[@REVISION], and its pad id."""
-    if str(path).startswith("hf://"):
-        from mixprep.remote.pull import cached_pull
-
-        path = cached_pull(str(path))
-    dataset = open_dataset(path)
-    if dataset.manifest.tokenizer is None:
-        raise OptionError(f"{dataset.home} holds raw rows, with no tokens. Mix it again with a tokenizer.")
-    # glibc keeps freed memory up to the largest block it has seen freed. Without this, it may give each
-    # batch's pages back to the kernel, and faulting them in again takes as long as filling them.
-    np.empty(30 << 20, np.uint8)
-    return dataset, dataset.manifest.tokenizer.pad_id
-
-
-def summarize_output(folder: Folder) -> dict[str, Any]:
-    """Of what a command wrote. A remote dataset gets no percentiles, which would mean fetching it."""
-    if folder.remote:
-        return summarize_manifest(folder.location, read_manifest(folder))
-    return summarize(open_dataset(folder.location))

@@ -8,6 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mixprep.dataset.columns import count_tokens
+from mixprep.dataset.identity import hash_batch, join_content
+from mixprep.dataset.manifest import Kind, Shard, SplitInfo, Tally
 from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError
 
@@ -31,11 +34,30 @@ def encode_parquet(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iter
     yield from written
 
 
+def written_schema(file: pq.ParquetFile) -> pa.Schema:
+    """Parquet has fewer types than Arrow: without this, a time in seconds would read as milliseconds."""
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(file.metadata.metadata[b"ARROW:schema"])))
+
+
 def decode_parquet(path: Path) -> Iterator[pa.RecordBatch]:
     """The batches that `encode_parquet` was given."""
     with pq.ParquetFile(path) as file:
-        # Parquet has fewer types than Arrow: a time in seconds, for one, reads as milliseconds.
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(file.metadata.metadata[b"ARROW:schema"])))
+        schema = written_schema(file)
         for number in range(file.num_row_groups):
             group = file.read_row_group(number, use_threads=False).cast(schema)
             yield pa.concat_batches(group.to_batches())
+
+
+def read_pushed_shard(path: Path, listed: Shard, kind: Kind, origin: str) -> Iterator[pa.RecordBatch]:
+    """The batches of a pushed Parquet file. After the last, it refuses rows that aren't those `listed`."""
+    found = []
+    try:
+        for batch in decode_parquet(path):
+            found.append(Shard("", len(batch), 0, "", hash_batch(batch, kind), *count_tokens(batch, kind)))
+            yield batch
+    except (pa.ArrowException, KeyError, TypeError) as error:
+        raise DataError(f"{origin}/{listed.file} is damaged: it can't be read ({error}).") from error
+    total = SplitInfo(found, Tally())
+    stated = listed.rows, listed.tokens, listed.trained_tokens, listed.content
+    if (total.rows, total.tokens, total.trained_tokens, join_content(found)) != stated:
+        raise DataError(f"{origin}/{listed.file} is damaged: its rows differ from the manifest's.")

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, hf_hub_download
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from mixprep.errors import DataError, MixprepError
 from mixprep.progress import log
@@ -73,6 +73,11 @@ def _explain(error: BaseException, address: Address) -> MixprepError:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if status == 401:
         return MixprepError(f"the Hub doesn't accept your token. {LOG_IN}")
+    if status == 403 and re.search("quota|storage limit", _summary(error), re.IGNORECASE):
+        return MixprepError(
+            f"the Hub has no room for {repo} ({_summary(error)}). Free some of the account's storage, or "
+            "raise its quota."
+        )
     if status == 403:
         return MixprepError(
             f"your token has no permission for {repo} ({_summary(error)}). Log in with one that has, which "
@@ -161,6 +166,21 @@ class Snapshot:
     def read(self, name: str) -> bytes | None:
         path = self.download(name)
         return path.read_bytes() if path else None
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes | None:
+        """Bytes `start` up to `stop` of a file. None if there is no such file."""
+
+        def fetch() -> bytes | None:
+            url = hf_hub_url(self.repo, name, repo_type="dataset", revision=self.commit)
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+            response = get_session().get(url, headers=headers, follow_redirects=True)
+            try:
+                hf_raise_for_status(response)
+            except errors.RemoteEntryNotFoundError:
+                return None
+            return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+
+        return retrying(fetch, self.address)
 
 
 def head_of(address: Address) -> tuple[Snapshot, bool]:

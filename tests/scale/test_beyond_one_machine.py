@@ -123,7 +123,7 @@ def test_s3_from_tokenizing_to_training(network, s3, tokenize, cli, tiny, source
 def test_s3_after_a_kill_has_no_manifest_and_goes_on(network, s3, tokenize, tiny, source, tmp_path):
     words = ["tokenize", source, "--tokenizer", tiny, "--out", "s3://data/killed", "--shard-bytes", 50_000]
     dying = (
-        "import os, sys; from mixprep.cli.main import run; from mixprep.store.folder import Folder\n"
+        "import os, sys; from mixprep.cli.main import run; from mixprep.storage.folder import Folder\n"
         "write = Folder.write\n"
         "Folder.write = lambda s, n, p: os.kill(os.getpid(), 9) if '-00009-' in n else write(s, n, p)\n"
         "run(sys.argv[1:])"
