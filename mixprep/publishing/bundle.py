@@ -17,7 +17,7 @@ from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import Input, Manifest, Shard
-from mixprep.dataset.shards import sha256_of
+from mixprep.dataset.mixture import SEEN
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
 from mixprep.exporting.files import plan_parts, write_parts
@@ -30,6 +30,7 @@ from mixprep.records import to_json
 from mixprep.remote.pushed import MIXTURE, REBUILD, PushedManifest, detach, scrub_tokenizer_file
 from mixprep.running.options import RunOptions
 from mixprep.storage.cache import announce_room
+from mixprep.storage.download import sha256_of
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import URL
 from mixprep.storage.output import StagingDir
@@ -38,6 +39,8 @@ from mixprep.tokenizing.options import TokenizeOptions
 _OUT = "prepared"
 
 _WORTH_SAYING = 100_000_000
+FOLDER_FILES = 4000
+"""The Hub takes 10,000 files in a folder, and during a push it holds those of the old version too."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,12 @@ def _checked(path: Path, sha256: str) -> Upload:
     return upload
 
 
-def tokenizer_files(dataset: Dataset) -> dict[str, Upload]:
+def listed_files(dataset: Dataset) -> dict[str, Upload]:
+    """The tokenizer, and what `after` needs. The other files beside the shards name local paths, and stay."""
     return {
-        name: Upload(scrub_tokenizer_file(name, _checked(dataset.root / name, sha256).read()))
+        name: Upload(scrub_tokenizer_file(name, _checked(dataset.file(name), sha256).read()))
         for name, sha256 in dataset.manifest.files.items()
-        if name.startswith("tokenizer/")
+        if name.startswith("tokenizer/") or name == SEEN
     }
 
 
@@ -155,9 +159,7 @@ class Bundle:
         self.indexes.sort(key=lambda index: index.name != "default")
         self.rebuild = rebuild_files(self.manifest, self.indexes)
         self.plots, files = ([], {}) if options.no_plots else plot_files(dataset)
-        files |= tokenizer_files(dataset) | {
-            name: Upload(text.encode()) for name, text in self.rebuild.items()
-        }
+        files |= listed_files(dataset) | {name: Upload(text.encode()) for name, text in self.rebuild.items()}
         for index in self.indexes:
             files |= index_files(index)
         self.files = dict(sorted(files.items()))
@@ -173,6 +175,14 @@ class Bundle:
         """What the names of the Parquet files end in."""
         self.sizes = {name: int(RowExport(split).sizes().sum()) for name, split in dataset.splits.items()}
         self.parts = plan_parts(dataset, dataset.splits, self._export, self.key)
+        self.folders = "data/"
+        """A pattern for the folders of the Parquet files."""
+        if len(self.parts) > FOLDER_FILES:
+            self.folders = "data/*/"
+            self.parts = [
+                replace(part, stem=part.stem.replace("data/", f"data/{number // FOLDER_FILES:03}/", 1))
+                for number, part in enumerate(self.parts)
+            ]
 
     def describe(self, shards: dict[str, list[Shard]], prepared_bytes: dict[str, int]) -> PushedManifest:
         """The manifest to upload, given the Parquet files of each split."""

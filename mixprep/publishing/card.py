@@ -144,7 +144,7 @@ def card_section(bundle: Bundle, address: Address, license: str | None) -> Secti
     return Section(
         config=config,
         text=text,
-        patterns={name: f"{prefix}data/{name}-*-{bundle.key}.parquet" for name in splits},
+        patterns={name: f"{prefix}{bundle.folders}{name}-*-{bundle.key}.parquet" for name in splits},
         rows={name: len(split) for name, split in splits.items()},
         sizes=bundle.sizes,
         features=_features([split.schema for split in splits.values()]),

@@ -1,27 +1,38 @@
 """The commits that make a repository hold a dataset, each of which leaves it loadable."""
 
 import hashlib
+import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, RepoFile
 
-from mixprep.dataset.manifest import MANIFEST, Shard
+from mixprep.dataset.manifest import MANIFEST, Shard, encode_manifest
 from mixprep.errors import DataError, MixprepError
 from mixprep.hashing import digest
-from mixprep.progress import human_bytes, log
+from mixprep.inputs.detection import format_by_name
+from mixprep.progress import human_bytes, log, track
 from mixprep.publishing.bundle import Bundle, Upload
 from mixprep.publishing.front_matter import Section, config_names, merge_card, would_load
 from mixprep.publishing.options import PushOptions
-from mixprep.records import to_json
-from mixprep.remote.pushed import CARD, HASHED, PushedManifest, parse_pushed
+from mixprep.remote.pushed import CARD, COMPANIONS, HASHED, PushedManifest, parse_pushed
 from mixprep.storage.hub import ATTEMPTS, NotFound, Snapshot, head_of, retrying, user_name, with_owner
-from mixprep.storage.location import Address, prefix_of
+from mixprep.storage.location import DEFAULT, Address, prefix_of
 
 COMMIT_FILES = 100
 """The Hub is slow to answer a larger commit."""
+UPLOAD_BYTES = 2_000_000_000
+"""About how much is sent between two reports of progress. The files of one group are sent in parallel."""
+
+_XET_STATUSES = {
+    401: "It doesn't accept your token: run `hf auth login`.",
+    403: "The account's storage quota is used up, or your token may not write there. Check both on the Hub.",
+    429: "That is a rate limit, which outlasted the retries. Wait some minutes, and run the command again.",
+}
 
 # With no `configs`, `datasets` would load whichever files have arrived.
 _UNFINISHED = b"""---
@@ -57,6 +68,13 @@ class Target:
     @property
     def _is_pull_request(self) -> bool:
         return (self.address.revision or "").startswith("refs/pr/")
+
+    def validate(self, card: str) -> None:
+        """Has the Hub check the card's metadata, which it would otherwise refuse only after the upload."""
+        try:
+            retrying(lambda: RepoCard(card).validate("dataset"), self.address)
+        except ValueError as error:
+            raise DataError(f"the Hub refuses the card. Check --license. {error}") from None
 
     def create(self) -> None:
         """Makes the repository and the branch, where they are new."""
@@ -134,9 +152,40 @@ class RepoState:
         file = self.snapshot.files.get(self.prefix + shard.file)
         return bool(file and file.size == shard.bytes and (not file.lfs or file.lfs.sha256 == shard.sha256))
 
-    def has_foreign_config(self, config: str) -> bool:
-        """Whether the card gives that name to data that mixprep didn't push."""
-        return not self.manifest and config in config_names(self.card) and "unfinished-push/" not in self.card
+    def check_foreign_data(self, config: str) -> str | None:
+        """Refuses a push that would change how somebody else's data loads, unless it replaces that config.
+
+        If it does, the result is a warning.
+        """
+        repo, configs = self.snapshot.repo, config_names(self.card)
+        theirs = [name for name in self._foreign_data() if would_load(self.card, name, except_config=config)]
+        if theirs and not configs and config != DEFAULT:
+            raise MixprepError(
+                f"{repo} holds other data, such as {theirs[0]}, and its card lists no configs. With "
+                f"{config!r} listed, `load_dataset` would no longer find that data. Push to another "
+                "repository, or list that data under `configs` in README.md."
+            )
+        if configs and (other_formats := [name for name in theirs if not name.endswith(".parquet")]):
+            raise MixprepError(
+                f"{repo} has a config of files such as {other_formats[0]}, and `load_dataset` reads "
+                "all configs in one format, so Parquet can't stand beside it. Push to another repository."
+            )
+        replaced = config in configs and "unfinished-push/" not in self.card if configs else bool(theirs)
+        if replaced and not self.manifest:
+            return f"config {config} of {repo} had other data, whose files stay"
+        return None
+
+    def _foreign_data(self) -> list[str]:
+        """The files in a data format that no push of mixprep's put there, for any config."""
+        files = self.snapshot.files
+        pushed = tuple(name.removesuffix(MANIFEST) for name in files if name.rpartition("/")[2] == MANIFEST)
+        companions = tuple(prefix + name for prefix in pushed for name in (*COMPANIONS, MANIFEST))
+        return [
+            name
+            for name in files
+            if format_by_name(name) or name.endswith(".zip")
+            if not name.startswith((".", *companions)) and not HASHED.search(name)
+        ]
 
     def rows_named(self, key: str) -> PushedManifest | None:
         """The manifest, if its Parquet files are all there and have that key."""
@@ -187,6 +236,20 @@ def _same(file: RepoFile | None, upload: Upload) -> bool:
     )
 
 
+@contextmanager
+def _explaining_xet(address: Address) -> Iterator[None]:
+    """hf_xet retries by itself, and then raises an error in which only the text has the HTTP status."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if not (found := re.search(r"HTTP status \w+ error \(((\d{3})[^)]*)\)", str(error))):
+            raise
+        meaning = _XET_STATUSES.get(int(found[2]), "It is failing. Run the command again later, to go on.")
+        raise MixprepError(
+            f"the Hub's file storage (Xet) answered {found[1]} to an upload for {address.repo}. {meaning}"
+        ) from error
+
+
 class Sender:
     """Reads the head, makes the next commit on top of it, and so on until nothing is left to do.
 
@@ -217,23 +280,22 @@ class Sender:
         """Makes one commit, or returns the head if it holds the dataset."""
         if self._needs_pr:
             self._move_to(self.target.pull_request(self._title))
-        live = RepoState(self.target.head(self.address), self.prefix)
-        manifest, rows = self._rows(live)
-        files = self.bundle.files | rows | {MANIFEST: Upload(to_json(manifest))}
+        state = RepoState(self.target.head(self.address), self.prefix)
+        warning = state.check_foreign_data(self.section.config)
+        manifest, rows = self._rows(state)
+        files = self.bundle.files | rows | {MANIFEST: Upload(encode_manifest(manifest))}
         files = {self.prefix + name: upload for name, upload in files.items()}
         section = replace(self.section, sizes=manifest.prepared_bytes)
-        files[CARD] = Upload(merge_card(live.card, section).encode())
+        files[CARD] = Upload(merge_card(state.card, section).encode())
         kept = {self.prefix + shard.file for shard in manifest.shards}
-        if (commit := live.next_commit(files, kept, self.section.config)) is None:
-            return live.snapshot.commit
-        if not self.sent and live.has_foreign_config(self.section.config):
-            log.warning(
-                f"config {self.section.config} of {self.address.repo} had other data, whose files stay"
-            )
+        if (commit := state.next_commit(files, kept, self.section.config)) is None:
+            return state.snapshot.commit
+        if warning and not self.sent:
+            log.warning(warning)
         # Noted first, since the commit may land although it fails.
         self.sent |= {name: upload.size for name, upload in commit.additions.items()}
         self.deleted.update(commit.deletions)
-        self._move_to(self._send(commit, live.snapshot.commit).pr_revision)
+        self._move_to(self._send(commit, state.snapshot.commit).pr_revision)
         self._committed.update([*commit.additions, *commit.deletions])
         name, times = self._committed.most_common(1)[0]
         if times >= ATTEMPTS:
@@ -247,9 +309,9 @@ class Sender:
         if pull_request:
             self.address, self._needs_pr = replace(self.address, revision=pull_request), False
 
-    def _rows(self, live: RepoState) -> tuple[PushedManifest, dict[str, Upload]]:
+    def _rows(self, state: RepoState) -> tuple[PushedManifest, dict[str, Upload]]:
         """The manifest and the Parquet files, which aren't written if the repository has them."""
-        if same := live.rows_named(self.bundle.key):
+        if same := state.rows_named(self.bundle.key):
             shards = {name: split.shards for name, split in same.splits.items()}
             return self.bundle.describe(shards, same.prepared_bytes), {}
         if self._written is None:
@@ -257,35 +319,39 @@ class Sender:
             self._written = manifest, {s.file: Upload(self.folder / s.file) for s in manifest.shards}
         return self._written
 
+    def _upload(self, additions: list[CommitOperationAdd]) -> None:
+        """Sends the large files ahead of their commit, in groups, so that there is progress to show."""
+        ends = list(accumulate(each.upload_info.size for each in additions))
+        with track("upload", max(ends, default=0), "bytes") as advance, _explaining_xet(self.address):
+            for _, pairs in groupby(zip(ends, additions, strict=True), lambda pair: pair[0] // UPLOAD_BYTES):
+                group = [addition for _, addition in pairs]
+                HfApi().preupload_lfs_files(
+                    self.address.repo,
+                    group,
+                    repo_type="dataset",
+                    revision=self.address.revision,
+                    create_pr=self._needs_pr,
+                    free_memory=False,
+                )
+                advance(sum(each.upload_info.size for each in group))
+
     def _send(self, commit: Commit, parent: str) -> CommitInfo:
         api, repo, revision = HfApi(), self.address.repo, self.address.revision
         size = human_bytes(sum(upload.size for upload in commit.additions.values()))
         log.info(f"uploading {len(commit.additions)} file(s), {size}")
         additions = [CommitOperationAdd(name, upload.content) for name, upload in commit.additions.items()]
-        api.preupload_lfs_files(
-            repo,
-            additions,
-            repo_type="dataset",
-            revision=revision,
-            create_pr=self._needs_pr,
-            free_memory=False,
-        )
+        self._upload(additions)
         # The client would leave these out without a word, and commit a version with holes.
         if ignored := [each.path_in_repo for each in additions if getattr(each, "_should_ignore", False)]:
             raise MixprepError(
                 f"the .gitignore of {repo} would leave out {ignored[0]}. Remove that line of it."
             )
-        try:
-            return api.create_commit(
-                repo,
-                [*additions, *map(CommitOperationDelete, commit.deletions)],
-                commit_message=self._title,
-                repo_type="dataset",
-                revision=revision,
-                create_pr=self._needs_pr,
-                parent_commit=parent,
-            )
-        except ValueError as error:
-            if str(error).startswith("Invalid metadata"):
-                raise DataError(f"the Hub refuses the card. Check --license. {error}") from None
-            raise
+        return api.create_commit(
+            repo,
+            [*additions, *map(CommitOperationDelete, commit.deletions)],
+            commit_message=self._title,
+            repo_type="dataset",
+            revision=revision,
+            create_pr=self._needs_pr,
+            parent_commit=parent,
+        )

@@ -60,10 +60,11 @@ def config_names(card: str) -> list[str]:
     return [_name(config) for config in _listed(split_card(card)[0].get("configs"))]
 
 
-def would_load(card: str, name: str) -> bool:
+def would_load(card: str, name: str, *, except_config: str | None = None) -> bool:
     """Whether `datasets` might take the file `name` for data. With no `configs`, it guesses."""
-    configs = _listed(split_card(card)[0].get("configs"))
-    if not configs or not all(
+    listed = _listed(split_card(card)[0].get("configs"))
+    configs = [config for config in listed if _name(config) != except_config]
+    if not listed or not all(
         isinstance(c, dict) and "data_files" in c and "data_dir" not in c for c in configs
     ):
         return True
@@ -86,6 +87,9 @@ def _merge_metadata(old: Metadata, section: Section) -> Metadata:
     before: Metadata = next((c for c in _listed(old.get("configs")) if _name(c) == section.config), {})
     chosen = {"default": True} if before.get("default") else {}
     configs = _put(old.get("configs"), {"config_name": section.config, "data_files": files, **chosen})
+    if len(configs) == 2 and not before and DEFAULT not in map(_name, configs):
+        # `load_dataset` needed no name for a lone config, and must still find it without one.
+        configs[0] = configs[0] | {"default": True}
     splits = [
         {"name": name, "num_bytes": section.sizes.get(name, 0), "num_examples": rows}
         for name, rows in section.rows.items()

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import TypedDict
 
 from huggingface_hub import constants, get_token
 
@@ -25,8 +25,34 @@ from mixprep.storage.location import DEFAULT, Address, PathOrUrl, parse_address,
 from mixprep.storage.lock import locked
 
 
-def push(path: PathOrUrl, repo: str, options: PushOptions | None = None) -> dict[str, Any]:
-    """Publishes a dataset and its card. Readers see the old version or the new one, never a blend."""
+class PushedFile(TypedDict):
+    path: str
+    bytes: int | None
+    """None in a dry run, for a file that has not been written."""
+
+
+class PushResult(TypedDict):
+    repo: str
+    url: str
+    config: str
+    revision: str
+    private: bool
+    files: list[PushedFile]
+    deleted: list[str]
+    commit: str | None
+    card: str | None
+    """Where a dry run has written the card."""
+    dry_run: bool
+    changed: bool
+
+
+def push(path: PathOrUrl, repo: str, options: PushOptions | None = None) -> PushResult:
+    """Publishes a prepared dataset with its card, and returns the commit and the files that were sent.
+
+    Readers see the old version or the new one, never a blend. Pushing the same dataset again makes no commit.
+
+        push("prepared", "my-team/web", PushOptions(license="cc-by-4.0"))["commit"]
+    """
     options = options or PushOptions()
     address = parse_address(repo, options.config_name, options.revision)
     if options.timestamp:
@@ -39,18 +65,18 @@ def push(path: PathOrUrl, repo: str, options: PushOptions | None = None) -> dict
     bundle = Bundle(dataset, options)
     section = card_section(bundle, target.address, options.license)
     _refuse_token(bundle, section)
+    target.validate(merge_card("", section))
     target.create()
     folder = cache_home() / "push" / bundle.key
     with locked(folder.with_suffix(".lock"), str(folder), wait=True):
         sender = Sender(bundle, section, target, folder, create_pr=options.create_pr)
         commit = sender.run()
         shutil.rmtree(folder, ignore_errors=True)
-    outcome = {
-        "commit": commit,
-        "deleted": sorted(sender.deleted),
-        "changed": bool(sender.sent or sender.deleted),
-    }
-    return _result(sender.address, target.private, sender.sent, **outcome)
+    result = _result(sender.address, target.private, sender.sent)
+    result.update(
+        {"commit": commit, "deleted": sorted(sender.deleted), "changed": bool(sender.sent or sender.deleted)}
+    )
+    return result
 
 
 def _refuse_token(bundle: Bundle, section: Section) -> None:
@@ -63,7 +89,7 @@ def _refuse_token(bundle: Bundle, section: Section) -> None:
             raise DataError(f"{name} would hold your Hub token. Build the dataset again without it.")
 
 
-def _result(address: Address, private: bool, files: Mapping[str, int | None], **rest: Any) -> dict[str, Any]:
+def _result(address: Address, private: bool, files: Mapping[str, int | None]) -> PushResult:
     return {
         "repo": address.repo,
         "url": f"{constants.ENDPOINT}/datasets/{address.repo}",
@@ -71,10 +97,15 @@ def _result(address: Address, private: bool, files: Mapping[str, int | None], **
         "revision": address.revision or "main",
         "private": private,
         "files": [{"path": name, "bytes": size} for name, size in files.items()],
-    } | {"deleted": [], "commit": None, "card": None, "dry_run": False, "changed": False, **rest}
+        "deleted": [],
+        "commit": None,
+        "card": None,
+        "dry_run": False,
+        "changed": False,
+    }
 
 
-def _dry_run(bundle: Bundle, address: Address, options: PushOptions) -> dict[str, Any]:
+def _dry_run(bundle: Bundle, address: Address, options: PushOptions) -> PushResult:
     """Writes the small files where they can be read. The sizes of the others are not known yet."""
     address = with_owner(address, "YOUR_NAME")
     prefix, card = prefix_of(address.config), merge_card("", card_section(bundle, address, options.license))
@@ -86,4 +117,6 @@ def _dry_run(bundle: Bundle, address: Address, options: PushOptions) -> dict[str
             folder.write(name, [upload.content])
     sizes: dict[str, int | None] = {name: upload.size for name, upload in files.items()}
     sizes |= dict.fromkeys([prefix + MANIFEST, *(f"{prefix}{part.stem}.parquet" for part in bundle.parts)])
-    return _result(address, not options.public, sizes, card=str(folder.path(CARD)), dry_run=True)
+    result = _result(address, not options.public, sizes)
+    result.update({"card": str(folder.path(CARD)), "dry_run": True})
+    return result

@@ -36,7 +36,6 @@ _ROUTES = {
     "xet_token": rf"GET /api/{_REPO}/xet-write-token/(?P<revision>.+)",
     "xet_chunks": r"GET /xet/v\d/chunks/.+",
     "xet_block": r"POST /xet/v\d/xorbs/.+",
-    "xet_shard": r"POST /xet(/v\d)?/shards",
     "resolve": rf"(GET|HEAD) /{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)",
 }
 
@@ -205,10 +204,8 @@ class StandIn:
         return Reply(404)
 
     def _xet_block(self, request):
-        return Reply(body={"was_inserted": True})
-
-    def _xet_shard(self, request):
-        return Reply(body={"result": 1})
+        """Only Xet's failures are played, through `faults`: this store keeps nothing."""
+        return Reply(501)
 
     def _commit(self, request, repo, revision):
         header, *lines = (json.loads(line) for line in request.body.splitlines())

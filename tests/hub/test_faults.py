@@ -1,11 +1,15 @@
 """Pushes to a Hub that fails, stalls and takes other commits."""
 
+import io
 import time
+from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.factories import make_dataset
-from tests.hub.client import load
+from tests.hub.client import Machine, load
 from tests.hub.conftest import rows_of
 from tests.hub.stand_in import Reply
 
@@ -100,4 +104,72 @@ def test_files_that_the_hub_ignores_fail_the_push_and_change_nothing(hub, machin
 
 def test_an_unknown_licence_is_named(hub, machine, data, repo):
     assert "Check --license" in machine.push(data, repo, "--license", "mine", status=1)["error"]
+    assert not hub.asked("upload") and repo not in hub.repos
+
+
+def rows_file(suffix):
+    if suffix == "jsonl":
+        return b'{"text": "theirs"}\n'
+    pq.write_table(pa.table({"text": ["theirs"]}), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def card_for(config, file):
+    return {"README.md": f"---\nconfigs:\n- config_name: {config}\n  data_files: {file}\n---\n".encode()}
+
+
+@pytest.mark.parametrize(
+    ("suffix", "config", "reason"),
+    [
+        ("jsonl", None, "lists no configs"),
+        ("parquet", None, "lists no configs"),
+        ("jsonl", "default", "one format"),
+    ],
+)
+def test_a_config_that_would_break_raw_data_is_refused(hub, machine, data, repo, suffix, config, reason):
+    file = f"train.{suffix}"
+    hub.add(repo, {file: rows_file(suffix)} | (card_for(config, file) if config else {}))
+    assert reason in machine.push(data, repo, "--config-name", "tokens", status=1)["error"]
+    assert not hub.asked("upload") and not hub.asked("commit")
+
+
+@pytest.mark.parametrize("config", ["default", "en"])
+def test_a_config_beside_listed_parquet_leaves_it_loading_as_before(hub, machine, data, repo, config):
+    hub.add(repo, {"raw.parquet": rows_file("parquet")} | card_for(config, "raw.parquet"))
+    machine.push(data, repo, "--config-name", "tokens")
+    assert machine.call(load, repo) == {"train": [{"text": "theirs"}]}
+    assert machine.call(load, repo, "tokens") == rows_of(data)
+
+
+def test_taking_over_unlisted_data_gets_a_warning(hub, machine, data, repo):
+    hub.add(repo, {"train.jsonl": rows_file("jsonl")})
+    assert any("had other data" in warning for warning in machine.push(data, repo)["warnings"])
+
+
+def test_many_files_go_into_subfolders_in_groups(hub, machine, data, repo, tmp_path):
+    patches = {"mixprep.publishing.bundle.FOLDER_FILES": 5, "mixprep.publishing.commits.UPLOAD_BYTES": 20_000}
+    machine.push(data, repo, *MANY, patches=patches)
+    folders = Counter(
+        name.rpartition("/")[0] for name in hub.repos[repo].files() if name.endswith(".parquet")
+    )
+    assert len(folders) > 1 and max(folders.values()) == 5
+    assert len(hub.asked("batch")) > 1
+    assert machine.call(load, repo) == rows_of(data) == rows_of(machine.pull(repo, tmp_path / "back")["path"])
+
+
+def test_a_full_quota_is_not_blamed_on_the_token(hub, machine, data, repo):
+    hub.faults["batch"] = [lambda usual: Reply(403, {"error": "Private repository storage limit reached"})]
+    error = machine.push(data, repo, status=1)["error"]
+    assert "storage limit reached" in error and "token" not in error
+
+
+def test_a_lasting_error_of_xet_is_given_with_its_meaning(hub, data, repo, tmp_path):
+    settings = {"HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms"}
+    settings |= {"HF_XET_TELEMETRY_ENABLED": "0"}
+    with_xet = {"huggingface_hub.constants.HF_HUB_DISABLE_XET": False}
+    with Machine(hub, tmp_path, **settings) as machine:
+        for status, meaning in {503: "failing", 429: "rate limit", 403: "quota"}.items():
+            hub.faults["xet_block"] = [lambda usual, status=status: Reply(status)] * 99
+            error = machine.push(data, repo, patches=with_xet, status=1)["error"]
+            assert f"answered {status}" in error and meaning in error
     assert not hub.asked("commit")
