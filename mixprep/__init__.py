@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mixprep.exporting.options import ExportOptions as ExportOptions
     from mixprep.exporting.run import export as export
     from mixprep.indexing.run import index as index
+    from mixprep.inspecting.diff import diff as diff
     from mixprep.inspecting.run import inspect as inspect
     from mixprep.inspecting.verify import verify as verify
     from mixprep.mixing.options import MixOptions as MixOptions
@@ -44,6 +45,7 @@ _HOMES = {
     "IndexOptions": "dataset.index_options",
     "index": "indexing.run",
     "inspect": "inspecting.run",
+    "diff": "inspecting.diff",
     "visualize": "plots.run",
     "ExportOptions": "exporting.options",
     "PushOptions": "publishing.options",

@@ -1,6 +1,7 @@
 """What every command has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +10,8 @@ from tyro.conf import Positional, arg
 if TYPE_CHECKING:
     from rich.console import Console
 
-Result = dict[str, Any]
+Result = Mapping[str, Any]
+"""What a command returns and `--json` prints. Each library function has a `TypedDict` for its own."""
 Dir = Positional[Annotated[str, arg(metavar="DIR")]]
 Repo = Positional[Annotated[str, arg(metavar="REPO")]]
 

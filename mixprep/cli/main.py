@@ -24,6 +24,7 @@ COMMANDS = {
     "inspect": "Show a dataset's counts, one row or one step.",
     "visualize": "Plot lengths, shares and indexes.",
     "verify": "Check a dataset and its indexes for damage.",
+    "diff": "Show what changed between two datasets.",
     "export": "Write Parquet, JSON Lines or Megatron files.",
     "push": "Publish a dataset and its card on the Hugging Face Hub.",
     "pull": "Fetch a dataset from the Hub or an object store.",
@@ -106,7 +107,7 @@ def run(arguments: Sequence[str]) -> int:
         with display.installed():
             result = command.run()
         if command.json:
-            print(json.dumps(result | {"warnings": display.warnings}))
+            print(json.dumps({**result, "warnings": display.warnings}))
         else:
             command.show(result, make_console())
         return 0
@@ -136,9 +137,9 @@ def main() -> None:
         # As stderr does by default: a character that the terminal's encoding lacks is spelled out.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from mixprep.running.worker import collect_seldom
+        from mixprep.running.worker import tune_process
 
-        collect_seldom()
+        tune_process()
         status = run(sys.argv[1:])
     except KeyboardInterrupt:
         # It came during the imports, before anything had been done.

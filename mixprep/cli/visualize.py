@@ -53,12 +53,12 @@ def _print_histogram(console: "Console", split: str, lengths: Result) -> None:
 
     counts = [entry["rows"] for entry in lengths["histogram"]]
     spans = [
-        f"{entry['from']:,}" + f"-{entry['to']:,}" * (entry["to"] > entry["from"])
+        f"{entry['from']:,}-{entry['to']:,}" if entry["to"] > entry["from"] else f"{entry['to']:,}"
         for entry in lengths["histogram"]
     ]
     console.print(f"{split}: {count_of(sum(counts), 'row')} by length", style="bold")
     for span, count in zip(spans, counts, strict=True):
-        bar = "█" * round(_BAR * count / max(counts)) or "▏" * bool(count)
+        bar = "█" * round(_BAR * count / max(counts)) or ("▏" if count else "")
         console.print(Text.assemble(f"  {span:>{max(map(len, spans))}} ", (bar, "blue"), f" {count:,}"))
     console.print(
         "  " + ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "p50", "p90", "p95", "p99", "max"))

@@ -1,16 +1,17 @@
 """The `visualize` command."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 from matplotlib import get_cachedir
 
 from mixprep.checks import check_positive
+from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import read_record
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
-from mixprep.errors import DataError, MixprepError
+from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.hashing import digest
 from mixprep.inspecting.lengths import Lengths, read_lengths
 from mixprep.plots.figure import Plot, plot_style
@@ -24,7 +25,7 @@ from mixprep.progress import log
 from mixprep.records import from_json, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import PathOrUrl, is_url, local_path
+from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import claim, listed_files
 from mixprep.weighting.history import Entry, read_history
 
@@ -32,12 +33,27 @@ _LONGEST_ENTRY = 1 << 24
 
 
 @dataclass(frozen=True)
-class _Options:
+class _PlotOptions:
     max_length: int | None
     world_size: int | None
 
     def __post_init__(self) -> None:
         check_positive(self, "max_length", "world_size")
+
+
+class PlotEntry(TypedDict):
+    file: str
+    title: str
+    caption: str
+
+
+class VisualizeResult(TypedDict):
+    out: str
+    changed: bool
+    files: list[str]
+    plots: list[PlotEntry]
+    lengths: dict[str, dict[str, Mapping[str, Any]]]
+    """By split, then by column."""
 
 
 def visualize(
@@ -47,17 +63,25 @@ def visualize(
     max_length: int | None = None,
     world_size: int | None = None,
     history: PathOrUrl | None = None,
-) -> dict[str, Any]:
+) -> VisualizeResult:
     """Writes a dataset's plots and `report.html` to `out`, by default its folder `visuals`.
 
-    `path` may also be a history of weights. The files depend only on the data and these options.
+    The result lists the files, and has the figures of each length column. The files depend only on the data
+    and these options. `path` may also be the file that `OnlineReader(history=...)` wrote.
+
+        visualize("prepared", max_length=4096)["lengths"]["train"]["length"]["over_limit"]
     """
-    options = _Options(max_length, world_size)
-    if history is None and not is_url(path) and local_path(path).is_file():
+    options = _PlotOptions(max_length, world_size)
+    place = Location.of(path)
+    if history is None and not place.remote and place.path.is_file():
         dataset, entries = None, _lone_history(path)
-        target = Folder.at(out or f"{local_path(path).with_suffix('')}-{VISUALS}")
+        target = Folder.at(out or f"{place.path.with_suffix('')}-{VISUALS}")
     else:
         dataset, entries = open_dataset(path), read_history(history) if history else []
+        if out is None and dataset.home.place.hub:
+            raise OptionError(
+                f"{dataset.home} is on the Hub, where plots can't be added. Give a folder with --out."
+            )
         target = Folder.at(out) if out else dataset.home / VISUALS
     lengths = read_lengths(dataset, options.max_length) if dataset else []
     with plot_style():
@@ -68,20 +92,20 @@ def visualize(
     files = {picture.file: picture.png for picture in pictures} | {REPORT: render_page(dataset, pictures)}
     plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
     marker = Visuals(identity=dataset.identity if dataset else None, files=list(files), plots=plots)
-    changed = _write(target, files | {MARKER: to_json(marker)})
-    described: dict[str, dict[str, Any]] = {}
+    changed = _write(target, files | {MARKER: to_json(marker)}, None if out else dataset)
+    described: dict[str, dict[str, Mapping[str, Any]]] = {}
     for one in lengths:
         described.setdefault(one.split, {})[one.column] = one.describe()
     return {
-        "out": target.location,
+        "out": str(target),
         "changed": changed,
         "files": list(files),
-        "plots": [asdict(plot) for plot in plots],
+        "plots": [PlotEntry(file=plot.file, title=plot.title, caption=plot.caption) for plot in plots],
         "lengths": described,
     }
 
 
-def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> Iterator[Plot]:
+def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _PlotOptions) -> Iterator[Plot]:
     yield from length_plots(lengths, dataset.manifest.kind)
     yield from pair_plots(dataset)
     if record := read_record(dataset.manifest):
@@ -93,7 +117,7 @@ def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _Options) -> I
 def _lone_history(path: PathOrUrl) -> list[Entry]:
     try:
         # A file given here is more often raw data, perhaps huge, so its start is tried first.
-        with local_path(path).open("rb") as file:
+        with Location.of(path).path.open("rb") as file:
             from_json(file.readline(_LONGEST_ENTRY), Entry, str(path))
     except DataError as error:
         raise DataError(
@@ -112,12 +136,12 @@ def _warn_of_fonts(pictures: Sequence[Picture]) -> None:
         )
 
 
-def _write(target: Folder, files: Mapping[str, bytes]) -> bool:
+def _write(target: Folder, files: Mapping[str, bytes], inside: Dataset | None) -> bool:
     """Whether anything had to be written. Plots of an earlier run go, and other files stay."""
     if all(target.read(name) == data for name, data in files.items()):
         return False
     try:
-        with claim(target.location) as output:
+        with claim_inside(inside, VISUALS) if inside else claim(target.location) as output:
             output.begin(digest(list(files)))
             output.publish([], files, listed_files(target, MARKER))
     except PermissionError as error:

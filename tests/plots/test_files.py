@@ -10,7 +10,7 @@ import matplotlib
 import pytest
 
 from mixprep import visualize
-from mixprep.dataset.split import Split
+from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.visuals import read_visuals
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.remote.opening import open_dataset
@@ -68,9 +68,10 @@ def test_somebody_else_s_report_is_not_replaced(cli, tmp_path):
 
 
 def test_no_token_is_read(monkeypatch, tmp_path):
-    path, shard = make_dataset(tmp_path / "data", [5, 9], prompt=2), Split.shard
-    monkeypatch.setattr(Split, "shard", lambda *place: shard(*place).drop_columns(["input_ids", "labels"]))
-    monkeypatch.delattr(Split, "batches")
+    path, read = make_dataset(tmp_path / "data", [5, 9], prompt=2), DatasetFiles.arrow
+    monkeypatch.setattr(
+        DatasetFiles, "arrow", lambda *place: read(*place).drop_columns(["input_ids", "labels"])
+    )
     assert visualize(path)["lengths"]["train"]["trained_length"]["max"] == 7
 
 
