@@ -20,6 +20,12 @@ def offsets_of(lengths: ArrayLike) -> Ints:
     return offsets
 
 
+def ranges(starts: Array, counts: Array) -> Ints:
+    """`counts[i]` numbers from `starts[i]` on, for each i, end to end: [5, 9], [2, 1] gives [5, 6, 9]."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
 def to_numpy(array: pa.Array) -> Array:
     """A view of a numeric Arrow array with no nulls. pyarrow's own conversions import pandas."""
     if not len(array):

@@ -1,83 +1,25 @@
-"""The fast encoder, as it comes. `Encoder` guards it."""
+"""The fast engines, unchecked: `guard.py` checks them.
 
-import re
-from functools import cached_property
-from itertools import pairwise
+gigatoken loads and encodes fastest, and knows the split patterns of the common tokenizers. fastokens takes
+any pattern, so it runs the other BPE tokenizers.
+"""
+
+import resource
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import fastokens
 import msgspec
 import numpy as np
-import pyarrow as pa
 
+from mixprep.encoding.pipeline import BYTE_OF, Pipeline, Step
 from mixprep.errors import MixprepError
-from mixprep.ragged import Ints, Ragged, to_arrow, to_binary
+from mixprep.ragged import Ragged
 
-_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
-BYTE_OF = {chr(byte): byte for byte in _SHOWN} | {chr(256 + n): byte for n, byte in enumerate(_HIDDEN)}
-"""The byte that each character of a token stands for."""
-
-
-def has_step(step: Any, kind: str) -> bool:
-    """Whether a serialised pre-tokenizer is, or holds, one of this type."""
-    return bool(step) and (
-        step["type"] == kind or any(has_step(s, kind) for s in step.get("pretokenizers", []))
-    )
-
-
-def _token_bytes(token: str) -> bytes:
-    try:
-        return bytes(map(BYTE_OF.__getitem__, token))
-    except KeyError:
-        return token.encode()
-
-
-def is_plain(pipeline: dict[str, Any]) -> bool:
-    """Whether a byte-level pipeline adds nothing to a text, and always splits it before a word's space."""
-    step = pipeline["pre_tokenizer"] or {}
-    spanning = any(t["rstrip"] or re.search(r"\S ", t["content"]) for t in pipeline["added_tokens"])
-    return (
-        (step.get("type"), step.get("use_regex"), step.get("add_prefix_space")) == ("ByteLevel", True, False)
-        and pipeline["normalizer"] in (None, {"type": "NFC"})
-        and not spanning
-        and not any(token["single_word"] for token in pipeline["added_tokens"])
-    )
-
-
-class ByteTable:
-    """Decodes whole batches with one Arrow `take`."""
-
-    def __init__(self, pipeline: dict[str, Any], size: int) -> None:
-        self.is_plain, self._added = is_plain(pipeline), pipeline["added_tokens"]
-        self.normalises = pipeline["normalizer"] is not None
-        self._tokens = [""] * size
-        for token, number in pipeline["model"]["vocab"].items():
-            self._tokens[number] = token
-        self.sizes: Ints = np.array(list(map(len, self._tokens)), np.int64)
-        """The bytes of text that each id stands for."""
-        self.decoded_sizes = self.sizes.astype(np.int32)
-        """The bytes that each id decodes to, with special tokens skipped."""
-        for added in self._added:
-            number, text = added["id"], added["content"]
-            self._tokens[number], self.sizes[number] = text, len(text.encode())
-            self.decoded_sizes[number] = 0 if added["special"] else len(_token_bytes(text))
-
-    @cached_property
-    def _pieces(self) -> tuple[pa.Array, pa.Array]:
-        """The bytes of each id: as they are, and with none for a special token."""
-        pieces = list(map(_token_bytes, self._tokens))
-        skipped = {added["id"] for added in self._added if added["special"]}
-        return to_binary(pieces), to_binary(
-            [b"" if n in skipped else piece for n, piece in enumerate(pieces)]
-        )
-
-    def decode(self, ids: Ragged, skip_special: bool) -> list[str]:
-        taken = self._pieces[skip_special].take(to_arrow(ids.values))
-        _, offsets, data = taken.buffers()
-        borders = np.frombuffer(offsets, np.int64, len(taken) + 1)[ids.offsets].tolist()
-        view = memoryview(data or b"")
-        return [str(view[a:b], "utf-8", "replace") for a, b in pairwise(borders)]
+# gigatoken remembers every word that it has seen, which on Chinese text takes five times the text's size.
+_MOST_GROWTH_BYTES = 400_000_000
+_GROWTH_SLACK_BYTES = 20_000_000
 
 
 class NotExact(MixprepError):
@@ -85,29 +27,126 @@ class NotExact(MixprepError):
 
 
 class FastEncoder:
-    """Adds no special tokens. An id of `size` or more marks a byte that the vocabulary lacks."""
+    """Adds no special tokens. An id of `size` or more marks a byte that the vocabulary lacks.
 
-    def __init__(self, pipeline: dict[str, Any], size: int) -> None:
-        model = pipeline["model"]
-        if model["type"] != "BPE":
-            raise NotExact(f"the fast encoder doesn't support {model['type']} tokenizers")
-        if has_step(pipeline["pre_tokenizer"], "ByteLevel"):
-            # fastokens refuses a vocabulary that lacks a byte, as SmolLM2's does.
-            lacking = [character for character in BYTE_OF if character not in model["vocab"]]
-            spares = {character: size + n for n, character in enumerate(lacking)}
-            added = {token["content"]: token["id"] for token in pipeline["added_tokens"] if spares}
-            model = model | {"vocab": added | model["vocab"] | spares}
-        serialised = msgspec.json.encode(pipeline | {"model": model, "post_processor": None, "decoder": None})
+    With `escape`, it encodes control tokens as text.
+    """
+
+    def __init__(self, pipeline: Pipeline, size: int, escape: bool) -> None:
+        if pipeline.model.type != "BPE":
+            raise NotExact(f"the fast encoder doesn't support {pipeline.model.type} tokenizers")
+        serialised = _with_every_byte(pipeline, size)
+        self._encode: Callable[[list[str]], Ragged]
+        if _suits_gigatoken(pipeline):
+            # It refuses a split pattern that it doesn't know.
+            with suppress(Exception):
+                self._encode = _Gigatoken(serialised, escape)
+                return
         try:
-            self._tokenizer = fastokens.Tokenizer.from_json_str(serialised.decode())
+            self._encode = _Fastokens(serialised, escape)
         except Exception as error:
             raise NotExact(f"the fast encoder doesn't support this tokenizer ({error})") from error
 
-    def encode(self, texts: list[str], escape: bool) -> Ragged:
+    def encode(self, texts: list[str]) -> Ragged:
         try:
-            ids, offsets = self._tokenizer.encode_batch_flat(texts, False, escape)
+            return self._encode(texts)
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # A Rust panic is no `Exception`.
             raise NotExact(f"the fast encoder failed ({error})") from error
+
+
+class _Gigatoken:
+    def __init__(self, serialised: bytes, escape: bool) -> None:
+        if escape:
+            added = msgspec.json.decode(_parts(serialised)["added_tokens"])
+            serialised = _changed(serialised, added_tokens=[token for token in added if not token["special"]])
+        self._serialised = serialised
+        self._tokenizer = self._load()
+        self._memory_limit: int | None = None
+
+    def _load(self) -> Any:
+        from gigatoken import Tokenizer
+
+        return Tokenizer.from_json(self._serialised).backend
+
+    def __call__(self, texts: list[str]) -> Ragged:
+        self._bound_memory()
+        # `encode_batch` is no faster, and imports awkward, which takes a quarter of a second.
+        return Ragged.from_arrays(list(map(self._tokenizer.encode, texts)))
+
+    def _bound_memory(self) -> None:
+        """Loads the engine again, to make it forget its words, whenever the process reaches a new peak."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if self._memory_limit is None:
+            self._memory_limit = peak + _MOST_GROWTH_BYTES
+        elif peak > self._memory_limit:
+            # The old one goes first, so that the new one gets its memory.
+            del self._tokenizer
+            self._tokenizer, self._memory_limit = self._load(), peak + _GROWTH_SLACK_BYTES
+
+
+class _Fastokens:
+    def __init__(self, serialised: bytes, escape: bool) -> None:
+        from fastokens import Tokenizer
+
+        self._tokenizer = Tokenizer.from_json_str(
+            _changed(serialised, post_processor=None, decoder=None).decode()
+        )
+        self._escape = escape
+
+    def __call__(self, texts: list[str]) -> Ragged:
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, False, self._escape)
         return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
+
+
+def _suits_gigatoken(pipeline: Pipeline) -> bool:
+    """gigatoken passes over some steps and settings that it doesn't know, so it gets only the usual forms."""
+    added = pipeline.added_tokens
+    # It differs where one added token strips the white space that another is made of.
+    strips = any(token.lstrip or token.rstrip for token in added)
+    has_spaces = any(token.content != token.content.strip() for token in added)
+    if (strips and has_spaces) or any(token.single_word for token in added):
+        return False
+    if pipeline.is_sentencepiece:
+        return True
+    if not pipeline.is_byte_level or not pipeline.pre_tokenizers:
+        return False
+    *splits, last = pipeline.pre_tokenizers
+    return (
+        pipeline.normalizers in ([], [{"type": "NFC"}])
+        and all(map(_isolates_matches, splits))
+        and (last["type"], last.get("add_prefix_space"), last.get("use_regex"))
+        == ("ByteLevel", False, not splits)
+    )
+
+
+def _isolates_matches(step: Step) -> bool:
+    how = (step.get("behavior"), step.get("invert"))
+    return (
+        step["type"] == "Split"
+        and "Regex" in step["pattern"]
+        and how in (("Isolated", False), ("Removed", True))
+    )
+
+
+def _with_every_byte(pipeline: Pipeline, size: int) -> bytes:
+    """Both engines refuse a vocabulary that lacks a byte, as SmolLM2's does. Such bytes get spare ids."""
+    if not any(step["type"] == "ByteLevel" for step in pipeline.pre_tokenizers):
+        return pipeline.serialised
+    lacking = [character for character in BYTE_OF if character not in pipeline.vocabulary]
+    if not lacking:
+        return pipeline.serialised
+    spares = {character: size + number for number, character in enumerate(lacking)}
+    added = {token.content: token.id for token in pipeline.added_tokens}
+    model = _changed(_parts(pipeline.serialised)["model"], vocab=added | pipeline.vocabulary | spares)
+    return _changed(pipeline.serialised, model=msgspec.Raw(model))
+
+
+def _parts(serialised: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+    return msgspec.json.decode(serialised, type=dict[str, msgspec.Raw])
+
+
+def _changed(serialised: bytes | msgspec.Raw, **values: Any) -> bytes:
+    """A JSON object with other values for some keys. The rest is not parsed."""
+    return msgspec.json.encode(_parts(serialised) | values)

@@ -2,31 +2,82 @@
 
 import json
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from mixprep.dataset.manifest import TokenizerInfo
+from mixprep.encoding.pipeline import Pipeline, without_unused_merges
 from mixprep.encoding.probes import probes
-from mixprep.encoding.spec import TokenizerSpec
+from mixprep.encoding.spec import TokenizerRequest, TokenizerSpec, template_in
 from mixprep.errors import OptionError
 from mixprep.hashing import digest
 from mixprep.storage.folder import Folder
 
 _STEPS = ("normalizer", "pre_tokenizer", "model")
+_WRONG_REGEX = (
+    "transformers finds that this Mistral tokenizer has an incorrect regex, so it splits some text otherwise "
+    "than the model saw in training. The ids are AutoTokenizer's all the same. Add --fix-mistral-regex for "
+    "the mended one, and serve the model with the tokenizer that is then saved with the dataset."
+)
 
 
-def auto_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
+def auto_tokenizer(request: TokenizerRequest) -> Any:
+    """What AutoTokenizer loads, with its Jinja template and a `tokenizers` pipeline where it has them."""
+    folder, trusted = Path(request.folder), request.trust_remote_code
+    settings: dict[str, Any] = {"trust_remote_code": trusted}
+    if request.repository:
+        # transformers picks the class of some tokenizers by their name on the Hub.
+        settings |= {"revision": folder.name, "local_files_only": not trusted}
+    if request.fix_mistral_regex:
+        settings["fix_mistral_regex"] = True
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(request.repository or folder, **settings)
     except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise OptionError(
-                f"tokenizer {name} comes with code of its own. If you trust it, add --trust-remote-code."
-            ) from error
-        raise OptionError(f"transformers can't load the tokenizer {name}: {error}") from error
+        raise _cannot_load(request, error) from error
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        tokenizer = _from_tekken(tokenizer, request)
+    if not tokenizer.chat_template and (folder / "chat_template.json").is_file():
+        # Models with a processor keep their template there, and AutoTokenizer doesn't look.
+        tokenizer.chat_template = template_in((folder / "chat_template.json").read_text(encoding="utf-8"))
+    return tokenizer
+
+
+def _cannot_load(request: TokenizerRequest, error: Exception) -> OptionError:
+    name, folder = request.name, Path(request.folder)
+    if "trust_remote_code" in str(error):
+        return OptionError(
+            f"tokenizer {name} comes with code of its own. If you trust it, add --trust-remote-code."
+        )
+    models = [path for pattern in ("*.model", "*.model.v*", "*.spm") for path in folder.glob(pattern)]
+    # tiktoken's files have such names too, but are text. SentencePiece's start with this byte.
+    is_sentencepiece = any(path.read_bytes().startswith(b"\n") for path in models)
+    has_packages = find_spec("sentencepiece") and find_spec("google") and find_spec("google.protobuf")
+    if is_sentencepiece and not has_packages and not (folder / "tokenizer.json").exists():
+        return OptionError(
+            f"tokenizer {name} has only a SentencePiece model, which transformers reads with two more "
+            "packages. Run `pip install sentencepiece protobuf`."
+        )
+    return OptionError(f"transformers can't load the tokenizer {name}: {error}")
+
+
+def _from_tekken(original: Any, request: TokenizerRequest) -> Any:
+    """A pipeline in place of mistral-common, to which AutoTokenizer hands a tekken.json if it can."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    converted = convert_tekken_tokenizer(str(Path(request.folder, "tekken.json")))
+    if original.encode("a")[0] == converted.bos_token_id:
+        converted.add_bos_token = True
+    if any(converted.encode(text) != original.encode(text) for text in probes([])):
+        raise OptionError(
+            f"transformers' conversion of the tekken.json of {request.name} gives other ids than "
+            "mistral-common. Give a folder that holds its tokenizer.json and no tekken.json."
+        )
+    return converted
 
 
 def restore(spec: TokenizerSpec) -> Any:
@@ -34,11 +85,14 @@ def restore(spec: TokenizerSpec) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         for name, data in spec.files.items():
             Folder.at(scratch).write(name, [data])
-        return auto_tokenizer(Path(scratch, "tokenizer"), spec.info.name, spec.trust_remote_code)
+        folder = str(Path(scratch, "tokenizer"))
+        return auto_tokenizer(
+            TokenizerRequest(spec.info.name, folder, trust_remote_code=spec.trust_remote_code)
+        )
 
 
-def describe(folder: Path, name: str, pad_token: str | None, trust_remote_code: bool) -> TokenizerSpec:
-    tokenizer = auto_tokenizer(folder, name, trust_remote_code)
+def describe(request: TokenizerRequest) -> TokenizerSpec:
+    tokenizer, name, pad_token = auto_tokenizer(request), request.name, request.pad_token
     original, pad_id, eos_id = tokenizer.get_vocab(), tokenizer.pad_token_id, tokenizer.eos_token_id
     if not tokenizer("a", add_special_tokens=False)["input_ids"] or len(original) <= len(
         tokenizer.all_special_ids
@@ -48,17 +102,26 @@ def describe(folder: Path, name: str, pad_token: str | None, trust_remote_code: 
     if pad_token:
         tokenizer.add_special_tokens({"pad_token": pad_token})
     added = tokenizer.added_tokens_decoder
-    backend = _backend(tokenizer, probes(token.content for token in added.values()))
+    pipeline, backend = _pipeline(tokenizer, probes(token.content for token in added.values()))
     files = _saved_files(tokenizer)
     templates = tokenizer.chat_template or {}
     templates = {"default": templates} if isinstance(templates, str) else dict(templates)
     special = {role: text for role, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
     prefix, suffix = _affixes(tokenizer)
     escapes, cleans = bool(tokenizer.split_special_tokens), _cleans_up_spaces(tokenizer)
-    pipeline = json.loads(backend) if backend else {file: data.hex() for file, data in files.items()}
+    pipeline = pipeline or {file: data.hex() for file, data in files.items()}
+    sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+    listed = getattr(tokenizer, "chat_control_tokens", None)
+    decisive = [pipeline, special, templates, prefix, suffix, escapes, cleans]
+    if sanitizes:
+        decisive.append(listed)
+    # transformers sets this as it warns.
+    has_wrong_regex = (
+        getattr(getattr(tokenizer, "backend_tokenizer", None), "fix_mistral_regex", None) is False
+    )
     info = TokenizerInfo(
         name=name,
-        identity=digest([pipeline, special, templates, prefix, suffix, escapes, cleans])[:32],
+        identity=digest(decisive)[:32],
         vocabulary=vocabulary,
         size=max(tokenizer.get_vocab().values()) + 1,
         pad_id=next(found for found in (pad_id, eos_id, 0) if found is not None),
@@ -79,7 +142,10 @@ def describe(folder: Path, name: str, pad_token: str | None, trust_remote_code: 
         new_pad_id=tokenizer.pad_token_id if pad_token and pad_token not in original else None,
         always_escapes=escapes,
         cleans_up_spaces=cleans,
-        trust_remote_code=trust_remote_code,
+        trust_remote_code=request.trust_remote_code,
+        sanitizes=sanitizes,
+        chat_control_tokens=None if listed is None else list(listed),
+        warnings=[_WRONG_REGEX] if has_wrong_regex else [],
     )
 
 
@@ -92,20 +158,23 @@ def _vocabulary_hash(tokenizer: Any, vocabulary: dict[str, int]) -> str:
     return digest(vocabulary)[:32]
 
 
-def _backend(tokenizer: Any, texts: list[str]) -> str | None:
-    """The serialised pipeline, if it gives the tokenizer's ids by itself."""
+def _pipeline(tokenizer: Any, texts: list[str]) -> tuple[dict[str, Any], bytes] | tuple[None, None]:
+    """The pipeline as transformers built it, and as the encoders load it, if that gives the same ids."""
     if not hasattr(tokenizer, "backend_tokenizer"):
-        return None
+        return None, None
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
-    serialised: str = tokenizer.backend_tokenizer.to_str()
-    if json.loads(serialised)["model"].get("dropout"):
+    serialised = tokenizer.backend_tokenizer.to_str().encode()
+    pipeline = json.loads(serialised)
+    if pipeline["model"].get("dropout"):
         raise OptionError("the tokenizer has BPE dropout, so its ids are random. Set its dropout to null.")
-    alone = Tokenizer.from_str(serialised)
+    if Pipeline(serialised).is_plain_bpe:
+        serialised = msgspec.json.encode(pipeline | {"model": without_unused_merges(pipeline["model"])})
+    alone = Tokenizer.from_buffer(serialised)
     alone.encode_special_tokens = bool(tokenizer.split_special_tokens)
-    return (
-        serialised if all(alone.encode(text).ids == tokenizer(text)["input_ids"] for text in texts) else None
-    )
+    if any(alone.encode(text).ids != tokenizer(text)["input_ids"] for text in texts):
+        return None, None
+    return pipeline, serialised
 
 
 def _affixes(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -1,20 +1,37 @@
 """A tokenizer as plain data, which any worker can load without transformers."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.hashing import digest
+from mixprep.running.worker import SentOnce
 
 _TEMPLATE_FILES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templates/")
 
 
 @dataclass(frozen=True)
-class TokenizerSpec:
+class TokenizerRequest:
+    """Which tokenizer to describe, and how."""
+
+    name: str
+    """As the user gave it."""
+    folder: str
+    repository: str | None = None
+    """Its name on the Hub, if the folder is a snapshot from there."""
+    pad_token: str | None = None
+    trust_remote_code: bool = False
+    fix_mistral_regex: bool = False
+
+
+@dataclass(frozen=True)
+class TokenizerSpec(SentOnce):
     info: TokenizerInfo
     files: dict[str, bytes]
     """What `save_pretrained` writes, by name within a prepared dataset."""
-    backend: str | None
-    """The pipeline that AutoTokenizer built, serialised. None if only Python code gives its ids."""
+    backend: bytes | None
+    """The pipeline that AutoTokenizer built, as JSON. None if only Python code gives its ids."""
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
     added_tokens: dict[str, int]
@@ -26,8 +43,36 @@ class TokenizerSpec:
     new_pad_id: int | None
     """The id of a pad token that the original tokenizer doesn't have."""
     always_escapes: bool
+    """Whether it encodes every control token as text: its `split_special_tokens`."""
     cleans_up_spaces: bool
     trust_remote_code: bool
+    sanitizes: bool
+    """Its `sanitize_control_tokens`: whether a control token that a message quotes is encoded as text."""
+    chat_control_tokens: list[str] | None
+    """The other added tokens that it sanitizes, if it lists them."""
+    warnings: list[str]
+
+    @property
+    def sanitized_tokens(self) -> dict[str, int]:
+        """The tokens that are text where a message quotes them: special ones, and those of the template."""
+        if not self.sanitizes:
+            return {}
+        others = self.chat_control_tokens
+        if others is None:
+            templates = "\n".join(self.chat_templates.values())
+            others = [token for token in self.added_tokens if token.strip() and token in templates]
+        return self.control_tokens | {token: n for token, n in self.added_tokens.items() if token in others}
+
+    @property
+    def pad_note(self) -> str | None:
+        """What to tell the user if a pad token was added."""
+        if self.new_pad_id is None:
+            return None
+        return (
+            f"added {self.special_tokens['pad_token']} as the pad token, id {self.new_pad_id}: the *_token "
+            f"columns are padded with it, so a model that reads them needs an embedding for it. A Reader "
+            f"pads its batches with id {self.info.pad_id}"
+        )
 
     def with_template(self, template: str) -> "TokenizerSpec":
         """A copy with this chat template, or with none if it is empty."""
@@ -37,3 +82,14 @@ class TokenizerSpec:
             files[_TEMPLATE_FILES[0]] = template.encode()
         info = replace(self.info, identity=digest([self.info.identity, template])[:32])
         return replace(self, info=info, files=files, chat_templates={"default": template} if template else {})
+
+
+def template_in(text: str) -> str:
+    """The chat template in a chat_template.json or tokenizer_config.json. Other text is the template."""
+    with suppress(ValueError, TypeError, KeyError):
+        template = json.loads(text)["chat_template"]
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}["default"]
+        if isinstance(template, str):
+            return template
+    return text

@@ -24,7 +24,7 @@ from mixprep.inputs.options import ReadOptions
 from mixprep.progress import track
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
-from mixprep.storage.location import is_url
+from mixprep.storage.location import Location
 
 # An input's hash is that of its blocks' hashes, so this can never change.
 _BLOCK_BYTES = 1 << 25
@@ -60,9 +60,9 @@ def open_input(
     original = file.location
     if original == STANDARD_INPUT:
         file = _spool(file, sys.stdin.buffer, spools)
-    elif original.startswith(("http://", "https://")):
+    elif Location.of(original).is_http:
         file = _download(file, spools)
-    elif not is_url(original) and not Path(original).is_file():
+    elif not Location.of(original).remote and not Path(original).is_file():
         with open_raw(original) as stream:
             file = _spool(file, stream, spools)
     layout = detect(file, options, known_columns)
@@ -100,7 +100,7 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
     location, span, shard_bytes = block
     hasher, lines, at = xxh3_128(), Counter[int](), span.start
     # Local reads stay within the processor's cache; a remote read is one request.
-    most = _BLOCK_BYTES if is_url(location) else 1 << 18
+    most = _BLOCK_BYTES if Location.of(location).remote else 1 << 18
     with open_raw(location) as stream:
         stream.seek(at)
         while data := stream.read(min(span.stop - at, most, shard_bytes - at % shard_bytes)):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import Columns, id_dtype, pair_columns, sequence_columns
-from mixprep.encoding.encoder import Encoder, encode_joined, round_trip
+from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows, lookup
 from mixprep.ragged import Array, Ints, Ragged, to_arrow
@@ -133,8 +133,8 @@ class SummaryRecipe(Recipe):
         left = self.options.pad_side == "left"
         padded = Ragged.from_matrix(ids.padded(cutter.limit, self._query_pad_id, self.dtype, left=left))
         # Padding leaves no trace in the text if it is special, or is white space at the start.
-        if self.encoder.plain and (left or self._query_pad_id == self.pad_id) and not self._cleans_up:
-            decoded = [text.lstrip() for text in round_trip(self.encoder, texts, ids)]
+        if self.encoder.is_plain and (left or self._query_pad_id == self.pad_id) and not self._cleans_up:
+            decoded = [text.lstrip() for text in self.encoder.round_trip(texts, ids)]
         else:
             decoded = self._decode(padded)
         columns = {"query_token": padded.to_arrow(), "query": pa.array(decoded, pa.string())}
@@ -159,7 +159,7 @@ class SummaryRecipe(Recipe):
         texts = [text + self.eos for text in texts]
         joined = [prompt + text for prompt, text in zip(queries.prompts, texts, strict=True)]
         alone = self.encoder.encode(texts)
-        whole = encode_joined(self.encoder, joined, queries.prompt_ids, texts, alone)
+        whole = self.encoder.encode_joined(joined, queries.prompt_ids, texts, alone)
         ids = whole.cut(shape.joined_limit)
         prompt_length = ids.common_prefix(queries.prompt_ids)
         columns = self._text_columns(name, texts, alone, shape.response_limit)

@@ -83,7 +83,7 @@ class Cutter:
         while group := list(islice(stops, count)):
             queries = self.format.fill_all(others | {self.field: [text[:stop] for stop in group]})
             fits = np.flatnonzero(
-                self.encoder.encode(queries, special=True, guard=False).lengths <= self.limit
+                self.encoder.encode(queries, special=True, sample=False).lengths <= self.limit
             )
             if len(fits):
                 return queries[int(fits[0])]
@@ -103,7 +103,7 @@ class Cutter:
         """A length such that no cut of `text` that long or longer can fit."""
 
         def count(stop: int) -> int:
-            return len(self.encoder.encode([head + text[:stop]], guard=False).values)
+            return len(self.encoder.encode([head + text[:stop]], sample=False).values)
 
         # More text changes only the last tokens, and one token replaces at most as many as it has bytes.
         ceiling = self.limit + self._margin
@@ -119,8 +119,8 @@ class Cutter:
 
     @cached_property
     def _margin(self) -> int:
-        return max(_LEAST_MARGIN, *map(len, self.encoder.tokens))
+        return max(_LEAST_MARGIN, *map(len, self.encoder.reference_encoder.tokens))
 
     @cached_property
     def _splits_at_spaces(self) -> bool:
-        return not _JOINS_WORDS.search("\0".join(self.encoder.tokens))
+        return not _JOINS_WORDS.search("\0".join(self.encoder.reference_encoder.tokens))

@@ -79,6 +79,11 @@ def one_pool() -> Iterator[None]:
         pool.close()
 
 
+def command_key() -> object:
+    """A value that is the same throughout a `one_pool` block, and new for each call outside one."""
+    return _command_pool.get() or object()
+
+
 @contextmanager
 def head_start(*unused: Any) -> Iterator[None]:
     with one_pool():

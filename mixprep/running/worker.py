@@ -98,6 +98,3 @@ def _keep_pandas_out() -> None:
     sys.meta_path.insert(0, _NoPandas())
     pyarrow.array([])
     del sys.meta_path[0]
-
-
-collect_seldom = tune_process

@@ -1,12 +1,13 @@
 import json
 import random
 import shutil
+import threading
 
 import numpy as np
 import pytest
 from tokenizers import AddedToken
 
-from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.encoder import Encoder, _Engines
 from mixprep.encoding.fast import FastEncoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.ragged import Ragged
@@ -47,13 +48,14 @@ def test_a_mask_token_that_strips_spaces(tokenize, tmp_path):
 def test_a_disagreement_gives_the_whole_output_to_the_reference(tokenize, tmp_path, monkeypatch, trigger):
     encode = FastEncoder.encode
 
-    def faulty(self, texts, escape):
-        return encode(self, [text.upper() if trigger in text else text for text in texts], escape)
+    def faulty(self, texts):
+        return encode(self, [text.upper() if trigger in text else text for text in texts])
 
     texts = [f"row {number}" for number in range(10)]
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
     forced = tokenize(path, "--shard-bytes", 40, "--encoder", "reference", out="forced")
     monkeypatch.setattr(FastEncoder, "encode", faulty)
+    monkeypatch.setattr(_Engines, "_of_thread", threading.local())
     made = tokenize(path, "--shard-bytes", 40)
     assert stored_texts(made.path) == texts
     assert (made.json["encoder"], made.json["identity"]) == ("reference", forced.json["identity"])

@@ -6,7 +6,7 @@ from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.recipes.tldr_query import Cutter, QueryFormat
 from tests.factories import BERT, GPT2, PYTHIA, T5
-from tests.tokenizers_made import byte_backend, save
+from tests.tokenizers_made import auto, byte_backend, save
 
 WORDS = [
     "the",
@@ -27,7 +27,7 @@ FORMATS = ["Post: {post}\n\nTL;DR:", "{post}", "{post}ization", "{post} or {post
 
 
 def literal_loop(encoder, format, post, separator, limit):
-    while len(encoder.reference.encode(format.format(post=post)).ids) > limit:
+    while len(auto(encoder.spec.info.name).encode(format.format(post=post))) > limit:
         if not post:
             return None
         post = post[: post.rindex(separator)] if separator in post else post[:-1]

@@ -1,23 +1,24 @@
 """From texts with spans to ids with a mask. A token that straddles a span's border is in the span."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.pipeline import TokenTable
+from mixprep.encoding.reference import ReferenceEncoder
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.ragged import Ints, Ragged, offsets_of
 from mixprep.recipes.chat.conversation import Span
 
 Mask = NDArray[np.bool_]
-
-# `tokenizers` keeps about 100 bytes for each token of a call.
-_OFFSET_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -77,97 +78,163 @@ class Marked:
 
 
 class SpanEncoder:
+    """Encodes rows, and finds their spans among the tokens.
+
+    The fast encoder doesn't say where its tokens lie, so their sizes are added up. A row whose tokens don't
+    spell out its text goes to the reference encoder, which gives offsets.
+    """
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._stand_ins: dict[str, str] = {}
-        self._real_ids: dict[int, int] = {}
 
     def __call__(self, rows: Sequence[Marked]) -> MaskedIds:
-        if self._encoder.fast and self._encoder.token_sizes is not None:
-            ids = self._encoder.encode([row.text for row in rows])
-            mask, unsure = self._mask_by_sizes(rows, ids, self._encoder.token_sizes)
-        else:
-            ids = Ragged(np.empty(0, np.uint32), np.zeros(len(rows) + 1, np.int64))
-            mask, unsure = np.empty(0, np.bool_), np.arange(len(rows))
-        side = MaskedIds(ids, mask)
-        return side.replace(unsure, self._by_offsets([rows[n] for n in unsure])) if len(unsure) else side
+        if not rows:
+            return MaskedIds(Ragged.from_arrays([]), np.empty(0, np.bool_))
+        table, pipeline = self._encoder.table, self._encoder.pipeline
+        if table is None or pipeline is None:
+            return self._by_offsets(rows)
+        texts = [row.text for row in rows]
+        ids = self._encoder.encode(texts)
+        sizes = table.sizes.take(ids.values)
+        if pipeline.added_space != "never":
+            sizes[_added_spaces(texts, ids, sizes, table, pipeline.added_space == "always")] -= 1
+        mask, unsure = self._mask_by_sizes(rows, ids, sizes)
+        masked = MaskedIds(ids, mask)
+        return masked.replace(unsure, self._by_offsets([rows[n] for n in unsure])) if len(unsure) else masked
 
     def _mask_by_sizes(self, rows: Sequence[Marked], ids: Ragged, sizes: Ints) -> tuple[Mask, Ints]:
-        """Adds up the bytes of the tokens. Also gives the rows whose tokens don't spell their text."""
-        places = offsets_of(sizes[ids.values])
+        """The mask, from the bytes that each token covers, and the rows for which that doesn't hold."""
+        places = offsets_of(sizes)
         row_starts = places[ids.offsets].tolist()
         borders: list[int] = []
         unsure = []
         for number, row in enumerate(rows):
-            points = [*chain.from_iterable(row.spans), len(row.text)]
+            start, size = row_starts[number], len(row.text)
+            points, is_altered = list(chain.from_iterable(row.spans)), False
             if not row.text.isascii():
-                points = _in_bytes(row.text, points)
-            start, size = row_starts[number], points.pop()
-            if (
-                start + size != row_starts[number + 1]
-                or row.controls is not None
-                or self._is_altered(row.text)
-            ):
+                *points, size = _in_bytes(row.text, [*points, size])
+                is_altered = self._is_altered(row.text)
+            if start + size != row_starts[number + 1] or row.controls is not None or is_altered:
                 unsure.append(number)
             else:
                 borders += [start + point for point in points]
-        return _overlapping(places[:-1], places[1:], borders), np.array(unsure, np.int64)
+        # A token that is only an added space goes with the character after it, as in the reference.
+        ends = places[1:] if sizes.all() else places[1:] + (sizes == 0)
+        return _overlapping(places[:-1], ends, borders), np.array(unsure, np.int64)
 
     def _is_altered(self, text: str) -> bool:
         """A normaliser may lengthen one part of a text by as much as it shortens another."""
-        normalizer = None if text.isascii() else self._encoder.reference.normalizer
-        return normalizer is not None and normalizer.normalize_str(text) != text
+        pipeline = self._encoder.pipeline
+        if pipeline is None or not pipeline.normalizers or pipeline.is_sentencepiece:
+            return False
+        if pipeline.normalizers == [{"type": "NFC"}]:
+            return not unicodedata.is_normalized("NFC", text)
+        return bool(self._encoder.reference.normalizer.normalize_str(text) != text)
 
     def _by_offsets(self, rows: Sequence[Marked]) -> MaskedIds:
-        ids, masks = [], []
-        for first in range(0, len(rows), _OFFSET_ROWS):
-            part = rows[first : first + _OFFSET_ROWS]
-            plain = iter(self._plain.encode_batch([row.text for row in part if row.controls is None]))
-            for row in part:
-                row_ids, offsets = self._escaped(row) if row.controls is not None else _unpack(next(plain))
-                ids.append(row_ids)
-                masks.append(_overlapping(offsets[:, 0], offsets[:, 1], [*chain.from_iterable(row.spans)]))
+        ids, masks, encoder = [], [], self._encoder.reference_encoder
+        plain = encoder.encodings([row.text for row in rows if row.controls is None])
+        for row in rows:
+            if row.controls is None:
+                row_ids, offsets = _unpack(next(plain))
+            elif self._encoder.spec.sanitizes:
+                row_ids, offsets = self._sanitized(row)
+            else:
+                row_ids, offsets = _escaper(encoder)(row)
+            ids.append(row_ids)
+            masks.append(_overlapping(offsets[:, 0], offsets[:, 1], [*chain.from_iterable(row.spans)]))
         return MaskedIds(Ragged.from_arrays(ids), np.concatenate(masks))
 
-    def _escaped(self, row: Marked) -> tuple[Ints, Ints]:
-        """Encodes all control tokens as text, after swapping the real ones for stand-ins of their length."""
+    def _sanitized(self, row: Marked) -> tuple[Ints, Ints]:
+        """As transformers sanitizes: each quoted token, and the text between two, is encoded by itself."""
+        tokens = sorted(self._encoder.spec.sanitized_tokens, key=len, reverse=True)
+        found = (match.span() for match in re.finditer("|".join(map(re.escape, tokens)), row.text))
+        quoted = [span for span in found if span not in (row.controls or [])]
+        escaper, reference = _escaper(self._encoder.reference_encoder), self._encoder.reference
+        newline = reference.encode("\n").ids
+        parts: list[tuple[Ints, Ints]] = []
+        for start, end in pairwise([0, *chain.from_iterable(quoted), len(row.text)]):
+            encode = escaper.as_text if (start, end) in quoted else reference.encode
+            # After a newline, SentencePiece adds no space, so the newline is encoded too and then left out.
+            ids, offsets = _unpack(encode("\n" + row.text[start:end]))
+            if parts and ids[: len(newline)].tolist() == newline:
+                ids, offsets = ids[len(newline) :], offsets[len(newline) :] - 1
+            else:
+                ids, offsets = _unpack(encode(row.text[start:end]))
+            parts.append((ids, offsets + start))
+        return np.concatenate([ids for ids, _ in parts]), np.concatenate([offsets for _, offsets in parts])
+
+
+def _added_spaces(texts: list[str], ids: Ragged, sizes: Ints, table: TokenTable, always: bool) -> Ints:
+    """The tokens that start with a space that SentencePiece added, at a row's start or after an added token.
+
+    A token taken for one by mistake makes its row's sizes fall short, which sends it to the reference.
+    """
+    first = np.zeros(len(ids.values) + 1, np.bool_)
+    first[1:] = table.is_added.take(ids.values)
+    first[ids.offsets] = True
+    tokens = np.flatnonzero(first[:-1])
+    tokens = tokens[table.starts_with_space[ids.values[tokens]]]
+    if always:
+        return tokens
+    # A space was added only if the text has none there. Each one shifts the rest of its row by a byte.
+    rows, places = np.searchsorted(ids.offsets, tokens, "right") - 1, offsets_of(sizes)
+    within_row = places[tokens] - places[ids.offsets[rows]]
+    added, current, data, shift = [], -1, b"", 0
+    for token, row, place in zip(tokens.tolist(), rows.tolist(), within_row.tolist(), strict=True):
+        if row != current:
+            current, data, shift = row, texts[row].encode(), 0
+        if not data.startswith(b" ", place - shift):
+            added.append(token)
+            shift += 1
+    return np.array(added, np.int64)
+
+
+class _Escaper:
+    """A copy of the reference encoder that takes control tokens for text, unless a row lists them."""
+
+    def __init__(self, encoder: ReferenceEncoder) -> None:
+        self._tokenizer = encoder.new_tokenizer()
+        self._tokenizer.encode_special_tokens = True
+        self._real = self._tokenizer.get_added_tokens_decoder()
+        self._stand_ins: dict[str, str] = {}
+        self._real_ids: dict[int, int] = {}
+
+    def __call__(self, row: Marked) -> tuple[Ints, Ints]:
+        """Ids and offsets. Each real control token is swapped for a stand-in of its length, and back."""
         pieces, done = [], 0
         for start, end in row.controls or []:
             pieces += [row.text[done:start], self._stand_in(row.text[start:end])]
             done = end
-        ids, offsets = _unpack(self._escaping.encode("".join(pieces) + row.text[done:]))
+        ids, offsets = _unpack(self._tokenizer.encode("".join(pieces) + row.text[done:]))
         return np.array([self._real_ids.get(number, number) for number in ids.tolist()], np.int64), offsets
+
+    def as_text(self, text: str) -> Any:
+        """The encoding of a text in which no added token counts, special or not."""
+        return self._without_added_tokens.encode(text)
+
+    @cached_property
+    def _without_added_tokens(self) -> Any:
+        bare = type(self._tokenizer)(self._tokenizer.model)
+        bare.normalizer, bare.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        return bare
 
     def _stand_in(self, token: str) -> str:
         from tokenizers import AddedToken
 
         if token not in self._stand_ins:
-            real_id = self._encoder.spec.control_tokens[token]
-            real = self._escaping.get_added_tokens_decoder()[real_id]
+            real_id = self._tokenizer.token_to_id(token)
+            real = self._real[real_id]
             # A noncharacter, then private use: no text holds that, and no normaliser changes it.
-            rank = sorted(self._encoder.spec.control_tokens).index(token)
-            text = chr(0x100000 + rank).rjust(len(token), "\ufdd0")
-            self._escaping.add_tokens(
+            text = chr(0x100000 + len(self._stand_ins)).rjust(len(token), "\ufdd0")
+            self._tokenizer.add_tokens(
                 [AddedToken(text, lstrip=real.lstrip, rstrip=real.rstrip, normalized=real.normalized)]
             )
-            self._stand_ins[token], self._real_ids[self._escaping.token_to_id(text)] = text, real_id
+            self._stand_ins[token], self._real_ids[self._tokenizer.token_to_id(text)] = text, real_id
         return self._stand_ins[token]
 
-    @cached_property
-    def _plain(self) -> Any:
-        return self._copy(escape=self._encoder.spec.always_escapes)
 
-    @cached_property
-    def _escaping(self) -> Any:
-        return self._copy(escape=True)
-
-    def _copy(self, escape: bool) -> Any:
-        reference = self._encoder.reference
-        tokenizer = type(reference).from_str(reference.to_str())
-        # It would add BOS, and take the spaces out of the offsets.
-        tokenizer.post_processor = None
-        tokenizer.encode_special_tokens = escape
-        return tokenizer
+_escaper = lru_cache(maxsize=1)(_Escaper)
 
 
 def _unpack(encoding: Any) -> tuple[Ints, Ints]:
