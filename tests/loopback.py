@@ -1,5 +1,6 @@
 """A network that has only loopback, for servers that would listen on, or call, other addresses."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,15 @@ from pathlib import Path
 import psutil
 
 from tests.needs import missing
+
+S3_SETTINGS = {
+    "AWS_ACCESS_KEY_ID": "test",
+    "AWS_SECRET_ACCESS_KEY": "test",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:8333",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+"""The environment of a client of `S3Server`."""
 
 
 class Loopback:
@@ -40,6 +50,52 @@ class Loopback:
                 if Path(f"/proc/{process.pid}/ns/net").readlink() == self._network:
                     found.append(process)
         return found
+
+
+class S3Server:
+    """SeaweedFS on a `Loopback` network, with the bucket `data`. Nobody may delete under `data/kept`."""
+
+    def __init__(self, network, folder):
+        if not shutil.which("weed"):
+            missing("SeaweedFS")
+        self.network, self.folder = network, folder
+        user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}]}
+        (folder / "users.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+        options = ["-ip=127.0.0.1", f"-dir={folder}", "-master.volumeSizeLimitMB=256", "-volume.max=60"]
+        options += ["-volume.minFreeSpace=0", "-master.telemetry=false"]
+        self._start("server", *options, "-filer")
+        self.start_gateway()
+        deny = {"Effect": "Deny", "Action": "s3:DeleteObject", "Resource": "arn:aws:s3:::data/kept/*"}
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [deny | {"Principal": "*"}]})
+        self(_ONCE_IT_IS_UP + f"fs.call_s3('put_bucket_policy', Bucket='data', Policy={policy!r})")
+
+    def _start(self, *words):
+        return self.network.start("weed", *words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def start_gateway(self):
+        """Starts the process that answers S3 requests. The objects outlive it."""
+        words = ["-ip.bind=127.0.0.1", "-filer=127.0.0.1:8888", f"-config={self.folder}/users.json"]
+        self._gateway = self._start("s3", *words)
+
+    def kill_gateway(self):
+        self._gateway.kill()
+        self._gateway.wait()
+
+    def __call__(self, code):
+        """Runs Python in which `fs` is a client of the server, and returns its output."""
+        return self.network.run(sys.executable, "-c", f"import s3fs\nfs = s3fs.S3FileSystem()\n{code}").stdout
+
+
+_ONCE_IT_IS_UP = """
+import time
+for _ in range(100):
+    try:
+        fs.exists('data') or fs.mkdir('data')
+        fs.pipe('data/up', b'1')
+        break
+    except Exception:
+        time.sleep(0.5)
+"""
 
 
 def wait_until(condition, seconds=120):

@@ -20,6 +20,8 @@ from mixprep.hashing import digest
 from mixprep.progress import human_bytes, log
 from mixprep.storage.folder import Folder
 
+KINDS = ("datasets", "filters", "push", "sources", "tokenizers")
+
 CHOOSE_A_CACHE = "Set MIXPREP_CACHE to a folder that you can write, or give `mixprep mix` a --cache-dir."
 LARGER_CACHE = "Set MIXPREP_CACHE to a folder on a larger disk."
 

@@ -1,14 +1,15 @@
 """Calls to the Hub: timeouts, bounded retries, and errors that name the fix."""
 
 import json
+import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
@@ -86,15 +87,29 @@ def _explain(error: BaseException, address: Address) -> MixprepError:
     return MixprepError(f"the Hub refused a request for {repo}: {_summary(error)}")
 
 
-@contextmanager
-def _with_timeout() -> Iterator[None]:
-    """The client sets none, and would wait forever."""
-    session = get_session()
-    before, session.timeout = session.timeout, TIMEOUT
-    try:
-        yield
-    finally:
-        session.timeout = before
+class _Timeout:
+    """Gives the client's session a timeout while any thread makes a call. By itself it has none."""
+
+    def __init__(self) -> None:
+        self._guard, self._calls = threading.Lock(), 0
+        self._before: Any = None
+
+    def __enter__(self) -> None:
+        with self._guard:
+            session = get_session()
+            if not self._calls:
+                self._before = session.timeout
+            session.timeout, self._calls = TIMEOUT, self._calls + 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._guard:
+            self._calls -= 1
+            if not self._calls:
+                get_session().timeout = self._before
+
+
+_timeout = _Timeout()
+os.register_at_fork(after_in_child=_timeout.__init__)  # type: ignore[misc]
 
 
 def retrying(action: Callable[[], T], address: Address) -> T:
@@ -102,7 +117,7 @@ def retrying(action: Callable[[], T], address: Address) -> T:
     attempt = 0
     while True:
         try:
-            with _with_timeout():
+            with _timeout:
                 return action()
         except MixprepError:
             raise

@@ -1,6 +1,4 @@
-import json
 import secrets
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from tests.factories import write_jsonl
-from tests.loopback import loopback, wait_until
-from tests.needs import missing, need
+from tests.loopback import S3_SETTINGS, S3Server, loopback
+from tests.needs import need
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def network():
     # A short path, since Ray keeps sockets below it.
     with tempfile.TemporaryDirectory(prefix="net", ignore_cleanup_errors=True) as home:
@@ -25,10 +23,7 @@ def network():
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(),
             RAY_ADDRESS="127.0.0.1:6379",
-            AWS_ACCESS_KEY_ID="test",
-            AWS_SECRET_ACCESS_KEY="test",
-            AWS_DEFAULT_REGION="us-east-1",
-            AWS_ENDPOINT_URL="http://127.0.0.1:8333",
+            **S3_SETTINGS,
         ) as made:
             yield made
 
@@ -44,28 +39,11 @@ def cluster(network):
     return network
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def s3(network, tmp_path_factory):
-    """Runs a line of Python in which `fs` is an S3 server with the bucket `data`, and returns its output."""
+    """An S3 server, which runs a line of Python when it is called."""
     need("s3fs")
-    if not shutil.which("weed"):
-        missing("SeaweedFS")
-    folder = tmp_path_factory.mktemp("s3")
-    user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}], "actions": ["Admin"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    options = ["-ip=127.0.0.1", f"-dir={folder}", "-master.volumeSizeLimitMB=64", "-volume.max=20"]
-    options += ["-volume.minFreeSpace=0", "-master.telemetry=false", "-s3", f"-s3.config={folder}/users.json"]
-    network.start("weed", "server", *options, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-    def call(code, status=0):
-        return network.run(
-            sys.executable, "-c", f"import s3fs; fs = s3fs.S3FileSystem(); {code}", status=status
-        )
-
-    wait_until(
-        lambda: not call("fs.exists('data') or fs.mkdir('data'); fs.pipe('data/up', b'1')", None).returncode
-    )
-    return lambda code: call(code).stdout
+    return S3Server(network, tmp_path_factory.mktemp("s3"))
 
 
 @pytest.fixture

@@ -1,0 +1,164 @@
+"""`mixprep cache`: what the cache holds, and removing what is no longer needed."""
+
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypedDict
+
+from mixprep.dataset.dataset import link_location
+from mixprep.dataset.manifest import MANIFEST, parse_manifest, read_manifest
+from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.progress import human_bytes, log
+from mixprep.storage.cache import (
+    KINDS,
+    cache_entry_of,
+    cache_home,
+    dependents_folder,
+    noted_dependents,
+    parse_bytes,
+    unless_leased,
+)
+from mixprep.storage.fetched import ORIGIN
+from mixprep.storage.folder import Folder
+from mixprep.storage.lock import Locked, locked
+from mixprep.storage.output import WORK
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
+_TRASH = ".removed"
+
+
+class CacheEntry(TypedDict):
+    kind: str
+    path: str
+    origin: str | None
+    """The URL or the input files that it was made from."""
+    bytes: int
+    last_used: str
+    in_use: bool
+    """Whether a running command or reader needs it."""
+    needed_by: list[str]
+    """The unmaterialized mixtures that read it."""
+
+
+class CacheResult(TypedDict):
+    path: str
+    bytes: int
+    entries: list[CacheEntry]
+    """Those that stay, the most recently used first."""
+    removed: list[CacheEntry]
+    dry_run: bool
+
+
+def prune_cache(
+    max_size: int | str | None = None, max_age: str | None = None, *, dry_run: bool = False
+) -> CacheResult:
+    """Removes entries unused for `max_age`, then the least recently used down to `max_size`; lists the rest.
+
+    An entry that a running command or an unmaterialized mixture needs always stays.
+
+    >>> prune_cache(max_size="50GB", max_age="30d")["removed"]
+    """
+    limit = None if max_size is None else parse_bytes(max_size, "max_size")
+    oldest = None if max_age is None else time.time() - _parse_age(max_age)
+    found = sorted((*_last_use_and_size(path), path) for path in _entry_paths())
+    total = sum(size for _, size, _ in found)
+    kept: list[CacheEntry] = []
+    removed: list[CacheEntry] = []
+    for last_use, size, path in found:
+        unwanted = (oldest is not None and last_use < oldest) or (limit is not None and total > limit)
+        with _unless_in_use(path) as free:
+            entry: CacheEntry = {
+                "kind": path.parent.name,
+                "path": str(path),
+                "origin": _origin(path),
+                "bytes": size,
+                "last_used": datetime.fromtimestamp(last_use, UTC).isoformat(timespec="seconds"),
+                "in_use": not free,
+                "needed_by": [str(each) for each in noted_dependents(path) if _still_links(each, path)],
+            }
+            if unwanted and free and not entry["needed_by"]:
+                if not dry_run:
+                    _remove(path)
+                removed.append(entry)
+                total -= size
+            else:
+                kept.append(entry)
+    if limit is not None and total > limit:
+        log.warning(f"{human_bytes(total)} stay, as running commands or unmaterialized mixtures need them")
+    home = cache_home().resolve()
+    return {"path": str(home), "bytes": total, "entries": kept[::-1], "removed": removed, "dry_run": dry_run}
+
+
+def _parse_age(age: str) -> float:
+    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([smhdw]?)", age.strip().lower())):
+        raise OptionError(f"max_age is {age!r}. Give a time such as 12h, 30d or 2w.")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _entry_paths() -> Iterator[Path]:
+    """Only in mixprep's own folders, since MIXPREP_CACHE may name one that holds other things too."""
+    for kind in KINDS:
+        for path in (cache_home().resolve() / kind).glob("*"):
+            hidden = path.name.startswith(".") and not path.name.endswith((WORK, _TRASH))
+            if not hidden and path.suffix != ".lock":
+                yield path
+
+
+def _last_use_and_size(entry: Path) -> tuple[float, int]:
+    size, last_use = 0, 0.0
+    for path in [entry, *entry.rglob("*")]:
+        with suppress(FileNotFoundError):
+            status = path.lstat()
+            size += 0 if path.is_dir() else status.st_size
+            last_use = max(last_use, status.st_mtime)
+    return last_use, size
+
+
+def _origin(entry: Path) -> str | None:
+    folder = Folder(str(entry))
+    if url := folder.read(ORIGIN):
+        return url.decode()
+    with suppress(DataError):
+        if inputs := read_manifest(folder).inputs:
+            return inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+    return None
+
+
+@contextmanager
+def _unless_in_use(entry: Path) -> Iterator[bool]:
+    """Whether no process is reading or writing `entry`. If so, none can start to before the block ends."""
+    # An unfinished build, a push and a fetch each hold a lock file; a reader holds a lease.
+    locks = [entry / "lock", entry.with_name(f".{entry.name}{WORK}") / "lock", entry.with_suffix(".lock")]
+    with ExitStack() as stack:
+        try:
+            free = stack.enter_context(unless_leased(entry))
+            for lock in locks:
+                if lock.exists():
+                    stack.enter_context(locked(lock, str(entry)))
+        except Locked:
+            free = False
+        yield free
+
+
+def _still_links(mixture: Folder, entry: Path) -> bool:
+    try:
+        data = mixture.read(MANIFEST)
+        links = parse_manifest(data, MANIFEST).links if data else []
+    except (MixprepError, OSError):
+        # It is there, and may be mended.
+        return True
+    return any(cache_entry_of(Folder.at(link_location(mixture, link))) == entry for link in links)
+
+
+def _remove(entry: Path) -> None:
+    shutil.rmtree(dependents_folder(entry).path(), ignore_errors=True)
+    if entry.is_symlink() or not entry.is_dir():
+        entry.unlink(missing_ok=True)
+        return
+    # Renamed first, so that a kill leaves no half of an entry under its name.
+    shutil.rmtree(entry.rename(entry.with_name(f".{uuid.uuid4().hex}{_TRASH}")))
