@@ -92,8 +92,11 @@ def _source(node: Node, top: Entries, infos: DatasetInfos, options: MixOptions) 
     if "name" not in entries and "path" in entries and (paths := convert(entries["path"], tuple[str, ...])):
         entries["name"] = node.wrap(default_name(paths[0]))
     tokenizer = entries["tokenizer"].text() if "tokenizer" in entries else ""
+    others = {key: item for key, item in entries.items() if key != "where"}
+    if "map" in entries:
+        entries["map"].fail("a config can't run code.")
     tokenize = build(
-        TokenizeOptions, node, entries, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code
+        TokenizeOptions, node, others, tokenizer=tokenizer, trust_remote_code=options.trust_remote_code
     )
     where = convert(entries["where"], str | dict[str, tuple[Any, ...]]) if "where" in entries else {}
     if isinstance(where, dict):
