@@ -13,11 +13,14 @@ import pyarrow as pa
 from mixprep.dataset.columns import count_tokens
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import hash_batch, join_content
-from mixprep.dataset.manifest import Shard
+from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset.split import check_shards
 from mixprep.errors import DataError, OptionError, suggest
-from mixprep.exporting import megatron
-from mixprep.exporting.options import SHARD_BYTES, ExportOptions
-from mixprep.exporting.tables import ExportTable, PackExport, RowExport, check_shards
+from mixprep.exporting.finetuning import Axolotl, LlamaFactory, Verl
+from mixprep.exporting.formats import ExportFormat, FilePlan, JsonLines, Parquet
+from mixprep.exporting.options import ExportOptions
+from mixprep.exporting.pretraining import Megatron, NanoGpt, Olmo
+from mixprep.exporting.tables import ExportTable, open_table, stage_ranges
 from mixprep.hashing import digest
 from mixprep.progress import track
 from mixprep.ragged import Ints, offsets_of
@@ -26,60 +29,90 @@ from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
 from mixprep.storage.output import StagingDir
 
+FORMATS: dict[str, type[ExportFormat]] = {
+    "parquet": Parquet,
+    "jsonl": JsonLines,
+    "megatron": Megatron,
+    "axolotl": Axolotl,
+    "llamafactory": LlamaFactory,
+    "verl": Verl,
+    "nanogpt": NanoGpt,
+    "olmo": Olmo,
+}
+
 _BATCH_BYTES = 16_000_000
 
 
-@dataclass(frozen=True)
-class FilePlan:
-    """Consecutive rows of a split that make one file, or one pair of Megatron's."""
-
-    split: str
-    stem: str
-    borders: list[int]
-    """Of the batches, which become Parquet's row groups."""
-
-    @property
-    def rows(self) -> int:
-        return self.borders[-1] - self.borders[0]
+def stage_folder(options: ExportOptions, stage: int | None) -> str:
+    """A trainer is pointed at a folder, so each stage gets one, with its own copy of the other splits."""
+    return f"stage{stage}/" if stage and options.trainer else ""
 
 
-def open_table(dataset: Dataset, split: str, options: ExportOptions) -> ExportTable:
-    if options.index is None:
-        return RowExport(dataset.split(split))
-    return PackExport(dataset, options.index, split)
-
-
-def _cut(sizes: Ints, limit: int) -> list[int]:
-    """The borders of the fewest even runs of rows that take about `limit` at most."""
-    ends = offsets_of(sizes)
-    targets = np.linspace(0, ends[-1], -(-ends[-1] // limit) + 1)[1:-1]
-    return sorted({0, *np.searchsorted(ends, targets).tolist(), len(sizes)})
-
-
-def plan_parts(dataset: Dataset, splits: Iterable[str], options: ExportOptions, key: str) -> list[FilePlan]:
-    """Names end in a hash of the content, `key`, so that no new file takes the place of one in use."""
-    # In data/, `datasets` takes the split from the name, whatever it is.
-    folder = "" if options.format == "megatron" else "data/"
-    parts = []
-    for split in splits:
-        table = open_table(dataset, split, options)
-        for name in options.columns:
-            if name not in table.schema.names:
-                raise OptionError(
-                    f"split {split!r} has no column {name!r}. {suggest(name, table.schema.names)}"
-                )
+def plan_files(
+    dataset: Dataset, splits: Iterable[str], options: ExportOptions, key: str, *, by_stage: bool = False
+) -> list[FilePlan]:
+    """`key` is a hash of the content. With `by_stage`, no file holds rows of two stages of a mixture."""
+    writer = FORMATS[options.target](dataset, options)
+    tables = {split: open_table(dataset, split, options.index) for split in splits}
+    stages = stage_ranges(dataset, tables["train"]) if by_stage and "train" in tables else []
+    staged = {number: rows for number, rows in enumerate(stages, 1) if len(stages) > 1 and rows[0] < rows[1]}
+    plans = []
+    for split, table in tables.items():
+        names = table.schema.names
+        if missing := [name for name in options.columns if name not in names]:
+            raise OptionError(f"split {split!r} has no column {missing[0]!r}. {suggest(missing[0], names)}")
         sizes = table.sizes()
-        files = list(pairwise(_cut(sizes, options.shard_bytes or SHARD_BYTES[options.format])))
-        for number, (start, stop) in enumerate(files):
-            borders = [start + border for border in _cut(sizes[start:stop], _BATCH_BYTES)]
-            parts.append(
-                FilePlan(split, f"{folder}{split}-{number:05}-of-{len(files):05}-{key[:12]}", borders)
-            )
-    return parts
+        sections: dict[int | None, tuple[int, int]] = {None: (0, len(sizes))}
+        if staged and split == "train":
+            sections = dict(staged.items())
+        elif staged and options.trainer:
+            sections = dict.fromkeys(staged, sections[None])
+        files = [
+            (stage, rows)
+            for stage, section in sections.items()
+            for rows in pairwise(_cut(sizes, *section, options.file_limit))
+        ]
+        for number, (stage, rows) in enumerate(files):
+            ending = f"stage{stage}-{key[:12]}" if stage and not options.trainer else key[:12]
+            stem = stage_folder(options, stage) + writer.stem(split, number, len(files), ending)
+            plans.append(FilePlan(split, stem, _cut(sizes, *rows, _BATCH_BYTES), stage))
+    return plans
+
+
+def _cut(sizes: Ints, start: int, stop: int, limit: int | None) -> list[int]:
+    """The borders of the fewest even runs of these rows that each take about `limit` bytes at most."""
+    ends = offsets_of(sizes[start:stop])
+    count = -(-ends[-1] // limit) if limit else 1
+    targets = np.linspace(0, ends[-1], count + 1)[1:-1]
+    return sorted({start, *(start + np.searchsorted(ends, targets)).tolist(), stop})
+
+
+class _DescribedTable:
+    """Counts the tokens and hashes the rows of what is read through it."""
+
+    def __init__(self, table: ExportTable, kind: Kind) -> None:
+        self._table, self._kind, self.schema, self.sizes = table, kind, table.schema, table.sizes
+        self._seen: list[Shard] = []
+
+    def read(self, start: int, stop: int, columns: list[str]) -> pa.RecordBatch:
+        batch = self._table.read(start, stop, columns)
+        content, tokens = hash_batch(batch, self._kind), count_tokens(batch, self._kind)
+        self._seen.append(Shard("", len(batch), 0, "", content, *tokens))
+        return batch
+
+    def describe(self, file: Shard) -> Shard:
+        return replace(
+            file,
+            content=join_content(self._seen),
+            tokens=sum(batch.tokens for batch in self._seen),
+            trained_tokens=sum(batch.trained_tokens for batch in self._seen),
+        )
 
 
 @dataclass
 class FileWriter:
+    """The task that writes a plan's files. It opens the dataset in the worker."""
+
     location: str
     identity: str
     options: ExportOptions
@@ -97,56 +130,25 @@ class FileWriter:
             raise DataError(f"{self.location} was rebuilt while it was being read. Run the command again.")
         return dataset
 
-    def __call__(self, part: FilePlan) -> list[Shard]:
-        task = digest(part.stem)
+    def __call__(self, plan: FilePlan) -> list[Shard]:
+        task = digest(plan.stem)
         if (files := self.staging.finished(task, list[Shard])) is None:
-            files = self._write(part)
+            files = self._write(plan)
             self.staging.commit(task, files, {file.file: file.bytes for file in files})
         return files
 
-    def _write(self, part: FilePlan) -> list[Shard]:
-        if part.split not in self._tables:
-            self._tables[part.split] = open_table(self.dataset, part.split, self.options)
-        table = self._tables[part.split]
+    def _write(self, plan: FilePlan) -> list[Shard]:
+        if plan.split not in self._tables:
+            self._tables[plan.split] = open_table(self.dataset, plan.split, self.options.index)
+        table = self._tables[plan.split]
+        described = _DescribedTable(table, self.dataset.manifest.kind) if self.describe else None
+        contents = FORMATS[self.options.target](self.dataset, self.options).encode(plan, described or table)
+        first, *beside = (self._store(plan.stem + ending, buffers) for ending, buffers in contents.items())
+        first = replace(first, rows=plan.rows)
+        return [described.describe(first) if described else first, *beside]
 
-        def read(*columns: str) -> Iterator[pa.RecordBatch]:
-            return (table.read(start, stop, list(columns)) for start, stop in pairwise(part.borders))
-
-        names = list(dict.fromkeys(self.options.columns or table.schema.names))
-        if self.options.format == "megatron":
-            dtype = megatron.id_type(self.dataset)
-            return [
-                self._store(part, "bin", megatron.encode_bin(read("input_ids"), dtype)),
-                self._store(part, "idx", megatron.encode_idx(read("length"), dtype)),
-            ]
-        if self.options.format == "jsonl":
-            from mixprep.exporting.jsonl import encode_jsonl
-
-            return [self._store(part, "jsonl", encode_jsonl(read(*names)))]
-        return [self._write_parquet(part, pa.schema(map(table.schema.field, names)), read(*names))]
-
-    def _write_parquet(self, part: FilePlan, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Shard:
-        from mixprep.remote.parquet import encode_parquet
-
-        if not self.describe:
-            return self._store(part, "parquet", encode_parquet(schema, batches))
-        kind, seen = self.dataset.manifest.kind, []
-
-        def note(batch: pa.RecordBatch) -> pa.RecordBatch:
-            tokens = (0, 0) if kind == "raw" else count_tokens(batch)
-            seen.append(Shard("", len(batch), 0, "", hash_batch(batch, kind), *tokens))
-            return batch
-
-        file = self._store(part, "parquet", encode_parquet(schema, map(note, batches)))
-        return replace(
-            file,
-            content=join_content(seen),
-            tokens=sum(batch.tokens for batch in seen),
-            trained_tokens=sum(batch.trained_tokens for batch in seen),
-        )
-
-    def _store(self, part: FilePlan, extension: str, buffers: Iterable[Any]) -> Shard:
-        name, hasher = f"{part.stem}.{extension}", hashlib.sha256()
+    def _store(self, name: str, buffers: Iterable[Any]) -> Shard:
+        hasher = hashlib.sha256()
 
         def hashed() -> Iterator[Any]:
             for buffer in buffers:
@@ -154,24 +156,37 @@ class FileWriter:
                 yield buffer
 
         self.staging.data.write(name, hashed())
-        return Shard(name, part.rows, self.staging.data.size(name) or 0, hasher.hexdigest(), content="")
+        return Shard(name, 0, self.staging.data.size(name) or 0, hasher.hexdigest(), content="")
 
 
-def write_parts(
+def write_files(
     dataset: Dataset,
-    parts: Sequence[FilePlan],
+    plans: Sequence[FilePlan],
     options: ExportOptions,
     staging: StagingDir,
     run: RunOptions,
     *,
     describe: bool = False,
-) -> dict[str, list[Shard]]:
-    """The files of each split. Those that an earlier run finished are kept."""
-    check_shards(dataset.split(part.split) for part in parts)
+) -> list[list[Shard]]:
+    """The files of each plan. Those that an earlier run finished are kept."""
+    # Damage would otherwise pass into new files, whose own hashes are right.
+    check_shards(dataset.split(name) for name in {plan.split for plan in plans})
     writer = FileWriter(dataset.home.location, dataset.identity, options, staging, describe)
+    files = []
+    with track("write", sum(plan.rows for plan in plans)) as advance:
+        for plan, written in zip(plans, run_tasks(writer, plans, run), strict=True):
+            files.append(written)
+            advance(plan.rows)
+    return files
+
+
+plan_parts = plan_files
+
+
+def write_parts(
+    dataset: Dataset, plans: Sequence[FilePlan], *others: Any, **keywords: Any
+) -> dict[str, list[Shard]]:
     files: dict[str, list[Shard]] = {}
-    with track("write", sum(part.rows for part in parts)) as advance:
-        for part, written in zip(parts, run_tasks(writer, parts, run), strict=True):
-            files.setdefault(part.split, []).extend(written)
-            advance(part.rows)
+    for plan, written in zip(plans, write_files(dataset, plans, *others, **keywords), strict=True):
+        files.setdefault(plan.split, []).extend(written)
     return files

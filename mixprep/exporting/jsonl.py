@@ -1,13 +1,14 @@
 """JSON Lines: one object for each row, in UTF-8."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mixprep.arrow_types import from_arrow
 from mixprep.ragged import is_list
 
 # Bytes become base64, and times and decimals become text.
@@ -38,19 +39,5 @@ def _encode(column: pa.Array) -> pa.Array:
         joined = pc.binary_join(column.cast(pa.large_list(_TEXT)), pa.scalar(",", _TEXT))
         texts = _concatenate("[", joined, "]")
     else:
-        decode = _decoder(kind)
-        texts = pa.array([_dumps(decode(value)) for value in column.to_pylist()], _TEXT)
+        texts = pa.array([_dumps(value) for value in from_arrow(column)], _TEXT)
     return texts.fill_null("null")
-
-
-def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
-    """Parses the parts of a value that are stored as JSON text, so that they aren't encoded twice."""
-    if isinstance(kind, pa.JsonType):
-        return lambda value: value and json.loads(value)
-    if is_list(kind):
-        item = _decoder(kind.value_type)
-        return lambda value: value and [item(each) for each in value]
-    if pa.types.is_struct(kind):
-        fields = {field.name: _decoder(field.type) for field in kind}
-        return lambda value: value and {name: fields[name](each) for name, each in value.items()}
-    return lambda value: value

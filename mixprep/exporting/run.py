@@ -1,13 +1,15 @@
-"""`mixprep export`."""
+"""`mixprep export`, and its record `export.json`."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NotRequired, TypedDict
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.errors import MixprepError
-from mixprep.exporting import megatron
-from mixprep.exporting.files import plan_parts, write_parts
-from mixprep.exporting.options import SHARD_BYTES, ExportOptions
+from mixprep.dataset.mixture import read_record
+from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_files
+from mixprep.exporting.formats import ExportFormat
+from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import PackExport
 from mixprep.hashing import digest
 from mixprep.progress import log
@@ -16,90 +18,151 @@ from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import Output, claim, listed_files
-from mixprep.storage.up_to_date import refuse_if_different
+from mixprep.storage.up_to_date import Built, OutputKind, Request, is_up_to_date, settings_of
 from mixprep.version import __version__
 
 RECORD = "export.json"
+
+# Requests have always held these, and the names of the files hold a hash of the request.
+_ALWAYS_RECORDED = ("format", "index", "splits", "columns", "drop_mask", "shard_bytes")
 
 
 @dataclass(frozen=True)
 class ExportedFile:
     split: str
+    """Empty for a file that holds no split's data."""
     rows: int
     bytes: int
     sha256: str
+    stage: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportRecord:
     format_version: int = FORMAT_VERSION
     mixprep_version: str = __version__
-    request: dict[str, Any]
+    request: Request
     """The dataset's identity, the index's, and the options."""
     files: dict[str, ExportedFile]
 
 
-def up_to_date(output: Output, request: dict[str, Any]) -> ExportRecord | None:
-    """The record if the folder holds this very request, None if it is empty. Anything else is an error."""
-    if not (existing := output.existing()):
-        return None
-    if RECORD not in existing:
-        raise MixprepError(
-            f"{output.target} is not an export, and holds other files, such as {min(existing)}. "
-            "Choose an empty folder, or add --overwrite to write beside them."
-        )
-    record = from_json(output.target.read(RECORD) or b"", ExportRecord, f"{output.target}/{RECORD}")
-    refuse_if_different(output.target, record.request, request)
-    sizes = output.target.sizes()
-    for name, file in record.files.items():
-        if sizes.get(name) != file.bytes:
-            raise MixprepError(
-                f"{output.target}/{name} is missing or damaged. Add --overwrite to export again."
-            )
-    return record
+class ExportedSplit(TypedDict):
+    rows: int
+    """Or packs."""
+    tokens: int
+    bytes: int
+    files: list[str]
+
+
+class ExportedStage(TypedDict):
+    stage: int
+    rows: int
+    files: list[str]
+    """Those of `train`."""
+    config: str | None
+
+
+class TrlSettings(TypedDict):
+    """The keywords of SFTConfig or RewardConfig without which TRL would cut rows or lose a pack's borders."""
+
+    max_length: None
+    packing: NotRequired[bool]
+
+
+class ExportResult(TypedDict):
+    path: str
+    format: str
+    trainer: str | None
+    index: str | None
+    splits: dict[str, ExportedSplit]
+    config: str | None
+    """The lines for the trainer's config. With stages, each stage has its own."""
+    stages: list[ExportedStage]
+    """Empty unless the mixture has several."""
+    trl: TrlSettings | None
+    changed: bool
 
 
 def export(
     path: PathOrUrl, out: PathOrUrl, options: ExportOptions | None = None, run: RunOptions | None = None
-) -> dict[str, Any]:
-    """Writes the rows of a dataset, or the packs of an index, as Parquet, JSON Lines or Megatron."""
+) -> ExportResult:
+    """Writes a dataset's rows, or an index's packs, in another tool's format, and returns the files' names.
+
+    Rows keep their order, and no file holds two stages of a mixture. What the format can't hold, such as a
+    mask, is refused. An export that is up to date is left alone.
+
+        print(export("chats", "chats-axolotl", ExportOptions(trainer="axolotl"))["config"])
+    """
     options, run, dataset = options or ExportOptions(), run or RunOptions(), open_dataset(path)
     options = replace(
         options,
         splits=tuple(dict.fromkeys(options.splits or dataset.splits)),
-        shard_bytes=options.shard_bytes or SHARD_BYTES[options.format],
+        shard_bytes=options.file_limit,
     )
-    if options.format == "megatron":
-        megatron.check_fits(dataset, options.splits, drop_mask=options.drop_mask)
+    writer = FORMATS[options.target](dataset, options)
+    writer.check()
     tokens = {name: dataset.split(name).info.tokens for name in options.splits}
-    request = {"dataset": dataset.identity, **asdict(options)}
+    request = {"dataset": dataset.identity, **settings_of(options, always=_ALWAYS_RECORDED)}
     if options.index is not None:
         packs = {name: PackExport(dataset, options.index, name) for name in options.splits}
         request["packs"] = {name: table.index.identity for name, table in packs.items()}
         tokens = {name: _packed_tokens(table) for name, table in packs.items()}
+    mixture = read_record(dataset.manifest)
+    # Megatron's files once held all stages together. With this key, such an export is out of date.
+    if mixture and len(mixture.stages) > 1 and options.target not in ("parquet", "jsonl"):
+        request["stages"] = [stage.stop for stage in mixture.stages]
     with claim(out) as output:
-        old = None if run.overwrite else up_to_date(output, request)
-        record = old or _build(dataset, output, options, request, run)
-    result = {"path": output.target.location, "format": options.format, "index": options.index}
-    splits = {name: _describe(record, name) | {"tokens": tokens[name]} for name in options.splits}
-    return result | {"splits": splits, "trl": _trl_settings(dataset, options), "changed": old is None}
+        changed = not is_up_to_date(output, _EXPORT, request, overwrite=run.overwrite)
+        if changed:
+            record = _build(writer, output, request, run)
+        else:
+            record = from_json(output.target.read(RECORD) or b"", ExportRecord, f"{output.target}/{RECORD}")
+    return _result(writer, str(output.target), record, tokens, changed=changed)
 
 
-def _build(
-    dataset: Dataset, output: Output, options: ExportOptions, request: dict[str, Any], run: RunOptions
-) -> ExportRecord:
-    key = digest(request)
-    parts = plan_parts(dataset, options.splits, options, key)
-    staging = output.begin(digest([key, [part.borders for part in parts]]))
-    written = write_parts(dataset, parts, options, staging, run)
-    files = {
-        file.file: ExportedFile(split, file.rows, file.bytes, file.sha256)
-        for split in written
-        for file in written[split]
+def _parse(data: bytes, place: str) -> Built:
+    record = from_json(data, ExportRecord, place)
+    return Built(record.request, {name: file.bytes for name, file in record.files.items()})
+
+
+_EXPORT = OutputKind("an export", RECORD, _parse)
+
+
+def _build(writer: ExportFormat, output: Output, request: Request, run: RunOptions) -> ExportRecord:
+    dataset, options, key = writer.dataset, writer.options, digest(request)
+    plans = plan_files(dataset, options.splits, options, key, by_stage=True)
+    staging = output.begin(digest([key, [plan.borders for plan in plans]]))
+    written = {
+        file.file: ExportedFile(plan.split, file.rows, file.bytes, file.sha256, plan.stage)
+        for plan, files in zip(plans, write_files(dataset, plans, options, staging, run), strict=True)
+        for file in files
     }
-    record = ExportRecord(request=request, files=files)
-    output.publish(files, {RECORD: to_json(record)}, listed_files(output.target, RECORD))
+    small = {}
+    for stage in dict.fromkeys(file.stage for file in written.values()):
+        folder = stage_folder(options, stage)
+        # `datasets` keys its caches by this, so each stage needs its own.
+        fingerprint = digest([key, stage])[:32]
+        for name, data in writer.small_files(_by_split(written, folder), fingerprint).items():
+            small[folder + name] = data
+    listed = {
+        name: ExportedFile("", 0, len(data), hashlib.sha256(data).hexdigest()) for name, data in small.items()
+    }
+    record = ExportRecord(request=request, files=written | listed)
+    output.publish(written, small | {RECORD: to_json(record)}, listed_files(output.target, RECORD))
     return record
+
+
+def _stages(files: Mapping[str, ExportedFile]) -> list[int]:
+    return sorted({file.stage for file in files.values() if file.stage})
+
+
+def _by_split(files: Mapping[str, ExportedFile], folder: str) -> dict[str, list[str]]:
+    """The names, relative to `folder`, of each split's files in it."""
+    found: dict[str, list[str]] = {}
+    for name, file in files.items():
+        if file.split and name.startswith(folder):
+            found.setdefault(file.split, []).append(name.removeprefix(folder))
+    return found
 
 
 def _packed_tokens(packs: PackExport) -> int:
@@ -114,17 +177,45 @@ def _packed_tokens(packs: PackExport) -> int:
     return tokens
 
 
-def _describe(record: ExportRecord, split: str) -> dict[str, Any]:
-    files = {name: file for name, file in record.files.items() if file.split == split}
+def _result(
+    writer: ExportFormat, path: str, record: ExportRecord, tokens: Mapping[str, int], *, changed: bool
+) -> ExportResult:
+    options, stages = writer.options, _stages(record.files)
+
+    def config(stage: int | None) -> str | None:
+        folder = stage_folder(options, stage)
+        return writer.config(f"{path}/{folder}".rstrip("/"), _by_split(record.files, folder))
+
+    def rows(files: Mapping[str, ExportedFile]) -> int:
+        # Older records count the rows of a .bin for its .idx too.
+        return sum(file.rows for name, file in files.items() if not name.endswith(".idx"))
+
+    def describe_split(split: str) -> ExportedSplit:
+        files = {name: file for name, file in record.files.items() if file.split == split}
+        copies = 1 if split == "train" else len(_stages(files)) or 1
+        size = sum(file.bytes for file in files.values())
+        return {"rows": rows(files) // copies, "tokens": tokens[split], "bytes": size, "files": list(files)}
+
+    def describe_stage(stage: int) -> ExportedStage:
+        files = {
+            name: file for name, file in record.files.items() if (file.split, file.stage) == ("train", stage)
+        }
+        return {"stage": stage, "rows": rows(files), "files": list(files), "config": config(stage)}
+
     return {
-        "rows": sum(file.rows for name, file in files.items() if not name.endswith(".idx")),
-        "bytes": sum(file.bytes for file in files.values()),
-        "files": list(files),
+        "path": path,
+        "format": writer.name,
+        "trainer": options.trainer,
+        "index": options.index,
+        "splits": {split: describe_split(split) for split in options.splits},
+        "config": None if stages else config(None),
+        "stages": [describe_stage(stage) for stage in stages],
+        "trl": _trl_settings(writer.dataset, options),
+        "changed": changed,
     }
 
 
-def _trl_settings(dataset: Dataset, options: ExportOptions) -> dict[str, Any] | None:
-    """The keywords of SFTConfig or RewardConfig without which TRL would cut rows or lose a pack's borders."""
-    if options.format == "megatron" or dataset.manifest.kind == "raw":
+def _trl_settings(dataset: Dataset, options: ExportOptions) -> TrlSettings | None:
+    if options.target not in ("parquet", "jsonl") or dataset.manifest.kind not in ("sequences", "pairs"):
         return None
-    return {"max_length": None} | ({"packing": False} if options.index else {})
+    return {"max_length": None, "packing": False} if options.index else {"max_length": None}

@@ -1,7 +1,6 @@
 """What is written for one split: its rows, or the packs of an index."""
 
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -9,13 +8,12 @@ import pyarrow as pa
 
 from mixprep.dataset.columns import IGNORE, label_dtype
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.shards import sha256_of
+from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LinkedSplit
-from mixprep.errors import DataError, OptionError
+from mixprep.errors import OptionError
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index
-from mixprep.progress import track
 from mixprep.ragged import Ints, Ragged, offsets_of
 
 
@@ -29,42 +27,31 @@ class ExportTable(Protocol):
     def read(self, start: int, stop: int, columns: list[str]) -> pa.RecordBatch: ...
 
 
-def _holders(split: Split) -> list[Split]:
-    """The splits whose shards hold the tokens."""
-    return (
-        [each for part in split.parts for each in _holders(part)]
-        if isinstance(split, LinkedSplit)
-        else [split]
-    )
+def open_table(dataset: Dataset, split: str, index: str | None) -> "RowExport | PackExport":
+    return RowExport(dataset.split(split)) if index is None else PackExport(dataset, index, split)
 
 
-def check_shards(splits: Iterable[Split]) -> None:
-    """Damage would otherwise pass into new files, whose own hashes are right."""
-    shards = {
-        part.root / shard.file: shard
-        for split in set(splits)
-        for part in [split, *_holders(split)]
-        for shard in part.info.shards
-    }
-    total = sum(shard.bytes for shard in shards.values())
-    with track("check", total, "bytes") as advance, ThreadPoolExecutor(4) as pool:
-        for (path, shard), found in zip(shards.items(), pool.map(sha256_of, shards), strict=True):
-            if found != shard.sha256:
-                pool.shutdown(cancel_futures=True)
-                raise DataError(
-                    f"{path} is damaged: its hash differs from the manifest's. "
-                    "Restore it, or build again with --overwrite."
-                )
-            advance(shard.bytes)
+def stage_ranges(dataset: Dataset, table: "RowExport | PackExport") -> list[tuple[int, int]]:
+    """The rows, or packs, of each stage. A split that has no stages is one."""
+    if isinstance(table, PackExport):
+        return list(pairwise(table.stage_borders()))
+    record = read_record(dataset.manifest)
+    if record is None or table.split.name != "train":
+        return [(0, len(table.split))]
+    return [(stage.start, stage.stop) for stage in record.stages]
 
 
 def bytes_per_token(split: Split) -> float:
-    """With the share of every other column."""
-    shards = [shard for part in _holders(split) for shard in part.info.shards]
+    """Of all columns together."""
+    # An unmaterialized mixture's own shards count its sources' tokens a second time.
+    holders = [stored for stored in split.stored_splits() if not isinstance(stored, LinkedSplit)]
+    shards = [shard for stored in holders for shard in stored.info.shards]
     return sum(shard.bytes for shard in shards) / max(sum(shard.tokens for shard in shards), 1)
 
 
 class RowExport:
+    """The rows as they are stored, in their order."""
+
     def __init__(self, split: Split) -> None:
         self.split = split
 
@@ -87,13 +74,15 @@ class PackExport:
 
     def __init__(self, dataset: Dataset, index: str, split: str) -> None:
         self.split, self.index = dataset.split(split), open_index(dataset, index).split(split)
-        if self.index.options.strategy != "pack":
+        if not self.index.options.pack_length:
             raise OptionError(
                 f"index {index!r} has the strategy {self.index.options.strategy}, and no packs. "
                 "Leave out --index to export rows, or make an index with --strategy pack."
             )
         if self.split.kind != "sequences" or dataset.manifest.tokenizer is None:
-            raise OptionError("no trainer reads packed pairs. Leave out --index to export the rows.")
+            raise OptionError(
+                f"no trainer reads packs of the kind {self.split.kind}. Leave out --index to export the rows."
+            )
         self._label_type = label_dtype(dataset.manifest.tokenizer.size)
         # Each shard of the index, with the first entry of each of its packs.
         self._runs = [(steps, steps.units()[0]) for steps in self.index.runs(epoch=1)]
@@ -104,11 +93,17 @@ class PackExport:
         """Of each pack."""
         return np.concatenate([np.diff(offsets_of(run["lengths"])[firsts]) for run, firsts in self._runs])
 
+    def stage_borders(self) -> list[int]:
+        """The first pack of each stage, and then the number of packs."""
+        packs_of_steps = np.concatenate([np.diff(steps.units()[1]) for steps, _ in self._runs])
+        first_steps = [step - 1 for step in self.index.stage_starts[0]]
+        return list(offsets_of(packs_of_steps)[[*first_steps, -1]].tolist())
+
     def sizes(self) -> Ints:
         return (self.tokens() * bytes_per_token(self.split)).astype(np.int64)
 
     def _entries(self, start: int, stop: int) -> Steps:
-        """Those of a range of packs, with a pack in the place of each step."""
+        """The entries of a range of packs. Each pack is one step of the result."""
         runs = []
         for (steps, firsts), first in zip(self._runs, self._starts.tolist(), strict=False):
             if first < stop and start < first + len(firsts) - 1:

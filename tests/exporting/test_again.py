@@ -1,6 +1,7 @@
 """Running an export again, after success or a crash."""
 
 import errno
+import json
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import uuid
 import pytest
 
 from mixprep.exporting.files import FileWriter
+from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
 from tests.factories import make_dataset
 
@@ -76,11 +78,11 @@ def test_a_full_disk_loses_no_finished_file(cli, data, tmp_path, monkeypatch, in
         out.mkdir()
         monkeypatch.chdir(out)
 
-    def fail_once(self, part):
-        written.append(part.stem)
+    def fail_once(self, plan):
+        written.append(plan.stem)
         if len(written) == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(self, part)
+        return write(self, plan)
 
     monkeypatch.setattr(FileWriter, "_write", fail_once)
     assert "disk is full" in cli("export", data, "--out", out, *SMALL, status=1).err
@@ -116,3 +118,17 @@ def test_an_export_to_a_url_has_the_same_bytes(cli, data, tmp_path):
         cli("export", data, "--out", out, "--overwrite", *SMALL)
     remote = Folder.at(url)
     assert {name: remote.read(name) for name in remote.sizes()} == contents(tmp_path / "local")
+
+
+def test_a_request_names_no_option_that_the_first_release_lacked(cli, data, tmp_path):
+    cli("export", data, "--out", tmp_path / "out")
+    request = json.loads((tmp_path / "out" / "export.json").read_text())["request"]
+    assert request == {
+        "dataset": open_dataset(data).identity,
+        "format": "parquet",
+        "index": None,
+        "splits": ["train"],
+        "columns": [],
+        "drop_mask": False,
+        "shard_bytes": 500_000_000,
+    }
