@@ -28,6 +28,7 @@ COMMANDS = {
     "export": "Write Parquet, JSON Lines or Megatron files.",
     "push": "Publish a dataset and its card on the Hugging Face Hub.",
     "pull": "Fetch a dataset from the Hub or an object store.",
+    "cache": "List and prune the cache.",
     "completion": "Print a script for shell completion.",
 }
 

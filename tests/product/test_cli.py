@@ -47,7 +47,7 @@ def test_users_text_is_not_markup(cli, tmp_path):
 
 
 def test_every_command_is_a_function():
-    assert set(COMMANDS) - set(mixprep.__all__) == {"completion"}
+    assert set(COMMANDS) - set(mixprep.__all__) == {"cache", "completion"}
     assert all(callable(getattr(mixprep, name)) for name in mixprep.__all__)
 
 
