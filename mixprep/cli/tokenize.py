@@ -1,3 +1,5 @@
+"""`mixprep tokenize`."""
+
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeCommand(Command):
-    """Turn raw files into a prepared dataset."""
+    """Turn raw files into a prepared dataset.
+
+    Example: mixprep tokenize chats.jsonl --tokenizer Qwen/Qwen3-0.6B --out chats
+    """
 
     inputs: Positional[Annotated[tuple[str, ...], arg(metavar="INPUT")]]
     """Files, folders, globs, URLs, Hub datasets (ID[:CONFIG][@REVISION]) or - for standard input.
@@ -31,12 +36,12 @@ class TokenizeCommand(Command):
         if self.preview is not None:
             from mixprep.inspecting.preview import preview
 
-            return preview(self.inputs, self.tokenizing, self.preview)
+            return dict(preview(self.inputs, self.tokenizing, self.preview))
         if not self.out:
             raise OptionError("--out is missing. Give the folder to write, or --preview N to write nothing.")
         from mixprep.tokenizing.run import tokenize
 
-        return tokenize(self.inputs, self.out, self.tokenizing, self.running)
+        return dict(tokenize(self.inputs, self.out, self.tokenizing, self.running))
 
     def show(self, result: Result, console: "Console") -> None:
         from mixprep.cli.display import print_row

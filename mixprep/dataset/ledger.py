@@ -5,6 +5,7 @@ It is one compressed Arrow stream beside the manifest, and a dataset that droppe
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ SCHEMA = pa.schema(
     }
 )
 
-Texts = str | Sequence[str] | pa.Array
+Texts: TypeAlias = str | Sequence[str] | pa.Array
 
 
 def _text_column(texts: Texts, rows: int) -> pa.Array:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mixprep.dataset.columns import IGNORE, count_tokens
 from mixprep.dataset.identity import hash_batch
 from mixprep.dataset.manifest import Kind, Shard, Tally
+from mixprep.dataset.side_columns import encode_side_columns
 from mixprep.errors import DataError
 from mixprep.ragged import Ints, Ragged, to_numpy
 from mixprep.storage.folder import Folder
@@ -29,7 +30,11 @@ class BufferList(list[Any]):
 
 
 def write_arrow(
-    folder: Folder, stem: str, batch: pa.RecordBatch, metadata: dict[bytes, bytes] | None = None
+    folder: Folder,
+    stem: str,
+    batch: pa.RecordBatch,
+    metadata: dict[bytes, bytes] | None = None,
+    side_columns: pa.RecordBatch | None = None,
 ) -> tuple[str, int, str]:
     """Writes `batch` as STEM-HASH.arrow, and returns that name, its size and its SHA-256.
 
@@ -38,6 +43,8 @@ def write_arrow(
     parts = BufferList()
     with pa.ipc.new_stream(pa.PythonFile(parts, mode="w"), batch.schema) as writer:
         writer.write_batch(batch, custom_metadata=metadata)
+    if side_columns is not None:
+        parts.append(encode_side_columns(side_columns))
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)
@@ -66,6 +73,7 @@ def write_shard(
     origins: Ints | None = None,
     documents: Ints | None = None,
     annotations: Mapping[str, Ints] | None = None,
+    side_columns: pa.RecordBatch | None = None,
 ) -> Shard:
     """Writes rows of a dataset, and returns their entry for the manifest. `label` sorts the shards.
 
@@ -78,7 +86,7 @@ def write_shard(
     if documents is not None:
         arrays[_CONTINUED] = np.flatnonzero(documents[1:] == documents[:-1]) + 1
     metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
-    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None)
+    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None, side_columns)
     tokens, trained = count_tokens(batch, kind)
     starts = _trained_starts(batch) if kind != "raw" and "labels" in batch.schema.names else None
     return Shard(name, len(batch), size, sha256, hash_batch(batch, kind), tokens, trained, input, starts)

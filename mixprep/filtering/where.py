@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from mixprep.ragged import to_numpy
 Where = str | Mapping[str, Sequence[Any]]
 Mask = NDArray[np.bool_]
 # An Arrow array, or the Python values of raw rows.
-Column = pa.Array | list[Any]
+Column: TypeAlias = pa.Array | list[Any]
 
 # The columns that only tokenizing gives.
 LENGTHS = ("length", "trained_length", "prompt_length")
@@ -101,8 +101,7 @@ def _is_among(column: Column, inner: str, wanted: Sequence[Any]) -> Mask:
     if not inner and _has_plain_text(column):
         import pyarrow.compute as pc
 
-        assert not isinstance(column, list)
-        found = pc.is_in(column.cast(pa.large_string()), to_array(list(texts), pa.large_string()))
+        found = pc.is_in(pc.cast(column, pa.large_string()), to_array(list(texts), pa.large_string()))
         return to_numpy(found.cast(pa.uint8())).astype(bool)
     return np.fromiter(map(texts.__contains__, map(_cell_text, _values(column, inner))), bool, len(column))
 

@@ -29,7 +29,7 @@ Node = dict[str, Any]
 
 MOST_CHARACTERS = 100_000
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,

@@ -4,19 +4,24 @@ import bz2
 import gzip
 import io
 import lzma
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
 from mixprep.errors import DataError
-from mixprep.storage.location import filesystem, is_url
+from mixprep.storage.location import Location
 
 STANDARD_INPUT = "-"
+
+_FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES = 1 << 18, 1 << 24
+# A ZIP archive is unpacked to the disk, so one that is past both limits is refused.
+_MOST_ZIP_RATIO, _SMALL_ZIP_BYTES = 100, 500_000_000
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -24,27 +29,103 @@ class InputFile:
     location: str
     """A local path or a URL."""
     name: str
-    """For messages and the manifest."""
+    """For messages and the manifest. It holds no credentials."""
     split: str
     revision: str | None = None
+    """The commit of a Hub dataset."""
+    member: str | None = None
+    """Its name within the ZIP archive at `location`."""
+
+
+class _ReadAhead(io.RawIOBase):
+    """A remote file whose requests grow for as long as it is read straight on in small steps.
+
+    So a look at its start fetches little, and a pass over all of it takes few requests.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._position, self._request = file, 0, _FIRST_REQUEST_BYTES
+        self._ahead = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._file.seek(self._position)
+        self._position = int(self._file.seek(offset, whence))
+        self._ahead, self._request = memoryview(b""), _FIRST_REQUEST_BYTES
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._ahead:
+            small = len(buffer) <= _FIRST_REQUEST_BYTES
+            self._ahead = memoryview(self._file.read(self._request if small else len(buffer)))
+            self._request = min(8 * self._request, _LARGEST_REQUEST_BYTES) if small else _FIRST_REQUEST_BYTES
+        count = min(len(buffer), len(self._ahead))
+        buffer[:count], self._ahead = self._ahead[:count], self._ahead[count:]
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def open_raw(location: str) -> Any:
-    if not is_url(location):
-        return Path(location).open("rb")
-    system, path = filesystem(location)
-    # fsspec's own files take no limit in `readline`.
-    return io.BufferedReader(system.open(path, "rb", cache_type="none"), 1 << 18)
+    """The file's bytes as they are stored."""
+    place = Location.of(location)
+    if not place.remote:
+        return place.path.open("rb")
+    system, path = place.filesystem()
+    return io.BufferedReader(_ReadAhead(system.open(path, "rb", cache_type="none")), _FIRST_REQUEST_BYTES)
 
 
 def stamp(location: str) -> tuple[int, str]:
     """A file's size, and something that changes when it is written."""
-    if is_url(location):
-        system, path = filesystem(location)
+    place = Location.of(location)
+    if place.remote:
+        system, path = place.filesystem()
         info = system.info(path)
         return info["size"], str(info.get("ETag") or info.get("mtime"))
-    status = Path(location).stat()
+    status = place.path.stat()
     return status.st_size, str(status.st_mtime_ns)
+
+
+@contextmanager
+def _open_zip(file: InputFile) -> Iterator[zipfile.ZipFile]:
+    try:
+        with open_raw(file.location) as raw, zipfile.ZipFile(raw) as archive:
+            yield archive
+    except _ZIP_ERRORS as error:
+        raise DataError(
+            f"{file.name}: the ZIP archive is cut short, damaged or encrypted ({error}). Fetch it again, or "
+            "unpack it yourself."
+        ) from error
+
+
+def zip_members(file: InputFile) -> list[str]:
+    """The names of the files in a ZIP archive."""
+    with _open_zip(file) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+    size = sum(member.file_size for member in members)
+    if size > max(_SMALL_ZIP_BYTES, _MOST_ZIP_RATIO * stamp(file.location)[0]):
+        raise DataError(
+            f"{file.name} unpacks to {size:,} bytes, over the limit of {_MOST_ZIP_RATIO} times its size. "
+            "If that is real, unpack it yourself."
+        )
+    return [member.filename for member in members]
+
+
+@contextmanager
+def open_member(file: InputFile) -> Iterator[IO[bytes]]:
+    with _open_zip(file) as archive, archive.open(str(file.member)) as stream:
+        yield stream
 
 
 def compression_of(head: bytes) -> str | None:
@@ -60,6 +141,18 @@ def compression_of(head: bytes) -> str | None:
     return next((name for mark, name in marks.items() if head.startswith(mark)), None)
 
 
+class _Unowned:
+    """A file to lend to Arrow, which would close it along with its own stream."""
+
+    closed = False
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read = file.read
+
+    def close(self) -> None:
+        pass
+
+
 class _Unpacked(io.RawIOBase):
     """Decompresses no more than is asked for, and reports damage as bad data."""
 
@@ -69,7 +162,7 @@ class _Unpacked(io.RawIOBase):
         if compression in openers:
             self._stream = openers[compression](raw)
         else:
-            self._stream = pa.CompressedInputStream(pa.PythonFile(raw, mode="r"), "zstd")
+            self._stream = pa.CompressedInputStream(pa.PythonFile(_Unowned(raw), mode="r"), "zstd")
 
     def readable(self) -> bool:
         return True
@@ -88,4 +181,8 @@ def open_unpacked(file: InputFile, compression: str | None) -> Iterator[tuple[IO
     """The file's content, and the raw file beneath it, whose position shows the progress."""
     with ExitStack() as stack:
         raw = stack.enter_context(open_raw(file.location))
-        yield (io.BufferedReader(_Unpacked(raw, compression, file.name)) if compression else raw), raw
+        yield unpacked(raw, compression, file.name), raw
+
+
+def unpacked(raw: IO[bytes], compression: str | None, name: str) -> IO[bytes]:
+    return io.BufferedReader(_Unpacked(raw, compression, name), 1 << 16) if compression else raw

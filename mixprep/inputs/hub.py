@@ -2,39 +2,80 @@
 
 import re
 import tempfile
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
+
+from fsspec.utils import glob_translate
 
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.inputs.files import InputFile
 from mixprep.progress import human_bytes, log, track
 from mixprep.storage.hub import NotFound, Snapshot, retrying
-from mixprep.storage.location import DEFAULT, URL, Address, parse_address
+from mixprep.storage.location import DEFAULT, URL, Address
 
 Splits = dict[str, list[str]]
 
 _CONVERTED = "refs/convert/parquet"
 _CONVERTED_FILE = re.compile(r"([^/]+)/(partial-)?([\w.]+?)(?:-part\d+)?/\d{4}\.parquet")
+# Settings in a card: those that change no row, and those that choose rows.
+_HARMLESS_SETTINGS = {
+    "name",
+    "version",
+    "description",
+    "data_dir",
+    "data_files",
+    "features",
+    "batch_size",
+    "chunksize",
+}
+_ROW_SETTINGS = {"filters", "nrows", "skiprows", "skipfooter"}
 
 
-def hub_inputs(name: str) -> list[InputFile]:
-    """Downloads the files of `ID[:CONFIG][@REVISION]`, in all its splits."""
-    address = parse_address(name)
+def files_of_config(address: Address) -> list[InputFile]:
+    """The files that `load_dataset` would read, in all splits. None is downloaded."""
     snapshot = Snapshot.of(address)
     if f"{snapshot.repo.rpartition('/')[2]}.py" in snapshot.files:
         snapshot = _converted_copy(address)
     splits = _converted_splits(snapshot, address) or _declared_splits(snapshot, address)
-    wanted = [(check_split_name(split), file) for split, files in splits.items() for file in files]
-    size = sum(snapshot.files[file].size for _, file in wanted)
-    log.info(f"{address}: {len(wanted)} file(s), {human_bytes(size)}, at commit {snapshot.commit}")
-    inputs = []
+    return [input_file(snapshot, name, check_split_name(split)) for split in splits for name in splits[split]]
+
+
+def matching(snapshot: Snapshot, pattern: str) -> list[str]:
+    """The file of that name, or else those that the glob matches."""
+    if pattern in snapshot.files:
+        return [pattern]
+    return sorted(filter(re.compile(glob_translate(pattern)).match, snapshot.files))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubFile(InputFile):
+    """A file that has not been downloaded yet."""
+
+    snapshot: Snapshot
+    path: str
+
+
+def input_file(snapshot: Snapshot, path: str, split: str) -> InputFile:
+    location, name = f"{snapshot.address.url}/{path}", f"{URL}{snapshot.repo}/{path}"
+    return HubFile(location, name, split, snapshot.commit, snapshot=snapshot, path=path)
+
+
+def download(files: Sequence[InputFile]) -> list[InputFile]:
+    """The same files of one dataset, in the Hub client's cache."""
+    wanted = [file for file in files if isinstance(file, HubFile)]
+    if not wanted:
+        return []
+    snapshot, copies = wanted[0].snapshot, []
+    size = sum(snapshot.files[file.path].size for file in wanted)
+    log.info(f"{snapshot.repo}: {len(wanted)} file(s), {human_bytes(size)}, at commit {snapshot.commit}")
     with track("download", size, "bytes") as advance:
-        for split, file in wanted:
-            location = str(snapshot.download(file))
-            inputs.append(InputFile(location, f"{URL}{snapshot.repo}/{file}", split, snapshot.commit))
-            advance(snapshot.files[file].size)
-    return inputs
+        for file in wanted:
+            copies.append(InputFile(str(snapshot.download(file.path)), file.name, file.split, file.revision))
+            advance(snapshot.files[file.path].size)
+    return copies
 
 
 def _converted_copy(address: Address) -> Snapshot:
@@ -81,22 +122,33 @@ def _declared_splits(snapshot: Snapshot, address: Address) -> Splits:
             f"the card of {address} names {foreign[0]}, which is not in it. Name that file yourself."
         )
     usual = type(config)()
-    for key in ("field", "sep", "delimiter", "column_names", "names", "columns", "encoding", "sample_by"):
-        if getattr(config, key, None) != getattr(usual, key, None):
-            log.warning(
-                f"the card of {address} sets {key}, which mixprep ignores: it finds the format by itself"
+    for key in (field.name for field in fields(config) if field.name not in _HARMLESS_SETTINGS):
+        value = getattr(config, key)
+        # `datasets` itself sets the separator of .tsv files.
+        if value != getattr(usual, key) and (key, value) != ("sep", "\t"):
+            effect = (
+                "all rows are read, and --where chooses some"
+                if key in _ROW_SETTINGS
+                else "it finds the format by itself"
             )
+            log.warning(f"the card of {address} sets {key}, which mixprep ignores: {effect}")
     return splits
 
 
 def _builder_config(snapshot: Snapshot, address: Address) -> Any:
-    from datasets import load_dataset_builder
+    import datasets
+
+    path = URL + snapshot.repo
+    if int(datasets.__version__.partition(".")[0]) < 5:
+        # These versions take no URL, and would read a local folder of the same name.
+        path = snapshot.repo
+        if Path(path).exists():
+            raise OptionError(f"the local folder {path} hides the Hub's dataset. Run this in another folder.")
 
     def load() -> Any:
         # With an empty cache, `datasets` has no older version to fall back on.
         with tempfile.TemporaryDirectory() as cache:
-            path = URL + snapshot.repo
-            return load_dataset_builder(
+            return datasets.load_dataset_builder(
                 path, address.config, revision=snapshot.commit, cache_dir=cache
             ).config
 

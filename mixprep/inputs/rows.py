@@ -22,6 +22,7 @@ Row = dict[str, Any]
 
 # Python's parser needs far more memory for a text than JSON's does.
 _MOST_PRINTED_CHARACTERS = 2_000_000
+_HOPELESS_ROWS, _HOPELESS_SHARE = 50_000, 0.9
 
 
 def fold(name: str) -> str:
@@ -162,6 +163,15 @@ class RawRows:
             return [None] * len(self.rows)
         return [lookup(row, name) for row in self.rows]
 
+    def without(self, folded_names: Set[str]) -> "RawRows":
+        """The rows less those columns."""
+        skipped = {name: kind for name, kind in self.skipped.items() if fold(name) not in folded_names}
+        if folded_names.isdisjoint(map(fold, self.names)):
+            return replace(self, skipped=skipped)
+        names = {name for name in self.names if fold(name) not in folded_names}
+        rows = [{name: value for name, value in row.items() if name in names} for row in self.rows]
+        return replace(self, rows=rows, table=None, skipped=skipped)
+
     def take(self, positions: Ints) -> "RawRows":
         """Those rows, and none of the unreadable ones."""
         rows = [self.rows[position] for position in positions.tolist()]
@@ -175,6 +185,8 @@ class ReadSettings:
 
     options: ReadOptions
     skip_bad: bool = False
+    max_errors: float = 1
+    """The share of bad rows that may be skipped."""
     used: Set[str] | None = None
     """The lower-case names of the columns that are looked at, or None for all."""
     stored: Set[str] | None = frozenset()
@@ -189,12 +201,28 @@ class ReadSettings:
     def needs(self, column: str) -> bool:
         return self.uses(column) or self.stores(column)
 
+    def stop_if_hopeless(self, bad: int, good: int, first_bad: object) -> None:
+        """Gives up on rows that are nearly all bad, without waiting for the share at the end of the run."""
+        if (
+            self.skip_bad
+            and bad >= _HOPELESS_ROWS
+            and bad > max(self.max_errors, _HOPELESS_SHARE) * (bad + good)
+        ):
+            raise DataError(
+                f"{bad:,} of {bad + good:,} rows are bad, far over --max-errors {self.max_errors:g}. "
+                f"Mend them, or give --max-errors 1 to go on regardless. The first bad row: {first_bad}"
+            )
+
     def too_large(self, name: str, line: int, *, unit: str = "line", fatal: bool = False) -> Unreadable:
         """Raises at once unless bad rows are skipped, so that the rest of the row is never read."""
         cause = f"the row has over {self.options.max_row_bytes:,} bytes. Raise --max-row-bytes if it is real"
         if fatal or not self.skip_bad:
             raise DataError(f"{name}, {unit} {line}: {cause}.")
         return Unreadable(line, cause)
+
+
+def excerpt_of(row: Row) -> str:
+    return json.dumps(row, ensure_ascii=False, default=repr)[:2000]
 
 
 class Chunk(ABC):

@@ -1,6 +1,5 @@
-"""One quick pass over the inputs, which hashes their content and counts their lines."""
+"""Opening the inputs so that they can be read many times, and one quick pass that hashes them."""
 
-import os
 import shutil
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from xxhash import xxh3_128
 from mixprep.errors import DataError
 from mixprep.hashing import digest
 from mixprep.inputs.detection import FileLayout, detect
-from mixprep.inputs.files import STANDARD_INPUT, InputFile, open_raw, open_unpacked, stamp
+from mixprep.inputs.files import STANDARD_INPUT, InputFile, open_member, open_raw, open_unpacked, stamp
 from mixprep.inputs.formats.lines import count_lines
 from mixprep.inputs.options import ReadOptions
 from mixprep.progress import track
@@ -58,7 +57,10 @@ def open_input(
 ) -> OpenedInput:
     """Copies what can be read only once, or only from its start, to a file that lasts as long as `spools`."""
     original = file.location
-    if original == STANDARD_INPUT:
+    if file.member:
+        with open_member(file) as stream:
+            file = _spool(file, stream, spools)
+    elif original == STANDARD_INPUT:
         file = _spool(file, sys.stdin.buffer, spools)
     elif Location.of(original).is_http:
         file = _download(file, spools)
@@ -75,10 +77,10 @@ def open_input(
 
 
 def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack) -> InputFile:
-    copy = spools.enter_context(tempfile.NamedTemporaryFile(prefix="mixprep-"))  # noqa: SIM115
-    shutil.copyfileobj(stream, copy, 1 << 20)
-    copy.flush()
-    return replace(file, location=copy.name)
+    with tempfile.NamedTemporaryFile(prefix="mixprep-", delete=False) as copy:
+        spools.callback(Path(copy.name).unlink, missing_ok=True)
+        shutil.copyfileobj(stream, copy, 1 << 20)
+    return replace(file, location=copy.name, member=None)
 
 
 def _download(file: InputFile, spools: ExitStack) -> InputFile:
@@ -90,7 +92,7 @@ def _download(file: InputFile, spools: ExitStack) -> InputFile:
             copy, promised = _spool(file, response, spools), response.headers.get("Content-Length")
     except (OSError, HTTPException) as error:
         raise DataError(f"{file.name} can't be fetched ({error}). Check the URL, or try again.") from error
-    if promised and int(promised) != os.path.getsize(copy.location):  # noqa: PTH202
+    if promised and int(promised) != Path(copy.location).stat().st_size:
         raise DataError(f"the download of {file.name} was cut short. Try again.")
     return copy
 

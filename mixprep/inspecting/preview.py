@@ -1,43 +1,71 @@
-"""The first rows as they would be stored, with nothing written."""
+"""`tokenize --preview`: the first rows as they would be stored, with nothing written."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
+from mixprep.dataset.manifest import Tally
+from mixprep.dataset.summary import ColumnsSummary
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.scanning import OpenedInput
 from mixprep.inspecting.rows import describe_row
 from mixprep.progress import log
-from mixprep.tokenizing.convert import Converter
+from mixprep.tokenizing.convert import Converted, Converter, StoredRows
+from mixprep.tokenizing.drop_checks import column_warnings, where_columns
 from mixprep.tokenizing.options import TokenizeOptions
+from mixprep.tokenizing.outcome import column_use, merged_notices
 from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
 
 
-def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> dict[str, Any]:
+class Preview(TypedDict):
+    recipe: str
+    columns: ColumnsSummary
+    rows: list[Any]
+    """As `describe_row` gives them."""
+
+
+def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Preview:
+    """The first `count` rows that would be kept. Its warnings are about the rows that were read for that."""
     if count < 1:
         raise OptionError(f"--preview is {count}. Give the number of rows to show, 1 or more.")
+    rows: list[Any] = []
+    outcomes = []
     with ExitStack() as spools:
-        setup, opened = set_up(find_inputs(inputs), options, {}, False, spools)
-        return {"recipe": setup.options.recipe, "rows": list(islice(_rows(setup, opened), count))}
+        setup, opened = set_up(find_inputs(inputs), options, spools, where=options.where or {})
+        for origin, converted in _converted(setup, opened):
+            outcomes.append(converted.outcome)
+            if converted.rows is not None:
+                rows += _described(setup, origin, converted.rows, count - len(rows))
+            if len(rows) == count:
+                break
+    if not rows:
+        setup.where.columns_in(where_columns(setup, outcomes))
+    total = Tally.sum(outcome.tally for outcome in outcomes)
+    for reason, dropped in total.dropped.items():
+        log.warning(f"{dropped:,} of {total.rows_read:,} rows read would be dropped ({reason})")
+    for warning in (*(setup.spec.warnings if setup.spec else ()), *column_warnings(setup, outcomes)):
+        log.warning(warning)
+    for notice in merged_notices(outcomes):
+        (log.warning if notice.level == "warning" else log.info)(str(notice))
+    use = column_use(outcomes)
+    return Preview(recipe=setup.options.recipe, columns={"read": use.read, "unread": use.unread}, rows=rows)
 
 
-def _rows(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[dict[str, Any]]:
-    assert setup.spec
-    convert, tokenizer = Converter(setup, fast=False), Encoder(setup.spec, fast=False).reference
+def _converted(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[tuple[OpenedInput, Converted]]:
+    convert = Converter(setup, fast=False)
     for opened in inputs:
         for batch in first_batches(opened, setup.reading):
-            for made in convert(batch, opened):
-                for reason, count in made.tally.dropped.items():
-                    log.warning(f"{count} of {made.tally.rows_read} rows read would be dropped ({reason})")
-                if made.rows is not None:
-                    names = [
-                        name for name in made.rows.schema.names if name in TOKEN_COLUMNS + SCALAR_COLUMNS
-                    ]
-                    for row, line in zip(
-                        made.rows.select(names).to_pylist(), made.lines.tolist(), strict=True
-                    ):
-                        yield describe_row(row, tokenizer, f"{opened.file.name}, {opened.layout.unit} {line}")
+            yield from ((opened, converted) for converted in convert(batch, opened))
+
+
+def _described(setup: TokenizeSetup, origin: OpenedInput, stored: StoredRows, count: int) -> list[Any]:
+    assert setup.spec
+    tokenizer, place = Encoder(setup.spec, fast=False).reference, f"{origin.file.name}, {origin.layout.unit}"
+    names = [name for name in stored.batch.schema.names if name in (*TOKEN_COLUMNS, *SCALAR_COLUMNS, "label")]
+    rows = stored.batch.select(names).slice(0, count).to_pylist()
+    return [
+        describe_row(row, tokenizer, f"{place} {line}") for row, line in zip(rows, stored.lines, strict=False)
+    ]

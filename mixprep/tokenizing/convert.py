@@ -1,102 +1,287 @@
-"""One batch of input rows to the rows of each split, with every row accounted for."""
+"""One batch of input rows to the stored rows of each split, with every row accounted for.
 
+A row goes through `--map`, then the part of `where` that needs no tokens, then the recipe, and then the rest
+of `where` and `--min-length`.
+"""
+
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.manifest import Tally
+from mixprep.dataset.shards import pack_numbers
+from mixprep.dataset.side_columns import text_columns
+from mixprep.dataset.split import take_rows
 from mixprep.encoding.encoder import Encoder
-from mixprep.errors import DataError
+from mixprep.errors import DataError, suggest
+from mixprep.filtering.where import LENGTHS, Column, RowFilter
 from mixprep.inputs.pieces import Piece
-from mixprep.inputs.rows import RawRows
+from mixprep.inputs.rows import RawRows, Unreadable, excerpt_of, fold, lookup
 from mixprep.inputs.scanning import OpenedInput
-from mixprep.ragged import Ints
-from mixprep.recipes.base import TokenizedRows
+from mixprep.ragged import Ints, to_numpy
+from mixprep.recipes.accounting import Finding
+from mixprep.recipes.base import BadRow, TokenizedRows
 from mixprep.recipes.registry import RECIPES
-from mixprep.tokenizing.drop_checks import Reject, explain
-from mixprep.tokenizing.passthrough import beside, kept_columns, own_schema
-from mixprep.tokenizing.planning import TokenizeSetup
+from mixprep.tokenizing.outcome import Notice, Outcome, Reject
+from mixprep.tokenizing.passthrough import KeptColumns
+from mixprep.tokenizing.planning import TokenizeSetup, for_recipe
+
+_HELD_OUT_SPLIT = re.compile(r"(val|valid|validation|dev|eval|test)[\d_]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """What a shard is made of."""
+
+    batch: pa.RecordBatch
+    lines: Ints
+    documents: Ints
+    """Equal for the rows that one input row became."""
+    side_columns: pa.RecordBatch | None
+    kept_schema: pa.Schema
+    """The types of those columns that depend on the input."""
 
 
 @dataclass(frozen=True)
 class Converted:
-    split: str
-    tally: Tally
+    outcome: Outcome
     rejects: list[Reject]
-    rows: pa.RecordBatch | None
-    lines: Ints
-    documents: Ints
-    kept_schema: pa.Schema
+    rows: StoredRows | None
+
+
+@dataclass
+class _Progress:
+    """The rows of one split on their way through the stages, and what has been dropped so far."""
+
+    batch: RawRows
+    rows_read: int
+    dropped_lines: dict[str, Ints] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def drop(self, reason: str, lines: Ints) -> None:
+        if len(lines):
+            self.dropped_lines[reason] = np.sort(np.append(lines, self.dropped_lines.get(reason, lines[:0])))
 
 
 class Converter:
     def __init__(self, setup: TokenizeSetup, fast: bool) -> None:
         self.setup, options = setup, setup.options
         self.recipe = RECIPES[options.recipe](options, Encoder(setup.spec, fast)) if setup.spec else None
+        self._early, self._late = setup.where.partition(LENGTHS if self.recipe else ())
+        self._ignored = frozenset(map(fold, options.ignore_columns))
 
     def __call__(
-        self, batch: RawRows, origin: OpenedInput | Piece, schema: pa.Schema | None = None
+        self,
+        batch: RawRows,
+        origin: OpenedInput | Piece,
+        schema: pa.Schema | None = None,
+        *,
+        filtered: bool = True,
     ) -> list[Converted]:
-        """`schema` gives the kept columns' types, where other shards have a say in them."""
-        results = [self._convert(suffix, part, origin, schema) for suffix, part in self._by_split(batch)]
+        """A result for each split that the batch has rows for, the input's own split first.
+
+        `schema` gives the kept columns' types, where other shards have a say in them. `where` is applied
+        only if `filtered`.
+        """
+        results = [
+            self._convert(origin.file.split + suffix, progress, origin, schema, filtered)
+            for suffix, progress in self._by_split(self._mapped(batch))
+        ]
         rejects = [reject for result in results for reject in result.rejects]
         if rejects and self.setup.options.on_error == "fail":
             first = min(rejects, key=lambda reject: reject.line)
             raise DataError(f"{first}\nMend that row, or add --on-error skip to list bad rows and go on.")
         return results
 
-    def _by_split(self, batch: RawRows) -> Iterator[tuple[str, RawRows]]:
-        batch = replace(batch, roles=self.setup.roles)
+    def _mapped(self, batch: RawRows) -> _Progress:
+        progress = _Progress(batch, len(batch) + len(batch.unreadable))
+        if self.setup.row_function:
+            mapped = self.setup.row_function(batch)
+            progress.batch, progress.counts["extra_rows_from_map"] = mapped.batch, mapped.extra_rows
+            progress.drop("map", mapped.dropped_lines)
+        progress.batch = replace(progress.batch, roles=self.setup.roles)
+        return progress
+
+    def _by_split(self, progress: _Progress) -> Iterator[tuple[str, _Progress]]:
+        batch = progress.batch
         suffixes = self.recipe.split_suffixes(batch) if self.recipe else []
         if not any(suffixes):
-            yield "", batch
+            yield "", progress
             return
-        for suffix in sorted({"", *suffixes}):
-            part = batch.take(np.flatnonzero(np.array(suffixes) == suffix))
-            yield suffix, part if suffix else replace(part, unreadable=batch.unreadable)
+        parts = {
+            suffix: batch.take(np.flatnonzero(np.array(suffixes) == suffix))
+            for suffix in sorted({"", *suffixes})
+        }
+        own = replace(parts.pop(""), unreadable=batch.unreadable)
+        yield "", replace(progress, batch=own, rows_read=progress.rows_read - sum(map(len, parts.values())))
+        for suffix, part in parts.items():
+            yield suffix, _Progress(part, len(part))
 
     def _convert(
-        self, suffix: str, batch: RawRows, origin: OpenedInput | Piece, schema: pa.Schema | None
+        self,
+        split: str,
+        progress: _Progress,
+        origin: OpenedInput | Piece,
+        schema: pa.Schema | None,
+        filtered: bool,
     ) -> Converted:
-        rows_read, unreadable = len(batch) + len(batch.unreadable), batch.unreadable
-        for column, values in self.setup.where.items():
-            found = replace(batch, roles={}).column(column)
-            batch = batch.take(np.flatnonzero([_is_among(value, values) for value in found]))
-        prepared = (
-            self.recipe(batch) if self.recipe and batch.rows else TokenizedRows({}, np.arange(len(batch)))
+        whole = batch = progress.batch
+        if filtered and self._early:
+            verdict = self._early.judge(self.columns_for(self._early, batch), len(batch))
+            for reason, dropped in verdict.drops.items():
+                progress.drop(reason, batch.lines[dropped])
+            batch = batch.take(np.flatnonzero(verdict.passed))
+        made = self._tokenize(batch)
+        rejects = self._rejects(whole.unreadable, batch, made.bad, origin)
+        for reason, positions in made.drops.items():
+            progress.drop(reason, batch.lines[positions])
+        chosen = self._choose_by_length(batch, made, progress, filtered)
+        rows = self._stored(batch, made, chosen, schema, origin.file.name) if len(chosen) else None
+
+        drops = {reason: len(lines) for reason, lines in progress.dropped_lines.items()}
+        tally = Tally.sum(
+            [
+                Tally(progress.rows_read, drops, progress.counts),
+                Tally(0, {"bad_row": len(rejects)}, made.counts),
+            ]
         )
-        bad = sorted(unreadable + [explain(batch, row) for row in prepared.bad], key=lambda row: row.line)
-        dropped = {"where": rows_read - len(unreadable) - len(batch), "bad_row": len(bad), **prepared.dropped}
-        if len(np.unique(prepared.kept)) + sum(dropped.values()) != rows_read:
+        pieces = int(np.count_nonzero(made.kept[1:] == made.kept[:-1]))
+        extra_rows = pieces + progress.counts.get("extra_rows_from_map", 0)
+        if progress.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
-        rows, kept_schema = None, pa.schema([])
-        if len(prepared.kept):
-            columns = prepared.columns
-            if self.setup.reading.stored != frozenset():
-                source = batch.take(prepared.kept)
-                kept_schema = own_schema(source, self.setup.reading) if schema is None else schema
-                kept = kept_columns(source, kept_schema, origin.file.name)
-                columns = beside(kept, columns) if self.recipe else kept
-            # A raw shard with none of the columns so far is written again once they are settled.
-            rows = pa.record_batch(columns or {"": pa.nulls(len(prepared.kept))})
-        tally = Tally.sum([Tally(rows_read, dropped, prepared.counts)])
-        rejects = [Reject.of(origin, row) for row in bad]
-        return Converted(
-            origin.file.split + suffix,
+        columns = [*whole.names, *whole.skipped]
+        outcome = Outcome(
+            split,
             tally,
-            rejects,
-            rows,
-            batch.lines[prepared.kept],
-            prepared.kept,
-            kept_schema,
+            {reason: pack_numbers(lines) for reason, lines in progress.dropped_lines.items()},
+            rejects[0] if rejects else None,
+            columns,
+            made.read,
+            [name for name in made.unread if name not in set(columns)],
+            [role for role in whole.roles if any(value is not None for value in whole.column(role))],
+            self._notices([*made.findings, *_other_splits(batch, origin)], batch, origin),
         )
+        return Converted(outcome, rejects, rows)
+
+    def columns_for(self, where: RowFilter, batch: RawRows) -> dict[str, Column]:
+        """The batch's columns that `where` reads, by the names that they would have once stored."""
+        stored_names = {
+            f"original_{name}" if self.recipe and fold(name) in LENGTHS else name: name
+            for name in batch.names
+        }
+        wanted = where.columns_in(stored_names, must_exist=False)
+        source = batch.values if batch.table is None else batch.table.column
+        return {name: source(stored_names[name]) for name in wanted}
+
+    def _tokenize(self, batch: RawRows) -> TokenizedRows:
+        if not self.recipe or not batch.rows:
+            return TokenizedRows({}, np.arange(len(batch)))
+        return self.recipe.prepare(for_recipe(batch, self.setup.options))
+
+    def _rejects(
+        self, unreadable: list[Unreadable], batch: RawRows, bad: list[BadRow], origin: OpenedInput | Piece
+    ) -> list[Reject]:
+        """In the order of their lines."""
+        reading = self.setup.reading
+        if unreadable or bad:
+            first = unreadable[0] if unreadable else _explain(batch, bad[0])
+            reading.stop_if_hopeless(
+                len(unreadable) + len(bad), len(batch) - len(bad), Reject.of(origin, first)
+            )
+        rows = sorted(unreadable + [_explain(batch, row) for row in bad], key=lambda row: row.line)
+        return [Reject.of(origin, row) for row in rows]
+
+    def _choose_by_length(
+        self, batch: RawRows, made: TokenizedRows, progress: _Progress, filtered: bool
+    ) -> Ints:
+        """The positions of the recipe's rows that stay. Each piece of a split text is judged by itself."""
+        keep, lines = np.ones(len(made.kept), bool), batch.lines[made.kept]
+        if filtered and self._late and len(keep):
+            lengths = {name: made.columns[name] for name in LENGTHS if name in made.columns}
+            columns = self.columns_for(self._late, batch.take(made.kept)) | lengths
+            verdict = self._late.judge(columns, len(keep))
+            for reason, dropped in verdict.drops.items():
+                progress.drop(reason, lines[dropped])
+            keep = verdict.passed
+        if self.setup.options.min_length and len(keep):
+            short = keep & (to_numpy(made.columns["length"]) < self.setup.options.min_length)
+            progress.drop("too_short", lines[short])
+            keep = keep & ~short
+        return np.flatnonzero(keep)
+
+    def _stored(
+        self, batch: RawRows, made: TokenizedRows, chosen: Ints, schema: pa.Schema | None, place: str
+    ) -> StoredRows:
+        columns, texts, documents = made.columns, made.text_columns, made.kept[chosen]
+        if len(chosen) < len(made.kept):
+            taken = take_rows(pa.record_batch(columns), chosen)
+            columns = dict(zip(taken.schema.names, taken.columns, strict=True))
+            texts = {name: [values[at] for at in chosen.tolist()] for name, values in texts.items()}
+        kept = KeptColumns.of(batch, documents, self.setup.reading)
+        if self.recipe:
+            kept = kept.beside(list(columns), texts, made.read.values())
+        kept_schema = kept.own_schema() if schema is None else schema
+        columns = kept.arrays(kept_schema, place) | columns
+        # A raw shard with none of the columns so far is written again once they are settled.
+        rows = pa.record_batch(columns or {"": pa.nulls(len(chosen))})
+        return StoredRows(rows, batch.lines[documents], documents, _side_columns(made, chosen), kept_schema)
+
+    def _notices(self, findings: list[Finding], batch: RawRows, origin: OpenedInput | Piece) -> list[Notice]:
+        place = f"{origin.file.name}, {origin.layout.unit}"
+        return [
+            Notice(found.level, found.message, found.rows, f"{place} {batch.lines[found.position]}")
+            for found in findings
+            if not self._is_unread_on_purpose(found.unread)
+        ]
+
+    def _is_unread_on_purpose(self, name: str) -> bool:
+        """Whether the user has ignored it, keeps it, or chooses rows by it."""
+        column_or_key = {fold(name), fold(name.rpartition(".")[2])}
+        used = map(fold, [*self.setup.options.keep_columns, *self.setup.where.names])
+        return bool(name) and (bool(column_or_key & self._ignored) or fold(name) in used)
 
 
-def _is_among(value: Any, wanted: Any) -> bool:
-    """A CSV cell is always text, so the cell "3" matches the number 3."""
-    return value in wanted or (
-        isinstance(value, str) and any(type(w) is int and str(w) == value for w in wanted)
+def _side_columns(made: TokenizedRows, chosen: Ints) -> pa.RecordBatch | None:
+    """A document's text goes with the first of its rows that stays."""
+    texts = getattr(made, "plain_text", None)
+    if texts is None:
+        return None
+    documents = made.kept[chosen]
+    first_rows = np.searchsorted(made.kept, documents).tolist()
+    starts = (np.diff(documents, prepend=-1) > 0).tolist()
+    return text_columns(
+        [texts[row] if start else ("", "") for row, start in zip(first_rows, starts, strict=True)]
     )
+
+
+def _explain(batch: RawRows, bad: BadRow) -> Unreadable:
+    row, cause = batch.rows[bad.position], bad.cause
+    names = [*row, *batch.skipped]
+    if names and bad.field.isidentifier() and bad.field not in row and lookup(row, bad.field) is None:
+        hint = suggest(bad.field, names).removesuffix("?")
+        hint = f". {hint}? Otherwise" if hint.startswith("Did") else ";"
+        cause = (
+            f"{cause.removesuffix('.')}. The row has {', '.join(names[:12])}{hint} --columns maps other names"
+        )
+    return Unreadable(int(batch.lines[bad.position]), cause, excerpt_of(row), bad.field)
+
+
+def _other_splits(batch: RawRows, origin: OpenedInput | Piece) -> list[Finding]:
+    """A note for rows that go to train though their column `split` names another, such as `valid1`."""
+    if origin.file.split != "train" or "split" not in map(fold, batch.names):
+        return []
+    values = [value if isinstance(value, str) else "" for value in replace(batch, roles={}).column("split")]
+    return [
+        Finding(
+            "note",
+            f"the column split says {name!r}, which decides nothing: the row goes to train. "
+            f"""--where "split != '{name}'" leaves such rows out.""",
+            values.count(name),
+            values.index(name),
+        )
+        for name in dict.fromkeys(values)
+        if _HELD_OUT_SPLIT.fullmatch(name)
+    ]

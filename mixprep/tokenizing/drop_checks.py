@@ -1,92 +1,124 @@
-"""Bad and dropped rows: how they are listed, when they get a warning, and when they fail the run."""
+"""The checks at the end of a run: which losses fail it, and what it warns of."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 from mixprep.dataset.manifest import REJECTS, SplitInfo, Tally
-from mixprep.errors import DataError
-from mixprep.inputs.pieces import Piece
-from mixprep.inputs.rows import RawRows, Unreadable, lookup
-from mixprep.inputs.scanning import OpenedInput
-from mixprep.progress import log
-from mixprep.recipes.base import BadRow
-from mixprep.storage.folder import Folder
+from mixprep.errors import DataError, OptionError, suggest
+from mixprep.filtering.where import LENGTHS
+from mixprep.inputs.rows import fold
+from mixprep.tokenizing.convert import Converter
+from mixprep.tokenizing.options import TokenizeOptions
+from mixprep.tokenizing.outcome import Outcome, columns_seen, merged_notices
+from mixprep.tokenizing.planning import TokenizePlan, TokenizeSetup, first_batches
 
 _NOTABLE_SHARE = 0.03
-_WARNINGS = {
+# The user asked for these drops, however many they are.
+_CHOSEN_DROPS = ("where", "too_short", "map")
+_COUNT_WARNINGS = {
     "lost_end_marker": "lost their end marker",
     "response_cut_away": "have a response that was cut away entirely",
-    "quoted_control_tokens": "quote a control token; --special-text decides what becomes of it",
-    "turns_lost_text": "have text that the template leaves out",
 }
 
 
-@dataclass(frozen=True)
-class Reject:
-    file: str
-    line: int
-    unit: str
-    field: str
-    reason: str
-    excerpt: str
-
-    @staticmethod
-    def of(origin: OpenedInput | Piece, row: Unreadable) -> "Reject":
-        texts = (
-            text.encode("utf-8", "backslashreplace").decode() for text in (row.field, row.cause, row.text)
-        )
-        return Reject(origin.file.name, row.line, origin.layout.unit, *texts)
-
-    def __str__(self) -> str:
-        field = f", field {self.field!r}" if self.field else ""
-        return f"{self.file}, {self.unit} {self.line}{field}: {self.reason.removesuffix('.')}."
+def where_columns(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> list[str]:
+    """The columns that `where` could see in these chunks."""
+    seen = columns_seen(outcomes)
+    if setup.spec is None:
+        return seen
+    return [*(f"original_{name}" if fold(name) in LENGTHS else name for name in seen), *LENGTHS]
 
 
-def explain(batch: RawRows, bad: BadRow) -> Unreadable:
-    row, cause = batch.rows[bad.position], bad.cause
-    if row and bad.field.isidentifier() and bad.field not in row and lookup(row, bad.field) is None:
-        cause = (
-            f"{cause.removesuffix('.')}. The row has {', '.join(list(row)[:12])}; --columns maps other names"
-        )
-    excerpt = json.dumps(row, ensure_ascii=False, default=repr)[:2000]
-    return Unreadable(int(batch.lines[bad.position]), cause, excerpt, bad.field)
-
-
-def rejects_file(rejects: Iterable[Reject]) -> bytes:
-    return "".join(json.dumps(asdict(reject)) + "\n" for reject in rejects).encode()
-
-
-def check_losses(
-    splits: Mapping[str, SplitInfo], rejects: Sequence[Reject], max_errors: float, out: Folder
-) -> None:
+def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: Sequence[Outcome]) -> None:
+    """Fails a run with too many bad rows, with no row left, or with a column named that no row has."""
+    options, where = plan.options, plan.setup.where
     total = Tally.sum(split.tally for split in splits.values())
-    first = f" The first bad row: {rejects[0]}" if rejects else ""
-    if len(rejects) > max(max_errors * total.rows_read, 1 if max_errors else 0):
+    bad, any_kept = total.dropped.get("bad_row", 0), any(split.rows for split in splits.values())
+    if bad > max(options.max_errors * total.rows_read, 1 if options.max_errors else 0):
         raise DataError(
-            f"{len(rejects):,} of {total.rows_read:,} rows are bad, over --max-errors {max_errors:g}. "
-            f"Mend them, or raise that share.{first}"
+            f"{bad:,} of {total.rows_read:,} rows are bad, over --max-errors {options.max_errors:g}. "
+            f"Mend them, or raise that share.{_first_bad_row(outcomes)}"
         )
-    if not any(split.rows for split in splits.values()):
-        fix = (
-            "Raise --max-length."
-            if {"overlong", "nothing_to_train"} & set(total.dropped)
-            else "Check the input."
-        )
+    seen = columns_seen(outcomes)
+    if seen and (where.is_sql or not any_kept):
+        train = [outcome for outcome in outcomes if outcome.split == "train" and outcome.columns]
+        where.columns_in(where_columns(plan.setup, train or outcomes))
+    if not any_kept:
+        main_reason = max(total.dropped, key=total.dropped.__getitem__, default="")
+        fix = _where_hint(plan) if main_reason.startswith("where") else _fix(main_reason, options)
         raise DataError(
-            f"no row was kept of the {total.rows_read:,} read ({_reasons(total.dropped)}). {fix}{first}"
+            f"no row was kept of the {total.rows_read:,} read ({_reasons(total.dropped)}). "
+            f"{fix or 'Check the input.'}{_first_bad_row(outcomes)}"
         )
-    if rejects:
-        log.warning(f"skipped {len(rejects):,} bad row(s), listed in {out}/{REJECTS}.{first}")
+    for name in options.keep_columns:
+        if fold(name) not in map(fold, seen):
+            raise OptionError(
+                f"keep_columns has {name!r}, and no row has such a column. {suggest(name, seen)}"
+            )
+
+
+def run_warnings(
+    setup: TokenizeSetup, splits: Mapping[str, SplitInfo], outcomes: Sequence[Outcome]
+) -> Iterator[str]:
+    """They are stored in the manifest, so they don't name the output folder."""
+    total = Tally.sum(split.tally for split in splits.values())
+    yield from setup.spec.warnings if setup.spec else ()
+    yield from column_warnings(setup, outcomes)
+    yield from (str(notice) for notice in merged_notices(outcomes) if notice.level == "warning")
+    if bad := total.dropped.get("bad_row"):
+        yield f"skipped {bad:,} bad row(s), listed in {REJECTS}.{_first_bad_row(outcomes)}"
     for name, split in splits.items():
-        lost = {reason: count for reason, count in split.tally.dropped.items() if reason != "where"}
+        lost = {reason: count for reason, count in split.tally.dropped.items() if reason not in _CHOSEN_DROPS}
         if not split.rows:
-            log.warning(f"split {name} has no rows, and is left out")
-        elif (share := sum(lost.values()) / split.tally.rows_read) > _NOTABLE_SHARE:
-            log.warning(f"{share:.1%} of the rows of {name} were dropped ({_reasons(lost)})")
-    for name, phrase in _WARNINGS.items():
+            why = f" ({_reasons(split.tally.dropped)})" if split.tally.dropped else ""
+            yield f"split {name} has no rows, and is left out{why}"
+        elif (
+            share := sum(lost.values()) / (split.rows + sum(split.tally.dropped.values()))
+        ) > _NOTABLE_SHARE:
+            fix = _fix(max(lost, key=lost.__getitem__), setup.options)
+            yield f"{share:.1%} of the rows of {name} were dropped ({_reasons(lost)}). {fix}".strip()
+    for name, phrase in _COUNT_WARNINGS.items():
         if count := total.counts.get(name):
-            log.warning(f"{count:,} {'turn(s)' if name.startswith('turns') else 'row(s)'} {phrase}")
+            yield f"{count:,} row(s) {phrase}"
+
+
+def column_warnings(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """One for each mapped column that no row has."""
+    found, seen = {role for outcome in outcomes for role in outcome.roles_found}, columns_seen(outcomes)
+    for role, column in setup.roles.items():
+        if role in found:
+            continue
+        if {fold(column), fold(column.partition(".")[0])} & set(map(fold, seen)):
+            yield f"no row has a value for {column!r}, so --columns {role}={column} has no effect."
+        else:
+            yield f"no row has the column {column!r}, which --columns maps to {role}. {suggest(column, seen)}"
+
+
+def _fix(reason: str, options: TokenizeOptions) -> str:
+    if reason == "nothing_to_train" and options.max_length:
+        return "They have no assistant turn to train within --max-length. Raise it, or check the rows."
+    fixes = {
+        "nothing_to_train": "They have no assistant turn to train. For prompts, give --recipe prompt.",
+        "overlong": "Raise --max-length, or choose another --overlong.",
+        "too_short": "Lower --min-length.",
+        "special_text": "They quote a control token, which --special-text escape would keep as text.",
+        "map": "The function of --map must return the row to keep it.",
+        "where_null": "For them where is null, as when a value is missing. coalesce(NAME, 0) is a default.",
+    }
+    return fixes.get(reason, "")
+
+
+def _where_hint(plan: TokenizePlan) -> str:
+    setup, converter = plan.setup, Converter(plan.setup, fast=False)
+    batches = (
+        batch for each in plan.inputs for batch in first_batches(each, setup.reading, setup.row_function)
+    )
+    sample = next(filter(len, batches), None)
+    values = setup.where.no_match_hint(converter.columns_for(setup.where, sample)) if sample else ""
+    return f"Check the condition of where. {values}".strip()
+
+
+def _first_bad_row(outcomes: Sequence[Outcome]) -> str:
+    return next((f" The first bad row: {each.first_reject}" for each in outcomes if each.first_reject), "")
 
 
 def _reasons(dropped: Mapping[str, int]) -> str:

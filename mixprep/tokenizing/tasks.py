@@ -1,22 +1,22 @@
 """Cutting a plan into tasks, and the job that turns each task into committed shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
 
-from mixprep.dataset.manifest import Shard, Tally
+from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import write_shard
-from mixprep.errors import OptionError
 from mixprep.inputs.pieces import Piece, pieces_of
-from mixprep.inputs.rows import Chunk, fold
+from mixprep.inputs.rows import Chunk
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.storage.output import StagingDir
-from mixprep.tokenizing.convert import Converter
-from mixprep.tokenizing.drop_checks import Reject
+from mixprep.tokenizing.convert import Converted, Converter
+from mixprep.tokenizing.drop_checks import where_columns
+from mixprep.tokenizing.outcome import Outcome, encode_rejects
 from mixprep.tokenizing.passthrough import unify_schemas
 from mixprep.tokenizing.planning import TokenizePlan, TokenizeSetup
 
@@ -36,11 +36,14 @@ class ChunkTask:
 class ChunkResult:
     """What one chunk gave to one split."""
 
-    split: str
-    tally: Tally
-    rejects: list[Reject]
-    shard: Shard | None
-    kept_schema: bytes
+    input: int
+    outcome: Outcome
+    filtered: bool
+    """Whether `where` was applied."""
+    shard: Shard | None = None
+    kept_schema: bytes = b""
+    rejects_file: str | None = None
+    """Its part of rejects.jsonl, among the work records. Bad rows could fill the driver's memory."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -49,7 +52,7 @@ class ChunkResult:
 
 @dataclass(frozen=True)
 class TaskResult:
-    parts: list[ChunkResult]
+    chunks: list[ChunkResult]
     size: int
     reused: int
     """How many shards an earlier run had finished."""
@@ -57,83 +60,118 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class TokenizeJob:
+    """A chunk that has been written is written again only if it doesn't agree with the last two fields."""
+
     setup: TokenizeSetup
     staging: StagingDir
     fast: bool
+    unfiltered: frozenset[str] | None = None
+    """The inputs' splits that `where` doesn't apply to, once that is known."""
     schema: pa.Schema | None = None
-    """The settled types of the kept columns. A shard that has others is written again."""
+    """The types of the kept columns, once they are settled."""
 
     @cached_property
     def _converter(self) -> Converter:
         return Converter(self.setup, self.fast)
 
     def __call__(self, task: ChunkTask) -> TaskResult:
-        parts, reused = [], 0
+        results, reused = [], 0
+        filtered = task.piece.file.split not in (self.unfiltered or ())
         for number, chunk in self._chunks(task):
             label = f"{task.input:05}-{task.number:05}-{number:05}"
             found = self.staging.finished(label, list[ChunkResult])
-            if found is None or any(self.schema not in (None, part.schema) for part in found if part.shard):
-                found = self._write(label, task, chunk)
+            if found is not None and all(self._stands(result, filtered) for result in found):
+                reused += sum(result.shard is not None for result in found)
             else:
-                reused += sum(part.shard is not None for part in found)
-            parts += found
-        return TaskResult(parts, task.size, reused)
+                found = self._write(label, task, chunk, filtered)
+            results += found
+        return TaskResult(results, task.size, reused)
+
+    def _stands(self, result: ChunkResult, filtered: bool) -> bool:
+        if self.unfiltered is not None and result.filtered != filtered:
+            return False
+        return result.shard is None or self.schema is None or result.schema == self.schema
 
     def _chunks(self, task: ChunkTask) -> Iterator[tuple[int, Chunk]]:
         if task.chunk:
             return iter([task.chunk])
         return enumerate(chunk for chunk, _ in task.piece.chunks(self.setup.reading))
 
-    def _write(self, label: str, task: ChunkTask, chunk: Chunk) -> list[ChunkResult]:
-        recipe, parts = self._converter.recipe, []
-        for made in self._converter(chunk.parse(self.setup.reading), task.piece, self.schema):
-            part = ChunkResult(
-                made.split, made.tally, made.rejects, None, made.kept_schema.serialize().to_pybytes()
-            )
-            if made.rows is not None:
-                kind = recipe.kind if recipe else "raw"
-                shard = write_shard(
-                    self.staging.data,
-                    made.split,
-                    label,
-                    made.rows,
-                    kind,
-                    input=task.input,
-                    origins=made.lines,
-                    documents=made.documents,
-                )
-                part = replace(part, shard=shard)
-            parts.append(part)
-        self.staging.commit(label, parts, {part.shard.file: part.shard.bytes for part in parts if part.shard})
-        return parts
+    def _write(self, label: str, task: ChunkTask, chunk: Chunk, filtered: bool) -> list[ChunkResult]:
+        by_split = self._converter(
+            chunk.parse(self.setup.reading), task.piece, self.schema, filtered=filtered
+        )
+        results = [self._write_split(label, task.input, converted, filtered) for converted in by_split]
+        self.staging.commit(
+            label, results, {each.shard.file: each.shard.bytes for each in results if each.shard}
+        )
+        return results
+
+    def _write_split(self, label: str, input: int, converted: Converted, filtered: bool) -> ChunkResult:
+        recipe, split, rows = self._converter.recipe, converted.outcome.split, converted.rows
+        result = ChunkResult(input, converted.outcome, filtered)
+        if converted.rejects:
+            name = f"{label}-{split}.rejects"
+            self.staging.records.write(name, [encode_rejects(converted.rejects)])
+            result = replace(result, rejects_file=name)
+        if rows is None:
+            return result
+        shard = write_shard(
+            self.staging.data,
+            split,
+            label,
+            rows.batch,
+            recipe.kind if recipe else "raw",
+            input=input,
+            origins=rows.lines,
+            documents=rows.documents,
+            side_columns=rows.side_columns,
+        )
+        return replace(result, shard=shard, kept_schema=rows.kept_schema.serialize().to_pybytes())
 
 
 def write_shards(plan: TokenizePlan, staging: StagingDir, fast: bool, run: RunOptions) -> list[ChunkResult]:
-    parts, reused = _run(
-        plan, TokenizeJob(plan.setup, staging, fast), run, "tokenize" if plan.spec else "read"
-    )
+    """Writes every chunk, and then again those that turn out to need what only all chunks can tell."""
+    job = TokenizeJob(plan.setup, staging, fast)
+    results, reused = _run(plan, job, run, "tokenize" if plan.spec else "read")
     if reused:
         log.info(f"kept {reused} finished shard(s) of an earlier run")
-    schemas = {part.kept_schema: part.schema for part in parts if part.shard}.values()
+    job = replace(job, unfiltered=_splits_without_where_columns(plan, results))
+    if job.unfiltered:
+        results, _ = _run(plan, job, run, f"keep {', '.join(sorted(job.unfiltered))} whole")
+    schemas = {result.kept_schema: result.schema for result in results if result.shard}.values()
     settled = unify_schemas(schemas)
-    for name in plan.options.keep_columns if schemas else ():
-        if fold(name) not in map(fold, settled.names):
-            raise OptionError(f"keep_columns has {name!r}, and no row has such a column. Check its spelling.")
     if any(schema != settled for schema in schemas):
-        parts, _ = _run(
-            plan, TokenizeJob(plan.setup, staging, fast, settled), run, "give kept columns one type"
-        )
-    return parts
+        results, _ = _run(plan, replace(job, schema=settled), run, "give kept columns one type")
+    return results
+
+
+def _splits_without_where_columns(plan: TokenizePlan, results: Sequence[ChunkResult]) -> frozenset[str]:
+    """A test set seldom has the scores by which train rows are chosen, and must not vanish for that."""
+    outcomes: dict[str, list[Outcome]] = {}
+    for result in results if plan.setup.where else ():
+        if result.outcome.columns:
+            outcomes.setdefault(plan.inputs[result.input].file.split, []).append(result.outcome)
+    lacking = {
+        split
+        for split, found in outcomes.items()
+        if plan.setup.where.missing(where_columns(plan.setup, found))
+    }
+    return frozenset() if "train" in lacking or lacking == set(outcomes) else frozenset(lacking)
 
 
 def _run(plan: TokenizePlan, job: TokenizeJob, run: RunOptions, what: str) -> tuple[list[ChunkResult], int]:
-    parts, reused = [], 0
+    results, reused, bad, read, first_bad = [], 0, 0, 0, None
     with track(what, sum(scanned.size for scanned in plan.inputs), "bytes") as advance:
         for done in run_tasks(job, _tasks(plan, run), run):
-            parts += done.parts
+            for outcome in (result.outcome for result in done.chunks):
+                bad, read = bad + outcome.tally.dropped.get("bad_row", 0), read + outcome.tally.rows_read
+                first_bad = first_bad or outcome.first_reject
+            plan.setup.reading.stop_if_hopeless(bad, read - bad, first_bad)
+            results += done.chunks
             reused += done.reused
             advance(done.size)
-    return parts, reused
+    return results, reused
 
 
 def _tasks(plan: TokenizePlan, run: RunOptions) -> Iterator[ChunkTask]:

@@ -1,6 +1,7 @@
 import codecs
 import json
 import random
+import zipfile
 
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
@@ -154,3 +155,14 @@ def test_a_space_that_only_some_cells_start_with_is_text(tokenize, tmp_path):
     assert stored_texts(tokenize(path).path) == [" a", "b"]
     path.write_text("id, text\n1, a\n")
     assert stored_texts(tokenize(path, "--delimiter", ",", "--overwrite").path) == [" a"]
+
+
+def test_a_zip_archive_is_read_as_a_folder(tokenize, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "in.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data/train.csv", "text\none\n")
+        archive.writestr("../test.jsonl", '{"text": "hidden"}\n')
+        archive.writestr("data/test.jsonl", '{"text": "two"}\n')
+        archive.writestr("README.md", "Notes.")
+    made = tokenize(path)
+    assert (stored_texts(made.path), stored_texts(made.path, "test")) == (["one"], ["two"])
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["in.zip", "out"]

@@ -1,6 +1,6 @@
-"""Parquet and Arrow."""
+"""Parquet and Arrow. Only the columns that are needed are read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,11 @@ import pyarrow as pa
 from mixprep.arrow_types import from_arrow
 from mixprep.errors import DataError
 from mixprep.inputs.rows import Chunk, RawRows, ReadSettings
-from mixprep.ragged import to_arrow
+from mixprep.ragged import is_list, to_arrow
 
-# Few enough that rows which were stored once in a dictionary can't fill the memory.
-_ROWS_AT_ONCE = 256
+_MOST_ROWS_AT_ONCE, _MOST_BATCH_BYTES = 256, 256_000_000
+# Skipping a row means reading it, and a tiny file can repeat a huge value without end.
+_MOST_OVERSIZED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class ColumnarChunk(Chunk):
     name: str
     table: pa.RecordBatch
     first_row: int
+    schema: pa.Schema
+    """The file's, with the columns that `table` leaves out."""
 
     def parse(self, reading: ReadSettings) -> RawRows:
         table, limit = self.table, reading.options.max_row_bytes
@@ -33,10 +36,26 @@ class ColumnarChunk(Chunk):
             large = [reading.too_large(self.name, row, unit="row") for row in numbers[~fits].tolist()]
             table, numbers = table.take(to_arrow(np.flatnonzero(fits))), numbers[fits]
         with _reported(self.name):
-            used = {name: from_arrow(table[name]) for name in table.schema.names if reading.uses(name)}
+            used = {
+                field.name: from_arrow(table[field.name])
+                for field in table.schema
+                if _is_used(field, reading)
+            }
         rows = [dict(zip(used, values, strict=True)) for values in zip(*used.values(), strict=True)]
         rows += [{} for _ in range(len(numbers) - len(rows))]
-        return RawRows(rows, numbers, large, table)
+        skipped = {field.name: field.type for field in self.schema if field.name not in used}
+        return RawRows(rows, numbers, large, table, skipped=skipped)
+
+
+def _is_used(field: pa.Field, reading: ReadSettings) -> bool:
+    """Flags and lists of messages are looked at even if no role names them, for the warnings about them."""
+    item = field.type.value_type if is_list(field.type) else None
+    holds_messages = item is not None and (pa.types.is_struct(item) or isinstance(item, pa.JsonType))
+    return reading.uses(field.name) or pa.bool_() in (field.type, item) or holds_messages
+
+
+def _needed(schema: pa.Schema, reading: ReadSettings) -> list[str]:
+    return [field.name for field in schema if _is_used(field, reading) or reading.stores(field.name)]
 
 
 @contextmanager
@@ -71,17 +90,42 @@ def cut_parquet(
 ) -> Iterator[Chunk]:
     with _reported(name):
         parquet = _open_parquet(file)
-        names = [column for column in parquet.schema_arrow.names if reading.needs(column)]
         groups = range(parquet.num_row_groups) if groups is None else groups
-        first = before + 1
-        for group in map(parquet.metadata.row_group, groups):
-            columns = [group.column(number) for number in range(group.num_columns)]
-            size = sum(c.total_uncompressed_size for c in columns if c.path_in_schema.split(".")[0] in names)
-            if size > 2 * reading.options.max_row_bytes * max(group.num_rows, 1):
-                reading.too_large(name, first, unit="row", fatal=True)
-            first += group.num_rows
-        batches = parquet.iter_batches(_ROWS_AT_ONCE, list(groups), names, use_threads=False)
-        yield from _regroup(batches, name, reading, before)
+        batches = _parquet_batches(parquet, name, reading, groups, before)
+        yield from _regroup(batches, name, reading, before, parquet.schema_arrow)
+
+
+def _parquet_batches(
+    parquet: Any, name: str, reading: ReadSettings, groups: Sequence[int], before: int
+) -> Iterator[pa.RecordBatch]:
+    """Batches of about a shard's size at most, or of one row."""
+    names, options, oversized = _needed(parquet.schema_arrow, reading), reading.options, 0
+    for number in groups:
+        group = parquet.metadata.row_group(number)
+        columns = [group.column(at) for at in range(group.num_columns)]
+        columns = [column for column in columns if column.path_in_schema.split(".")[0] in names]
+        row_bytes = sum(column.total_uncompressed_size for column in columns) // max(group.num_rows, 1)
+        if row_bytes > 2 * options.max_row_bytes:
+            reading.too_large(name, before + 1, unit="row", fatal=True)
+        # A dictionary stores once what many rows repeat, so a row may be as large as the dictionary.
+        most = _MOST_BATCH_BYTES // max(sum(map(_dictionary_bytes, columns)), 1)
+        most = min(most, options.shard_bytes // max(row_bytes, 1), _MOST_ROWS_AT_ONCE)
+        for batch in parquet.iter_batches(1, [number], names, use_threads=False):
+            row_bytes = batch.nbytes // max(len(batch), 1)
+            oversized = oversized + 1 if row_bytes > options.max_row_bytes else 0
+            if oversized:
+                reading.too_large(name, before + 1, unit="row", fatal=oversized > _MOST_OVERSIZED_ROWS)
+            before += len(batch)
+            parquet.reader.set_batch_size(max(min(most, options.shard_bytes // max(row_bytes, 1)), 1))
+            yield batch
+
+
+def _dictionary_bytes(column: Any) -> int:
+    """An estimate, for the dictionary once it is unpacked."""
+    if not column.has_dictionary_page:
+        return 0
+    share = (column.data_page_offset - column.dictionary_page_offset) / max(column.total_compressed_size, 1)
+    return int(share * column.total_uncompressed_size)
 
 
 def cut_arrow(stream: Any, name: str, reading: ReadSettings) -> Iterator[Chunk]:
@@ -91,22 +135,27 @@ def cut_arrow(stream: Any, name: str, reading: ReadSettings) -> Iterator[Chunk]:
             stream.read(8)
             while stream.peek(1).startswith(b"\0"):
                 stream.read(1)
-        reader = pa.ipc.open_stream(stream)
-        names = [column for column in reader.schema.names if reading.needs(column)]
-        steps = ((batch.select(names), range(0, len(batch), _ROWS_AT_ONCE)) for batch in reader)
-        slices = (batch.slice(start, _ROWS_AT_ONCE) for batch, starts in steps for start in starts)
-        yield from _regroup(slices, name, reading, 0)
+        reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+        names = _needed(reader.schema, reading)
+        slices = (part for batch in reader for part in _slices(batch.select(names), reading))
+        yield from _regroup(slices, name, reading, 0, reader.schema)
+
+
+def _slices(batch: pa.RecordBatch, reading: ReadSettings) -> Iterator[pa.RecordBatch]:
+    fitting = reading.options.shard_bytes * len(batch) // max(batch.nbytes, 1)
+    rows = int(np.clip(fitting, 1, _MOST_ROWS_AT_ONCE))
+    return (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
 
 def _regroup(
-    batches: Iterable[pa.RecordBatch], name: str, reading: ReadSettings, before: int
+    batches: Iterable[pa.RecordBatch], name: str, reading: ReadSettings, before: int, schema: pa.Schema
 ) -> Iterator[Chunk]:
     held, size = [], 0
     for batch in batches:
         held.append(batch)
         size += batch.nbytes
         if size >= reading.options.shard_bytes:
-            yield ColumnarChunk(name, pa.concat_batches(held), before + 1)
+            yield ColumnarChunk(name, pa.concat_batches(held), before + 1, schema)
             held, size, before = [], 0, before + sum(map(len, held))
     if held:
-        yield ColumnarChunk(name, pa.concat_batches(held), before + 1)
+        yield ColumnarChunk(name, pa.concat_batches(held), before + 1, schema)

@@ -36,9 +36,7 @@ def structure(data: bytes) -> tuple[Ints, Array, Ints]:
 
 def parse_flat_lines(data: bytes, starts: Ints, lines: Ints) -> RawRows | None:
     """All lines in one call, if each is one object with nothing nested, as most large corpora have."""
-    if data.endswith(b"\n"):
-        starts, lines = starts[:-1], lines[:-1]
-    if not data or (np.frombuffer(data, np.uint8).take(starts, mode="clip") != ord("{")).any():
+    if not len(starts) or (np.frombuffer(data, np.uint8)[starts] != ord("{")).any():
         return None
     try:
         rows = _decode_flat_lines(data)
@@ -47,16 +45,27 @@ def parse_flat_lines(data: bytes, starts: Ints, lines: Ints) -> RawRows | None:
     return RawRows(rows, lines) if len(rows) == len(lines) else None
 
 
-def parse_rows(data: bytes, starts: Ints, stops: Ints, lines: Ints, reading: ReadSettings) -> RawRows:
+def parse_rows(
+    data: bytes, starts: Ints, stops: Ints, lines: Ints, name: str, reading: ReadSettings
+) -> RawRows:
     """The objects at these spans of `data`. Blank spans are no rows."""
     view, limit = memoryview(data), reading.options.max_depth
     opening = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))
     maybe_deep = np.searchsorted(opening, stops) - np.searchsorted(opening, starts) > limit
-    rows, kept, unreadable = [], [], []
+    rows: list[Row] = []
+    unreadable: list[Unreadable] = []
+    kept = []
     spans: Iterable[Any] = zip(
         starts.tolist(), stops.tolist(), lines.tolist(), maybe_deep.tolist(), strict=True
     )
     for start, stop, line, suspect in spans:
+        if unreadable:
+            # The first bad row will stop the run. A second shows that the file is not just cut short.
+            if len(unreadable) > 1 and not reading.skip_bad:
+                break
+            if len(unreadable) % 1000 == 0:
+                first = f"{name}, line {unreadable[0].line}: {unreadable[0].cause}."
+                reading.stop_if_hopeless(len(unreadable), len(rows), first)
         if suspect and structure(data[start:stop])[2].max(initial=0) > limit:
             cause = f"it nests deeper than {limit} levels. Raise --max-depth if it is real"
             unreadable.append(Unreadable(line, cause, _excerpt(data[start:stop])))
@@ -118,7 +127,7 @@ class JsonChunk(Chunk):
         lines = np.searchsorted(np.flatnonzero(codes == ord("\n")), starts) + self.first_line
         fits = self.stops - starts <= reading.options.max_row_bytes
         large = [reading.too_large(self.name, line) for line in lines[~fits].tolist()]
-        batch = parse_rows(self.data, starts[fits], self.stops[fits], lines[fits], reading)
+        batch = parse_rows(self.data, starts[fits], self.stops[fits], lines[fits], self.name, reading)
         for row in batch.unreadable:
             # A stray quote or bracket may have swallowed the next rows, so skipping it could lose them.
             if row.cause.startswith(NOT_JSON):

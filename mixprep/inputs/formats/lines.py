@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from mixprep.errors import DataError
 from mixprep.inputs.decoding import NOT_UTF8
 from mixprep.inputs.formats.json_rows import NOT_JSON, parse_flat_lines, parse_rows
 from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Unreadable
+from mixprep.ragged import Ints
+
+_SPACES = np.isin(np.arange(256), list(b" \t\r\n"))
 
 
 def text_batch(texts: Iterable[tuple[int, bytes]]) -> RawRows:
@@ -73,14 +76,39 @@ def _numbered_lines(stream: IO[bytes], limit: int) -> Iterator[tuple[int, bytes]
     number = 0
     while line := stream.readline(limit + 8):
         number += 1
+        if line.isspace() and line.endswith(b"\n"):
+            yield number, b""
+            number += _skip_blank_lines(stream)
+            continue
         text = line.removesuffix(b"\n").removesuffix(b"\r")
         yield number, text.removeprefix(codecs.BOM_UTF8) if number == 1 else text
         while line and not line.endswith(b"\n"):
             line = stream.readline(1 << 20)
 
 
+def _skip_blank_lines(stream: Any) -> int:
+    """Skips those that are in the stream's buffer, and returns their number."""
+    ahead = stream.peek(1)
+    if not ahead[:1].isspace():
+        return 0
+    blank = ahead[: len(ahead) - len(ahead.lstrip())]
+    return int(stream.read(blank.rfind(b"\n") + 1).count(b"\n"))
+
+
 def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def _filled_lines(data: bytes, begin: int, first_line: int) -> tuple[Ints, Ints, Ints, int]:
+    """The start, end and number of each line that holds more than spaces, and the number of the last line."""
+    codes = np.frombuffer(data, np.uint8)
+    stops = np.append(np.flatnonzero(codes == ord("\n")), len(data))
+    starts, last_line = np.append(begin, stops[:-1] + 1), first_line + len(stops) - 1
+    filled = np.flatnonzero(starts < stops)
+    # A small compressed file can hold millions of blank lines, which must not cost a Python step each.
+    if np.count_nonzero(codes[starts[filled]] <= ord(" ")) > 1000:
+        filled = filled[np.logical_or.reduceat(~_SPACES[codes], starts[filled])]
+    return starts[filled], stops[filled], filled + first_line, last_line
 
 
 @dataclass(frozen=True)
@@ -91,19 +119,16 @@ class LineChunk(Chunk):
     first_line: int
 
     def parse(self, reading: ReadSettings) -> RawRows:
-        data = self.data
-        stops = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")), len(data))
-        starts = np.append(
-            len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8) * (self.first_line == 1), stops[:-1] + 1
-        )
-        lines = np.arange(len(stops)) + self.first_line
-        last_line, fits = int(lines[-1]), stops - starts <= reading.options.max_row_bytes
+        data, limit = self.data, reading.options.max_row_bytes
+        begin = len(codecs.BOM_UTF8) if self.first_line == 1 and data.startswith(codecs.BOM_UTF8) else 0
+        starts, stops, lines, last_line = _filled_lines(data, begin, self.first_line)
+        fits = stops - starts <= limit
         large = [reading.too_large(self.name, line) for line in lines[~fits].tolist()]
         starts, stops, lines = starts[fits], stops[fits], lines[fits]
         if self.is_json:
             if not large and (flat := parse_flat_lines(data, starts, lines)):
                 return flat
-            batch = parse_rows(data, starts, stops, lines, reading)
+            batch = parse_rows(data, starts, stops, lines, self.name, reading)
         else:
             texts = (
                 data[a:b].removesuffix(b"\r") for a, b in zip(starts.tolist(), stops.tolist(), strict=True)
@@ -146,7 +171,8 @@ def _finish_line(stream: IO[bytes], data: bytes, name: str, first_line: int, rea
 def cut_stream(stream: IO[bytes], name: str, is_json: bool, reading: ReadSettings) -> Iterator[Chunk]:
     line = 1
     while data := _finish_line(stream, stream.read(reading.options.shard_bytes), name, line, reading):
-        yield LineChunk(name, is_json, data, line)
+        if not data.isspace():
+            yield LineChunk(name, is_json, data, line)
         line += count_lines(data)
 
 

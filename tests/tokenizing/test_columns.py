@@ -1,0 +1,107 @@
+"""What a run says about the columns that it read and left, and about what it lost."""
+
+import json
+
+import pytest
+
+import mixprep
+from mixprep.inputs.rows import lookup, parse_cell
+from mixprep.recipes.text import TextRecipe
+from tests.factories import stored_texts, write_jsonl
+from tests.inputs.writers import FORMATS
+
+PLAIN = ["--chat-template", "none"]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "parquet", "arrow"])
+def test_columns_are_read_by_role_or_unread(tokenize, tmp_path, format):
+    (path := tmp_path / f"in.{format}").write_bytes(FORMATS[format]([{"id": "1", "Body": "a", "url": "b"}]))
+    made = tokenize(path, "--columns", "text=body")
+    columns = {"read": {"text": "Body"}, "unread": ["id", "url"]}
+    assert made.json["columns"] == columns and made.json["warnings"] == []
+    assert json.loads((made.path / "mixprep.json").read_text())["columns"] == columns
+
+
+def test_a_column_of_a_late_row_is_named(tokenize, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a" * 999}] * 99 + [{"text": "b", "late": 1}])
+    assert tokenize(path, "--shard-bytes", 30_000).json["columns"]["unread"] == ["late"]
+
+
+@pytest.mark.parametrize("option", [["--ignore-columns", "prompt"], ["--only-columns", "text", "absent"]])
+def test_hidden_columns_choose_no_recipe(tokenize, tmp_path, option):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "completion": "b", "text": "c"}])
+    made = tokenize(path, *option)
+    assert stored_texts(made.path) == ["c"] and made.json["columns"]["unread"] == ["prompt", "completion"]
+
+
+def test_a_mapped_column_that_no_row_has_gets_a_warning_that_lasts(tokenize, tiny, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "completion": "b", "system_text": "c"}])
+    first, again = (tokenize(path, *PLAIN, "--columns", "system=sytem_text").json for _ in range(2))
+    assert any("'sytem_text'" in text and "Did you mean 'system_text'" in text for text in first["warnings"])
+    assert not again["changed"] and again["warnings"] == first["warnings"]
+    options = mixprep.TokenizeOptions(
+        tokenizer=str(tiny), chat_template="none", columns=["system=sytem_text"]
+    )
+    assert mixprep.tokenize(path, tmp_path / "out", options)["warnings"] == first["warnings"]
+
+
+def test_a_needed_column_that_is_misspelt_gets_the_nearest_name(tokenize, tmp_path):
+    (path := tmp_path / "in.parquet").write_bytes(FORMATS["parquet"]([{"body": "a"}]))
+    assert "Did you mean 'body'?" in tokenize(path, "--columns", "text=bdy", status=1).err
+
+
+def test_a_large_share_of_drops_gets_a_warning_with_the_fix(tokenize, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in ("a", "b", "too long")])
+    [warning] = tokenize(path, "--max-length", 4, "--overlong", "drop").json["warnings"]
+    assert "33.3%" in warning and "--max-length" in warning
+
+
+def test_notes_on_wrapped_text_and_on_a_split_column(tokenize, tmp_path):
+    (text := tmp_path / "in.txt").write_text("A line that was\nwrapped.\n")
+    assert "--text-rows" in tokenize(text).err
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a", "split": s} for s in ("train", "valid1")])
+    made, hint = tokenize(path, out="all"), "split != 'valid1'"
+    assert "line 2" in made.err and hint in made.err and made.json["warnings"] == []
+    assert hint not in tokenize(path, "--where", hint, out="train").err
+
+
+def test_an_empty_list_is_the_default_and_a_revision_is_not(tiny, tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
+
+    def changed(**options):
+        options = mixprep.TokenizeOptions(tokenizer=str(tiny), **options)
+        return mixprep.tokenize(path, tmp_path / "out", options)["changed"]
+
+    assert changed() and not changed(keep_columns=[], template_vars=[])
+    monkeypatch.setattr(TextRecipe, "revision", TextRecipe.revision + 1)
+    with pytest.raises(mixprep.MixprepError, match="revision"):
+        changed()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('[{"a": null}]', [{"a": None}]),
+        (
+            "[{'a': None, 'b': \"it's\"}\n {'a': True, 'b': '} {'}]",
+            [{"a": None, "b": "it's"}, {"a": True, "b": "} {"}],
+        ),
+        ("['a' 'b']", ["a", "b"]),
+        ("[ 1 -2]", [1, -2]),
+        ("{'calls': array([{'n': 1},\n       {'n': -2}], dtype=object)}", {"calls": [{"n": 1}, {"n": -2}]}),
+    ],
+)
+def test_cells_as_pandas_and_datasets_write_them(text, value):
+    assert parse_cell(text) == value
+
+
+@pytest.mark.parametrize(
+    "text", ["[a] b", "[len('a')]", "[1 2 ... 9]", "[1] # note", "{'a', 'b'}", "[" * 999, "a"]
+)
+def test_other_cells_stand_for_no_value(text):
+    with pytest.raises(ValueError):
+        parse_cell(text)
+
+
+def test_a_path_reaches_into_json_text():
+    assert lookup({"metadata": '{"tools": [1]}'}, "metadata.tools") == [1]
