@@ -25,7 +25,7 @@ COMMANDS = {
     "visualize": "Plot lengths, shares and indexes.",
     "verify": "Check a dataset and its indexes for damage.",
     "diff": "Show what changed between two datasets.",
-    "export": "Write Parquet, JSON Lines or Megatron files.",
+    "export": "Write the files that a trainer or another tool reads.",
     "push": "Publish a dataset and its card on the Hugging Face Hub.",
     "pull": "Fetch a dataset from the Hub or an object store.",
     "cache": "List and prune the cache.",

@@ -20,7 +20,7 @@ from mixprep.dataset.manifest import Input, Manifest, Shard
 from mixprep.dataset.mixture import SEEN
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
-from mixprep.exporting.files import plan_parts, write_parts
+from mixprep.exporting.files import plan_files, write_files
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import RowExport
 from mixprep.hashing import digest
@@ -174,7 +174,7 @@ class Bundle:
         self.key = digest([dataset.identity, types, options.shard_bytes])[:12]
         """What the names of the Parquet files end in."""
         self.sizes = {name: int(RowExport(split).sizes().sum()) for name, split in dataset.splits.items()}
-        self.parts = plan_parts(dataset, dataset.splits, self._export, self.key)
+        self.parts = plan_files(dataset, dataset.splits, self._export, self.key)
         self.folders = "data/"
         """A pattern for the folders of the Parquet files."""
         if len(self.parts) > FOLDER_FILES:
@@ -204,5 +204,8 @@ class Bundle:
             fix = "Set MIXPREP_CACHE to a folder on a larger disk."
             announce_room("writing Parquet for the upload, at most,", needed, folder, fix)
         staging = StagingDir(data, data / f"done-{digest([part.borders for part in self.parts])[:12]}")
-        shards = write_parts(self.dataset, self.parts, self._export, staging, self._run, describe=True)
+        written = write_files(self.dataset, self.parts, self._export, staging, self._run, describe=True)
+        shards: dict[str, list[Shard]] = {}
+        for part, files in zip(self.parts, written, strict=True):
+            shards.setdefault(part.split, []).extend(files)
         return self.describe(shards, self.sizes)
