@@ -92,14 +92,12 @@ def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -
     }
 
 
-def count_tokens(batch: pa.RecordBatch, kind: str | None = None) -> tuple[int, int]:
+def count_tokens(batch: pa.RecordBatch, kind: str) -> tuple[int, int]:
     """The tokens and the trained tokens of rows of this kind. A pair's tokens count both sides."""
 
     def total(name: str) -> int:
         return int(to_numpy(batch[name]).sum(dtype=np.int64))
 
-    if kind is None and "prompt_length" in batch.schema.names and "labels" not in batch.schema.names:
-        kind = "pairs"
     if kind == "raw":
         return 0, 0
     if kind == "pairs":

@@ -36,6 +36,8 @@ class TokenizedRows:
     counts: dict[str, int] = field(default_factory=dict)
     text_columns: dict[str, list[Any]] = field(default_factory=dict)
     """JSON values to store beside the tokens, one for each output row."""
+    plain_text: list[tuple[str, str]] | None = None
+    """For each output row, its prompt and the rest of its text, where the ids can't give them back."""
     read: dict[str, str] = field(default_factory=dict)
     """The column that played each role in some row."""
     unread: list[str] = field(default_factory=list)
@@ -82,9 +84,9 @@ class Recipe(ABC):
     def prepare(self, batch: RawRows) -> TokenizedRows:
         """The batch's tokens, with each of its columns either read or named as unread."""
         made = self(batch)
-        read = columns_read(batch, made.read or self.reads())
+        read = made.read or columns_read(batch, self.reads())
         unread = columns_unread(batch, read)
-        warnings = [] if self.keeps_input else unread_warnings(batch, unread, self.options, self.roles)
+        warnings = [] if self.keeps_input else unread_warnings(batch, unread, self.reads())
         return replace(made, read=read, unread=unread + made.unread, findings=warnings + made.findings)
 
     def reads(self) -> tuple[str, ...]:

@@ -9,39 +9,41 @@ from typing import Any, Literal
 from mixprep.checks import check_choices, check_positive
 from mixprep.errors import OptionError, suggest
 
-# Each tuple lists the usual names of one thing. The first that a row has is used.
-MESSAGES_ROLES = ("messages", "conversations", "conversation")
-QUESTION_ROLES = ("instruction", "prompt", "question", "input")
-MEDIA_ROLES = ("images", "image", "audios", "audio", "videos", "video")
-ANSWER_ROLES = ("output", "completion", "answer", "response", "canonical_solution")
-
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-PROMPT_ROLES = (
-    *MESSAGES_ROLES,
-    *QUESTION_ROLES,
-    *("context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
-)
-CHAT_ROLES = (*PROMPT_ROLES, *ANSWER_ROLES, *MEDIA_ROLES)
-PREFERENCE_ROLES = (*PROMPT_ROLES, "chosen", "rejected", *MEDIA_ROLES)
+# Each row is padded to these lengths, so a slip of a few zeros would fill the memory.
+_PADDED_LENGTHS = ("query_length", "max_response_length", "max_query_response_length")
+_MOST_PADDED_TOKENS = 131_072
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
+    """For the recipes whose rows are conversations: chat, preference, unpaired and prompt."""
+
     chat_template: str | None = None
-    """chat, preference: a Jinja file to use in place of the tokenizer's template, or `none`."""
+    """conversations: a Jinja file to use in place of the tokenizer's template, or `none`."""
     template_vars: tuple[str, ...] = ()
-    """chat, preference: NAME=VALUE for each extra variable of the template, such as enable_thinking=false.
+    """conversations: NAME=VALUE for each extra variable of the template, such as enable_thinking=false.
     A value is JSON, or else text."""
     template_date: str = "2025-01-01"
-    """chat, preference: the date that a template prints as today's."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    """chat: train on every assistant turn, on the last one, or on all tokens."""
+    """conversations: the date that a template prints as today's."""
+    train_on: Literal["assistant", "last", "each", "all"] = "assistant"
+    """chat: train on every assistant turn, on the last one, on each in a row of its own, or on all tokens."""
+    keep_text: bool = False
+    """conversations: also store the messages, in the columns that TRL's trainers read."""
     message_keys: tuple[str, ...] = ()
-    """chat, preference: role=KEY and content=KEY, if a message has neither role and content nor from and
-    value."""
+    """conversations: MEANING=KEY for each unusual key of a message, such as role=speaker. The meanings
+    are role, content, reasoning, calls, tools, weight and masked."""
     role_names: tuple[str, ...] = ()
-    """chat, preference: ROLE=NAME for each unusual name of a speaker, such as user=customer. The roles are
+    """conversations: ROLE=NAME for each unusual name of a speaker, such as user=customer. The roles are
     system, user, assistant, tool and function_call."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    text_format: str | None = None
+    """text: make the text from several columns, named in braces, as in '{question}\\n{answer}'."""
+    end_token: str | None = None
+    """text: the token that ends each document, or `none`. Default: the tokenizer's EOS."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,18 +73,24 @@ class TldrOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions(TldrOptions, ChatOptions):
+class RecipeOptions(TldrOptions, TextOptions, ChatOptions):
     max_length: int | None = None
-    """text, chat, preference: the most tokens in a row."""
+    """text, conversations: the most tokens in a row."""
     overlong: Literal["split", "truncate", "drop", "drop-oldest-turns"] | None = None
     """What becomes of a row past --max-length. Default: split for text, drop for the others."""
     special_text: Literal["keep", "escape", "drop"] = "keep"
-    """text, chat, preference: a control token quoted in the data becomes that token, becomes plain text,
+    """text, conversations: a control token quoted in the data becomes that token, becomes plain text,
     or drops its row."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_positive(self, "max_length", "query_length", "max_response_length", "max_query_response_length")
+        check_positive(self, "max_length", *_PADDED_LENGTHS)
+        for name in _PADDED_LENGTHS:
+            if (getattr(self, name) or 0) > _MOST_PADDED_TOKENS:
+                raise OptionError(
+                    f"{name} is {getattr(self, name):,}, and every row is padded to that length. "
+                    f"The limit is {_MOST_PADDED_TOKENS:,}."
+                )
 
 
 def assignments(option: str, entries: Iterable[str], names: Collection[str]) -> list[tuple[str, str]]:

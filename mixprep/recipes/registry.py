@@ -1,11 +1,14 @@
-"""The recipes by name, and the choice of one from an input's columns."""
+"""The recipes by name, and the choice of one from an input's first rows."""
 
-from collections.abc import Set
+from contextlib import suppress
 
 from mixprep.inputs.rows import RawRows, fold
-from mixprep.recipes.accounting import column_names
 from mixprep.recipes.base import Recipe
-from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe
+from mixprep.recipes.chat.conversation import Conversation, Refusal, plain_text
+from mixprep.recipes.chat.messages import MessageReader
+from mixprep.recipes.chat.parsing import RowParser, cells_of
+from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe, PromptRecipe, UnpairedRecipe
+from mixprep.recipes.forms import COLUMNS
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.text import TextRecipe
 from mixprep.recipes.tldr import ComparisonsRecipe, TldrRecipe
@@ -15,14 +18,12 @@ RECIPES: dict[str, type[Recipe]] = {
     "comparisons": ComparisonsRecipe,
     "tldr": TldrRecipe,
     "preference": PreferenceRecipe,
+    "unpaired": UnpairedRecipe,
     "chat": ChatRecipe,
+    "prompt": PromptRecipe,
     "text": TextRecipe,
 }
 ALL_ROLES = frozenset(role for recipe in RECIPES.values() for role in recipe.roles)
-
-
-def recipe_for(columns: Set[str]) -> str | None:
-    return next((name for name, recipe in RECIPES.items() if recipe.matches(columns)), None)
 
 
 def choose_recipe(batch: RawRows, options: RecipeOptions) -> str | None:
@@ -30,10 +31,31 @@ def choose_recipe(batch: RawRows, options: RecipeOptions) -> str | None:
 
     The roles that the user has mapped, `batch.roles`, decide alone if they can.
     """
+    if options.text_format is not None:
+        return "text"
     mapped = set(batch.roles)
-    unmapped = set(map(fold, column_names(batch))) - set(map(fold, batch.roles.values()))
+    unmapped = set(map(fold, batch.names)) - set(map(fold, batch.roles.values()))
     for columns in (mapped, mapped | unmapped):
         for name, recipe in RECIPES.items():
             if recipe.matches(columns) and recipe.suits(batch, options):
                 return name
     return None
+
+
+def plain_text_of(batch: RawRows) -> list[tuple[str, str] | None]:
+    """Each row's prompt and the rest of its text, as `TokenizedRows.plain_text` would have them.
+
+    It needs no tokenizer, and never raises. A row that is no conversation, pair or prompt gives None.
+    """
+    reader, texts = MessageReader(RecipeOptions()), []
+    for cells in cells_of(batch, dict.fromkeys(PreferenceRecipe.roles + ChatRecipe.roles)):
+        parser, sides = RowParser(cells, batch, reader), list[Conversation]()
+        with suppress(Refusal):
+            if not cells.keys().isdisjoint(COLUMNS["rejected"]):
+                sides = parser.pair()
+        with suppress(Refusal):
+            sides = sides or [parser.conversation()]
+        with suppress(Refusal):
+            sides = sides or [parser.prompt()]
+        texts.append(plain_text(sides) if sides else None)
+    return texts

@@ -1,13 +1,19 @@
-"""The record types of the chat recipes."""
+"""A conversation, as the parser gives it to the template, and the two ways in which a row is left out."""
 
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mixprep.recipes.accounting import Notice
+from mixprep.recipes.forms import MESSAGE_KEYS
+
 Message = dict[str, Any]
+"""In the form that `apply_chat_template` takes."""
 Span = tuple[int, int]
 
 SYSTEM_ROLES = ("system", "developer")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = MESSAGE_KEYS["reasoning"]
 
 
 class Dropped(Exception):
@@ -25,15 +31,28 @@ class Refusal(Exception):
 @dataclass(slots=True)
 class Conversation:
     messages: list[Message]
-    """In the form that `apply_chat_template` takes."""
     role: str = "messages"
-    """The column that it came from."""
+    """The role of the column that it came from."""
     untrained: frozenset[int] = frozenset()
     """The positions of the assistant's messages that are only context."""
+    untrained_parts: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """For a message of which only some text is context, the positions of those parts in its content."""
+    answer_start: int | None = None
+    """The position of the answer's first message, where the row sets an answer apart from its prompt."""
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     joinable: bool = False
-    """Whether it is one prompt and one completion, both text, and so needs no template."""
+    """Whether it is a prompt, a completion or both, each one text, and so needs no template."""
+    notices: Sequence[Notice] = ()
+    """What the parser found in the row."""
+
+    def answers(self) -> list[int]:
+        """The positions of the assistant's messages that may be trained."""
+        return [
+            position
+            for position, message in enumerate(self.messages)
+            if message["role"] == "assistant" and position not in self.untrained
+        ]
 
     def exchanges(self) -> list[int]:
         """Where it could start instead: at each user message that follows an answer."""
@@ -41,16 +60,65 @@ class Conversation:
         return [n for n in range(1, len(roles)) if roles[n - 1 : n + 1] == ["assistant", "user"]]
 
     def starting_at(self, start: int) -> "Conversation":
-        """The system messages before `start`, and all from there on."""
+        """The system messages before `start`, and all messages from there on."""
         kept = [n for n, message in enumerate(self.messages) if n >= start or message["role"] in SYSTEM_ROLES]
-        untrained = frozenset(new for new, old in enumerate(kept) if old in self.untrained)
-        return replace(self, messages=[self.messages[n] for n in kept], untrained=untrained)
+        moved = {old: new for new, old in enumerate(kept)}
+        return replace(
+            self,
+            messages=[self.messages[old] for old in kept],
+            untrained=frozenset(moved[old] for old in self.untrained if old in moved),
+            untrained_parts={
+                moved[old]: parts for old, parts in self.untrained_parts.items() if old in moved
+            },
+            answer_start=None if self.answer_start is None else moved.get(self.answer_start, 0),
+        )
+
+    def answering_at(self, start: int, end: int | None = None) -> "Conversation":
+        """The messages before `end`, of which those before `start` are the prompt and so are not trained."""
+        untrained = self.untrained.union(range(start))
+        return replace(self, messages=self.messages[:end], untrained=untrained, answer_start=start)
 
 
-@dataclass(slots=True)
-class Rendered:
-    text: str
-    turns: list[tuple[tuple[int, ...], Span]]
-    """Each stretch of `text` that the model would generate, after the positions of the messages in it."""
-    turns_lost_text: int = 0
-    lost_end_marker: bool = False
+def content_text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else str(content)
+
+
+def plain_text(sides: Sequence[Conversation]) -> tuple[str, str]:
+    """What was written before the assistant first speaks, and after, with no markup and no system message.
+
+    Filters compare this text. Of the second side of a pair, only the messages that differ are added.
+    """
+    messages = sides[0].messages
+    first = next((n for n, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+    others = [message for side in sides[1:] for message in side.messages if message not in messages]
+    return _written(messages[:first]), _written(messages[first:] + others)
+
+
+def _written(messages: Iterable[Message]) -> str:
+    lines = []
+    for message in messages:
+        if message["role"] not in SYSTEM_ROLES:
+            lines += [message.get("reasoning_content"), content_text(message), message.get("function_calls")]
+            for call in message.get("tool_calls", ()):
+                lines += [call["function"]["name"], call["function"]["arguments"]]
+    return "\n".join(str(line) for line in lines if line)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of `texts` that matches."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+def map_texts(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+    """A copy of JSON-like data in which each string is changed."""
+    if isinstance(value, dict):
+        return {
+            map_texts(key, change) if keys else key: map_texts(item, change, keys=keys)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [map_texts(item, change, keys=keys) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,26 +1,308 @@
-"""Which text of a chat is trained: finding the assistant's turns in what the template prints."""
+"""Which text of a chat is trained.
+
+The rule: train what the model would generate. A turn starts where the template's generation prompt ends,
+and runs through the marker that ends it. No step depends on a template's name, or on a message's words.
+
+1. `Outline` puts a numbered hole in place of each text, so repeated or quoted text can't mislead a search.
+2. `TurnFinder` renders the outline up to each turn, and compares that with the render of the whole.
+3. `TurnLayout` puts the text back, and requires exactly the template's render of the real row.
+4. `Masker.trained_spans` chooses among the turns, by `--train-on` and by the row's own flags.
+
+Steps 1 and 2 depend only on a conversation's shape, so `TurnLocator` does them once for each shape.
+The result is spans of characters, which tokens.py turns into labels.
+"""
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import accumulate, groupby, pairwise
-from typing import Any
+from typing import Any, Literal
 
-from mixprep.recipes.chat.conversation import REASONING_KEYS, SYSTEM_ROLES, Message, Refusal, Span
+from mixprep.encoding.spec import TokenizerSpec
+from mixprep.errors import OptionError
+from mixprep.recipes.chat.conversation import (
+    REASONING_KEYS,
+    SYSTEM_ROLES,
+    Conversation,
+    Dropped,
+    Message,
+    Refusal,
+    Span,
+    any_of,
+    map_texts,
+)
+from mixprep.recipes.chat.rendering import Printer, Render, Renderer, remembered
+
+Turns = list[tuple[tuple[int, ...], Span]]
+"""Each stretch of text that the model would generate, after the positions of the messages in it."""
+Loss = Literal["reasoning", "system message", "text"]
 
 # Letters and digits only, which no template escapes.
 HOLE = re.compile(r"mxp(\d+)pxm")
 _FILLED = re.compile(r"mxp\d+pxm(.*?)mxpendpxm", re.DOTALL)
-
-Render = Callable[[list[Message], bool], str]
-"""The text of some messages, with or without the generation prompt."""
-
 _SPACES = re.compile(r"\s*")
+_EMPTY_THINK = re.compile(r"<think>\s*</think>")
+_OTHER_TEMPLATE = "Give a template that takes it, with --chat-template"
+# Keys whose text some templates print as it is.
+_PRINTED_KEYS = ("function_calls", "functions", "tools")
+_USUAL_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
 
-Turns = list[tuple[tuple[int, ...], Span]]
-OTHER_TEMPLATE = "Give a template that takes it, with --chat-template"
+
+@dataclass(frozen=True)
+class Omissions:
+    """What a template leaves out of a conversation that it still prints usably."""
+
+    lost: dict[int, Loss] = field(default_factory=dict)
+    """What is missing of each message, by position."""
+    tools: bool = False
+    """Whether it has no place for the tools' definitions."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """The keys of messages that make no difference to the text, each with a value that it has."""
+    empty_think: frozenset[int] = frozenset()
+    """The messages whose turn has a think block with nothing in it, which the template added."""
+
+
+@dataclass(slots=True)
+class Rendered:
+    messages: list[Message]
+    """As the template took them."""
+    text: str
+    turns: Turns
+    omissions: Omissions
+    lost_end_marker: bool = False
+
+
+class Masker:
+    """Renders conversations, and says which spans of the text to train."""
+
+    def __init__(self, printer: Printer, spec: TokenizerSpec, train_on: str) -> None:
+        """Raises OptionError if the template's turns are needed, and unclear even in a plain conversation."""
+        self._printer, self._train_on = printer, train_on
+        self._finds_turns = train_on != "all" and not printer.generation_prompt
+        self._markup = Markup(spec.added_tokens, spec.special_tokens.get("eos_token"))
+        self._locators: dict[Renderer, TurnLocator] = {}
+        if printer.default and self._finds_turns:
+            try:
+                _ = self.locator(printer.default).delimiters
+            except Refusal as refusal:
+                raise OptionError(
+                    f"The assistant's turns can't be established in this chat template: {refusal}. "
+                    "Give another with --chat-template, or train on all tokens with --train-on all."
+                ) from refusal
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """The conversation's text and the assistant's turns. Raises Refusal if those are unclear."""
+        if self._printer.joins(conversation):
+            return _joined(conversation.messages)
+        renderer = self._printer.renderer(conversation)
+        messages, text = renderer(conversation, self._printer.generation_prompt)
+        return self.locator(renderer).locate(messages, conversation.tools, text)
+
+    def trained_messages(self, conversation: Conversation) -> list[int]:
+        """The positions of the assistant's messages that are trained."""
+        if self._train_on == "all":
+            return replace(conversation, untrained=frozenset()).answers()
+        answers = conversation.answers()
+        return answers[-1:] if self._train_on == "last" else answers
+
+    def trained_spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
+        """The spans of `rendered.text` to train, in order. Raises Dropped if there is none."""
+        if self._train_on == "all":
+            return [(0, len(rendered.text))]
+        turns, untrained = rendered.turns, conversation.untrained
+        if self._train_on == "last":
+            turns = [turn for turn in turns if turn[0] == turns[-1][0]]
+        if untrained:
+            if any(0 < len(untrained.intersection(messages)) < len(messages) for messages, _ in turns):
+                raise Refusal("the chat template makes one turn of messages whose weights differ")
+            turns = [turn for turn in turns if turn[0][0] not in untrained]
+        if not turns:
+            raise Dropped("nothing_to_train")
+        spans = [span for _, span in turns]
+        for position, parts in conversation.untrained_parts.items():
+            for part in parts:
+                locator = self.locator(self._printer.renderer(conversation))
+                spans = _without(spans, locator.span_of_part(conversation, position, part, rendered.text))
+        return spans
+
+    def answer_span(self, conversation: Conversation, rendered: Rendered) -> Span:
+        """For a side of a pair: everything from the start of its first turn that is not prompt."""
+        for messages, (start, _) in rendered.turns:
+            if messages[-1] not in conversation.untrained:
+                return start, len(rendered.text)
+        raise Dropped("nothing_to_train")
+
+    def locator(self, renderer: Renderer) -> "TurnLocator":
+        return remembered(
+            self._locators, renderer, lambda: TurnLocator(renderer, self._markup, self._finds_turns)
+        )
+
+
+def _joined(messages: list[Message]) -> Rendered:
+    """With no template, a prompt and its completion are put end to end."""
+    text, last = "".join(message["content"] for message in messages), len(messages) - 1
+    turns: Turns = [((last,), (len(text) - len(messages[last]["content"]), len(text)))]
+    lost: dict[int, Loss] = {last: "reasoning"} if "reasoning_content" in messages[last] else {}
+    return Rendered(messages, text, turns, Omissions(lost))
+
+
+def _without(spans: list[Span], gap: Span) -> list[Span]:
+    pieces = [piece for a, b in spans for piece in ((a, min(b, gap[0])), (max(a, gap[1]), b))]
+    return [(start, end) for start, end in pieces if start < end]
+
+
+class TurnLocator:
+    """Finds the turns in the renders of one `Renderer`, and remembers the layout of each shape of row."""
+
+    def __init__(self, renderer: Renderer, markup: "Markup", finds_turns: bool) -> None:
+        """Without `finds_turns` it finds none, and still checks that no message is left out."""
+        self._renderer, self._markup, self._finds_turns = renderer, markup, finds_turns
+        self._layouts: dict[Hashable, TurnLayout] = {}
+
+    @cached_property
+    def delimiters(self) -> "TurnDelimiters":
+        adapter = self._renderer.adapter
+        return _learn_delimiters(adapter.render, self._markup, adapter.opening)
+
+    @cached_property
+    def keywords(self) -> re.Pattern[str]:
+        """The tags that the template looks for, and those of its generation prompt."""
+        prompted = self._markup.marker.findall(self.delimiters.prompt) if self._finds_turns else []
+        return re.compile(f"({any_of(self._renderer.template.keywords | {tag.strip() for tag in prompted})})")
+
+    def locate(self, messages: list[Message], tools: list[Any] | None, text: str) -> Rendered:
+        """The turns of `messages` in `text`, which is their render."""
+        try:
+            return self._locate(messages, tools, text, blanks=True)
+        except Refusal as refusal:
+            # A template may print an empty message in another way than one with text.
+            try:
+                return self._locate(messages, tools, text, blanks=False)
+            except Refusal:
+                raise refusal from None
+
+    def span_of_part(self, conversation: Conversation, position: int, part: int, text: str) -> Span:
+        """Where one part of a message's content is in `text`. It is found by rendering it between marks."""
+        messages = list(conversation.messages)
+        parts = list(messages[position]["content"])
+        own = parts[part]["text"]
+        marked = Outline([{"role": "", "content": own}], self.keywords, blanks=False, filled=True)
+        parts[part] = parts[part] | {"text": marked.messages[0]["content"]}
+        messages[position] = messages[position] | {"content": parts}
+        pieces = _FILLED.split(self._renderer(replace(conversation, messages=messages))[1])
+        if "".join(pieces) != text:
+            raise Refusal(
+                f"the chat template rewrites message {position + 1}, so a part of it can't be masked"
+            )
+        if len(pieces) == 1:
+            return 0, 0
+        # The spaces and tags at the ends of the part are outside the marks.
+        before, *_, after = _FILLED.split(marked.messages[0]["content"])
+        start = len(pieces[0].removesuffix(before))
+        return start, len(text) - len(pieces[-1].removeprefix(after))
+
+    def _locate(self, messages: list[Message], tools: list[Any] | None, text: str, blanks: bool) -> Rendered:
+        outline = Outline(messages, self.keywords, blanks=blanks)
+        texts = outline.texts
+        blank = [number for number, core in enumerate(texts) if not core] if "" in texts else []
+        key = repr((outline.messages, tools, blank))
+        layout = remembered(self._layouts, key, lambda: self.lay_out(outline.messages, tools, blank))
+        turns: Turns | None = []
+        if self._finds_turns:
+            turns = layout.fill([texts[number] for number in layout.order if number < len(texts)], text)
+        if turns is None:
+            # The template changes text as it prints it, say by escaping it as JSON.
+            filled = Outline(messages, self.keywords, blanks=blanks, filled=True)
+            turns = layout.fill(_printed_texts(self._renderer.render(filled.messages, tools)), text)
+        if turns is None:
+            raise Refusal(
+                "what the chat template prints around these messages depends on their text, "
+                "so the assistant's turns can't be established"
+            )
+        unended = not self._renderer.adapter.ends_bare_calls and any("content" not in m for m in messages)
+        return Rendered(messages, text, turns, layout.omissions, unended)
+
+    def lay_out(self, messages: list[Message], tools: list[Any] | None, blank: list[int]) -> "TurnLayout":
+        """The layout of an outline. `blank` lists the holes that stand for no text."""
+
+        def render(messages: list[Message], prompt: bool) -> str:
+            return self._renderer.render(messages, tools, prompt)
+
+        whole = render(messages, False)
+        lost = _lost_text(messages, whole, set(map(hole, blank)))
+        ignores_tools = bool(tools) and self._renders_to(whole, messages, None)
+        # A template that prints calls expects their definitions in the system message.
+        if ignores_tools and not any(map(self._renderer.adapter.takes_arguments, (dict, str))):
+            raise Refusal(f"the chat template leaves out the tools. {_OTHER_TEMPLATE}", "tools")
+        turns: Turns = []
+        if self._finds_turns:
+            try:
+                turns = _find_turns(TurnFinder(render, self._markup, self.delimiters, messages, whole))
+            except Refusal as refusal:
+                raise Refusal(f"the assistant's turns can't be established: {refusal}") from refusal
+        empty_think = frozenset(
+            positions[0]
+            for positions, span in turns
+            if _EMPTY_THINK.search(whole, *span)
+            and not _EMPTY_THINK.match(_opening_text(messages[positions[0]]))
+        )
+        omissions = Omissions(lost, ignores_tools, self._unread_keys(messages, tools, whole), empty_think)
+        return TurnLayout(whole, turns, omissions)
+
+    def _unread_keys(self, messages: list[Message], tools: list[Any] | None, whole: str) -> dict[str, Any]:
+        keys = {
+            key: value
+            for message in messages
+            for key, value in message.items()
+            if key not in _USUAL_KEYS and not (message["role"] == "tool" and key in ("name", "tool_call_id"))
+        }
+        return {
+            key: value
+            for key, value in keys.items()
+            if self._renders_to(whole, [_without_key(message, key) for message in messages], tools)
+        }
+
+    def _renders_to(self, text: str, messages: list[Message], tools: list[Any] | None) -> bool:
+        try:
+            return self._renderer.render(messages, tools) == text
+        except Refusal:
+            return False
+
+
+def _without_key(message: Message, key: str) -> Message:
+    if message["role"] == "tool" and key == "name":
+        return message
+    return {name: value for name, value in message.items() if name != key}
+
+
+def _opening_text(message: Message) -> str:
+    content = message.get("content") or ""
+    return str(content[0]["text"] if isinstance(content, list) else content).lstrip()
+
+
+def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int, Loss]:
+    """The messages that lose text of a kind that templates are known to leave out. Any other is refused."""
+    printed = holes_in(whole)
+    lost: dict[int, Loss] = {}
+    for position, message in enumerate(messages):
+        missing = holes_in(message) - printed
+        if not missing:
+            continue
+        role, number, content = message["role"], position + 1, holes_in(message.get("content"))
+        thoughts = holes_in([message.get(key) for key in REASONING_KEYS])
+        if holes_in([message.get("tool_calls"), message.get("function_calls")]) & missing:
+            raise Refusal(f"the chat template leaves out a tool call of message {number}. {_OTHER_TEMPLATE}")
+        is_gone = content and content <= missing and not message.get("tool_calls")
+        if is_gone and role not in SYSTEM_ROLES and (content - blank or thoughts <= missing):
+            raise Refusal(f"the chat template leaves out message {number} ({role}). {_OTHER_TEMPLATE}")
+        if missing & (content | thoughts) - blank:
+            is_reasoning = missing & thoughts or "</think>" in str(message.get("content"))
+            lost[position] = (
+                "system message" if role in SYSTEM_ROLES else "reasoning" if is_reasoning else "text"
+            )
+    return lost
 
 
 @cache
@@ -32,30 +314,17 @@ def holes_in(value: Any) -> set[str]:
     return {match[0] for match in HOLE.finditer(str(value))}
 
 
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of `texts` that matches."""
-    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
-
-
-def map_texts(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
-    """A copy of JSON-like data in which each string is changed."""
-    if isinstance(value, dict):
-        return {
-            map_texts(key, change) if keys else key: map_texts(item, change, keys=keys)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [map_texts(item, change, keys=keys) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def printed_texts(render: str) -> list[str]:
+def _printed_texts(render: str) -> list[str]:
     """What the template made of each hole's text, in the render of a `filled` outline."""
     return _FILLED.findall(render)
 
 
 class Outline:
-    """What a template may act on stays in place: roles, structure, keywords and the space around text."""
+    """A conversation with a numbered hole for each stretch of text.
+
+    What a template may act on stays in place: roles, structure, tags such as `</think>`, and the space
+    around text.
+    """
 
     __slots__ = ("_filled", "_keywords", "messages", "texts")
 
@@ -83,6 +352,9 @@ class Outline:
             outline["content"] = [part | {"text": self._text(part["text"])} for part in content]
         elif content is not None:
             outline["content"] = map_texts(content, self._text)
+        for key in _PRINTED_KEYS:
+            if type(message.get(key)) is str:
+                outline[key] = self._text(message[key])
         if "tool_calls" in message:
             outline["tool_calls"] = [
                 call | {"function": map_texts(call["function"], self._text)} for call in message["tool_calls"]
@@ -108,6 +380,34 @@ class Outline:
             return mark
         start = len(text) - len(text.lstrip())
         return text[:start] + mark + text[start + len(core) :]
+
+
+class TurnLayout:
+    """The render of an outline with its turns, ready to be filled with the text of any row of that shape."""
+
+    def __init__(self, whole: str, turns: Turns, omissions: Omissions) -> None:
+        self.omissions = omissions
+        self._parts = HOLE.split(whole)
+        self.order = [int(number) for number in self._parts[1::2]]
+        """The holes as they are printed."""
+        starts = [0, *(match.end() for match in HOLE.finditer(whole))]
+
+        def anchored(position: int) -> tuple[int, int]:
+            holes_before = bisect_right(starts, position) - 1
+            return 2 * holes_before, position - starts[holes_before]
+
+        self._turns = [(messages, *anchored(start), *anchored(end)) for messages, (start, end) in turns]
+
+    def fill(self, texts: list[str], expected: str) -> Turns | None:
+        """The turns with `texts` in the holes, or None unless that gives exactly the `expected` render."""
+        if len(texts) != len(self.order):
+            return None
+        parts = self._parts.copy()
+        parts[1::2] = texts
+        if "".join(parts) != expected:
+            return None
+        at = [0, *accumulate(map(len, parts))]
+        return [(messages, (at[a] + start, at[b] + end)) for messages, a, start, b, end in self._turns]
 
 
 class Markup:
@@ -155,8 +455,8 @@ class TurnDelimiters:
     """What ends the last turn, if the others end in another way: each with the next marker."""
 
 
-def learn_habits(render: Render, markup: Markup, opening: list[Message]) -> TurnDelimiters:
-    """`opening` is what the template needs before the first user message."""
+def _learn_delimiters(render: Render, markup: Markup, opening: list[Message]) -> TurnDelimiters:
+    """Renders a plain conversation to see them. `opening` is what must come before the first question."""
     roles = ["user", "assistant"] * 2
     plain = opening + [{"role": role, "content": hole(n)} for n, role in enumerate(roles)]
     whole = render(plain, False)
@@ -209,6 +509,8 @@ def _check_opening(asked: str, prompt: str, gap: str, markup: Markup) -> None:
 
 @dataclass(frozen=True)
 class TurnFinder:
+    """Finds a turn in `whole`, the render of the outline `messages`, by rendering the messages up to it."""
+
     render: Render
     markup: Markup
     delimiters: TurnDelimiters
@@ -226,7 +528,7 @@ class TurnFinder:
         if shared == len(asked):
             # After a tool's result, a template may print the header and yet leave it out of its prompt.
             unprompted = header not in asked and self.whole.startswith(header, at + shared)
-            return at + shared + len(header) * unprompted
+            return at + shared + (len(header) if unprompted else 0)
         # A prompt may go on past the header, to open or skip reasoning, where this turn does otherwise.
         closed = self.markup.shared(asked, _tail(self.render(self.messages[:position], False), self.whole)[0])
         gap = HOLE.split(self.whole[at + shared :], maxsplit=1)[0]
@@ -270,50 +572,7 @@ class TurnFinder:
         return at + len(closing.rstrip())
 
 
-class TurnLayout:
-    def __init__(self, whole: str, turns: Turns, turns_lost_text: int) -> None:
-        self.turns_lost_text = turns_lost_text
-        self._parts = HOLE.split(whole)
-        self.order = [int(number) for number in self._parts[1::2]]
-        """The holes as they are printed."""
-        starts = [0, *(match.end() for match in HOLE.finditer(whole))]
-
-        def anchored(position: int) -> tuple[int, int]:
-            holes_before = bisect_right(starts, position) - 1
-            return 2 * holes_before, position - starts[holes_before]
-
-        self._turns = [(messages, *anchored(start), *anchored(end)) for messages, (start, end) in turns]
-
-    def fill(self, texts: list[str], expected: str) -> Turns | None:
-        """The turns with `texts` in the holes, or None unless that gives exactly the `expected` render."""
-        if len(texts) != len(self.order):
-            return None
-        parts = self._parts.copy()
-        parts[1::2] = texts
-        if "".join(parts) != expected:
-            return None
-        at = [0, *accumulate(map(len, parts))]
-        return [(messages, (at[a] + start, at[b] + end)) for messages, a, start, b, end in self._turns]
-
-
-def count_lost_text(messages: list[Message], whole: str, blank: set[str]) -> int:
-    """How many messages lose text that templates are known to leave out. Any other loss is refused."""
-    printed, lost = holes_in(whole), 0
-    for number, message in enumerate(messages, 1):
-        if not holes_in(message) - printed:
-            continue
-        role, content = message["role"], holes_in(message.get("content"))
-        if holes_in(message.get("tool_calls")) - printed:
-            raise Refusal(f"the chat template leaves out a tool call of message {number}. {OTHER_TEMPLATE}")
-        if role not in SYSTEM_ROLES and content and not content & printed and not message.get("tool_calls"):
-            thoughts = holes_in([message.get(key) for key in REASONING_KEYS])
-            if content - blank or not thoughts & printed:
-                raise Refusal(f"the chat template leaves out message {number} ({role}). {OTHER_TEMPLATE}")
-        lost += bool(holes_in(message) - printed - blank)
-    return lost
-
-
-def find_turns(finder: TurnFinder) -> Turns:
+def _find_turns(finder: TurnFinder) -> Turns:
     try:
         return _checked_turns(finder)
     except Refusal:

@@ -1,58 +1,72 @@
-"""From the cells of a raw row, in any usual form, to a conversation or to the two of a pair."""
+"""From the columns of a raw row, in any form of `forms.py`, to a conversation or to the two of a pair."""
 
-import ast
-import json
-from collections.abc import Container, Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
-from mixprep.inputs.rows import RawRows, fold, lookup
+from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
+from mixprep.recipes.accounting import SWITCHES, Notice, columns_read, unread_notice
 from mixprep.recipes.base import text_fault
-from mixprep.recipes.chat.conversation import REASONING_KEYS, SYSTEM_ROLES, Conversation, Message, Refusal
-from mixprep.recipes.options import (
-    ANSWER_ROLES,
-    MEDIA_ROLES,
-    MESSAGES_ROLES,
-    QUESTION_ROLES,
-    RESERVED_VARIABLES,
-    ChatOptions,
-    assignments,
+from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
+from mixprep.recipes.chat.messages import (
+    TEXT_ONLY,
+    Extras,
+    FlaggedMessage,
+    MessageReader,
+    as_turns,
+    present,
+    read_calls,
+    read_definitions,
 )
+from mixprep.recipes.forms import (
+    AMBIGUOUS_COLUMNS,
+    COLUMNS,
+    as_flag,
+    columns_for,
+    has_value,
+    looks_like_messages,
+    meanings,
+)
+from mixprep.recipes.options import RESERVED_VARIABLES
 
 Cells = dict[str, Any]
+"""A row's values that are not null, by role."""
+Messages = list[FlaggedMessage]
 
-_NAMES = {
-    "system": ["system"],
-    "developer": ["developer"],
-    "user": ["user", "human"],
-    "assistant": ["assistant", "gpt", "chatgpt", "model", "bot"],
-    "tool": ["tool", "observation", "function", "function_response", "ipython"],
-    "function_call": ["function_call", "tool_call"],
-}
-_KNOWN_KEYS = {"tool_calls", "function_call", "tool_call_id", "name", "weight", *REASONING_KEYS, *MEDIA_ROLES}
-TEXT_ONLY = "mixprep prepares text only"
-
-Weighted = list[tuple[Message, bool]]
-_OPENINGS = {*MESSAGES_ROLES, *QUESTION_ROLES} - {"input"}
+_MEANINGS = meanings(COLUMNS)
+_CONVERSATIONS = COLUMNS["conversation"]
+# The columns that a conversation can start from, the likeliest first.
+_OPENINGS = sorted(columns_for("conversation", "question", "context"), key=AMBIGUOUS_COLUMNS.__contains__)
 # The column to name when a row has only the other.
 _PARTNERS = {"prompt": "completion", "question": "answer", "instruction": "output"}
 _PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
+# How a list of messages starts when it is written as JSON, or by Python's `str`.
+_SPELLED_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+
+_NO_INSTRUCTION = Notice(
+    "The instruction is missing, so the prompt is only the input. "
+    "To leave such rows out, add --where 'instruction IS NOT NULL'.",
+    counted_as="empty_prompt",
+)
+_TOOLS_IN_SYSTEM = Notice(
+    "The system message already defines the row's tools, so the template is not given them again.", "note"
+)
 
 
 def cells_of(batch: RawRows, roles: Iterable[str]) -> Iterator[Cells]:
-    """For each row, its values that are not null. The roles that the user has mapped come first."""
+    """The cells of each row. A column that the user has mapped plays only that role."""
     taken = {fold(name) for name in batch.roles.values()}
     free = [role for role in roles if role not in batch.roles and role not in taken]
     types = {} if batch.table is None else {fold(field.name): field.type for field in batch.table.schema}
     columns = {}
-    for role in [*batch.roles, *free]:
+    for role in columns_read(batch, [*batch.roles, *free]):
         values, kind = batch.column(role), types.get(fold(batch.name(role)))
         if kind is not None and pa.types.is_nested(kind):
             values = [_without_filling(value, kind) for value in values]
-        if values.count(None) < len(values):
-            columns[role] = values
+        columns[role] = values
     for row in range(len(batch)):
         yield {role: values[row] for role, values in columns.items() if values[row] is not None}
 
@@ -60,169 +74,21 @@ def cells_of(batch: RawRows, roles: Iterable[str]) -> Iterator[Cells]:
 def _without_filling(value: Any, kind: pa.DataType) -> Any:
     """An Arrow struct gives each row the keys of all rows, with nulls."""
     if pa.types.is_struct(kind) and isinstance(value, dict):
-        present = (field for field in kind if value.get(field.name) is not None)
-        return {field.name: _without_filling(value[field.name], field.type) for field in present}
+        filled = (field for field in kind if value.get(field.name) is not None)
+        return {field.name: _without_filling(value[field.name], field.type) for field in filled}
     if isinstance(value, list) and hasattr(kind, "value_type") and pa.types.is_nested(kind.value_type):
         return [_without_filling(item, kind.value_type) for item in value]
     return value
 
 
-def structure(value: Any, role: str) -> Any:
-    """A list or an object that may have been written into a cell as JSON, or by Python's `str`."""
+def _structure(value: Any, role: str) -> Any:
+    """A list or an object that may have been written into a cell as text."""
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise Refusal(f"it is text that is not JSON ({error})", role) from error
-
-
-def checked_text(value: Any, what: str) -> str:
-    if fault := text_fault(value):
-        raise Refusal(f"{what}: {fault}")
-    return str(value)
-
-
-def _present(item: dict[str, Any]) -> dict[str, Any]:
-    return {fold(str(key)): value for key, value in item.items() if value is not None}
-
-
-class MessageReader:
-    def __init__(self, options: ChatOptions) -> None:
-        self._roles = {name: role for role, names in _NAMES.items() for name in names}
-        self._roles |= {
-            fold(name): role for role, name in assignments("role_names", options.role_names, _NAMES)
-        }
-        keys = dict(assignments("message_keys", options.message_keys, ("role", "content")))
-        self._role_keys = [fold(keys["role"])] if "role" in keys else ["role", "from"]
-        self._content_keys = [fold(keys["content"])] if "content" in keys else ["content", "value"]
-        self._known = {*_KNOWN_KEYS, *self._role_keys, *self._content_keys}
-
-    def is_message(self, item: Any) -> bool:
-        return isinstance(item, dict) and not _present(item).keys().isdisjoint(self._role_keys)
-
-    def read(self, item: Any) -> tuple[Message, bool]:
-        """The message, and whether its weight lets it be trained."""
-        if not isinstance(item, dict):
-            raise Refusal("it must be an object with a role and content")
-        # Nearly all messages are just a role and a text.
-        if len(item) == 2 and type(content := item.get(self._content_keys[0])) is str:
-            role = self._roles.get(str(item.get(self._role_keys[0])), "function_call")
-            if role != "function_call" and (content.isascii() or not text_fault(content)):
-                return {"role": role, "content": content}, True
-        message = self._renamed(item)
-        weight = message.pop("weight", 1)
-        if message["role"] == "assistant" and weight not in (0, 1):
-            raise Refusal(f"its weight is {weight!r}, and must be 0 or 1")
-        _refuse_unprintable(message)
-        _read_calls(message)
-        _read_content(message)
-        return message, bool(weight)
-
-    def _renamed(self, item: dict[str, Any]) -> Message:
-        """Other keys keep their spelling, for templates that read them. Nulls go, as in transformers."""
-        given = {
-            fold(key) if fold(str(key)) in self._known else key: value
-            for key, value in item.items()
-            if value is not None
-        }
-        name = next((given.pop(key) for key in self._role_keys if key in given), None)
-        if name is None:
-            raise Refusal(f"it has no {self._role_keys[0]!r}. Name its key with --message-keys role=KEY")
-        if (role := self._roles.get(fold(str(name)))) is None:
-            raise Refusal(f"the role {name!r} is unknown. Say whose it is, as in --role-names user={name}")
-        key = next((key for key in self._content_keys if key in given), None)
-        message = {"role": role} if key is None else {"role": role, "content": given.pop(key)}
-        message |= {key: value for key, value in given.items() if key not in ("role", "content")}
-        if role == "function_call":
-            message |= {"role": "assistant", "tool_calls": message.get("content", ""), "content": ""}
-        return message
-
-
-def _refuse_unprintable(message: Message) -> None:
-    for key in MEDIA_ROLES:
-        if message.get(key):
-            raise Refusal(f"it has {key}, and {TEXT_ONLY}")
-    if message.get("tool_responses"):
-        raise Refusal("it has tool_responses, which would be trained. Make each a message of the role tool")
-
-
-def _read_calls(message: Message) -> None:
-    calls = message.pop("tool_calls", None)
-    if calls is None or calls == []:
-        calls = message.pop("function_call", None)
-    if calls is None:
-        return
-    if message["role"] != "assistant":
-        raise Refusal(f"it has tool calls, and its role is {message['role']}")
-    if isinstance(calls, str):
-        try:
-            calls = json.loads(calls)
-        except ValueError as error:
-            raise Refusal(f"its tool call is not JSON: {error}") from error
-    if calls != []:
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-
-
-def _call(item: Any) -> dict[str, Any]:
-    call = _present(item) if isinstance(item, dict) else {}
-    if isinstance(call.get("function"), dict):
-        function = _present(call["function"])
-    else:
-        function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
-        if unread := call.keys() - {"id", "type", "index"}:
-            raise Refusal(f"a tool call has {min(unread)!r}, and must have only a name and arguments")
-    checked_text(function.get("name"), "the name of a tool call")
-    if not isinstance(function.setdefault("arguments", {}), dict | str):
-        raise Refusal(f"the arguments of {function['name']} must be an object, or its JSON")
-    call.setdefault("type", "function")
-    return call | {"function": function}
-
-
-def _read_content(message: Message) -> None:
-    content, role = message.get("content"), message["role"]
-    if role == "tool" and isinstance(content, list) and not all(map(_is_part, content)):
-        message["content"] = json.dumps(content, ensure_ascii=False)
-    elif isinstance(content, list):
-        _read_parts(message)
-    elif not (role == "tool" and isinstance(content, dict)) and (
-        content is not None or message.keys().isdisjoint(["tool_calls", *REASONING_KEYS])
-    ):
-        checked_text(content, "content")
-    thoughts = [checked_text(message[key], key) for key in REASONING_KEYS if key in message]
-    if thoughts:
-        # The names under which transformers hands reasoning to a template.
-        message.setdefault("thinking", thoughts[0])
-        message["reasoning_content"] = thoughts[0]
-
-
-def _is_part(item: Any) -> bool:
-    """Tells content parts from a tool's result that happens to be a list."""
-    kind = str(_present(item).get("type")) if isinstance(item, dict) else ""
-    return any(word in kind.split("_") for word in ("text", "image", "audio", "video"))
-
-
-def _read_parts(message: Message) -> None:
-    parts, thoughts = [], []
-    for item in message["content"]:
-        part = _present(item) if isinstance(item, dict) else {"text": item}
-        kind = fold(str(part.get("type", "text" if "text" in part else ", ".join(part))))
-        if kind in ("text", "input_text", "output_text"):
-            parts.append({"type": "text", "text": checked_text(part.get("text"), "a text part")})
-        elif kind in ("thinking", "reasoning") and message.keys().isdisjoint(REASONING_KEYS):
-            thoughts.append(checked_text(part.get(kind, part.get("text")), f"a {kind} part"))
-        else:
-            raise Refusal(f"it has a part of the type {kind!r}, and {TEXT_ONLY}")
-    message["content"] = parts or ""
-    if thoughts:
-        message["reasoning_content"] = "".join(thoughts)
-
-
-def _first(cells: Cells, roles: Container[str]) -> str | None:
-    return next((role for role in cells if role in roles), None)
+        return parse_cell(value) if value.strip() else None
+    except ValueError as error:
+        raise Refusal(f"it is text that is not JSON ({error})", role) from error
 
 
 def _text(value: Any, role: str) -> str:
@@ -231,140 +97,390 @@ def _text(value: Any, role: str) -> str:
     return str(value)
 
 
-def _said(speaker: str, value: Any, role: str) -> tuple[Message, bool]:
-    return {"role": speaker, "content": _text(value, role)}, True
+def _message(speaker: str, text: Any, role: str) -> FlaggedMessage:
+    return FlaggedMessage({"role": speaker, "content": _text(text, role)})
 
 
-class RowReader:
-    def __init__(self, messages: MessageReader, batch: RawRows) -> None:
-        self._messages, self._mapped = messages, batch.roles.keys()
-        # If the format has only text, a cell that spells out messages is messages.
-        self._all_text = batch.all_text
+def _ends_with_answer(messages: Messages) -> bool:
+    return bool(messages) and messages[-1].message["role"] == "assistant"
 
-    def conversation(self, cells: Cells) -> Conversation:
-        answer = _first(cells, ANSWER_ROLES)
-        role = self._opening(cells, answered=answer in self._mapped)
+
+def _without_answer(messages: Messages) -> Messages:
+    messages = list(messages)
+    while _ends_with_answer(messages):
+        messages.pop()
+    return messages
+
+
+class RowParser:
+    """Reads one row, and notes which of its cells that took."""
+
+    def __init__(self, cells: Cells, batch: RawRows, reader: MessageReader) -> None:
+        self._cells, self._batch, self._reader = cells, batch, reader
+        self._mapped = batch.roles.keys()
+        self._extras = Extras()
+        self._listed: set[str] = set()
+        """The roles whose cell held messages, not one text."""
+        self.read: set[str] = set()
+        """The roles whose cell went into the result."""
+
+    def conversation(self) -> Conversation:
+        """The row as one conversation. An answer in a column of its own is the last turn."""
+        answer = self._answer_role()
+        role = self._opening(answered=answer in self._mapped)
         if role is None:
             raise Refusal("it is missing or null", _PARTNERS.get(str(answer), "messages"))
-        said = self._prompt(cells, role)
-        if role in MESSAGES_ROLES:
-            return self._complete(said, cells, role)
-        if answer is None:
+        messages = self._prompt(role)
+        if role in _CONVERSATIONS:
+            is_wanted = answer in self._mapped or not _ends_with_answer(messages)
+            if answer is None or not is_wanted or not has_value(self._cells[answer]):
+                return self._finish([self._complete(self._with_reasoning(messages, None), role)])[0]
+            messages = _without_answer(messages)
+        elif answer is None:
             raise Refusal("it is missing or null", _PARTNERS.get(role, "output"))
-        if not isinstance(self._cell(cells, role), str):
-            said = [(message, False) for message, _ in said]
-        return self._complete(said + self._turns(cells, answer, "assistant"), cells, role, answer)
+        elif role in self._listed:
+            for flagged in messages:
+                flagged.trained = False
+        answers = self._answer(
+            answer, spelled_out=isinstance(self._cells[role], str) and role in self._listed
+        )
+        conversation = self._complete(messages + self._with_reasoning(answers, answer), role, answer)
+        conversation.answer_start = len(conversation.messages) - len(answers)
+        return self._finish([conversation])[0]
 
-    def pair(self, cells: Cells) -> tuple[Conversation, Conversation]:
-        """Each side with its prompt. Two texts with no prompt are a lone assistant message each."""
-        role, sides = self._opening(cells, answered=True), []
-        for side in ("chosen", "rejected"):
-            said = self._turns(cells, side, "assistant")
-            if not said:
-                raise Refusal("it has no messages", side)
-            # A side that starts with the user or the system repeats the prompt.
-            if role is not None and said[0][0]["role"] == "assistant":
-                said = self._prompt(cells, role) + said
-            sides.append(self._complete(said, cells, side, *([role] if role else [])))
-        return sides[0], sides[1]
+    def prompt(self) -> Conversation:
+        """The row's conversation, less any answer that it ends with."""
+        role = self._opening(answered=False)
+        if role is None:
+            raise Refusal("it is missing or null", "prompt")
+        messages = self._prompt(role)
+        if _ends_with_answer(messages):
+            message = "The conversation ends with an answer, which is left out of the prompt."
+            self._extras.notices.append(Notice(message, "note"))
+        return self._finish([self._complete(_without_answer(messages), role)])[0]
 
-    def _opening(self, cells: Cells, answered: bool) -> str | None:
+    def pair(self) -> list[Conversation]:
+        """The chosen and the rejected side, each with its prompt. Two texts alone are a message each."""
+        chosen, rejected = self._first(COLUMNS["chosen"]), self._first(COLUMNS["rejected"]) or "rejected"
+        role = self._opening(answered=chosen is not None)
+        if chosen is None and role in _CONVERSATIONS and _ends_with_answer(whole := self._prompt(role)):
+            # ms-swift's form: the conversation is the chosen side, and only its answer is replaced.
+            return self._finish(
+                [self._complete(whole, role), self._side(rejected, role, _without_answer(whole))]
+            )
+        chosen = chosen or self._answer_role() or "chosen"
+        return self._finish([self._side(chosen, role), self._side(rejected, role)])
+
+    def label(self) -> bool:
+        role = self._first(COLUMNS["label"]) or "label"
+        flag = as_flag(value := self._take(role))
+        if flag is None:
+            found = "missing or null" if value is None else repr(value)[:40]
+            raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
+        return flag
+
+    def _side(self, side: str, role: str | None, prompt: Messages | None = None) -> Conversation:
+        messages = self._answer(side, spelled_out=True)
+        if not messages:
+            raise Refusal("it has no messages", side)
+        if role is None:
+            return self._complete(messages, side)
+        # A side that starts with the user or the system repeats the prompt.
+        if messages[0].message["role"] == "assistant":
+            messages = (self._prompt(role) if prompt is None else prompt) + messages
+        return self._complete(messages, side, role)
+
+    def _take(self, role: str) -> Any:
+        self.read.add(role)
+        return self._cells.get(role)
+
+    def _first(self, roles: Iterable[str]) -> str | None:
+        """The first of `roles` that the row has. One that the user has mapped comes before all others."""
+        found = [role for role in roles if role in self._cells]
+        return min(found, key=lambda role: role not in self._mapped, default=None)
+
+    def _answer_role(self) -> str | None:
+        role = self._first(COLUMNS["answer"])
+        if role in self._mapped:
+            return role
+        texts = (name for name in COLUMNS["answer"] if isinstance(self._cells.get(name), str | list | dict))
+        return next((name for name in texts if has_value(self._cells[name])), role)
+
+    def _opening(self, answered: bool) -> str | None:
         """The column to start from. Where the answer has its own, `messages` is usually a copy of both."""
-        role = _first(cells, _OPENINGS)
-        if answered and role not in self._mapped:
-            role = _first(cells, _OPENINGS.difference(MESSAGES_ROLES)) or role
-        return role or _first(cells, ["input"])
+        # A mapped context goes after the question, if there is one.
+        openings = (role for role in _OPENINGS if role not in COLUMNS["context"] or role not in self._mapped)
+        role = self._first(openings) or self._first(COLUMNS["context"])
+        if answered and role in _CONVERSATIONS and role not in self._mapped:
+            return self._first(name for name in COLUMNS["question"] if name not in AMBIGUOUS_COLUMNS) or role
+        return role
 
-    def _cell(self, cells: Cells, role: str) -> Any:
-        value = cells.get(role)
-        if role in MESSAGES_ROLES:
-            value = structure(value, role)
-            if not isinstance(value, list):
-                raise Refusal("it must be a list of messages", role)
-        elif self._all_text and isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    def _listing(self, role: str, spelled_out: bool) -> list[Any] | None:
+        """The items of a cell that holds messages, or None. With `spelled_out`, text may be their JSON."""
+        value = self._take(role)
+        if role in _CONVERSATIONS:
+            value = _structure(value, role)
+        elif isinstance(value, str) and (spelled_out or self._batch.all_text) and _SPELLED_OUT.match(value):
             with suppress(Refusal):
-                parsed = structure(value, role)
-                if parsed and all(
-                    map(self._messages.is_message, parsed if type(parsed) is list else [parsed])
-                ):
-                    return parsed
-        return value
-
-    def _turns(self, cells: Cells, role: str, speaker: str) -> Weighted:
-        value = self._cell(cells, role)
+                parsed = _structure(value, role)
+                if self._holds_messages(parsed):
+                    value = parsed
+        if isinstance(value, dict) and not self._reader.is_message(value):
+            value = self._unwrapped(value, role)
+        if role in _CONVERSATIONS and not isinstance(value, list):
+            raise Refusal("it must be a list of messages", role)
         if not isinstance(value, list | dict):
-            return [_said(speaker, value, role)]
-        said: Weighted = []
-        try:
-            for item in value if isinstance(value, list) else [value]:
-                said.append(self._messages.read(item))
-        except Refusal as refusal:
-            raise Refusal(f"message {len(said) + 1}: {refusal}", role) from refusal
-        return said
+            return None
+        self._listed.add(role)
+        return value if isinstance(value, list) else [value]
 
-    def _prompt(self, cells: Cells, role: str) -> Weighted:
-        if role in MESSAGES_ROLES or not isinstance(self._cell(cells, role), str):
-            return self._turns(cells, role, "user")
-        texts = [_text(cells[role], role)]
-        extra = _first(cells, ("input", "context"))
-        if extra and extra != role and (role == "instruction" or extra in self._mapped):
-            texts.append(_text(cells[extra], extra))
-        return [*_history(cells), _said("user", "\n".join(filter(None, texts)), role)]
+    def _holds_messages(self, value: Any) -> bool:
+        if isinstance(value, dict):
+            value = next((item for key, item in present(value).items() if key in _CONVERSATIONS), [value])
+        is_list = isinstance(value, list) and len(value) > 0
+        if is_list and self._batch.all_text:
+            return all(map(self._reader.is_message, value))
+        return is_list and all(map(looks_like_messages, value))
 
-    def _complete(self, said: Weighted, cells: Cells, *roles: str) -> Conversation:
+    def _unwrapped(self, value: dict[str, Any], role: str) -> Any:
+        """The messages of an object like {"messages": ..., "tools": ...}. Its other keys join the row."""
+        inner = present(value)
+        key = next((key for key in _CONVERSATIONS if key in inner), None)
+        if key is None:
+            return value
+        messages = _structure(inner.pop(key), role)
+        for name in columns_for("system", "tools", "variables"):
+            if name in inner and self._cells.setdefault(name, inner[name]) == inner[name]:
+                del inner[name]
+        self._extras.column = self._batch.name(role)
+        self._extras.leave_unread(inner)
+        return messages
+
+    def _messages(self, items: list[Any], role: str) -> Messages:
+        self._extras.column, messages = self._batch.name(role), []
+        weights = self._weights(len(items)) if role in _CONVERSATIONS else None
+        for number, item in enumerate(items):
+            try:
+                read = self._reader.read(item, self._extras)
+            except Refusal as refusal:
+                raise Refusal(f"message {number + 1}: {refusal}", role) from refusal
+            if weights and not weights[number]:
+                for flagged in read:
+                    flagged.trained = False
+            messages += read
+        return as_turns(messages)
+
+    def _weights(self, count: int) -> list[bool | None] | None:
+        role = self._first(COLUMNS["weights"])
+        weights = _structure(self._take(role), role) if role else None
+        if role is None or not has_value(weights):
+            return None
+        flags = [as_flag(weight) for weight in weights] if isinstance(weights, list) else []
+        if len(flags) != count or None in flags:
+            raise Refusal(f"it must be a list with a 0 or 1 for each of the {count} messages", role)
+        return flags
+
+    def _prompt(self, role: str) -> Messages:
+        """The messages of the opening column. A text is one user message, with its context after it."""
+        items = self._listing(role, spelled_out=True)
+        if items is not None:
+            return self._messages(items, role)
+        texts = [_text(self._cells[role], role)]
+        if role == "input" and "instruction" in map(fold, self._batch.names):
+            self._extras.notices.append(_NO_INSTRUCTION)
+        for extra in COLUMNS["context"]:
+            value = self._cells.get(extra)
+            if extra == role or value is None:
+                continue
+            if extra in self._mapped or (role, extra) == ("instruction", "input"):
+                texts.append(_text(self._take(extra), extra))
+            elif extra == "context" and isinstance(value, str):
+                # A `prompt` may have been put together from the row's other columns.
+                is_repeated = role != "instruction" and value in texts[0]
+                texts.append("" if is_repeated else _text(value, extra))
+                self.read.add(extra)
+        return [*self._history(), _message("user", "\n".join(filter(None, texts)), role)]
+
+    def _history(self) -> Messages:
+        history = _structure(self._take("history"), "history") if "history" in self._cells else None
+        if not history:
+            return []
+        if isinstance(history, list) and all(isinstance(item, dict) for item in history):
+            return self._messages(history, "history")
+        if not isinstance(history, list) or any(
+            not isinstance(p, list | tuple) or len(p) != 2 for p in history
+        ):
+            raise Refusal("it must be a list of [question, answer] pairs, or of messages", "history")
+        return [
+            _message(speaker, text, "history")
+            for pair in history
+            for speaker, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+
+    def _answer(self, role: str, spelled_out: bool) -> Messages:
+        if role == "answers" and self._first(COLUMNS["tools"]):
+            # xLAM's form: the answer is the calls alone.
+            with suppress(Refusal):
+                calls = read_calls(self._take(role))
+                self._listed.add(role)
+                return [FlaggedMessage({"role": "assistant", "content": "", "tool_calls": calls})]
+        items = self._listing(role, spelled_out)
+        return (
+            [_message("assistant", self._cells.get(role), role)]
+            if items is None
+            else self._messages(items, role)
+        )
+
+    def _with_reasoning(self, messages: Messages, answer: str | None) -> Messages:
+        """Gives the last answer the row's column of reasoning, unless it has reasoning of its own."""
+        role = self._first(COLUMNS["reasoning"])
+        if role is None or not _ends_with_answer(messages):
+            return messages
+        last, value = messages[-1].message, self._cells[role]
+        if role not in self._mapped:
+            is_unclear = answer is None and role != "reasoning_content"
+            if is_unclear or not isinstance(value, str) or value in SWITCHES:
+                return messages
+        if not last.get("reasoning_content") and "</think>" not in content_text(last):
+            text = _text(self._take(role), role)
+            if text:
+                last |= {"thinking": text, "reasoning_content": text}
+        return messages
+
+    def _complete(self, messages: Messages, *roles: str) -> Conversation:
+        """Adds the row's system prompt, tools and variables to the `messages` of the columns `roles`."""
         conversation = Conversation([], roles[0])
-        if len(cells) > len(roles):
-            said = _system(cells, said) + said
-            self._add_context(conversation, cells)
-        conversation.messages = [message for message, _ in said]
-        conversation.untrained = frozenset([n for n, (_, trained) in enumerate(said) if not trained])
+        has_more = len(self._cells) > len(roles) or self._extras.tools is not None
+        if has_more:
+            self._refuse_media()
+            messages = self._system(messages) + messages
+            conversation.variables = self._variables()
+        conversation.messages = [flagged.message for flagged in messages]
+        conversation.untrained = frozenset([n for n, flagged in enumerate(messages) if not flagged.trained])
+        conversation.untrained_parts = {
+            n: m.untrained_parts for n, m in enumerate(messages) if m.untrained_parts
+        }
+        if has_more:
+            conversation.tools = self._tools(conversation)
         conversation.joinable = (
-            len(said) == len(roles)
-            and conversation.tools is None
-            and all(role not in MESSAGES_ROLES and type(self._cell(cells, role)) is str for role in roles)
+            len(messages) == len(roles) and conversation.tools is None and self._listed.isdisjoint(roles)
         )
         return conversation
 
-    def _add_context(self, conversation: Conversation, cells: Cells) -> None:
-        for role in MEDIA_ROLES:
-            if cells.get(role) and cells[role] != "[]":
+    def _refuse_media(self) -> None:
+        for role in COLUMNS["media"]:
+            if self._cells.get(role) and has_value(self._cells[role]):
                 raise Refusal(f"the row has {role}, and {TEXT_ONLY}", role)
-        if source := _first(cells, ("tools", "functions")):
-            conversation.tools = _tools(
-                cells, source, wrap=source == "functions" or self._is_share_gpt(cells)
-            )
-        variables = structure(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+
+    def _system(self, messages: Messages) -> Messages:
+        role = self._first(COLUMNS["system"])
+        if role is None or (messages and messages[0].message["role"] in SYSTEM_ROLES):
+            return []
+        value = self._take(role)
+        if not has_value(value):
+            return []
+        if not isinstance(value, list | dict):
+            return [_message("system", value, role)]
+        # Gemini gives a message, and Anthropic a list of parts.
+        item = present(value) if isinstance(value, dict) else {self._reader.keys["content"][0]: value}
+        return self._messages([item | {self._reader.keys["role"][0]: "system"}], role)
+
+    def _variables(self) -> dict[str, Any]:
+        role = self._first(COLUMNS["variables"])
+        variables = (_structure(self._take(role), role) if role else None) or {}
         if not isinstance(variables, dict) or not variables.keys().isdisjoint(RESERVED_VARIABLES):
-            cause = f"it must be an object, with none of: {', '.join(RESERVED_VARIABLES)}"
-            raise Refusal(cause, "chat_template_kwargs")
-        conversation.variables = variables
+            raise Refusal(f"it must be an object, with none of: {', '.join(RESERVED_VARIABLES)}", role)
+        return variables
 
-    def _is_share_gpt(self, cells: Cells) -> bool:
-        role = _first(cells, MESSAGES_ROLES)
-        messages = self._cell(cells, role) if role else []
-        return any(isinstance(first, dict) and lookup(first, "role") is None for first in messages[:1])
+    def _tools(self, conversation: Conversation) -> list[Any] | None:
+        role = self._first(COLUMNS["tools"])
+        tools = _structure(self._take(role), role) if role else None
+        # Rows in OpenAI's own form keep their tools exactly as `apply_chat_template` would get them.
+        wrap = role != "tools" or "answers" in self._listed or self._is_share_gpt()
+        if not tools:
+            role, wrap = conversation.role, True
+            tools = _structure(self._extras.tools, role)
+        elif self._extras.tools is not None and _structure(self._extras.tools, conversation.role) != tools:
+            self._extras.leave_unread({"tools": self._extras.tools})
+        if not tools or role is None:
+            return None
+        tools = [_structure(tool, role) for tool in (tools if isinstance(tools, list) else [tools])]
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise Refusal("it must be a list of objects", role)
+        tools = read_definitions(tools, wrap)
+        names = [lookup(tool, "function.name") or tool.get("name") for tool in tools]
+        if _system_defines(conversation, names):
+            self._extras.notices.append(_TOOLS_IN_SYSTEM)
+            return None
+        return tools
+
+    def _is_share_gpt(self) -> bool:
+        role = self._first(_CONVERSATIONS)
+        items = _structure(self._cells[role], role) if role in self._listed and role else None
+        return isinstance(items, list) and any(lookup(first, "role") is None for first in items[:1])
+
+    def _finish(self, conversations: list[Conversation]) -> list[Conversation]:
+        """Warns of each cell that has a role in the table, and yet found no place in the conversations."""
+        left = [role for role in self._cells if role not in self.read and has_value(self._cells[role])]
+        if left:
+            texts = {
+                text.strip()
+                for conversation in conversations
+                for message in conversation.messages
+                for text in (content_text(message), message.get("reasoning_content", ""))
+            }
+            self._extras.notices += filter(None, (self._left_over(role, texts) for role in left))
+        for conversation in conversations:
+            conversation.notices = self._extras.notices
+        return conversations
+
+    def _left_over(self, role: str, texts: Collection[str]) -> Notice | None:
+        meaning, value, name = _MEANINGS[role], self._cells[role], self._batch.name(role)
+        rival = next((other for other in COLUMNS[meaning] if other in self.read), None)
+        if meaning in ("answer", "chosen", "rejected"):
+            # Beside whole conversations, an answer column is only a reference.
+            if rival is None or value == self._cells.get(rival):
+                return None
+            why = f"it may be the answer: {self._batch.name(rival)!r} is trained instead"
+            return unread_notice(name, why, f"Choose it with --columns {role}={name}")
+        if meaning in ("label", "media") or isinstance(value, int | float) or value in SWITCHES:
+            return None
+        if self._is_copy(role, texts) or (meaning == "question" and not self._listed.isdisjoint(self.read)):
+            return None
+        fix = "Put it into the conversation with --map"
+        if role not in self._mapped:
+            if meaning == "conversation" or (meaning == "reasoning" and rival is None):
+                fix = f"Read it with --columns {role}={name}"
+            elif meaning in ("question", "context") and not self._listed and isinstance(value, str):
+                fix = f"Add it to the prompt with --columns context={name}"
+            elif meaning == "context" and not self._listed and looks_like_messages(value):
+                fix = f"Put it before the prompt with --columns history={name}"
+        return unread_notice(name, "it holds a part of a conversation", fix)
+
+    def _is_copy(self, role: str, texts: Collection[str]) -> bool:
+        """Whether the cell only repeats the conversation, or is the conversation put into a prompt format."""
+        value = self._cells[role]
+        if isinstance(value, str) and role not in _CONVERSATIONS:
+            value, is_prompt = value.strip(), role in COLUMNS["question"]
+            lines = (text.partition("\n")[0] for text in texts if text)
+            return any(value in text for text in texts) or (
+                is_prompt and any(line in value for line in lines)
+            )
+        try:
+            items = _structure(value, role)
+            items = items if isinstance(items, list) else [items]
+            messages = [flagged.message for item in items for flagged in self._reader.read(item, Extras())]
+        except Refusal:
+            return False
+        return all(content_text(message).strip() in texts for message in messages)
 
 
-def _system(cells: Cells, said: Weighted) -> Weighted:
-    role = _first(cells, ("system", "system_prompt"))
-    if role is None or cells[role] == "" or (said and said[0][0]["role"] in SYSTEM_ROLES):
-        return []
-    return [_said("system", cells[role], role)]
-
-
-def _history(cells: Cells) -> Weighted:
-    history = structure(cells.get("history"), "history") or []
-    if not isinstance(history, list) or any(not isinstance(p, list | tuple) or len(p) != 2 for p in history):
-        raise Refusal("it must be a list of [question, answer] pairs", "history")
-    speakers = ("user", "assistant")
-    return [_said(who, text, "history") for pair in history for who, text in zip(speakers, pair, strict=True)]
-
-
-def _tools(cells: Cells, role: str, wrap: bool) -> list[Any] | None:
-    tools = structure(cells[role], role) or []
-    tools = [structure(tool, role) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise Refusal("it must be a list of objects", role)
-    # ShareGPT and OpenAI's older form list bare functions, and templates expect OpenAI's wrapper.
-    bare = [wrap and tool.keys().isdisjoint(["type", "function"]) for tool in tools]
-    return [{"type": "function", "function": t} if b else t for t, b in zip(tools, bare, strict=True)] or None
+def _system_defines(conversation: Conversation, names: Iterable[Any]) -> bool:
+    """Whether the system message spells out a definition of each of these tools, as Hermes' datasets do."""
+    first = conversation.messages[0] if conversation.messages else {"role": ""}
+    if first["role"] not in SYSTEM_ROLES:
+        return False
+    text = content_text(first)
+    defined = re.findall(r"""["']name["']\s*:\s*["']([^"']+)["']""", text)
+    # An example of a call has the tool's name too, but no description.
+    return all(name in defined for name in names) and bool(re.search(r"""["']description["']""", text))

@@ -1,47 +1,64 @@
-"""The recipes whose rows are conversations: `chat` and `preference`."""
+"""The recipes whose rows are conversations: `chat`, `preference`, `unpaired` and `prompt`."""
 
 from abc import abstractmethod
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Set
-from dataclasses import dataclass, field
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
+from typing import Any, ClassVar
 
 import numpy as np
 
-from mixprep.dataset.columns import Columns, pair_columns, sequence_columns
+from mixprep.dataset.columns import Columns, pair_columns, sequence_columns, unpaired_columns
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
+from mixprep.recipes.accounting import QUOTED_TOKEN, Notice, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
-from mixprep.recipes.chat.conversation import Conversation, Dropped, Refusal, Rendered, Span
-from mixprep.recipes.chat.parsing import Cells, MessageReader, RowReader, cells_of
+from mixprep.recipes.chat.checks import NO_PROMPT, Checks, lost_messages
+from mixprep.recipes.chat.conversation import Conversation, Dropped, Refusal, Span, content_text, plain_text
+from mixprep.recipes.chat.masking import Masker, Rendered
+from mixprep.recipes.chat.messages import MessageReader
+from mixprep.recipes.chat.parsing import Cells, RowParser, cells_of
 from mixprep.recipes.chat.rendering import Printer, Quotes
 from mixprep.recipes.chat.tokens import Marked, Mask, MaskedIds, SpanEncoder
-from mixprep.recipes.options import (
-    ANSWER_ROLES,
-    CHAT_ROLES,
-    MESSAGES_ROLES,
-    PREFERENCE_ROLES,
-    QUESTION_ROLES,
-    RecipeOptions,
-)
+from mixprep.recipes.forms import AMBIGUOUS_COLUMNS, COLUMNS, columns_for
+from mixprep.recipes.options import RecipeOptions
 
-SHARED_OPTIONS = (
-    *("chat_template", "template_vars", "template_date", "message_keys", "role_names"),
+_OPTIONS = (
+    *("chat_template", "template_vars", "template_date", "keep_text", "message_keys", "role_names"),
     *("max_length", "overlong", "special_text"),
+)
+_PROMPT_ROLES = columns_for(
+    "conversation", "question", "context", "history", "system", "tools", "variables", "media"
+)
+_CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights"))
+
+_TURNS_DROPPED = Notice(
+    "Some turns of the conversation were dropped, for instance as too long, while its others are kept."
+)
+_MAY_HAVE_ANSWERS = Notice(
+    "The rows are read as prompts for RL, and nothing in them is trained. If a column holds answers to "
+    "train on, give --recipe chat --columns completion=NAME.",
+    "note",
 )
 
 
 @dataclass(slots=True)
 class Example:
-    """A row on its way, with one entry in each list for a sequence and two for a pair."""
+    """An output row on its way. Each list has one entry for a sequence, and two for a pair."""
 
     position: int
+    """That of its input row in the batch."""
     conversations: list[Conversation]
+    label: bool = True
+    rendered: list[Rendered] = field(default_factory=list)
     texts: list[Marked] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
     joined: bool = False
+    """Whether it was printed with no template, and so still needs BOS and EOS."""
     quotes: bool = False
     turns_lost_text: int = 0
     lost_end_marker: bool = False
@@ -49,7 +66,11 @@ class Example:
 
 
 class ConversationRecipe(Recipe):
-    sides = 1
+    """The steps that all four share: parse, render, mask, encode, apply the length limit, and count."""
+
+    sides: ClassVar[int] = 1
+    option_names: ClassVar[tuple[str, ...]] = _OPTIONS
+    generation_prompt: ClassVar[bool] = False
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
@@ -57,213 +78,420 @@ class ConversationRecipe(Recipe):
             raise OptionError(
                 "a conversation can't be split. Use --overlong drop, truncate or drop-oldest-turns."
             )
-        self._messages, self._printer = MessageReader(options), Printer(options, encoder.spec)
-        self._quotes, self._encode = Quotes(encoder.spec.control_tokens), SpanEncoder(encoder)
+        self._printer = Printer(options, encoder.spec, self.generation_prompt)
+        self._masker = Masker(self._printer, encoder.spec, options.train_on)
+        self._reader, self._checks = (
+            MessageReader(options, self._printer),
+            Checks(self._printer, encoder.spec),
+        )
+        self._quotes = Quotes(encoder.spec.sanitized_tokens or encoder.spec.control_tokens)
+        # Such a tokenizer's own `apply_chat_template` encodes quoted control tokens as text.
+        self._escapes = options.special_text == "escape" or encoder.spec.sanitizes
+        self._encode = SpanEncoder(encoder)
+
+    @staticmethod
+    @abstractmethod
+    def parse(position: int, parser: RowParser) -> Example:
+        """The row's conversations, not yet rendered. May raise Dropped or Refusal."""
 
     @abstractmethod
-    def read(self, reader: RowReader, cells: Cells) -> list[Conversation]: ...
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns: ...
 
     @abstractmethod
+    def text_columns(self, example: Example) -> dict[str, Any]:
+        """The row as TRL's trainers read it."""
+
+    def split(self, example: Example) -> list[Example]:
+        """The output rows of one input row."""
+        return [example]
+
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
-        """What to train on."""
-
-    @abstractmethod
-    def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
-        """The rows to drop, by reason, once they have been cut to length."""
-
-    @abstractmethod
-    def columns(self, sides: list[MaskedIds]) -> Columns: ...
+        return self._masker.trained_spans(conversation, rendered)
 
     def check(self, example: Example) -> None:
-        """May refuse a row once it is rendered."""
+        """May refuse a row once it is rendered, or add notices to it."""
+
+    def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
+        """The rows to drop, by reason, once they have been cut to length."""
+        return {"nothing_to_train": sides[0].first_trained() == sides[0].ids.lengths}
+
+    def enclose(self, side: MaskedIds, rows: Ints) -> MaskedIds:
+        """Gives the rows that had no template their special tokens."""
+        return side.enclosed(rows, self.encoder.spec, self.options.train_on == "all")
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
-        reader, dropped = RowReader(self._messages, batch), defaultdict[str, list[int]](list)
-        examples, bad = [], []
+        examples: list[Example] = []
+        bad, roles = [], set[str]()
+        plain: dict[int, tuple[str, str]] = {}
+        # Why a row, or one of its turns under `--train-on each`, was left out.
+        reasons: dict[int, str] = {}
         for position, cells in enumerate(cells_of(batch, self.roles)):
-            conversations = []
+            parser, role = RowParser(cells, batch, self._reader), "messages"
             try:
-                conversations = self.read(reader, cells)
-                examples.append(self._example(position, conversations))
+                example = self.parse(position, parser)
+                role, plain[position] = example.conversations[0].role, plain_text(example.conversations)
+                examples += self._rendered_rows(example, batch.name(role), reasons)
             except Dropped as reason:
-                dropped[str(reason)].append(position)
+                reasons[position] = str(reason)
             except Refusal as refusal:
-                role = refusal.role or conversations[0].role
-                bad.append(BadRow(position, batch.name(role), str(refusal)))
+                bad.append(BadRow(position, batch.name(refusal.role or role), str(refusal)))
+                reasons.pop(position, None)
+            roles |= parser.read
         sides = self._sides(examples)
-        if self.options.overlong == "drop-oldest-turns" and len(
-            long := np.flatnonzero(self._too_long(sides))
-        ):
-            for row in long.tolist():
-                examples[row] = self._shortened(examples[row])
+        if self.options.overlong == "drop-oldest-turns" and self._too_long(sides).any():
+            for row in np.flatnonzero(self._too_long(sides)).tolist():
+                examples[row] = self._shortened(examples[row], batch)
             sides = self._sides(examples)
-        sides, rows, counts = self._limit(examples, sides, dropped)
-        kept = np.array([examples[row].position for row in rows.tolist()], np.int64)
-        return TokenizedRows(
-            self.columns(sides),
-            kept,
+        examples, sides = self._within_limit(examples, sides, reasons)
+        kept = [example.position for example in examples]
+        made = TokenizedRows(
+            self.columns(examples, sides),
+            np.array(kept, np.int64),
             bad,
-            {reason: sorted(rows) for reason, rows in dropped.items() if rows},
-            dict(+counts),
+            text_columns=self._text_columns(examples),
+            # Only the first row of a document needs its text.
+            plain_text=[plain.pop(position, ("", "")) for position in kept],
+            read=columns_read(batch, [role for role in self.roles if role in roles]),
         )
+        return self._accounted(made, examples, reasons)
 
-    def _example(self, position: int, conversations: list[Conversation]) -> Example:
-        example = Example(position, conversations, joined=self._printer.joins(conversations[0]))
-        for conversation in conversations:
+    def _rendered_rows(self, example: Example, column: str, reasons: dict[int, str]) -> list[Example]:
+        rows = []
+        for row in self.split(example):
+            try:
+                rows.append(self._render(row, column))
+            except Dropped as reason:
+                reasons.setdefault(row.position, str(reason))
+        return rows
+
+    def _render(self, example: Example, column: str) -> Example:
+        example.joined = self._printer.joins(example.conversations[0])
+        for conversation in example.conversations:
             if not any(len(message) > 2 or message.get("content") != "" for message in conversation.messages):
                 raise Dropped("empty")
             quotes = self._quotes.found_in(conversation)
             if quotes and self.options.special_text == "drop":
                 raise Dropped("special_text")
-            rendered = self._printer(conversation)
+            rendered = self._masker.render(conversation)
             if fault := text_fault(rendered.text):
                 raise Refusal(fault)
             marked = Marked(rendered.text, self.spans(conversation, rendered))
-            if quotes and self.options.special_text == "escape":
+            if quotes and self._escapes:
                 marked.controls = self._quotes.real_controls(conversation, marked.text, self._printer.text)
+            trained = self._masker.trained_messages(conversation)
+            lost = len(lost_messages(rendered, trained)) + rendered.omissions.tools
+            example.rendered.append(rendered)
             example.texts.append(marked)
+            example.notices += self._checks.of_row(conversation, rendered, trained, quotes, column)
             example.quotes |= quotes
             example.lost_end_marker |= rendered.lost_end_marker
-            example.turns_lost_text = max(example.turns_lost_text, rendered.turns_lost_text)
+            example.turns_lost_text = max(example.turns_lost_text, lost)
         self.check(example)
         return example
 
     def _sides(self, examples: list[Example]) -> list[MaskedIds]:
         joined = np.flatnonzero([example.joined for example in examples])
         sides = [self._encode([example.texts[n] for example in examples]) for n in range(self.sides)]
-        if not len(joined):
-            return sides
-        return [side.enclosed(joined, self.encoder.spec, self.options.train_on == "all") for side in sides]
+        return [self.enclose(side, joined) for side in sides] if len(joined) else sides
 
     def _too_long(self, sides: list[MaskedIds]) -> Mask:
         longest: Ints = np.max([side.ids.lengths for side in sides], axis=0)
         return longest > (self.options.max_length or np.inf)
 
-    def _shortened(self, example: Example) -> Example:
+    def _shortened(self, example: Example, batch: RawRows) -> Example:
         """The longest ending of the conversation that fits, if any does."""
         starts = sorted(set.intersection(*(set(c.exchanges()) for c in example.conversations)))
         tried: dict[int, Example] = {}
 
         def fits(start: int) -> bool:
+            endings = [conversation.starting_at(start) for conversation in example.conversations]
+            shorter = Example(example.position, endings, example.label, shortened=True)
             try:
-                tried[start] = self._example(
-                    example.position, [c.starting_at(start) for c in example.conversations]
-                )
+                tried[start] = self._render(shorter, batch.name(endings[0].role))
             except (Dropped, Refusal):
                 # Too little is left, so the search must turn back.
                 return True
-            return not self._too_long(self._sides([tried[start]]))[0]
+            return not self._too_long(self._sides([shorter]))[0]
 
         found = bisect_left(starts, True, key=fits)
-        if found == len(starts) or starts[found] not in tried:
-            return example
-        tried[starts[found]].shortened = True
-        return tried[starts[found]]
+        return tried.get(starts[found], example) if found < len(starts) else example
 
-    def _limit(
-        self, examples: list[Example], sides: list[MaskedIds], dropped: dict[str, list[int]]
-    ) -> tuple[list[MaskedIds], Ints, Counter[str]]:
-        """Applies the length limit, and gives the rows that remain, their positions and their counts."""
+    def _within_limit(
+        self, examples: list[Example], sides: list[MaskedIds], reasons: dict[int, str]
+    ) -> tuple[list[Example], list[MaskedIds]]:
+        """The rows that remain once the length limit is applied. The others get an entry in `reasons`."""
         long, limit = self._too_long(sides), self.options.max_length
-        faults, unended = (
-            {"overlong": long},
-            np.array([example.lost_end_marker for example in examples], bool),
-        )
+        faults = {"overlong": long}
         if limit and self.options.overlong == "truncate":
-            faults = {}
-            unended |= np.any([side.cut_within_turn(limit) for side in sides], axis=0)
-            sides = [side.cut(limit) for side in sides]
+            unended = np.any([side.cut_within_turn(limit) for side in sides], axis=0)
+            for row in np.flatnonzero(long).tolist():
+                examples[row].shortened = True
+                examples[row].lost_end_marker |= bool(unended[row])
+            faults, sides = {}, [side.cut(limit) for side in sides]
         keep = np.ones(len(examples), bool)
         for reason, faulty in (faults | self.faults(sides)).items():
-            dropped[reason] += [examples[row].position for row in np.flatnonzero(keep & faulty)]
+            for row in np.flatnonzero(keep & faulty).tolist():
+                reasons.setdefault(examples[row].position, reason)
             keep &= ~faulty
         rows = np.flatnonzero(keep)
-        kept = [examples[row] for row in rows.tolist()]
+        return [examples[row] for row in rows.tolist()], [side.take(rows) for side in sides]
+
+    def _text_columns(self, examples: list[Example]) -> dict[str, list[Any]]:
+        if not (self.options.keep_text or self.keeps_input):
+            return {}
+        rows = [
+            self.text_columns(example) | {"tools": example.conversations[0].tools} for example in examples
+        ]
+        columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
+        return {name: values for name, values in columns.items() if name != "tools" or any(values)}
+
+    def _accounted(
+        self, made: TokenizedRows, examples: list[Example], reasons: dict[int, str]
+    ) -> TokenizedRows:
+        """`made`, with its drops, counts and findings."""
+        rows_of = Counter(made.kept.tolist())
+        drops, found = defaultdict[str, list[int]](list), defaultdict[Notice, set[int]](set)
+        for position, reason in sorted(reasons.items()):
+            if position in rows_of:
+                found[_TURNS_DROPPED].add(position)
+            else:
+                drops[reason].append(position)
+        for example in examples:
+            for notice in example.notices:
+                found[notice].add(example.position)
+        if self._escapes:
+            found.pop(QUOTED_TOKEN, None)
+        if foreign := self._checks.of_template():
+            found[foreign] = {example.position for example in examples if not example.joined}
         counts = Counter(
-            truncated=int(long[keep].sum()) + sum(example.shortened for example in kept),
-            lost_end_marker=int(unended[keep].sum()),
-            quoted_control_tokens=sum(example.quotes for example in kept),
-            turns_lost_text=sum(example.turns_lost_text for example in kept),
+            truncated=sum(example.shortened for example in examples),
+            lost_end_marker=sum(example.lost_end_marker for example in examples),
+            quoted_control_tokens=sum(example.quotes for example in examples),
+            turns_lost_text=sum(example.turns_lost_text for example in examples),
+            split_documents=sum(rows > 1 for rows in rows_of.values()),
+            extra_rows_from_splitting=len(examples) - len(rows_of),
         )
-        return [side.take(rows) for side in sides], rows, counts
+        counted = {(n.counted_as, at) for n, positions in found.items() if n.counted_as for at in positions}
+        counts.update(name for name, _ in sorted(counted))
+        return replace(
+            made,
+            drops=dict(drops),
+            counts=dict(+counts),
+            unread=list(dict.fromkeys(notice.unread for notice in found if "." in notice.unread)),
+            findings=[
+                finding for notice, positions in found.items() for finding in notice.at(sorted(positions))
+            ],
+        )
+
+
+def _prompt_and_answer(example: Example, side: int = 0) -> tuple[Any, Any]:
+    """As messages, or as two texts where no template was used, which is TRL's other form."""
+    rendered, start = example.rendered[side], example.conversations[side].answer_start
+    if example.joined:
+        start = example.texts[side].spans[0][0]
+        return rendered.text[:start], rendered.text[start:]
+    return rendered.messages[:start], rendered.messages[start:]
+
+
+def _has_any(columns: Set[str], *meanings: str) -> bool:
+    names = set(columns_for(*meanings))
+    return not columns.isdisjoint(names - AMBIGUOUS_COLUMNS if "text" in columns else names)
+
+
+def _values(batch: RawRows, meaning: str) -> list[Any]:
+    return [value for cells in cells_of(batch, COLUMNS[meaning]) for value in _among(cells, COLUMNS[meaning])]
+
+
+def _among(cells: Cells, roles: Sequence[str]) -> list[Any]:
+    return [value for role, value in cells.items() if role in roles]
 
 
 class ChatRecipe(ConversationRecipe):
-    roles = CHAT_ROLES
-    option_names = (*SHARED_OPTIONS, "train_on")
+    revision = 2
+    roles: ClassVar[tuple[str, ...]] = _CHAT_ROLES
+    option_names = (*_OPTIONS, "train_on")
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
-        has_pair = not columns.isdisjoint(QUESTION_ROLES) and not columns.isdisjoint(ANSWER_ROLES)
-        return has_pair or not columns.isdisjoint(MESSAGES_ROLES)
+        is_exchange = _has_any(columns, "question", "context") and _has_any(columns, "answer")
+        return is_exchange or _has_any(columns, "conversation")
 
-    def read(self, reader: RowReader, cells: Cells) -> list[Conversation]:
-        return [reader.conversation(cells)]
+    @staticmethod
+    def suits(batch: RawRows, options: RecipeOptions) -> bool:
+        """Unless the assistant never speaks, and `--train-on` doesn't ask for this recipe."""
+        if options.train_on != "assistant" or _values(batch, "answer"):
+            return True
+        reader, has_prompts = MessageReader(options), False
+        for cells in cells_of(batch, _CHAT_ROLES):
+            try:
+                messages = RowParser(cells, batch, reader).conversation().messages
+            except Refusal:
+                return True
+            if any(message["role"] == "assistant" for message in messages):
+                return True
+            has_prompts = has_prompts or bool(messages)
+        return not has_prompts
+
+    @staticmethod
+    def parse(position: int, parser: RowParser) -> Example:
+        return Example(position, [parser.conversation()])
+
+    def split(self, example: Example) -> list[Example]:
+        [conversation] = example.conversations
+        answers = conversation.answers() if self.options.train_on == "each" else []
+        return [Example(example.position, [conversation.answering_at(n, n + 1)]) for n in answers] or [
+            example
+        ]
+
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
+        return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
+
+    def text_columns(self, example: Example) -> dict[str, Any]:
+        return {"messages": example.rendered[0].messages}
+
+
+class UnpairedRecipe(ConversationRecipe):
+    """One answer, marked good or bad, as KTO takes it. Only that answer is trained."""
+
+    kind = "unpaired"
+    roles = (*_CHAT_ROLES, *COLUMNS["label"])
+
+    matches = staticmethod(ChatRecipe.matches)
+
+    @staticmethod
+    def suits(batch: RawRows, options: RecipeOptions) -> bool:
+        """0 and 1 may be the first classes of many, so only true and false choose it unasked."""
+        labels = _values(batch, "label")
+        is_mapped = not batch.roles.keys().isdisjoint(COLUMNS["label"])
+        are_flags = all(str(label).strip().lower() in ("true", "false") for label in labels)
+        is_unpaired = is_mapped or (bool(labels) and are_flags and options.train_on == "assistant")
+        return is_unpaired and ChatRecipe.suits(batch, options)
+
+    @staticmethod
+    def parse(position: int, parser: RowParser) -> Example:
+        conversation = parser.conversation()
+        messages, start = conversation.messages, conversation.answer_start
+        if not messages or messages[-1]["role"] != "assistant":
+            raise Refusal("it must end with the answer that the label is about", conversation.role)
+        if start is None:
+            start = max((n + 1 for n, m in enumerate(messages) if m["role"] != "assistant"), default=0)
+        return Example(position, [conversation.answering_at(start)], parser.label())
+
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
+        label = np.array([example.label for example in examples], bool)
+        return unpaired_columns(sides[0].ids, sides[0].trained, label, self.encoder.spec.info.size)
+
+    def text_columns(self, example: Example) -> dict[str, Any]:
+        return dict(zip(("prompt", "completion"), _prompt_and_answer(example), strict=True))
+
+
+class PromptRecipe(ConversationRecipe):
+    """Prompts for RL: the ids end with the generation prompt, and none is trained."""
+
+    kind = "prompts"
+    roles = _PROMPT_ROLES
+    keeps_input = True
+    generation_prompt = True
+
+    def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
+        super().__init__(options, encoder)
+        if options.overlong == "truncate":
+            raise OptionError(
+                "a cut prompt would lose its generation prompt. Use --overlong drop or drop-oldest-turns."
+            )
+
+    @staticmethod
+    def matches(columns: Set[str]) -> bool:
+        return _has_any(columns, "conversation") or ("text" not in columns and _has_any(columns, "question"))
+
+    @staticmethod
+    def suits(batch: RawRows, options: RecipeOptions) -> bool:
+        """The rows must hold no answer, even where the user has mapped only the prompt."""
+        return not any(_values(batch, meaning) for meaning in ("answer", "chosen", "rejected"))
+
+    @staticmethod
+    def parse(position: int, parser: RowParser) -> Example:
+        return Example(position, [parser.prompt()])
 
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
-        if self.options.train_on == "all":
-            return [(0, len(rendered.text))]
-        turns, untrained = rendered.turns, conversation.untrained
-        if self.options.train_on == "last":
-            turns = [turn for turn in turns if turn[0] == turns[-1][0]]
-        if untrained:
-            if any(0 < len(untrained.intersection(messages)) < len(messages) for messages, _ in turns):
-                raise Refusal("the chat template makes one turn of messages whose weights differ")
-            turns = [turn for turn in turns if turn[0][0] not in untrained]
-        if not turns:
-            raise Dropped("nothing_to_train")
-        return [span for _, span in turns]
+        return []
+
+    def check(self, example: Example) -> None:
+        if example.conversations[0].joinable:
+            example.notices.append(_MAY_HAVE_ANSWERS)
 
     def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
-        return {"nothing_to_train": sides[0].first_trained() == sides[0].ids.lengths}
+        return {}
 
-    def columns(self, sides: list[MaskedIds]) -> Columns:
+    def enclose(self, side: MaskedIds, rows: Ints) -> MaskedIds:
+        """The model goes on from a prompt, so it gets BOS and no EOS."""
+        ids = side.ids.replace(rows, side.ids.take(rows).wrap(self.encoder.spec.prefix, ()))
+        return MaskedIds(ids, np.zeros(len(ids.values), bool))
+
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
+
+    def text_columns(self, example: Example) -> dict[str, Any]:
+        [rendered] = example.rendered
+        return {"prompt": rendered.text if example.joined else rendered.messages}
 
 
 class PreferenceRecipe(ConversationRecipe):
     kind = "pairs"
+    revision = 2
     sides = 2
-    roles = PREFERENCE_ROLES
-    option_names = SHARED_OPTIONS
+    roles = (*_PROMPT_ROLES, *columns_for("chosen", "rejected", "answer"))
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
-        return {"chosen", "rejected"} <= columns
+        return _has_any(columns, "rejected") and _has_any(columns, "chosen", "conversation", "answer")
 
-    def read(self, reader: RowReader, cells: Cells) -> list[Conversation]:
+    @staticmethod
+    def suits(batch: RawRows, options: RecipeOptions) -> bool:
+        """With no column for the chosen side, `rejected` may be a flag, or be left out on purpose."""
+        if _values(batch, "chosen") or not batch.roles.keys().isdisjoint(COLUMNS["rejected"]):
+            return True
+        wants_chat = options.train_on != "assistant" or _has_any(batch.roles.keys(), "answer")
+        return not wants_chat and any(
+            v and isinstance(v, str | list | dict) for v in _values(batch, "rejected")
+        )
+
+    @staticmethod
+    def parse(position: int, parser: RowParser) -> Example:
         """Marks as the prompt all messages before the first that differs."""
-        chosen, rejected = reader.pair(cells)
+        chosen, rejected = parser.pair()
         if chosen.messages == rejected.messages:
             raise Dropped("identical_pair")
         if chosen.joinable != rejected.joinable:
-            raise Refusal("one side is text and the other is messages. Give both in one form", "rejected")
+            raise Refusal("one side is text and the other is messages. Give both in one form", rejected.role)
         pairs = list(zip(chosen.messages, rejected.messages, strict=False))
         shared = next((n for n, (one, other) in enumerate(pairs) if one != other), len(pairs) - 1)
         if any(message["role"] != "assistant" for message in pairs[shared]):
             cause = f"the sides must share a prompt and then answer it, but see message {shared + 1} of each"
-            raise Refusal(cause, "rejected")
-        chosen.untrained = rejected.untrained = frozenset(range(shared))
-        return [chosen, rejected]
+            raise Refusal(cause, rejected.role)
+        for side in (chosen, rejected):
+            side.untrained, side.answer_start = frozenset(range(shared)), shared
+        return Example(position, [chosen, rejected])
 
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
-        starts = [
-            start for messages, (start, _) in rendered.turns if messages[-1] not in conversation.untrained
-        ]
-        if not starts:
-            raise Dropped("nothing_to_train")
-        return [(starts[0], len(rendered.text))]
+        return [self._masker.answer_span(conversation, rendered)]
 
     def check(self, example: Example) -> None:
-        chosen, rejected = example.texts
-        if example.joined and len(example.conversations[0].messages) == 1:
+        (chosen, rejected), conversation = example.texts, example.conversations[0]
+        prompt = [content_text(m) for m in conversation.messages[: conversation.answer_start]]
+        if example.joined and not prompt:
             # No prompt is given, so it is the text that both sides start with.
-            shared = len(commonprefix([chosen.text, rejected.text]))  # noqa: RUF071
+            shared = commonprefix([chosen.text, rejected.text])  # noqa: RUF071
             for side in example.texts:
-                side.spans = [(shared, len(side.text))]
+                side.spans = [(len(shared), len(side.text))]
+            # Two answers often start with the same few words by chance.
+            prompt = [shared] if len(shared.split()) > 3 or "\n" in shared else []
+        if not prompt:
+            example.notices.append(NO_PROMPT)
         start = min(side.spans[0][0] for side in example.texts)
         if chosen.text[:start] != rejected.text[:start]:
-            raise Refusal("the chat template prints the prompt differently for the two sides", "rejected")
+            cause = "the chat template prints the prompt differently for the two sides"
+            raise Refusal(cause, example.conversations[1].role)
 
     def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
         chosen, rejected = (side.ids for side in sides)
@@ -272,8 +500,12 @@ class PreferenceRecipe(ConversationRecipe):
             "identical_pair": chosen.common_prefix(rejected) == np.maximum(chosen.lengths, rejected.lengths),
         }
 
-    def columns(self, sides: list[MaskedIds]) -> Columns:
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return pair_columns(sides[0].ids, sides[1].ids, _prompt_lengths(sides), self.encoder.spec.info.size)
+
+    def text_columns(self, example: Example) -> dict[str, Any]:
+        prompt, chosen = _prompt_and_answer(example)
+        return {"prompt": prompt, "chosen": chosen, "rejected": _prompt_and_answer(example, 1)[1]}
 
 
 def _prompt_lengths(sides: list[MaskedIds]) -> Ints:

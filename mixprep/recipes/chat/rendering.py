@@ -1,4 +1,4 @@
-"""From a conversation to its text, and the spans that the model would generate."""
+"""From a conversation to its text: the template's own render, of messages in a form that it takes."""
 
 import json
 import re
@@ -9,31 +9,28 @@ from typing import Any, TypeVar
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
-from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Rendered, Span
-from mixprep.recipes.chat.masking import (
-    OTHER_TEMPLATE,
-    Markup,
-    Outline,
-    Render,
-    TurnDelimiters,
-    TurnFinder,
-    TurnLayout,
-    any_of,
-    count_lost_text,
-    find_turns,
-    hole,
-    learn_habits,
-    map_texts,
-    printed_texts,
-)
+from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Span, any_of, map_texts
 from mixprep.recipes.chat.template import Template
 from mixprep.recipes.options import ChatOptions, template_date, template_variables
 
-_A, _B, _ARGUMENT = hole(0), hole(1), hole(2)
+Render = Callable[[list[Message], bool], str]
+"""The text of some messages, with or without the generation prompt."""
+
+# Texts for made-up messages: letters only, which no template escapes.
+_A, _B, _ARGUMENT = "mxpApxm", "mxpBpxm", "mxpCpxm"
 _CALL_ID = "call00001"
 
 T = TypeVar("T")
 _REMEMBERED = 512
+
+
+def remembered(memory: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
+    """`memory[key]`, made if it is missing. The oldest entries go, so that memory stays bounded."""
+    if (found := memory.get(key)) is None:
+        if len(memory) >= _REMEMBERED:
+            del memory[next(iter(memory))]
+        found = memory[key] = make()
+    return found
 
 
 def _parts(*texts: str) -> list[dict[str, str]]:
@@ -44,7 +41,7 @@ def _json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def spelled_out(messages: list[Message]) -> list[Message]:
+def _with_implied_keys(messages: list[Message]) -> list[Message]:
     """With what data may leave out and some templates need: a call's empty text, and whose a result is."""
     completed, waiting = [], []
     for message in messages:
@@ -57,17 +54,20 @@ def spelled_out(messages: list[Message]) -> list[Message]:
     return completed
 
 
-class Forms:
-    """Each message stays as it is if the template prints it properly so, which is learned by trying."""
+class MessageAdapter:
+    """Gives a template its messages in a form that it prints properly, which is learned by trying."""
 
     def __init__(self, render: Render) -> None:
         self._render = render
         self._takes, self.takes_arguments = cache(self._try_content), cache(self._try_arguments)
+        self.prints_key = cache(self._try_key)
+        """Whether it prints the text under this key, in a message of this role."""
         self.needs_parts = False
         self.opening: list[Message] = []
         """What must come before the first user message."""
-        for self.needs_parts, system in [(False, 0), (True, 0), (False, 1), (False, 0)]:
-            self.opening = [{"role": "system", "content": "Be brief."}] * system
+        system = [{"role": "system", "content": "Be brief."}]
+        # If nothing works, the last entry leaves the usual settings.
+        for self.needs_parts, self.opening in [(False, []), (True, []), (False, system), (False, [])]:
             if _A in self._print([{"role": "user", "content": _A}, {"role": "assistant", "content": _B}]):
                 break
 
@@ -76,7 +76,9 @@ class Forms:
         return self._render([self._wrapped(message) for message in messages], prompt)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        if not self.needs_parts and all(len(m) == 2 and type(m.get("content")) is str for m in messages):
+        if not self.needs_parts and all(
+            len(m) == 2 and type(m.get("content")) is str and m["role"] != "tool" for m in messages
+        ):
             return messages
         return [self._wrapped(self._adapted(message)) for message in messages]
 
@@ -87,6 +89,33 @@ class Forms:
         bare = self._print([question, {key: value for key, value in call.items() if key != "content"}])
         usual = self._print([question, call])
         return not (bare and usual.startswith(bare) and usual[len(bare) :].strip())
+
+    @cached_property
+    def after_answer(self) -> str:
+        """What it prints between an answer and the next question."""
+        turns = zip(("user", "assistant") * 2, ("Hi", _A, _B, "Bye"), strict=True)
+        text = self._print([{"role": role, "content": content} for role, content in turns])
+        return text.partition(_A)[2].partition(_B)[0]
+
+    def _try_key(self, role: str, key: str) -> bool:
+        messages: list[Message] = [{"role": name, "content": "Hi"} for name in ("user", "assistant")]
+        if role not in ("user", "assistant"):
+            messages.insert(0, {"role": role, "content": "Hi"})
+        return _A in self._print([m | {key: _A} if m["role"] == role else m for m in messages])
+
+    @cached_property
+    def _result_tags(self) -> tuple[str, str] | None:
+        """The tags that it puts around a tool's result, such as `<tool_response>`."""
+        *call, result = self._call_and_result(dict if self.takes_arguments(dict) else str)
+        found = re.search(rf"(<(\w+)>)\s*{_A}\s*(</\2>)", self._print([*call, result | {"content": _A}]))
+        return (found[1], found[3]) if found else None
+
+    def _untagged(self, result: str) -> str:
+        """A result less the tags that the template will add again."""
+        text, tags = result.strip(), self._result_tags
+        if tags and text.startswith(tags[0]) and text.endswith(tags[1]):
+            return text[len(tags[0]) : -len(tags[1])].strip()
+        return result
 
     def _wrapped(self, message: Message) -> Message:
         if self.needs_parts and isinstance(message.get("content"), str):
@@ -99,6 +128,8 @@ class Forms:
             message["content"] = "".join(part["text"] for part in content)
         elif isinstance(content, dict) and not self._takes(role, dict):
             message["content"] = _json_text(content)
+        elif role == "tool" and isinstance(content, str):
+            message["content"] = self._untagged(content)
         if message.get("tool_calls"):
             message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         return message
@@ -153,106 +184,34 @@ class Forms:
         ]
 
 
-def remembered(memory: dict[Any, T], key: Hashable, make: Callable[[], T]) -> T:
-    if (found := memory.get(key)) is None:
-        if len(memory) >= _REMEMBERED:
-            del memory[next(iter(memory))]
-        found = memory[key] = make()
-    return found
-
-
 class Renderer:
-    """One template with one set of variables. The text is always the template's own render of the row."""
+    """One template with one set of variables."""
 
-    def __init__(self, template: Template, variables: dict[str, Any], markup: Markup, masks: bool) -> None:
-        """Without `masks` it finds no turns, and still checks that none is left out."""
-        self._template, self._variables, self._markup, self._masks = template, variables, markup, masks
-        self._forms = Forms(lambda messages, prompt: template.render(messages, None, variables, prompt))
-        self._layouts: dict[Hashable, TurnLayout] = {}
+    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
+        self.template, self.variables = template, variables
+        self.adapter = MessageAdapter(lambda messages, prompt: self.render(messages, None, prompt))
 
-    @cached_property
-    def delimiters(self) -> TurnDelimiters:
-        return learn_habits(self._forms.render, self._markup, self._forms.opening)
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+        """For messages that are adapted already. `prompt` adds the generation prompt."""
+        return self.template.render(messages, tools, self.variables, prompt)
 
-    @cached_property
-    def _keywords(self) -> re.Pattern[str]:
-        """With the tags of the generation prompt, since an answer that starts with one continues it."""
-        prompted = self._markup.marker.findall(self.delimiters.prompt) if self._masks else []
-        return re.compile(f"({any_of(self._template.keywords | {tag.strip() for tag in prompted})})")
-
-    def text(self, conversation: Conversation) -> tuple[list[Message], str]:
+    def __call__(self, conversation: Conversation, prompt: bool = False) -> tuple[list[Message], str]:
         """The messages as the template took them, and their render."""
-        messages = self._forms.adapt(conversation.messages)
+        messages = self.adapter.adapt(conversation.messages)
         try:
-            return messages, self._render(messages, conversation)
+            return messages, self.render(messages, conversation.tools, prompt)
         except Refusal:
-            completed = spelled_out(conversation.messages)
+            completed = _with_implied_keys(conversation.messages)
             if completed == conversation.messages:
                 raise
-        return self.text(replace(conversation, messages=completed))
-
-    def __call__(self, conversation: Conversation) -> Rendered:
-        messages, text = self.text(conversation)
-        try:
-            return self._align(messages, conversation, text, blanks=True)
-        except Refusal as refusal:
-            try:
-                return self._align(messages, conversation, text, blanks=False)
-            except Refusal:
-                raise refusal from None
-
-    def _render(self, messages: list[Message], conversation: Conversation, prompt: bool = False) -> str:
-        return self._template.render(messages, conversation.tools, self._variables, prompt)
-
-    def _align(
-        self, messages: list[Message], conversation: Conversation, text: str, blanks: bool
-    ) -> Rendered:
-        outline = Outline(messages, self._keywords, blanks=blanks)
-        texts = outline.texts
-        blank = [number for number, core in enumerate(texts) if not core] if "" in texts else []
-        key = repr((outline.messages, conversation.tools, blank))
-        layout = remembered(self._layouts, key, lambda: self._lay_out(outline.messages, conversation, blank))
-        turns = layout.fill([texts[number] for number in layout.order if number < len(texts)], text)
-        if turns is None:
-            # The template changes text as it prints it, say by escaping it as JSON.
-            filled = Outline(messages, self._keywords, blanks=blanks, filled=True)
-            turns = layout.fill(printed_texts(self._render(filled.messages, conversation)), text)
-        if turns is None and self._masks:
-            raise Refusal(
-                "what the chat template prints around these messages depends on their text, "
-                "so the assistant's turns can't be established"
-            )
-        unended = not self._forms.ends_bare_calls and any("content" not in message for message in messages)
-        return Rendered(text, turns or [], layout.turns_lost_text, unended)
-
-    def _lay_out(self, messages: list[Message], conversation: Conversation, blank: list[int]) -> TurnLayout:
-        def render(messages: list[Message], prompt: bool) -> str:
-            return self._render(messages, conversation, prompt)
-
-        whole = render(messages, False)
-        lost = count_lost_text(messages, whole, set(map(hole, blank)))
-        if conversation.tools and self._ignores_tools(messages, whole):
-            # A template that prints calls expects their definitions in the system message.
-            if not any(map(self._forms.takes_arguments, (dict, str))):
-                raise Refusal(f"the chat template leaves out the tools. {OTHER_TEMPLATE}", "tools")
-            lost += 1
-        if not self._masks:
-            return TurnLayout(whole, [], lost)
-        try:
-            turns = find_turns(TurnFinder(render, self._markup, self.delimiters, messages, whole))
-        except Refusal as refusal:
-            raise Refusal(f"the assistant's turns can't be established: {refusal}") from refusal
-        return TurnLayout(whole, turns, lost)
-
-    def _ignores_tools(self, messages: list[Message], whole: str) -> bool:
-        try:
-            return self._template.render(messages, None, self._variables, False) == whole
-        except Refusal:
-            return False
+        return self(replace(conversation, messages=completed), prompt)
 
 
 class Printer:
-    def __init__(self, options: ChatOptions, spec: TokenizerSpec) -> None:
+    """A tokenizer's chat templates, and the choice of one, with its variables, for each conversation."""
+
+    def __init__(self, options: ChatOptions, spec: TokenizerSpec, generation_prompt: bool = False) -> None:
+        self.generation_prompt = generation_prompt
         today, self._name = template_date(options.template_date), spec.info.name
         sources = {
             name: text for name, text in spec.chat_templates.items() if name in ("default", "tool_use")
@@ -263,53 +222,47 @@ class Printer:
                 "default. Give one with --chat-template FILE."
             )
         self._templates = {name: Template(text, today, spec.special_tokens) for name, text in sources.items()}
-        used = {name for template in self._templates.values() for name in template.names}
-        self._variables = template_variables(options.template_vars, used)
-        self._markup = Markup(spec.added_tokens, spec.special_tokens.get("eos_token"))
-        self._masks = options.train_on != "all"
+        self.variable_names = {name for template in self._templates.values() for name in template.names}
+        self._variables = template_variables(options.template_vars, self.variable_names)
         self._renderers: dict[tuple[str, str], Renderer] = {}
-        if self._templates and self._masks:
-            try:
-                _ = self._renderer(Conversation([])).delimiters
-            except Refusal as refusal:
-                raise OptionError(
-                    f"The assistant's turns can't be established in this chat template: {refusal}. "
-                    "Give another with --chat-template, or train on all tokens with --train-on all."
-                ) from refusal
+        self.default = self.renderer(Conversation([])) if self._templates else None
+        """The renderer for a row with no tools and no variables, if there is a template."""
+
+    def may_read(self, key: str) -> bool:
+        """False if this key of a message can't change the text."""
+        if self.default is None:
+            return False
+        is_named = any(key in template.keys for template in self._templates.values())
+        return is_named or self.default.adapter.prints_key("assistant", "any_key")
+
+    def prints(self, role: str, key: str) -> bool:
+        return self.default is not None and self.default.adapter.prints_key(role, key)
 
     def joins(self, conversation: Conversation) -> bool:
         """Whether its text is just its messages end to end, which still need BOS and EOS."""
-        return conversation.joinable and (not self._templates or len(conversation.messages) == 1)
+        return conversation.joinable and (not self._templates or conversation.messages[0]["role"] != "user")
 
     def text(self, conversation: Conversation) -> str:
         if self.joins(conversation):
             return "".join(message["content"] for message in conversation.messages)
-        return self._renderer(conversation).text(conversation)[1]
+        return self.renderer(conversation)(conversation, self.generation_prompt)[1]
 
-    def __call__(self, conversation: Conversation) -> Rendered:
-        if not self.joins(conversation):
-            return self._renderer(conversation)(conversation)
-        text, last = self.text(conversation), len(conversation.messages) - 1
-        return Rendered(
-            text, [((last,), (len(text) - len(conversation.messages[last]["content"]), len(text)))]
-        )
-
-    def _renderer(self, conversation: Conversation) -> Renderer:
+    def renderer(self, conversation: Conversation) -> Renderer:
         if not self._templates:
             raise OptionError(
                 f"The rows are conversations, and there is no chat template to print them with (tokenizer "
                 f"{self._name}). Give one with --chat-template FILE, or use an instruct model's tokenizer."
             )
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
-        own = conversation.variables
+        own = {key: value for key, value in conversation.variables.items() if key in self.variable_names}
         return remembered(
-            self._renderers,
-            (name, repr(own)),
-            lambda: Renderer(self._templates[name], self._variables | own, self._markup, self._masks),
+            self._renderers, (name, repr(own)), lambda: Renderer(self._templates[name], self._variables | own)
         )
 
 
 class Quotes:
+    """Finds the control tokens that a row's own text holds, as against those that the template prints."""
+
     def __init__(self, control_tokens: Collection[str]) -> None:
         self._pattern = re.compile(any_of(token for token in control_tokens if token.strip()))
 

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from datetime import datetime
+from itertools import islice
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -21,9 +22,61 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0", "length", "revindex", "revindex0"])
 _verdicts: dict[tuple[type, str], bool] = {}
 
+# The limits of one render. Some templates compare each message with all others, and get steps for that too.
+_MOST_STEPS = 1_000_000
+_STEPS_PER_PAIR_OF_MESSAGES = 10
+_MOST_CHARACTERS = 100_000_000
+_MOST_BITS = 10_000
+_PIECES_AT_ONCE = 256
+
+
+class _OverLimit(Exception):
+    """The argument says what the template does."""
+
+
+def _check_size(size: int) -> None:
+    if size > _MOST_CHARACTERS:
+        raise _OverLimit(f"makes a text or a list of over {_MOST_CHARACTERS:,} characters")
+
+
+def _size(value: Any) -> int:
+    """An item of a list takes about as much memory as eight characters."""
+    return len(value) if isinstance(value, str) else 8 * len(value) if isinstance(value, list | tuple) else 0
+
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, with short cuts for the lookups that are most of a render's time."""
+    """Jinja's rules, with limits on time and memory, and short cuts for the most frequent lookups."""
+
+    intercepted_binops = frozenset(["*", "**"])
+    steps_left = _MOST_STEPS
+
+    def spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise _OverLimit(f"takes over {_MOST_STEPS:,} steps")
+
+    def counted_loop(self, items: Any) -> Any:
+        if isinstance(items, Sized):
+            self.spend(len(items))
+        return items
+
+    def checked_value(self, value: Any) -> Any:
+        _check_size(_size(value))
+        return value
+
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        # A call takes as long as ten rounds of a loop.
+        self.spend(10)
+        return super().call(context, function, *args, **keywords)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MOST_BITS:
+                raise _OverLimit(f"makes a number of over {_MOST_BITS:,} bits")
+        elif isinstance(left, int) or isinstance(right, int):
+            _check_size(_size(left) * right if isinstance(right, int) else _size(right) * left)
+        return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -88,10 +141,38 @@ def _to_json(
     return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _add_limits(tree: nodes.Template) -> nodes.Template:
+    """Passes what each loop runs over, and each value that is assigned, through the sandbox's checks."""
+
+    def filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = filtered(loop.iter, "_counted_loop")
+    for assignment in list(tree.find_all(nodes.Assign)):
+        if isinstance(assignment.target, nodes.NSRef):
+            # Only a namespace carries a value from one round of a loop to the next, where it can grow.
+            assignment.node = filtered(assignment.node, "_checked_value")
+    return tree
+
+
+def _keys_looked_up(tree: nodes.Template) -> set[str]:
+    """The names in `a.key`, `a['key']`, `a.get('key')`, `'key' in a` and `a | selectattr('key')`."""
+    lookups = tree.find_all((nodes.Getitem, nodes.Call, nodes.Compare, nodes.Filter))
+    named = {str(constant.value) for lookup in lookups for constant in lookup.find_all(nodes.Const)}
+    return named | {node.attr for node in tree.find_all(nodes.Getattr)}
+
+
 class Template:
     def __init__(self, source: str, today: datetime, variables: Mapping[str, Any]) -> None:
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols])
-        sandbox.filters["tojson"] = _to_json
+        sandbox.filters.update(
+            tojson=_to_json,
+            # With the context, so that Jinja doesn't run them once, when it compiles.
+            _counted_loop=pass_context(lambda _, items: sandbox.counted_loop(items)),
+            _checked_value=sandbox.checked_value,
+        )
+        self._sandbox = sandbox
         sandbox.globals.update(
             raise_exception=_raise,
             strftime_now=lambda format: today.strftime(format),
@@ -100,7 +181,7 @@ class Template:
         )
         try:
             tree = sandbox.parse(source)
-            self._compiled = sandbox.from_string(source)
+            self._compiled = sandbox.from_string(_add_limits(sandbox.parse(source)))
         except TemplateSyntaxError as error:
             raise OptionError(
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
@@ -108,6 +189,8 @@ class Template:
         self._variables = {**sandbox.globals, "documents": None, **variables}
         self.names = meta.find_undeclared_variables(tree)
         """The variables that it takes from outside."""
+        self.keys = _keys_looked_up(tree)
+        """The names of the keys that it may look up, in a message or in anything else."""
         constants = {str(constant.value).strip() for constant in tree.find_all(nodes.Const)}
         self.keywords = {text for text in constants if re.fullmatch(r"[<\[/◁]\S{2,40}", text)}
         """The tags, such as `</think>`, that it may look for in a message."""
@@ -117,12 +200,22 @@ class Template:
     ) -> str:
         template, values = self._compiled, {**self._variables, **variables}
         values.update(messages=messages, tools=tools, add_generation_prompt=prompt)
+        self._sandbox.steps_left = _MOST_STEPS + _STEPS_PER_PAIR_OF_MESSAGES * len(messages) ** 2
+        # `template.render` would merge the globals in again for each row.
+        pieces = template.root_render_func(Context(self._sandbox, values, None, template.blocks))
+        text = ""
         try:
-            # `template.render` would merge the globals in again for each row.
-            return "".join(
-                template.root_render_func(Context(template.environment, values, None, template.blocks))
-            )
+            while some := list(islice(pieces, _PIECES_AT_ONCE)):
+                _check_size(len(text) + sum(map(len, some)))
+                text += "".join(some)
+            return text
+        except (_OverLimit, MemoryError, RecursionError) as error:
+            causes = {MemoryError: "runs out of memory", RecursionError: "calls itself without end"}
+            raise OptionError(
+                f"The chat template {causes.get(type(error), error)} for one row, which is over the limit. "
+                "Mend it, or give another with --chat-template."
+            ) from error
         except SecurityError as error:
             raise OptionError(f"The chat template does what Jinja's sandbox forbids: {error}.") from error
         except Exception as error:
-            raise Refusal(f"the chat template refuses it: {error or type(error).__name__}") from error
+            raise Refusal(f"the chat template refuses it: {str(error) or type(error).__name__}") from error

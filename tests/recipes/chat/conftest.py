@@ -1,4 +1,3 @@
-import copy
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -45,16 +44,19 @@ class Result:
         ]
 
     @property
+    def warnings(self):
+        return [finding.message for finding in self.prepared.findings if finding.level == "warning"]
+
+    @property
+    def notes(self):
+        return [finding.message for finding in self.prepared.findings if finding.level == "note"]
+
+    @property
     def causes(self):
         return [f"{bad.field}: {bad.cause}" for bad in self.prepared.bad]
 
 
-@cache
-def _encoder(tokenizer, fast):
-    encoder = Encoder(load_tokenizer(tokenizer), fast)
-    # Loaded now, so that the copies share them.
-    _ = encoder.encode(["a"]), encoder.token_sizes
-    return encoder
+_spec = cache(load_tokenizer)
 
 
 @pytest.fixture(scope="session")
@@ -62,12 +64,13 @@ def prepare():
     """Runs a recipe on rows, and checks that each is accounted for. Other keywords are its options."""
 
     def run(rows, *, recipe=ChatRecipe, tokenizer=SMOL, template=None, fast=True, **options):
-        encoder = copy.copy(_encoder(str(tokenizer), fast))
-        if template is not None:
-            encoder.spec = encoder.spec.with_template(template)
+        spec = _spec(str(tokenizer))
+        encoder = Encoder(spec if template is None else spec.with_template(template), fast)
         batch = rows if isinstance(rows, RawRows) else RawRows.of(rows)
-        prepared = recipe(RecipeOptions(**options), encoder)(batch)
-        assert len(prepared.kept) + len(prepared.bad) + sum(prepared.dropped.values()) == len(batch)
+        prepared = recipe(RecipeOptions(**options), encoder).prepare(batch)
+        dropped = [position for positions in prepared.drops.values() for position in positions]
+        places = [*set(prepared.kept.tolist()), *dropped, *(bad.position for bad in prepared.bad)]
+        assert sorted(places) == list(range(len(batch)))
         return Result(prepared, encoder)
 
     return run

@@ -4,13 +4,13 @@ import json
 import re
 from datetime import datetime
 from itertools import groupby, product
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from jinja2 import TemplateError
 
 from mixprep.recipes.options import ChatOptions
-from tests.conftest import ROOT
 from tests.factories import SMOL
 from tests.recipes.chat.samples import ASSISTANT_WORDS, OTHER_WORDS, PLAIN, TOOLS, WITH_TOOLS
 from tests.recipes.chat.stock import SOURCES, STOCK
@@ -146,8 +146,8 @@ def compare_with_twin(tokenizer, name, case, messages, text, ids, mask):
 
 
 def documented():
-    """The cells of each template's row in the docs."""
-    table = (ROOT / "docs/chat.md").read_text().partition("## Stock templates")[2]
+    """The cells of each template's row in the table beside this file."""
+    table = Path(__file__).with_name("stock_templates.md").read_text()
     rows = [
         line.replace("\\|", "|").strip("| ").split(" | ") for line in table.splitlines() if line[:2] == "| "
     ]
@@ -189,5 +189,5 @@ def test_stock_template(name, tokenizer, prepare):
     assert documented().get(name, row) == row
 
 
-def test_the_docs_list_the_stock_templates():
+def test_the_table_lists_the_stock_templates():
     assert len(documented().keys() & set(STOCK)) >= 104

@@ -56,6 +56,30 @@ def test_templates_run_in_the_sandbox(prepare, expression):
         prepare(ROWS, template="{{ " + expression + " }}" + chatml())
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "1,000,000 steps"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(99) }}", "1,000,000 steps"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "calls itself without end"),
+        ("{{ 'a' * 10 ** 10 }}", "100,000,000 characters"),
+        (
+            "{% set a = 'a' * 10 ** 6 %}{% for n in range(9999) %}{{ a }}{% endfor %}",
+            "100,000,000 characters",
+        ),
+        (
+            "{% set n = namespace(a='a') %}{% for _ in range(99) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
+            "characters",
+        ),
+        ("{{ 9 ** (9 ** 9) }}", "10,000 bits"),
+        ("{{ messages[0].role.ljust(10 ** 15) }}", "runs out of memory"),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(prepare, source, cause):
+    with pytest.raises(OptionError, match=cause):
+        prepare(ROWS, template=source + chatml())
+
+
 def test_a_broken_template_names_its_line(prepare):
     with pytest.raises(OptionError, match="line 2"):
         prepare(ROWS, template="Hello\n{% for %}")

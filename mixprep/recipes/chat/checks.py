@@ -1,0 +1,208 @@
+"""Results that are almost never meant, such as an empty answer, and the warning that each gets."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from mixprep.encoding.spec import TokenizerSpec
+from mixprep.recipes.accounting import DOUBLED_MARKER, JSON_SOURCE, QUOTED_TOKEN, Notice, is_json_source
+from mixprep.recipes.chat.conversation import Conversation, Message, any_of, content_text
+from mixprep.recipes.chat.masking import Rendered
+from mixprep.recipes.chat.messages import unread_key
+from mixprep.recipes.chat.rendering import Printer
+from mixprep.recipes.forms import has_value
+
+NO_PROMPT = Notice(
+    "The pair has no prompt, so its answers are compared out of context. "
+    "Name the prompt's column with --columns prompt=NAME.",
+    counted_as="empty_prompt",
+)
+_EMPTY_PROMPT = Notice(
+    "A message of the user is empty, and the answer to it is kept. Check the input, or leave such rows out "
+    "with --where.",
+    counted_as="empty_prompt",
+)
+_EMPTY_ANSWER = Notice(
+    "An answer is empty, which teaches the model to say nothing. Check the input, or leave such rows out "
+    "with --where.",
+    counted_as="empty_answer",
+)
+_TWO_ANSWERS = Notice(
+    "The assistant speaks twice in a row, so the model learns to stop after the first message. "
+    "If they are one turn, join them with --map."
+)
+_NO_DEFINITIONS = Notice(
+    "The assistant calls a tool that the row doesn't define. Name the definitions with --columns tools=NAME, "
+    "where NAME may be a path such as metadata.tools."
+)
+_TEMPLATED_PROMPT = Notice(
+    "The text already has a chat template's markers, and the template adds its own around them. "
+    "Add --chat-template none to take the text as it is."
+)
+_TEMPLATED_MESSAGE = Notice(
+    "A message already has a chat template's markers, and the template adds its own around them. "
+    "Remove them with --map."
+)
+_LOST_TOOLS = Notice(
+    "The template has no place for the tools' definitions, so the model never sees them. "
+    "Write them into the system message with --map, or give another --chat-template."
+)
+_LOST_TEXT = Notice(
+    "The template leaves out some of a message's text, such as the text beside a tool call. "
+    "Give another --chat-template to keep it."
+)
+_LOST_REASONING = Notice(
+    "The template leaves out the reasoning. Give a --chat-template that prints it, if it is to be trained."
+)
+_EACH = "--train-on each makes a row of each turn, with its reasoning."
+_LOST_EARLIER_REASONING = Notice(
+    f"The template leaves out the reasoning of earlier turns, so they are trained without it. {_EACH}"
+)
+_EMPTIED_REASONING = Notice(
+    f"The template leaves out the reasoning of earlier turns, so they are trained as <think></think>. {_EACH}"
+)
+
+# The markers of well-known templates, which this tokenizer may not have as tokens.
+_OPENING_MARKERS = r"<[|｜][^<>\s]+[|｜]>|<start_of_turn>|(?:<s> ?)?\[INST\]"
+_CLOSING_MARKERS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<|endoftext|>", "<end_of_turn>", "[/INST]")
+_TAG = re.compile(r"<[^<>\s]+>")
+
+
+class Checks:
+    def __init__(self, printer: Printer, spec: TokenizerSpec) -> None:
+        self._printer, self._spec = printer, spec
+        eos = spec.special_tokens.get("eos_token")
+        self._opening = re.compile(rf"{_OPENING_MARKERS}|{any_of([eos] if eos else [])}")
+        self._closing = (*_CLOSING_MARKERS, eos) if eos else _CLOSING_MARKERS
+        fix = "If the model should answer without reasoning, put the block in the prompt with "
+        fix += "--template-vars enable_thinking=false."
+        self._empty_think = Notice(
+            "The answer has no reasoning, so the template adds an empty think block, which is trained. "
+            + (
+                fix if "enable_thinking" in printer.variable_names else "Another --chat-template avoids that."
+            ),
+            "note",
+        )
+
+    def of_template(self) -> Notice | None:
+        """A warning for every row that it prints, if the template is not this tokenizer's."""
+        text = self._printer.default.adapter.after_answer.lstrip() if self._printer.default else ""
+        end = _TAG.match(text)
+        if end is None or end[0] in self._spec.added_tokens:
+            return None
+        lacking = [tag for tag in dict.fromkeys(_TAG.findall(text)) if tag not in self._spec.added_tokens]
+        return Notice(
+            f"This tokenizer lacks the chat template's markers {', '.join(lacking)}, so each is several "
+            "ordinary tokens, and no one token ends a turn. Use the tokenizer that the template belongs to."
+        )
+
+    def of_row(
+        self, conversation: Conversation, rendered: Rendered, trained: list[int], quotes: bool, column: str
+    ) -> Iterator[Notice]:
+        """`trained` lists the assistant's trained messages; `quotes` says if any text has a control token."""
+        yield from conversation.notices
+        yield from self._of_messages(conversation, trained, quotes)
+        yield from self.of_omissions(conversation, rendered, trained)
+        for key, value in rendered.omissions.keys.items():
+            yield unread_key(column, key, value)
+        for name, value in conversation.variables.items():
+            if name not in self._printer.variable_names:
+                yield _unread_variable(name, has_value(value))
+
+    def has_markers(self, text: str) -> bool:
+        """Whether `text` starts or ends as the output of a chat template does."""
+        text = text.strip()
+        return text.endswith(self._closing) or self._opening.match(text) is not None
+
+    def _of_messages(self, conversation: Conversation, trained: list[int], quotes: bool) -> Iterator[Notice]:
+        messages, has_markers = conversation.messages, False
+        for position, message in enumerate(messages):
+            text = content_text(message)
+            has_markers = has_markers or self.has_markers(text)
+            if message["role"] == "user":
+                if not text.strip():
+                    yield _EMPTY_PROMPT
+                elif is_json_source(text):
+                    yield JSON_SOURCE
+            elif position in trained:
+                if not text.strip() and not any(map(message.get, _OTHER_OUTPUT)):
+                    yield _EMPTY_ANSWER
+                elif is_json_source(text):
+                    yield JSON_SOURCE
+                if position + 1 in trained:
+                    yield _TWO_ANSWERS
+                if "tool_calls" in message and not _has_definitions(conversation, position):
+                    yield _NO_DEFINITIONS
+        if not has_markers:
+            if quotes:
+                yield QUOTED_TOKEN
+        elif not self._printer.joins(conversation):
+            yield _TEMPLATED_PROMPT if conversation.joinable else _TEMPLATED_MESSAGE
+        if self._spec.prefix and self._printer.joins(conversation):
+            bos = self._spec.special_tokens.get("bos_token")
+            if bos and messages[0]["content"].startswith(bos):
+                yield DOUBLED_MARKER
+
+    def of_omissions(
+        self, conversation: Conversation, rendered: Rendered, trained: list[int]
+    ) -> Iterator[Notice]:
+        omissions, messages = rendered.omissions, conversation.messages
+        if omissions.tools:
+            yield _LOST_TOOLS
+        for position in lost_messages(rendered, trained):
+            loss, role = omissions.lost[position], messages[position]["role"]
+            if loss == "system message":
+                yield _lost_system_message(role)
+            elif loss == "text":
+                yield _LOST_TEXT
+            elif not self._prints_reasoning(conversation, position):
+                yield _LOST_REASONING
+            else:
+                yield _EMPTIED_REASONING if position in omissions.empty_think else _LOST_EARLIER_REASONING
+        if any(position in omissions.empty_think and position not in omissions.lost for position in trained):
+            yield self._empty_think
+
+    def _prints_reasoning(self, conversation: Conversation, position: int) -> bool:
+        """Whether the template would print this message's reasoning, if the conversation ended with it."""
+        if position + 1 == len(conversation.messages) or self._printer.joins(conversation):
+            return False
+        adapter = self._printer.renderer(conversation).adapter
+        return adapter.prints_key("assistant", "reasoning_content") or adapter.prints_key(
+            "assistant", "thinking"
+        )
+
+
+_OTHER_OUTPUT = ("tool_calls", "function_calls", "reasoning_content")
+
+
+def lost_messages(rendered: Rendered, trained: list[int]) -> list[int]:
+    """The messages whose lost text matters. Reasoning in a prompt is lost in use just as it is here."""
+    return [n for n, loss in rendered.omissions.lost.items() if loss != "reasoning" or n in trained]
+
+
+def _has_definitions(conversation: Conversation, position: int) -> bool:
+    """Definitions may also be written into an earlier message, or into a variable of the template."""
+    if conversation.tools:
+        return True
+    earlier: list[Message] = [
+        m for m in conversation.messages[:position] if m["role"] not in ("assistant", "tool")
+    ]
+    text = str([earlier, conversation.variables])
+    return all(call["function"]["name"] in text for call in conversation.messages[position]["tool_calls"])
+
+
+@cache
+def _lost_system_message(role: str) -> Notice:
+    fix = "Move its text into the user's message with --map, or give another --chat-template"
+    if role != "system":
+        fix = f"Read it as the system message with --role-names system={role}"
+    return Notice(f"The template leaves out a message of the role {role!r}. {fix}.")
+
+
+def _unread_variable(name: str, warns: bool) -> Notice:
+    path = f"chat_template_kwargs.{name}"
+    message = (
+        f"The row sets the variable {name!r}, which this template never reads. Give the --chat-template "
+        f"that the data was made for, or add --ignore-columns {path}."
+    )
+    return Notice(message if warns else "", unread=path)

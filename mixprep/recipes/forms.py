@@ -1,0 +1,126 @@
+"""The forms in which public datasets write conversations, as one table of names.
+
+To read a new form, add its names here. docs/chat.md shows this table, and a test keeps the two equal.
+All names are in lower case. Where a row has several names for one thing, the first in the table is read.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mixprep.inputs.rows import fold
+
+Names = Mapping[str, tuple[str, ...]]
+"""For each meaning, the names that datasets give it."""
+
+
+def _names(table: Mapping[str, str]) -> Names:
+    return {meaning: tuple(names.split()) for meaning, names in table.items()}
+
+
+COLUMNS = _names(
+    {
+        "conversation": "messages conversations conversation contents",
+        "question": "instruction prompt question query problem",
+        "context": "input context",
+        "history": "history",
+        "system": "system system_prompt system_instruction systeminstruction",
+        "tools": "tools functions",
+        "variables": "chat_template_kwargs",
+        "answer": "output completion response solution answer canonical_solution answers",
+        "reasoning": "reasoning_content reasoning thinking",
+        "weights": "message_loss_mask",
+        "chosen": "chosen chosen_messages chosen_response preferred_output",
+        "rejected": "rejected rejected_messages rejected_response non_preferred_output",
+        "label": "label kto_tag",
+        "media": "images image audios audio videos video",
+    }
+)
+MESSAGE_KEYS = _names(
+    {
+        "role": "role from",
+        "content": "content value parts text",
+        "reasoning": "reasoning_content thinking reasoning",
+        "calls": "tool_calls function_call function_calls",
+        "tools": "tools functions",
+        "weight": "weight loss loss_weight loss_scale loss_mask step_loss_mask train training trainable",
+        "masked": "masked",
+    }
+)
+SPEAKERS = _names(
+    {
+        "system": "system",
+        "developer": "developer",
+        "user": "user human prompter",
+        "assistant": "assistant gpt chatgpt model bot ai",
+        "function_call": "function_call tool_call",
+        "tool": "tool observation function function_response tool_response tool_result ipython environment",
+    }
+)
+PARTS = _names(
+    {
+        "text": "text input_text output_text",
+        "reasoning": "thinking reasoning",
+        "call": "tool_call tool_use function_call functioncall tooluse",
+        "result": "tool_result function_call_output functionresponse toolresult",
+    }
+)
+TOOL_KEYS = _names(
+    {
+        "id": "id tool_call_id call_id tool_use_id tooluseid",
+        "arguments": "arguments input args parameters",
+        "result": "content output response value",
+        "schema": "input_schema",
+        "definitions": "functiondeclarations function_declarations",
+    }
+)
+FORMS: Mapping[str, Names] = {
+    "column": COLUMNS,
+    "message key": MESSAGE_KEYS,
+    "speaker": SPEAKERS,
+    "part": PARTS,
+    "tool key": TOOL_KEYS,
+}
+
+AMBIGUOUS_COLUMNS = frozenset(["contents", "query", "problem", "context", "solution", "answers"])
+"""Names that corpora of plain text use for other things. A `text` column outranks them."""
+METADATA = frozenset(
+    """id uuid url index type timestamp created_at create_time model status signature cache_control is_error
+    parallel_tool_calls stream store""".split()  # noqa: SIM905
+)
+"""Columns and keys that can't change what is trained, and so get no warning for being unread."""
+
+_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+
+def columns_for(*meanings: str) -> tuple[str, ...]:
+    return tuple(name for meaning in meanings for name in COLUMNS[meaning])
+
+
+def meanings(names: Names) -> dict[str, str]:
+    """The meaning of each name."""
+    return {name: meaning for meaning, spellings in names.items() for name in spellings}
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or False for a boolean, 0, 1 or their spelling as text, and None for any other value."""
+    return _FLAGS.get(fold(str(value))) if isinstance(value, int | float | str) else None
+
+
+def has_value(value: Any) -> bool:
+    """False and 0 are values. Null and empty texts, lists and objects are not."""
+    return value is not None and value not in ("", "[]", "{}", [], {})
+
+
+def looks_like_messages(value: Any) -> bool:
+    """Whether `value` is a message or a list that starts with one, in any spelling of the table."""
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return False
+    keys = {fold(str(key)) for key, item in first.items() if item is not None}
+    return any(
+        not keys.isdisjoint(one) and not keys.isdisjoint(other)
+        for one, other in [
+            (MESSAGE_KEYS["role"], MESSAGE_KEYS["content"] + MESSAGE_KEYS["calls"]),
+            (SPEAKERS["user"], SPEAKERS["assistant"]),
+        ]
+    )
