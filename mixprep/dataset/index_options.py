@@ -1,17 +1,34 @@
 """The options of `index`. They are stored in the index's record, so they live beside it."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
 
 Tail = Literal["drop", "repeat", "keep"]
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+MOST_RANKS = 1 << 16
+
+_LIMITS = {"epochs": 100_000, "world_size": MOST_RANKS} | dict.fromkeys(
+    ["batch_size", "batch_tokens", "bin_size", "pack_length", "pad_to_multiple", "shard_window"], (1 << 31) - 1
+)
 
 # The options that only some strategies use.
-_USED_BY = {"bin_size": ["bins"], "order": ["bins"], "pack_length": ["pack"], "window": ["bins", "pack"]}
+_USED_BY = {
+    "bin_size": ["bins"],
+    "order": ["bins"],
+    "pack_length": ["pack", "concat"],
+    "window": ["bins", "pack"],
+    "even_sources": ["bins", "pack"],
+}
+
+# The first release stored these even at their defaults, and saved states hold a hash of them. Don't add any.
+_ALWAYS_STORED = {
+    *("strategy", "batch_size", "bin_size", "order", "pack_length"),
+    *("window", "by_source", "epochs", "tail", "seed"),
+}
 
 
 def check_index_name(name: str) -> str:
@@ -22,40 +39,48 @@ def check_index_name(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class IndexOptions:
-    strategy: Literal["random", "balanced", "bins", "pack"] = "random"
+    strategy: Literal["random", "balanced", "bins", "pack", "concat"] = "random"
     """What a step holds: shuffled rows; shuffled rows, dealt so that ranks get even token totals; rows of
-    similar length; or packs of rows."""
-    batch_size: int
+    similar length; packs of whole rows; or plain text end to end, cut every pack_length tokens."""
+    batch_size: int | None = None
     """The global batch: rows, or packs, in one step over all ranks."""
+    batch_tokens: int | None = None
+    """In place of batch_size: the most tokens in one step over all ranks, padding included."""
+    pack_length: int | None = None
+    """pack, concat: the tokens in a pack."""
+    epochs: int = 1
+    """Passes over `train`, each in a new order. The splits beside it get one."""
+    name: str = "default"
+    """The index's name. A dataset can have several."""
+    seed: int = 0
+    """Decides the order."""
+    tail: Tail | None = None
+    """The last short step is dropped, filled by repeating, or kept. Default: drop for `train`, else keep."""
+    pad_to_multiple: int = 1
+    """Pad each batch, or each row of a pack, to a multiple of this many tokens."""
+    even_sources: bool = False
+    """bins, pack: make each step hold the mixture's ratios, not only each window."""
+    by_source: bool = False
+    """Make every step of a mixture come from one source."""
+    window: int | str = 100
+    """bins, pack: rows are regrouped only within this many steps. A number, or `all`."""
     bin_size: int | None = None
     """bins: rows are grouped by length // bin_size. Default: 1, the finest bins."""
     order: Literal["shuffled", "ascending"] = "shuffled"
     """bins: the order of a window's steps. Ascending goes from short to long."""
-    pack_length: int | None = None
-    """pack: the tokens in a pack."""
-    window: int | str = 100
-    """bins, pack: rows are regrouped only within this many steps. A number, or `all`."""
-    by_source: bool = False
-    """Make every step of a mixture come from one source."""
-    epochs: int = 1
-    """Passes over `train`, each in a new order. The splits beside it get one."""
-    tail: Tail | None = None
-    """The last short step is dropped, filled by repeating, or kept. Default: drop for `train`, else keep."""
-    seed: int = 0
-    """Decides the order."""
-    name: str = "default"
-    """The index's name. A dataset can have several."""
+    shard_window: int | None = None
+    """Shuffle rows only within this many shards, so that every epoch streams through a small cache."""
     world_size: int | None = None
     """The ranks for which padding and idle time are reported (default: 8). An index suits any number."""
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_positive(self, "batch_size", "bin_size", "pack_length", "epochs", "world_size")
+        check_positive(self, *_LIMITS)
         check_index_name(self.name)
-        check_whole(self, "batch_size", "epochs", "seed")
-        for name in ("batch_size", "bin_size", "pack_length"):
-            if (getattr(self, name) or 0) >= 1 << 31:
-                raise OptionError(f"{name} is {getattr(self, name):,}. Give less than {1 << 31:,}.")
+        check_whole(self, "epochs", "seed", "pad_to_multiple")
+        for name, limit in _LIMITS.items():
+            if (getattr(self, name) or 0) > limit:
+                raise OptionError(f"{name} is {getattr(self, name):,}. The limit is {limit:,}.")
         if self.window != "all" and (type(self.window) is not int or self.window < 1):
             raise OptionError(f"window is {self.window!r}. Give a number of steps, 1 or more, or all.")
         for name, strategies in _USED_BY.items():
@@ -64,5 +89,44 @@ class IndexOptions:
                     f"{name} has no effect on strategy {self.strategy}. "
                     f"Leave it out, or use strategy {' or '.join(strategies)}."
                 )
-        if self.strategy == "pack" and (self.pack_length or 0) < 2:
-            raise OptionError("strategy pack needs a pack_length (--pack-length) of 2 or more, such as 2048.")
+        if self.even_sources and self.by_source:
+            raise OptionError("even_sources puts all sources in each step, and by_source one. Choose one.")
+        self._check_shape()
+
+    def _check_shape(self) -> None:
+        if (self.batch_size is None) == (self.batch_tokens is None):
+            raise OptionError(
+                "a step needs exactly one size. Give a whole number as batch_size (--batch-size), for rows "
+                "or packs, or as batch_tokens (--batch-tokens)."
+            )
+        if self.strategy in _USED_BY["pack_length"] and (self.pack_length or 0) < 2:
+            raise OptionError(
+                f"strategy {self.strategy} needs a pack_length (--pack-length) of 2 or more, such as 2048."
+            )
+        if self.pack_length and self.pack_length % self.pad_to_multiple:
+            fitting = -(-self.pack_length // self.pad_to_multiple) * self.pad_to_multiple
+            raise OptionError(
+                f"pack_length is {self.pack_length:,}, which is no multiple of pad_to_multiple, "
+                f"{self.pad_to_multiple:,}. Use one that is, such as {fitting}."
+            )
+
+    def request(self) -> dict[str, Any]:
+        """The options that decide the steps, as an index stores them.
+
+        Newer options are left out at their defaults, so adding one outdates no index and no saved state.
+        """
+        return {
+            field.name: getattr(self, field.name)
+            for field in fields(self)
+            if field.name not in ("name", "world_size")
+            and (field.name in _ALWAYS_STORED or getattr(self, field.name) != field.default)
+        }
+
+    def describe_step(self) -> str:
+        """A step's size in words, such as "64 rows" or "up to 8,192 tokens in packs of 2,048"."""
+        if self.batch_tokens:
+            packs = f" in packs of {self.pack_length:,}" if self.pack_length else ""
+            return f"up to {self.batch_tokens:,} tokens{packs}"
+        plural = "" if self.batch_size == 1 else "s"
+        unit = f"pack{plural} of {self.pack_length:,} tokens" if self.pack_length else f"row{plural}"
+        return f"{self.batch_size:,} {unit}"

@@ -1,7 +1,7 @@
 """`index.json`: what an index holds and how it was made."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.errors import DataError, OptionError
@@ -20,13 +20,25 @@ class IndexShard:
     sha256: str
 
 
+class EpochCounts(TypedDict):
+    tokens: int
+    step_tokens: int
+    """The labels that are trained on."""
+    rows: int
+    """Those that are in the steps whole."""
+    dropped_rows: int
+    dropped_tokens: int
+    repeated_rows: int
+    packs: NotRequired[int]
+    split_rows: NotRequired[int]
+
+
 @dataclass(frozen=True)
 class Epoch:
     shards: list[IndexShard]
     stages: list[int]
     """How many steps each stage has. A split with no stages is one stage."""
-    counts: dict[str, int]
-    """Totals over the epoch: see `EpochCounter`."""
+    counts: EpochCounts
 
     @property
     def steps(self) -> int:
@@ -47,7 +59,7 @@ class IndexRecord:
     dataset: str
     """The identity of the dataset."""
     options: dict[str, Any]
-    """The fields of `IndexOptions` that decide the steps."""
+    """What `IndexOptions.request` gave. Saved states hold a hash of it, so it is kept as it was written."""
     splits: dict[str, SplitRecord]
     files: dict[str, str]
     """The SHA-256 of every shard, by name."""

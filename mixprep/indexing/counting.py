@@ -1,17 +1,26 @@
-"""What an epoch holds, counted from its steps."""
+"""What steps hold: their trained tokens, their amounts in a mixture's unit, and an epoch's totals."""
 
 from collections import Counter
 
 import numpy as np
 
+from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.index_record import EpochCounts
+from mixprep.dataset.mixture import Unit
+from mixprep.indexing.order import CHUNK_ROWS
 from mixprep.indexing.packing import count_pieces
 from mixprep.indexing.steps import Steps
-from mixprep.ragged import Array, Ints, offsets_of
+from mixprep.ragged import Array, Ints
 
 
 def piece_tokens(rows: Array, sizes: Array, lengths: Array, predicted: Array) -> Array:
     """The labels that each entry of packs trains on. Every piece of a split text loses its first."""
     return np.where(sizes < lengths.take(rows), sizes - 1, predicted.take(rows))
+
+
+def piece_amounts(rows: Array, sizes: Array, lengths: Array, amounts: Array) -> Array:
+    """The tokens, or trained tokens, of each entry of packs. In a piece of a split text all are trained."""
+    return np.where(sizes < lengths.take(rows), sizes, amounts.take(rows))
 
 
 def step_tokens(steps: Steps, lengths: Array, predicted: Array) -> Ints:
@@ -22,42 +31,69 @@ def step_tokens(steps: Steps, lengths: Array, predicted: Array) -> Ints:
     return steps.totals(piece_tokens(rows, steps["lengths"], lengths, predicted))
 
 
+def entry_amounts(steps: Steps, unit: Unit, lengths: Array, amounts: Array) -> Array:
+    """Each entry's size in `unit`, given that of each row. A split text is a row with its first piece."""
+    if "starts" not in steps.columns:
+        return amounts.take(steps["rows"])
+    if unit == "rows":
+        return np.asarray(steps["starts"] == 0)
+    return piece_amounts(steps["rows"], steps["lengths"], lengths, amounts)
+
+
 class EpochCounter:
     """Holds the planned steps against the rows, so that nothing is dropped or repeated uncounted."""
 
-    def __init__(self, lengths: Array, pack_length: int | None) -> None:
-        self._lengths, self._pack_length = lengths, pack_length
-        # Pieces are numbered through all rows. Without packs, each row is one.
-        self._firsts = offsets_of(count_pieces(lengths, pack_length)) if pack_length else None
-        self._seen = np.zeros(len(lengths) if self._firsts is None else self._firsts[-1], bool)
+    def __init__(self, lengths: Array, options: IndexOptions) -> None:
+        self._lengths, self._options = lengths, options
+        self._seen = np.zeros(len(lengths), bool)
+        # A row that is seen whole needs only that flag. The pieces of the others are added up in tokens.
+        self._piece_tokens = np.zeros(len(lengths) if options.pack_length else 0, np.int32)
         self._totals = Counter[str]()
 
     def add(self, steps: Steps, tokens: Ints) -> None:
-        pieces = steps["rows"]
-        if self._firsts is not None:
-            pieces = self._firsts[pieces] + steps["starts"] // self._pack_length
-            self._totals["packs"] += int(steps.units()[1][-1])
-        self._seen[pieces] = True
+        rows, sizes = steps["rows"], steps["lengths"]
         self._totals.update(
-            entries=len(pieces),
-            tokens=int(steps["lengths"].sum(dtype=np.int64)),
-            step_tokens=int(tokens.sum()),
+            entries=len(rows), tokens=int(sizes.sum(dtype=np.int64)), step_tokens=int(tokens.sum())
         )
+        if self._options.pack_length:
+            is_piece = sizes < self._lengths[rows]
+            np.add.at(self._piece_tokens, rows[is_piece], sizes[is_piece].astype(np.int32))
+            self._totals.update(packs=int(steps.units()[1][-1]), openings=int((steps["starts"] == 0).sum()))
+            rows = rows[~is_piece]
+        self._seen[rows] = True
 
-    def counts(self) -> dict[str, int]:
-        """A split text counts as dropped if any piece of it is, and as repeated for each piece that is."""
-        counts = {name: self._totals[name] for name in ("tokens", "step_tokens")}
-        missing = np.flatnonzero(~self._seen)
-        if self._firsts is not None and (limit := self._pack_length):
-            rows = np.searchsorted(self._firsts, missing, side="right") - 1
-            sizes = np.minimum(self._lengths[rows] - (missing - self._firsts[rows]) * limit, limit)
-            counts |= {"packs": self._totals["packs"], "split_rows": int((self._lengths > limit).sum())}
-        else:
-            rows, sizes = missing, self._lengths[missing]
-        dropped = len(set(rows.tolist()))
-        return counts | {
-            "rows": len(self._lengths) - dropped,
-            "dropped_rows": dropped,
-            "dropped_tokens": int(sizes.sum(dtype=np.int64)),
-            "repeated_rows": self._totals["entries"] - len(self._seen) + len(missing),
-        }
+    def counts(self) -> EpochCounts:
+        """A split text counts as dropped if any piece of it is. With `pack`, each repeated piece counts."""
+        totals = self._totals.copy()
+        for start in range(0, len(self._lengths), CHUNK_ROWS):
+            totals.update(self._count_rows(slice(start, start + CHUNK_ROWS)))
+        used = totals["openings"] if self._options.strategy == "concat" else totals["entries"]
+        counts = EpochCounts(
+            tokens=totals["tokens"],
+            step_tokens=totals["step_tokens"],
+            rows=len(self._lengths) - totals["dropped_rows"],
+            dropped_rows=totals["dropped_rows"],
+            dropped_tokens=totals["dropped_tokens"],
+            repeated_rows=used - totals["distinct"],
+        )
+        if self._options.pack_length:
+            counts["packs"], counts["split_rows"] = totals["packs"], totals["split_rows"]
+        return counts
+
+    def _count_rows(self, rows: slice) -> dict[str, int]:
+        lengths, seen, pack_length = self._lengths[rows], self._seen[rows], self._options.pack_length
+        counts = {"distinct": seen.sum()}
+        others = np.flatnonzero(~seen)
+        lengths = missing = lengths[others]
+        if pack_length:
+            covered = np.minimum(self._piece_tokens[rows][others], lengths)
+            in_pieces = covered > 0
+            if self._options.strategy == "concat":
+                counts["distinct"] += in_pieces.sum()
+                counts["split_rows"] = in_pieces.sum()
+            else:
+                counts["distinct"] += count_pieces(covered[in_pieces], pack_length).sum()
+                counts["split_rows"] = (lengths > pack_length).sum()
+            missing = (lengths - covered)[~in_pieces | (covered < lengths)]
+        counts |= {"dropped_rows": len(missing), "dropped_tokens": missing.sum(dtype=np.int64)}
+        return {name: int(count) for name, count in counts.items()}

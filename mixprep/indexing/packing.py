@@ -20,25 +20,43 @@ _MOST_ROUNDS = 40
 
 
 def count_pieces(lengths: Array, pack_length: int) -> Array:
+    """How many packs of that length each row would need alone. An empty row needs one too."""
     return np.asarray(np.maximum(-(-lengths // pack_length), 1))
 
 
-def pack_rows(lengths: Array, pack_length: int, key: int) -> Steps:
+def pack_rows(lengths: Array, pack_length: int, key: int, multiple: int = 1) -> Steps:
     """Packs in a random order, one to a step, with the columns `rows`, `starts` and `lengths`.
 
     `rows` are positions in `lengths`. Only a row longer than `pack_length` is split, into full packs and a
-    rest, so the caller refuses such rows where they are not plain text.
+    rest, so the caller refuses such rows where they are not plain text. Each row takes up a whole number of
+    `multiple` slots.
     """
     pieces = count_pieces(lengths, pack_length)
     rows = np.repeat(np.arange(len(lengths)), pieces)
     starts = ranges(np.zeros_like(pieces), pieces) * pack_length
     sizes = np.minimum(lengths[rows] - starts, pack_length)
     shuffled = permutation(stream(key, "pieces"), len(rows))
-    packs = _assign(np.maximum(sizes[shuffled], 1), pack_length, key)
+    packs = _assign(count_pieces(sizes[shuffled], multiple), pack_length // multiple, key)
     packs = permutation(stream(key, "packs"), int(packs.max(initial=-1)) + 1)[packs]
     order = shuffled[stable_order(packs)]
     columns = {"rows": rows[order], "starts": starts[order], "lengths": sizes[order]}
     return Steps(offsets_of(np.bincount(packs)), columns)
+
+
+def concatenate_rows(lengths: Array, pack_length: int, used: int, multiple: int = 1) -> Steps:
+    """The rows end to end, cut wherever a pack is full, as `pack_rows` gives packs.
+
+    The first pack has `used` slots taken already. Rows of 3 and 7 tokens in packs of 4 give the pieces
+    [3, 1], [4] and [2].
+    """
+    before = used + offsets_of(count_pieces(lengths, multiple)) * multiple
+    first, last = before[:-1] // pack_length, (before[1:] - 1) // pack_length
+    packs = ranges(first, last - first + 1)
+    rows = np.repeat(np.arange(len(lengths)), last - first + 1)
+    pack_starts = packs * pack_length - before[rows]  # Counted from the start of the row.
+    starts = np.maximum(pack_starts, 0)
+    sizes = np.minimum(pack_starts + pack_length, lengths[rows]) - starts
+    return Steps(offsets_of(np.bincount(packs)), {"rows": rows, "starts": starts, "lengths": sizes})
 
 
 def stable_order(keys: Array) -> Ints:
@@ -74,15 +92,16 @@ def _assign(sizes: Ints, capacity: int, key: int) -> Ints:
 def _join_halves(sizes: Ints, capacity: int) -> Ints:
     """A pack for some of the sizes, and -1 for the others.
 
-    The stream of sizes is cut at every half pack. A half then overshoots as often as it falls short, and by
-    as much, so most have a partner with which they fill a pack. Unlike a greedy fit, this uses up all lengths
-    at the same rate, and so doesn't end with only the awkward ones.
+    The sizes are laid end to end, and grouped into halves: a new one starts at every half pack. Some halves
+    come out light and some heavy, by about the same amounts, so most have a partner with which they fill a
+    pack. A greedy fit would use up the convenient lengths first, and end with only the awkward ones.
     """
     before = offsets_of(sizes)
     half_of = 2 * before[:-1] // capacity
     totals = np.bincount(half_of, sizes).astype(np.int64)
     heavy = 2 * totals + np.arange(len(totals)) % 2 > capacity
-    # In order of size, a light half opens a bracket, and the room beside a heavy half closes one.
+    # Sort the light halves by their size, together with the heavy ones by the room that they leave. Read the
+    # light as "(" and the heavy as ")": matching brackets then pairs each room with a half that just fits.
     order = stable_order(2 * np.where(heavy, capacity - totals, totals) + heavy)
     closes = heavy[order]
     depth = np.cumsum(1 - 2 * closes) + closes

@@ -1,34 +1,74 @@
-"""What planning needs to know of a split's rows."""
+"""What planning needs to know of a split's rows: small columns, and never a token."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.manifest import Kind
+from mixprep.dataset.mixture import MixtureRecord, Unit, read_record
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
-from mixprep.indexing.steps import ranges
-from mixprep.ragged import Array, Ragged, to_numpy
+from mixprep.indexing.steps import StepShape, ranges
+from mixprep.ragged import Array, Ints, Ragged, to_numpy
 
 _SAMPLE_RUN = 256
 
+ColumnReader = Callable[[str], Array]
+"""Gives a numeric column of all rows, such as `length`."""
+
 
 @dataclass(frozen=True)
+class Passes:
+    """How a mixture goes through one source: in passes of `size` rows, after any `first` of other sizes."""
+
+    size: int
+    first: Sequence[int] = ()
+
+    def ends(self, start: int, stop: int) -> Ints:
+        """After how many of the source's rows each pass ends, from `start` to before `stop`."""
+        ends = np.append(np.cumsum([0, *self.first])[:-1], np.arange(sum(self.first), stop, self.size))
+        return ends[(ends >= start) & (ends < stop)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RowTable:
+    """The rows of one split, stored or only planned."""
+
+    split: str
+    kind: Kind
+    column: ColumnReader
     lengths: Array
     borders: list[int]
     """The first row of each stage, then the number of rows."""
+    shard_starts: Ints
+    """The first row of each shard, then the number of rows."""
+    plain_text: bool = False
+    """Whether all rows are known to be plain text, which alone may be cut."""
+    mixture: MixtureRecord | None = None
     source_names: list[str] = field(default_factory=list)
+    """Sorted. Only those that have rows here."""
     sources: Array | None = None
     """In a mixture, each row's position in `source_names`."""
-    source_sizes: list[int] = field(default_factory=list)
-    """The rows after which each source starts to repeat."""
+    passes: list[Passes] = field(default_factory=list)
+    """For each of `source_names`."""
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def unit(self) -> Unit:
+        return self.mixture.unit if self.mixture else "rows"
+
+    @cached_property
+    def amounts(self) -> Array:
+        """Each row's size in the mixture's unit."""
+        return row_amounts(self.unit, self.kind, self.lengths, self.column)
 
     def sample(self, stride: int) -> "RowTable":
         """About one row in `stride`. They are taken in runs, which keep a mixture's pattern of sources."""
@@ -36,22 +76,74 @@ class RowTable:
         rows = ranges(starts, np.minimum(len(self) - starts, _SAMPLE_RUN))
         return replace(
             self,
+            column=lambda name: self.column(name)[rows],
             lengths=self.lengths[rows],
             borders=np.searchsorted(rows, self.borders).tolist(),
+            shard_starts=np.searchsorted(rows, self.shard_starts),
             sources=None if self.sources is None else self.sources[rows],
         )
 
 
 def read_table(dataset: Dataset, split: Split) -> RowTable:
-    lengths, borders = split.column("length"), [0, len(split)]
-    if not dataset.is_mixture:
-        return RowTable(lengths, borders)
-    names, sources = split.sources()
-    available = {}
-    if split.name == "train" and (record := read_record(dataset.manifest)):
-        borders = [*(stage.start for stage in record.stages), len(split)]
-        available = {source.name: source.available["rows"] for source in record.sources}
-    return RowTable(lengths, borders, names, sources, [available.get(name) or len(split) for name in names])
+    plain_text = split.kind == "sequences" and "labels" not in split.schema.names
+    if dataset.is_mixture:
+        table = mixture_table(
+            split.name, split.kind, read_record(dataset.manifest), *split.sources(), split.column
+        )
+        return replace(table, shard_starts=split.starts, plain_text=plain_text)
+    return RowTable(
+        split=split.name,
+        kind=split.kind,
+        column=split.column,
+        lengths=split.column("length"),
+        borders=[0, len(split)],
+        shard_starts=split.starts,
+        plain_text=plain_text,
+    )
+
+
+def mixture_table(
+    split: str,
+    kind: Kind,
+    record: MixtureRecord | None,
+    source_names: Sequence[str],
+    sources: Array,
+    column: ColumnReader,
+) -> RowTable:
+    """The table of a mixture's split, which need not be written yet. `sources` count in `source_names`."""
+    present = np.zeros(len(source_names), bool)
+    present[sources] = True
+    names = sorted(name for name, found in zip(source_names, present, strict=True) if found)
+    if names != list(source_names):
+        positions = {name: position for position, name in enumerate(names)}
+        codes = [positions.get(name, 0) for name in source_names]
+        sources = np.array(codes, np.min_scalar_type(len(names)))[sources]
+    borders, passes = [0, len(sources)], dict.fromkeys(names, Passes(len(sources)))
+    if record and split == "train":
+        borders = [*(stage.start for stage in record.stages), len(sources)]
+        for source in record.sources:
+            passes[source.name] = Passes(source.available["rows"] or len(sources), source.first_passes)
+    return RowTable(
+        split=split,
+        kind=kind,
+        column=column,
+        lengths=column("length") if kind != "raw" else np.zeros(len(sources), np.int32),
+        borders=borders,
+        shard_starts=np.array([0, len(sources)]),
+        mixture=record,
+        source_names=names,
+        sources=sources,
+        passes=[passes[name] for name in names],
+    )
+
+
+def row_amounts(unit: Unit, kind: Kind, lengths: Array, column: ColumnReader) -> Array:
+    """Each row's size in `unit`. A pair's tokens are those of both sides."""
+    if unit == "rows":
+        return np.ones(len(lengths), np.int8)
+    if unit == "trained_tokens":
+        return column("trained_length")
+    return np.asarray(column("trained_length") + 2 * column("prompt_length")) if kind == "pairs" else lengths
 
 
 def predicted_tokens(split: Split) -> Array:
@@ -61,10 +153,11 @@ def predicted_tokens(split: Split) -> Array:
         trained[split.column("prompt_length") == 0] -= 2
     else:
         trained -= _starts_trained(split)
-    return trained
+    return trained.astype(np.int16) if trained.max(initial=0) < 1 << 15 else trained
 
 
 def _starts_trained(split: Split) -> Array:
+    """For each row, whether its first token is marked as trained."""
     if "labels" not in split.schema.names:
         return split.column("length") > 0
     if isinstance(split, LinkedSplit):
@@ -83,19 +176,65 @@ def _starts_trained(split: Split) -> Array:
     return np.concatenate(parts)
 
 
-def refuse_overlong(dataset: Dataset, split: Split, table: RowTable, pack_length: int) -> None:
-    """Refuses rows that no pack can hold, unless they are plain text."""
-    if split.kind == "sequences" and "labels" not in split.schema.names:
-        return
-    rows = np.flatnonzero(table.lengths > pack_length)
-    if table.sources is not None and (record := read_record(dataset.manifest)):
-        texts = {source.name for source in record.sources if source.recipe == "text"}
-        rows = rows[np.array([name not in texts for name in table.source_names])[table.sources[rows]]]
+def refuse_overlong(table: RowTable, options: IndexOptions) -> None:
+    """Refuses rows that no step of this shape can hold, or that it would cut although they are no text."""
+    shape = StepShape.of(options, table.kind)
+    if options.strategy == "concat":
+        _refuse_all_but_text(table)
+    elif shape.pack_length:
+        refuse_unpackable(table, shape.pack_length)
+    elif shape.budget is not None:
+        row = int(table.lengths.argmax())
+        needed = max(int(shape.padded(table.lengths[row : row + 1])[0]), 1)
+        if needed > shape.budget:
+            needed *= 2 if table.kind == "pairs" else 1
+            raise DataError(
+                f"{_name_row(table, row)} of {table.split!r} takes {needed:,} tokens, and a step has only "
+                f"{options.batch_tokens:,}. Use --batch-tokens {needed} or more, or tokenize again with a "
+                "lower --max-length."
+            )
+
+
+def refuse_unpackable(table: RowTable, pack_length: int) -> None:
+    """Refuses rows that are longer than a pack, unless they are plain text."""
+    rows = _not_text_over(table, pack_length)
     if len(rows):
-        row, longest = rows[table.lengths[rows].argmax()], table.lengths[rows].max()
-        source = "" if table.sources is None else f", from {table.source_names[table.sources[row]]!r},"
+        row, longest = int(rows[table.lengths[rows].argmax()]), table.lengths[rows].max()
         raise DataError(
-            f"{len(rows):,} of the rows in {split.name!r} are longer than a pack of {pack_length:,}, and "
-            f"only plain text is split. The longest is row {row}{source} with {longest:,} tokens. "
+            f"{len(rows):,} of the rows in {table.split!r} are longer than a pack of {pack_length:,}, and "
+            f"only plain text is split. The longest is {_name_row(table, row)} with {longest:,} tokens. "
             f"Use --pack-length {longest} or more, or tokenize again with --max-length {pack_length}."
         )
+
+
+def _refuse_all_but_text(table: RowTable) -> None:
+    rows = _not_text_over(table, 0)
+    if len(rows):
+        raise DataError(
+            f"strategy concat cuts rows anywhere, which would part answers from their prompts, and "
+            f"{_name_row(table, int(rows[0]))} of {table.split!r} is not plain text. "
+            "Use --strategy pack, which keeps such rows whole."
+        )
+
+
+def _not_text_over(table: RowTable, limit: int) -> Ints:
+    """The rows over `limit` tokens whose source has such rows that are not plain text."""
+    if table.plain_text:
+        return np.empty(0, np.int64)
+    overlong = table.lengths > limit
+    if table.mixture and table.sources is not None:
+        cuttable = {
+            source.name
+            for source in table.mixture.sources
+            # A source that is itself a mixture may hold long text beside short chats.
+            if source.recipe == "text"
+            or (source.longest_unsplittable is not None and source.longest_unsplittable <= limit)
+        }
+        overlong &= np.array([name not in cuttable for name in table.source_names])[table.sources]
+    return np.flatnonzero(overlong)
+
+
+def _name_row(table: RowTable, row: int) -> str:
+    if table.sources is None:
+        return f"row {row}"
+    return f"row {row}, from {table.source_names[table.sources[row]]!r},"

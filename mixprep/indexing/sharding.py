@@ -1,7 +1,15 @@
-"""How a step is shared among ranks. It is decided when reading, so an index suits any world size."""
+"""How a step is shared among ranks and micro-batches. It is decided when reading, so any world size suits.
+
+There are two ways. Resumed runs must get the batches that they would have got, so both stay as they are.
+
+- An index's steps are known ahead, so `RankSharder` deals many at once and can afford to search for even
+  token totals. It deals a step to the ranks first, and then cuts each rank's part into micro-batches.
+- An online step is known only when it is due, so `online_entries` just deals back and forth. It cuts the step
+  into micro-batches first, so that each can come from one source, and then deals each to the ranks.
+"""
 
 from bisect import bisect_left, bisect_right
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,16 +21,79 @@ from mixprep.ragged import Array, Ints, offsets_of
 # With more rows than this on a rank, longest first is even enough.
 _MOST_ROWS_TO_SWAP = 32
 _MOST_SWAPS = 16
-# A swap must take at least one token in this many off the busiest rank.
+# A swap is made only if it takes at least a thousandth of its tokens off the busiest rank.
 _LEAST_RELIEF = 1000
 
 # Dealing many steps at once costs little more than dealing one.
 _BLOCK_ROWS, _FEWEST_STEPS = 8192, 16
 
 
-def shares(count: int, parts: int) -> Ints:
+def even_sizes(count: int, parts: int) -> Ints:
     """The sizes of `parts` parts of `count` things, which differ by at most one."""
     return count // parts + (np.arange(parts) < count % parts)
+
+
+# The steps of an index.
+
+
+class RankSharder:
+    """Gives the entries of any batch of an index. It keeps the block of steps that it dealt last."""
+
+    def __init__(self, index: SplitIndex, world_size: int, micro_batches: int) -> None:
+        self.index, self.world_size, self.micro_batches = index, world_size, micro_batches
+        self._block_steps = max(_BLOCK_ROWS // (index.shape.size or _BLOCK_ROWS), _FEWEST_STEPS)
+        self._block: tuple[tuple[int, int], ShardedSteps] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_block": None}
+
+    def entries(self, step: int, micro_batch: int, rank: int) -> dict[str, Array]:
+        """The columns of `Steps`, for one batch. They are views: don't change them."""
+        if not (0 <= rank < self.world_size and 0 <= micro_batch < self.micro_batches):
+            raise OptionError(
+                f"there is no micro-batch {micro_batch} of rank {rank}: both count from 0, and this reader "
+                f"has micro_batches={self.micro_batches} and world_size={self.world_size}."
+            )
+        shard, position = self.index.locate(step)
+        within, block = position % self._block_steps, self._block
+        first = position - within
+        if block is None or block[0] != (shard, first):
+            steps = self.index.shard(shard)[0].part(first, first + self._block_steps)
+            sharded = ShardedSteps(steps, self.index.options.strategy, self.world_size, self.micro_batches)
+            block = self._block = (shard, first), sharded
+        return block[1].entries(within, micro_batch, rank)
+
+
+class ShardedSteps:
+    """Some steps' entries, sorted by step, rank and micro-batch."""
+
+    def __init__(self, steps: Steps, strategy: str, world_size: int, micro_batches: int) -> None:
+        self._world_size, self._micro_batches = world_size, micro_batches
+        # A portion is what one rank gets of one step.
+        portions = steps.step_of_entries() * world_size + deal(steps, world_size, strategy)
+        order = np.argsort(portions, kind="stable")
+        batches = portions[order]
+        if micro_batches > 1:
+            if "packs" not in steps.columns:
+                # Rows of similar length go together, which saves padding. The longest come first.
+                order = np.lexsort((-steps["lengths"], portions))
+            units = np.searchsorted(steps.units()[0], order, side="right")
+            batches = batches * micro_batches + _micro_batch_of(batches, units, micro_batches)
+        self._columns = {name: steps[name][order] for name in steps.columns}
+        self._batches: list[int] = batches.tolist()
+
+    def entries(self, position: int, micro_batch: int, rank: int) -> dict[str, Array]:
+        batch = (position * self._world_size + rank) * self._micro_batches + micro_batch
+        entries = slice(bisect_left(self._batches, batch), bisect_right(self._batches, batch))
+        return {name: values[entries] for name, values in self._columns.items()}
+
+
+def _micro_batch_of(portions: Ints, units: Ints, micro_batches: int) -> Ints:
+    """The micro-batch of each entry. A portion's rows, or packs, are cut into runs that differ by one."""
+    counted = np.cumsum(np.diff(units, prepend=-1) != 0)
+    first = counted[np.searchsorted(portions, portions)]
+    last = counted[np.searchsorted(portions, portions, side="right") - 1]
+    return np.asarray((counted - first) * micro_batches // np.maximum(last - first + 1, micro_batches))
 
 
 def deal(steps: Steps, world_size: int, strategy: str) -> Ints:
@@ -32,10 +103,11 @@ def deal(steps: Steps, world_size: int, strategy: str) -> Ints:
     ranks = np.empty(len(sizes), np.int64)
     for count in set(counts.tolist()):
         units = borders[:-1][counts == count, None] + np.arange(count)  # [steps, count]
-        if strategy in ("balanced", "bins") and world_size > 1:
-            ranks[units] = _evenly(sizes[units], world_size)
+        busy_ranks = min(world_size, count)
+        if strategy in ("balanced", "bins") and busy_ranks > 1:
+            ranks[units] = _evenly(sizes[units], busy_ranks)
         else:
-            ranks[units] = np.repeat(np.arange(world_size), shares(count, world_size))
+            ranks[units] = np.repeat(np.arange(busy_ranks), even_sizes(count, busy_ranks))
     return np.repeat(ranks, np.diff(firsts))
 
 
@@ -54,7 +126,7 @@ def _evenly(sizes: Ints, world_size: int) -> Ints:
 def _longest_first(sizes: Ints, world_size: int) -> Ints:
     """Each row goes to the rank with the fewest tokens among those that have room."""
     step = np.arange(len(sizes))
-    room = np.tile(shares(sizes.shape[1], world_size), (len(sizes), 1))  # [steps, ranks]
+    room = np.tile(even_sizes(sizes.shape[1], world_size), (len(sizes), 1))  # [steps, ranks]
     full = np.int64(1) << 60
     loads = np.where(room == 0, full, 0)
     ranks = np.empty_like(sizes)
@@ -83,59 +155,40 @@ def _swap(sizes: Ints, ranks: Ints, world_size: int) -> tuple[Ints, Array]:
     return ranks, helps
 
 
-class _ShardedSteps(NamedTuple):
-    """Some steps' entries, sorted by step, rank and micro-batch. `batches` counts in that order."""
-
-    place: tuple[int, int]
-    columns: dict[str, Array]
-    batches: list[int]
+# The steps of an online run.
 
 
-class RankSharder:
-    def __init__(self, index: SplitIndex, world_size: int, micro_batches: int) -> None:
-        self.index, self.world_size, self.micro_batches = index, world_size, micro_batches
-        self._block_steps = max(_BLOCK_ROWS // index.options.batch_size, _FEWEST_STEPS)
-        self._block: _ShardedSteps | None = None
+def online_entries(
+    lengths: Array,
+    packs: Ints | None,
+    micro_batch_sizes: list[int],
+    micro_batch: int,
+    rank: int,
+    world_size: int,
+    *,
+    by_source: bool,
+) -> Ints:
+    """The positions of one batch's entries among those of a step, which have these lengths and packs."""
+    start, count = sum(micro_batch_sizes[:micro_batch]), sum(micro_batch_sizes[micro_batch : micro_batch + 1])
+    positions = _back_and_forth(start, count, rank, world_size)
+    if packs is not None:
+        mine = np.zeros(packs[-1] + 1, bool)
+        mine[start + positions] = True
+        return np.flatnonzero(mine[packs])
+    if by_source:
+        return start + (-lengths[start : start + count]).argsort(kind="stable")[positions]
+    # Rows of similar length share a micro-batch, which saves padding.
+    return (-lengths).argsort(kind="stable")[start + positions]
 
-    def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_block": None}
 
-    def hand(self, step: int, micro_batch: int, rank: int) -> dict[str, Array]:
-        """The columns of `Steps`, for one batch. They are views: don't change them."""
-        if not (0 <= rank < self.world_size and 0 <= micro_batch < self.micro_batches):
-            raise OptionError(
-                f"there is no micro-batch {micro_batch} of rank {rank}: both count from 0, and this reader "
-                f"has micro_batches={self.micro_batches} and world_size={self.world_size}."
-            )
-        shard, position = self.index.locate(step)
-        within, block = position % self._block_steps, self._block
-        if block is None or block.place != (shard, position - within):
-            block = self._block = self._deal(shard, position - within)
-        batch = (within * self.world_size + rank) * self.micro_batches + micro_batch
-        entries = slice(bisect_left(block.batches, batch), bisect_right(block.batches, batch))
-        return {name: values[entries] for name, values in block.columns.items()}
+@lru_cache(maxsize=1024)
+def _back_and_forth(start: int, count: int, rank: int, world_size: int) -> Ints:
+    """A rank's positions among `count` rows or packs that are dealt to the ranks 0, 1, 2, 2, 1, 0, 0, ...
 
-    def _deal(self, shard: int, first: int) -> _ShardedSteps:
-        steps = self.index.shard(shard)[0].part(first, first + self._block_steps)
-        hands = deal(steps, self.world_size, self.index.options.strategy)
-        hands += np.repeat(np.arange(len(steps)) * self.world_size, np.diff(steps.offsets))
-        order = np.argsort(hands, kind="stable")
-        batches = hands[order]
-        if self.micro_batches > 1:
-            if "packs" not in steps.columns:
-                # Rows of similar length go together, which saves padding. The longest come first.
-                order = np.lexsort((-steps["lengths"], hands))
-            units = np.searchsorted(steps.units()[0], order, side="right")
-            batches = batches * self.micro_batches + self._micro_batches(batches, units)
-        return _ShardedSteps(
-            (shard, first), {name: steps[name][order] for name in steps.columns}, batches.tolist()
-        )
-
-    def _micro_batches(self, hands: Ints, units: Ints) -> Ints:
-        """The micro-batch of each entry. A hand's rows, or packs, are cut into runs that differ by one."""
-        counted = np.cumsum(np.diff(units, prepend=-1) != 0)
-        first = counted[np.searchsorted(hands, hands)]
-        last = counted[np.searchsorted(hands, hands, side="right") - 1]
-        return np.asarray(
-            (counted - first) * self.micro_batches // np.maximum(last - first + 1, self.micro_batches)
-        )
+    On rows sorted by length this evens out the ranks' tokens. The deal begins at the rank `start`, so that a
+    short last round doesn't favour the same ranks in every micro-batch.
+    """
+    rounds, places = np.divmod(np.arange(count), world_size)
+    back = (rounds % 2 == 1) & (rounds < count // world_size)
+    ranks = (np.where(back, world_size - 1 - places, places) + start) % world_size
+    return np.flatnonzero(ranks == rank)

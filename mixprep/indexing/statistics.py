@@ -1,23 +1,56 @@
-"""What an index wastes on padding and on ranks that wait, beside what a random order would."""
+"""An index's figures: its counts, and what it wastes on padding and on waiting, beside a random order."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.index_options import IndexOptions, Tail
+from mixprep.dataset.index_record import EpochCounts
 from mixprep.hashing import permutation, stream
 from mixprep.indexing.row_table import RowTable, read_table
 from mixprep.indexing.sharding import deal
-from mixprep.indexing.steps import Steps
+from mixprep.indexing.steps import Steps, StepShape
 from mixprep.indexing.stored import Index, SplitIndex
 from mixprep.indexing.strategies import plan_stage
+from mixprep.indexing.usage import StreamingCost, streaming_cost
 from mixprep.ragged import Ints
 
 _SAMPLE_ROWS = 1 << 19
+# The most steps times ranks that are measured.
+_SAMPLE_BATCHES = 1 << 23
 _USUAL_WORLD_SIZE = 8
+
+
+class Waste(TypedDict):
+    padding: float
+    """The share of all batches' slots that hold no token."""
+    idle: float
+    """1 - mean / largest tokens per rank, each summed over the steps."""
+
+
+class SplitFigures(EpochCounts, Waste):
+    """The counts are summed over all epochs. The waste is that of the first."""
+
+    steps: int
+    epochs: int
+    tail: Tail
+    epoch_starts: list[int]
+    stage_starts: list[list[int]]
+    fill: float | None
+    random: Waste
+    sampled: bool
+    streaming: StreamingCost
+
+
+class IndexSummary(TypedDict):
+    name: str
+    options: dict[str, Any]
+    world_size: int
+    splits: dict[str, SplitFigures]
 
 
 @dataclass(frozen=True)
@@ -34,64 +67,31 @@ class Loads:
 
     @property
     def idle(self) -> float:
-        """1 - mean / largest tokens per rank, each summed over the steps."""
         return 1 - float(self.tokens.mean(axis=1).sum() / max(self.tokens.max(axis=1).sum(), 1))
-
-
-def rank_loads(runs: Iterable[Steps], options: IndexOptions, world_size: int) -> Loads:
-    """What each rank gets in each step."""
-    tokens, slots = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for steps in runs:
-        size, lengths = len(steps) * world_size, steps["lengths"].astype(np.int64)
-        cells = np.repeat(np.arange(len(steps)) * world_size, np.diff(steps.offsets))
-        cells += deal(steps, world_size, options.strategy)
-        widths = np.full(size, options.pack_length or 0)
-        np.maximum.at(widths, cells, lengths)
-        tokens.append(np.bincount(cells, lengths, size).astype(np.int64))
-        slots.append(np.bincount(cells[steps.units()[0][:-1]], minlength=size) * widths)
-    return Loads(
-        np.concatenate(tokens).reshape(-1, world_size), np.concatenate(slots).reshape(-1, world_size)
-    )
-
-
-def _sample(steps: Steps, stride: int) -> Steps:
-    # At random, since an even stride could fall in with the windows.
-    return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
-
-
-def _compare(table: RowTable, index: SplitIndex, world_size: int) -> tuple[Loads, Loads]:
-    """The loads of the first epoch, and of strategy `random`. Of a large split, a sample."""
-    stride, options = -(-len(table) // _SAMPLE_ROWS), index.options
-    ours = rank_loads((_sample(steps, stride) for steps in index.runs(epoch=1)), options, world_size)
-    if options.strategy == "random":
-        return ours, ours
-    plain, table = IndexOptions(batch_size=options.batch_size, seed=options.seed), table.sample(stride)
-    tail = index.record.tail if np.diff(table.borders).min() >= plain.batch_size else "keep"
-    runs = (run for stage in range(1, len(table.borders)) for run in plan_stage(table, plain, tail, 1, stage))
-    return ours, rank_loads(runs, plain, world_size)
-
-
-def usual_world_size(options: IndexOptions) -> int:
-    return min(_USUAL_WORLD_SIZE, options.batch_size)
 
 
 def summarize_index(
     dataset: Dataset, index: Index, world_size: int | None = None
-) -> tuple[dict[str, Any], dict[str, tuple[Loads, Loads]]]:
+) -> tuple[IndexSummary, dict[str, tuple[Loads, Loads]]]:
     """The options and, for each split, its counts over all epochs and its waste on `world_size` ranks.
 
     Also gives the loads behind that waste, by split: the index's, and those of a random order.
     """
-    world_size = world_size or usual_world_size(index.options)
-    splits, loads = {}, {}
+    size = StepShape.of(index.options, dataset.manifest.kind).size
+    world_size = world_size or min(_USUAL_WORLD_SIZE, size or _USUAL_WORLD_SIZE)
+    splits: dict[str, SplitFigures] = {}
+    loads = {}
     for name in index.record.splits:
         steps, table = index.split(name), read_table(dataset, dataset.split(name))
-        epochs, pack_length = steps.record.epochs, steps.options.pack_length
-        counts = {key: sum(epoch.counts[key] for epoch in epochs) for key in epochs[0].counts}
-        ours, plain = loads[name] = _compare(table, steps, world_size)
+        totals = Counter[str]()
+        for epoch in steps.record.epochs:
+            totals.update(cast(dict[str, int], epoch.counts))
+        counts, pack_length = cast(EpochCounts, dict(totals)), steps.shape.pack_length
+        stride = _stride(table, steps, world_size)
+        ours, plain = loads[name] = _compare(table, steps, world_size, stride)
         splits[name] = {
             "steps": len(steps),
-            "epochs": len(epochs),
+            "epochs": len(steps.record.epochs),
             "tail": steps.record.tail,
             **counts,
             "epoch_starts": steps.epoch_starts,
@@ -100,7 +100,52 @@ def summarize_index(
             "idle": ours.idle,
             "fill": counts["tokens"] / (counts["packs"] * pack_length) if pack_length else None,
             "random": {"padding": plain.padding, "idle": plain.idle},
-            "sampled": len(table) > _SAMPLE_ROWS,
+            "sampled": stride > 1,
+            "streaming": streaming_cost(dataset.split(name), steps),
         }
-    summary = {"name": index.name, "options": index.record.options, "world_size": world_size}
-    return summary | {"splits": splits}, loads
+    return IndexSummary(name=index.name, options=index.record.options, world_size=world_size, splits=splits), loads
+
+
+def _stride(table: RowTable, index: SplitIndex, world_size: int) -> int:
+    """One step in how many is measured."""
+    steps = max(index.record.epochs[0].steps, len(table) // (index.shape.size or len(table)))
+    return max(-(-len(table) // _SAMPLE_ROWS), -(-steps * world_size // _SAMPLE_BATCHES))
+
+
+def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -> tuple[Loads, Loads]:
+    """The loads of the first epoch, and of strategy `random`."""
+    options, shape = index.options, index.shape
+    sample = (_sample(steps, stride) for steps in index.runs(epoch=1))
+    ours = _rank_loads(sample, options.strategy, shape, world_size)
+    if options.strategy == "random":
+        return ours, ours
+    plain = IndexOptions(
+        batch_size=shape.size,
+        batch_tokens=None if shape.size else options.batch_tokens,
+        pad_to_multiple=shape.multiple,
+        seed=options.seed,
+    )
+    table = table.sample(stride)
+    tail = index.record.tail if shape.size and np.diff(table.borders).min() >= shape.size else "keep"
+    runs = (run for stage in range(1, len(table.borders)) for run in plan_stage(table, plain, tail, 1, stage))
+    return ours, _rank_loads(runs, "random", StepShape.of(plain, table.kind), world_size)
+
+
+def _sample(steps: Steps, stride: int) -> Steps:
+    # At random, since an even stride could hit the same place in every window.
+    return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
+
+
+def _rank_loads(runs: Iterable[Steps], strategy: str, shape: StepShape, world_size: int) -> Loads:
+    """What each rank gets in each step."""
+    tokens, slots = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for steps in runs:
+        size, lengths = len(steps) * world_size, steps["lengths"].astype(np.int64)
+        cells = steps.step_of_entries() * world_size + deal(steps, world_size, strategy)
+        widths = np.full(size, shape.pack_length or 0)
+        np.maximum.at(widths, cells, shape.padded(lengths))
+        tokens.append(np.bincount(cells, lengths, size).astype(np.int64))
+        slots.append(np.bincount(cells[steps.units()[0][:-1]], minlength=size) * widths)
+    return Loads(
+        np.concatenate(tokens).reshape(-1, world_size), np.concatenate(slots).reshape(-1, world_size)
+    )

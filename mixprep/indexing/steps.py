@@ -1,4 +1,4 @@
-"""A run of steps, in memory and as an Arrow batch."""
+"""Steps: the shape that each must fit, and a run of them in memory and as an Arrow batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.manifest import Kind
+from mixprep.errors import OptionError
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_arrow
 
 
@@ -13,6 +16,66 @@ def ranges(starts: Array, counts: Array) -> Ints:
     """The numbers from each start, `counts` of them, end to end."""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
+def borders_every(size: int, count: int) -> Ints:
+    """Cuts `count` things into runs of `size`: `borders_every(4, 10)` is [0, 4, 8, 10]."""
+    return np.append(np.arange(0, count, size), count)
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """How much a step holds, and how its rows are laid out, whichever strategy chooses them.
+
+    A step has either a `size` or a `budget`. Packs are all equally long, so they always have a size.
+    """
+
+    size: int | None = None
+    """The rows, or packs, of a full step."""
+    budget: int | None = None
+    """The most that rows times the padded length of the longest may come to."""
+    pack_length: int | None = None
+    multiple: int = 1
+
+    @staticmethod
+    def of(options: IndexOptions, kind: Kind) -> "StepShape":
+        size, budget = options.batch_size, options.batch_tokens
+        sides = 2 if kind == "pairs" else 1
+        if budget is not None:
+            budget //= sides
+        if budget is not None and options.pack_length:
+            size, budget = budget // options.pack_length, None
+            if not size:
+                raise OptionError(
+                    f"batch_tokens is {options.batch_tokens:,}, too few for one pack. "
+                    f"Give {sides * options.pack_length} or more, or a smaller pack_length."
+                )
+        return StepShape(size, budget, options.pack_length, options.pad_to_multiple)
+
+    def padded(self, lengths: Array) -> Array:
+        """Each length, rounded up to the multiple."""
+        if self.multiple == 1:
+            return lengths
+        return -(-lengths.astype(np.int64) // self.multiple) * self.multiple
+
+    def fill_budget(self, lengths: Array) -> Ints:
+        """The borders of steps over rows in this order. Each step takes rows for as long as they fit."""
+        assert self.budget
+        widths = np.maximum(self.padded(lengths), 1)
+        counts = np.arange(1, min(len(widths), self.budget) + 1)
+        borders = [0]
+        while borders[-1] < len(widths):
+            start = borders[-1]
+            candidates = widths[start : start + self.budget // int(widths[start])]
+            slots = np.maximum.accumulate(candidates) * counts[: len(candidates)]
+            assert len(slots), "rows over the budget are refused before planning"
+            borders.append(start + int(slots.searchsorted(self.budget, side="right")))
+        return np.array(borders)
+
+    def has_room(self, lengths: Array) -> bool:
+        """Whether the budget could take one more row beside these, as long as the longest of them."""
+        assert self.budget
+        return (len(lengths) + 1) * int(self.padded(lengths).max(initial=1)) <= self.budget
 
 
 @dataclass(frozen=True)
@@ -23,7 +86,7 @@ class Steps:
 
     - `rows`, `lengths`: its row in the split, and its tokens (of a pair's longer side).
     - `bins`, for that strategy.
-    - `packs`, `starts`, for that strategy: its pack, from 0 in each step, and where in its row it starts.
+    - `packs`, `starts`, for packs: its pack, from 0 in each step, and where in its row it starts.
     - `sources`, for a mixture: a position in `SplitIndex.sources`.
     """
 
@@ -46,6 +109,10 @@ class Steps:
         counts = self.offsets[steps + 1] - self.offsets[steps]
         entries = ranges(self.offsets[steps], counts)
         return Steps(offsets_of(counts), {name: values[entries] for name, values in self.columns.items()})
+
+    def step_of_entries(self) -> Ints:
+        """For each entry, the position of its step."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def totals(self, values: Array) -> Ints:
         """The sum over each step of a value per entry."""

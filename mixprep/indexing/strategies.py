@@ -1,7 +1,7 @@
-"""The strategies: each turns rows, in the order that an epoch meets them, into runs of steps."""
+"""The strategies: each groups rows, in the order that an epoch meets them, into steps of a given shape."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,9 +9,11 @@ import numpy as np
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.dataset.split import groups
 from mixprep.hashing import permutation, stream
-from mixprep.indexing.packing import pack_rows, stable_order
+from mixprep.indexing.counting import entry_amounts
+from mixprep.indexing.order import CHUNK_ROWS, first_pass_ends, interleave, stage_order
+from mixprep.indexing.packing import concatenate_rows, count_pieces, pack_rows, stable_order
 from mixprep.indexing.row_table import RowTable
-from mixprep.indexing.steps import Steps
+from mixprep.indexing.steps import Steps, StepShape, borders_every
 from mixprep.ragged import Array, Ints, offsets_of
 
 _RUN_ROWS = 1 << 20
@@ -19,156 +21,293 @@ _RUN_ROWS = 1 << 20
 SHARD_ENTRIES = 1 << 20
 
 
-def stage_order(table: RowTable, stage: int, seed: int, epoch: int) -> Array:
-    """The rows of one stage. Stages and epochs count from 1.
-
-    A mixture is shuffled already, and its ratios are most exact in its own order, so seed 0 starts with that.
-    Otherwise each row swaps places only with rows of its source, which keeps the pattern of sources.
-    """
-    start, stop = table.borders[stage - 1], table.borders[stage]
-    kind = np.int32 if len(table) < 1 << 31 else np.int64
-    if table.sources is None:
-        return (permutation(stream(seed, "index", epoch, stage), stop - start) + start).astype(kind)
-    order: Array = np.arange(start, stop, dtype=kind)
-    if (seed, epoch) == (0, 1):
-        return order
-    given = np.bincount(table.sources[:start], minlength=len(table.source_names))
-    for source, at in groups(table.sources[start:stop]):
-        # Each pass over a source is shuffled alone, so no row comes twice before all have come once.
-        size, name = table.source_sizes[source], table.source_names[source]
-        for number, one_pass in enumerate(np.split(at, np.arange(-given[source] % size, len(at), size))):
-            key = stream(seed, "index", epoch, stage, name, number)
-            order[one_pass] = order[one_pass[permutation(key, len(one_pass))]]
-    return order
-
-
 @dataclass(frozen=True)
 class StrategyInput:
+    table: RowTable
     order: Array
     """The rows to plan."""
-    lengths: Array
-    """Of all rows in the split."""
     options: IndexOptions
     tail: Tail
     key: int
+    barriers: list[int] = field(default_factory=list)
+    """Places in `order` across which no rows are regrouped."""
+
+    @property
+    def shape(self) -> StepShape:
+        return StepShape.of(self.options, self.table.kind)
+
+    def steps(self, rows: Array, offsets: Ints) -> Steps:
+        """Whole rows as steps."""
+        columns = {"rows": rows, "lengths": self.table.lengths[rows]}
+        if self.options.strategy == "bins":
+            columns["bins"] = columns["lengths"] // (self.options.bin_size or 1)
+        return Steps(offsets, columns)
 
 
-def _borders(count: int, size: int) -> Ints:
-    return np.append(np.arange(0, count, size), count)
+def plan_stage(table: RowTable, options: IndexOptions, tail: Tail, epoch: int, stage: int) -> Iterator[Steps]:
+    """The steps in runs of about `SHARD_ENTRIES`. Stages and epochs count from 1."""
+    order = stage_order(table, options, epoch, stage)
+    job = StrategyInput(table, order, options, tail, stream(options.seed, "steps", epoch, stage))
+    return plan_rows(job, lambda rows: first_pass_ends(table, rows, stage) if epoch == 1 else [])
 
 
-def _with_tail(job: StrategyInput) -> Array:
-    """The rows that the steps hold. The tail is settled before sorting, so it favours no length."""
-    size = job.options.batch_size
+def plan_rows(job: StrategyInput, barriers: Callable[[Array], list[int]] | None = None) -> Iterator[Steps]:
+    """As `plan_stage`, for any rows. `barriers` finds those of an order, or of one source's part of it."""
+
+    def plan(part: StrategyInput) -> Iterator[Steps]:
+        strategy = STRATEGIES[part.options.strategy]
+        return _resized(strategy(replace(part, barriers=barriers(part.order)) if barriers else part))
+
+    if not len(job.order):
+        return
+    sources = job.table.sources
+    for run in _resized(_by_source(job, plan)) if job.options.by_source else plan(job):
+        yield run if sources is None else Steps(run.offsets, run.columns | {"sources": sources[run["rows"]]})
+
+
+# Padded rows: random, balanced and bins.
+
+
+def in_order(job: StrategyInput) -> Iterator[Steps]:
+    """Each step takes the next rows."""
+    size = job.shape.size
+    if size is None:
+        yield from _in_order_by_budget(job)
+        return
+    order = _with_tail(job, size)
+    for start, stop in pairwise(borders_every(max(_RUN_ROWS // size, 1) * size, len(order)).tolist()):
+        yield job.steps(order[start:stop], borders_every(size, stop - start))
+
+
+def by_length(job: StrategyInput) -> Iterator[Steps]:
+    """Each window's rows are sorted by length and cut into steps, and then those steps are shuffled."""
+    size, window = job.shape.size, job.options.window
+    if size is None:
+        yield from _by_length_and_budget(job)
+        return
+    order = _with_tail(job, size)
+    window_rows = len(order) if window == "all" else min(int(window) * size, len(order))
+    borders = set(borders_every(window_rows or 1, len(order)).tolist())
+    for barrier in job.barriers:
+        # The step in which a barrier falls is a window of its own.
+        borders |= {min(steps * size, len(order)) for steps in (barrier // size, -(-barrier // size))}
+    for start, stop in pairwise(sorted(borders)):
+        rows = _sorted_by_length(job, order[start:stop], start)
+        if job.options.order == "shuffled":
+            whole = rows[: len(rows) // size * size].reshape(-1, size)
+            whole[:] = whole[permutation(stream(job.key, "steps", start), len(whole))]
+        yield job.steps(rows, borders_every(size, len(rows)))
+
+
+def _with_tail(job: StrategyInput, size: int) -> Array:
+    """The rows that steps of `size` hold. The tail is settled before sorting, so it favours no length."""
     if job.tail == "repeat":
         return np.resize(job.order, -(-len(job.order) // size) * size)
     return job.order[: len(job.order) // size * size] if job.tail == "drop" else job.order
 
 
-def in_order(job: StrategyInput) -> Iterator[Steps]:
-    order, size = _with_tail(job), job.options.batch_size
-    for start, stop in pairwise(_borders(len(order), max(_RUN_ROWS // size, 1) * size).tolist()):
-        rows = order[start:stop]
-        yield Steps(_borders(len(rows), size), {"rows": rows, "lengths": job.lengths[rows]})
+def _sorted_by_length(job: StrategyInput, rows: Array, window: int) -> Array:
+    """With `even_sources` each source is sorted alone, so a step gets the short rows of each, or the long."""
+    table = job.table
+    rows = rows[permutation(stream(job.key, "bins", window), len(rows))]
+    rows = rows[stable_order(table.lengths[rows] // (job.options.bin_size or 1))]
+    if job.options.even_sources and table.sources is not None:
+        rows = rows[interleave(table.sources[rows], table.amounts[rows])]
+    return rows
 
 
-def by_length(job: StrategyInput) -> Iterator[Steps]:
-    order, options = _with_tail(job), job.options
-    size, bin_size = options.batch_size, options.bin_size or 1
-    window = len(order) if options.window == "all" else min(int(options.window) * size, len(order))
-    for start, stop in pairwise(_borders(len(order), window or 1).tolist()):
-        rows = order[start:stop][permutation(stream(job.key, "bins", start), stop - start)]
-        rows = rows[stable_order(job.lengths[rows] // bin_size)]
-        if options.order == "shuffled":
-            whole = rows[: len(rows) // size * size].reshape(-1, size)
-            whole[:] = whole[permutation(stream(job.key, "steps", start), len(whole))]
-        lengths = job.lengths[rows]
-        yield Steps(
-            _borders(len(rows), size), {"rows": rows, "lengths": lengths, "bins": lengths // bin_size}
-        )
+def _in_order_by_budget(job: StrategyInput) -> Iterator[Steps]:
+    left = job.order[:0]
+    for start in range(0, len(job.order), _RUN_ROWS):
+        rows = np.concatenate([left, job.order[start : start + _RUN_ROWS]])
+        borders = job.shape.fill_budget(job.table.lengths[rows])
+        left = rows[borders[-2] :]
+        yield job.steps(rows[: borders[-2]], borders[:-1])
+    yield from _budget_tail(job, left, job.order)
+
+
+def _by_length_and_budget(job: StrategyInput) -> Iterator[Steps]:
+    assert job.shape.budget
+    left = shorter = job.order[:0]
+    for start, stop in pairwise(_token_windows(job, job.shape.budget)):
+        if start in job.barriers and len(left):
+            yield job.steps(left, np.array([0, len(left)]))
+            left = left[:0]
+        rows = _sorted_by_length(job, np.concatenate([left, job.order[start:stop]]), start)
+        borders, short = _fill_from_both_ends(job, job.table.lengths[rows], start)
+        left, shorter = rows[borders[short] : borders[short + 1]], rows[: borders[short + 1]][::-1]
+        full = np.delete(np.arange(len(borders) - 1), short)
+        if job.options.order == "shuffled":
+            full = full[permutation(stream(job.key, "steps", start), len(full))]
+        yield job.steps(rows, borders).take(full)
+    yield from _budget_tail(job, left, np.roll(shorter, -len(left)))
+
+
+def _fill_from_both_ends(job: StrategyInput, lengths: Array, window: int) -> tuple[Ints, int]:
+    """The borders of steps over sorted rows, and the position of the one step that may be short.
+
+    That step's rows wait for the next window, so it lies at a random place. If it lay at the end, the longest
+    rows would be put off again and again, and at last be dropped with the tail.
+    """
+    upwards = job.shape.fill_budget(lengths)
+    short = stream(job.key, "short", window) % (len(upwards) - 1)
+    downwards = len(lengths) - job.shape.fill_budget(lengths[upwards[short] :][::-1])[::-1]
+    return np.concatenate([upwards[:short], downwards]), short
+
+
+def _budget_tail(job: StrategyInput, rows: Array, repeats: Array) -> Iterator[Steps]:
+    """The last step under a budget, unless it is short and dropped. `repeats` are the rows to fill it with."""
+    shape, lengths = job.shape, job.table.lengths
+    assert shape.budget
+    if shape.has_room(lengths[rows]):
+        if job.tail == "drop":
+            return
+        if job.tail == "repeat":
+            room = shape.budget // int(lengths[rows].max(initial=1)) - len(rows)
+            rows = np.concatenate([rows, np.resize(repeats[:room], room)])
+            rows = rows[: shape.fill_budget(lengths[rows])[1]]
+    yield job.steps(rows, np.array([0, len(rows)]))
+
+
+def _token_windows(job: StrategyInput, step_tokens: int) -> list[int]:
+    """Cuts the order into windows whose rows have the tokens of `window` full steps."""
+    borders = {0, *job.barriers, len(job.order)}
+    if job.options.window != "all":
+        size, before = min(int(job.options.window) * step_tokens, 1 << 62), 0
+        for start in range(0, len(job.order), CHUNK_ROWS):
+            lengths = job.shape.padded(job.table.lengths[job.order[start : start + CHUNK_ROWS]])
+            ends = before + np.cumsum(lengths, dtype=np.int64)
+            targets = np.arange(max(-(-before // size), 1) * size, ends[-1], size)
+            borders.update((start + np.searchsorted(ends, targets, side="right")).tolist())
+            before = int(ends[-1])
+    return sorted(borders)
+
+
+# Packs: pack and concat. Until they are grouped into steps, packs are held as `Steps` of one pack each.
 
 
 def in_packs(job: StrategyInput) -> Iterator[Steps]:
-    size = job.options.batch_size
-    first: Steps | None = None  # The first packs, one to a step, for a tail that repeats.
-    waiting: list[Steps] = []
-    for packs in _packed_windows(job):
-        packs = Steps.join([*waiting, packs]) if waiting else packs
-        whole = len(packs) // size * size
-        if whole:
-            first = first or packs.take(np.arange(size))
-            yield _into_steps(packs.part(0, whole), size)
-        waiting = [packs.part(whole, len(packs))] if whole < len(packs) else []
-    if waiting and job.tail == "repeat":
-        first = first or waiting[0]
-        waiting.append(first.take(np.arange(size - len(waiting[0])) % len(first)))
-    if waiting and job.tail != "drop":
-        yield _into_steps(Steps.join(waiting), size)
+    """Each window's rows are fitted into as few packs as can be found."""
+    return _packs_into_steps(job, _packed_windows(job))
+
+
+def end_to_end(job: StrategyInput) -> Iterator[Steps]:
+    """The rows follow each other with no gap, and are cut wherever a pack ends."""
+    return _packs_into_steps(job, _concatenated(job))
 
 
 def _packed_windows(job: StrategyInput) -> Iterator[Steps]:
-    assert job.options.pack_length
-    for start, stop in pairwise(_token_borders(job, job.options.pack_length)):
+    shape = job.shape
+    assert shape.pack_length and shape.size
+    for start, stop in pairwise(_token_windows(job, shape.size * shape.pack_length)):
         window = job.order[start:stop]
         if len(window) > _RUN_ROWS:
             # Random parts of a window this large pack as well as the whole, in bounded memory.
             window = window[permutation(stream(job.key, "parts", start), len(window))]
         for part, rows in enumerate(np.array_split(window, -(-len(window) // _RUN_ROWS))):
-            packs = pack_rows(
-                job.lengths[rows], job.options.pack_length, stream(job.key, "pack", start, part)
-            )
-            narrow = {name: packs[name].astype(np.int32) for name in ("lengths", "starts")}
-            yield Steps(packs.offsets, {"rows": rows[packs["rows"]], **narrow})
+            key = stream(job.key, "pack", start, part)
+            yield _of_rows(pack_rows(job.table.lengths[rows], shape.pack_length, key, shape.multiple), rows)
 
 
-def _token_borders(job: StrategyInput, pack_length: int) -> list[int]:
-    """Cuts the order into windows whose rows have the tokens of that many full steps."""
-    if job.options.window == "all":
-        return [0, len(job.order)]
-    ends = np.cumsum(job.lengths[job.order], dtype=np.int64)
-    budget = min(int(job.options.window) * job.options.batch_size * pack_length, int(ends[-1]) + 1)
-    cuts = np.searchsorted(ends, np.arange(budget, ends[-1], budget), side="right")
-    return sorted({0, *cuts.tolist(), len(job.order)})
+def _concatenated(job: StrategyInput) -> Iterator[Steps]:
+    pack_length, multiple = job.shape.pack_length, job.shape.multiple
+    assert pack_length
+    used = 0
+    unfilled: list[Steps] = []  # The last pack, while it has room.
+    for start in range(0, len(job.order), _RUN_ROWS):
+        rows = job.order[start : start + _RUN_ROWS]
+        lengths = job.table.lengths[rows]
+        packs = _of_rows(concatenate_rows(lengths, pack_length, used, multiple), rows)
+        if unfilled:
+            joined = Steps.join([*unfilled, packs])
+            packs = Steps(np.delete(joined.offsets, 1), joined.columns)
+        used = (used + int(count_pieces(lengths, multiple).sum(dtype=np.int64)) * multiple) % pack_length
+        unfilled = [packs.part(len(packs) - 1, len(packs))] if used else []
+        yield packs.part(0, len(packs) - len(unfilled))
+    yield from unfilled
 
 
-def _into_steps(packs: Steps, size: int) -> Steps:
+def _of_rows(packs: Steps, rows: Array) -> Steps:
+    """Packs of positions in `rows`, as packs of those rows, in the types that are stored."""
+    narrow = {name: packs[name].astype(np.int32) for name in ("lengths", "starts")}
+    return Steps(packs.offsets, {"rows": rows[packs["rows"]], **narrow})
+
+
+def _packs_into_steps(job: StrategyInput, windows: Iterable[Steps]) -> Iterator[Steps]:
+    size = job.shape.size
+    assert size
+    first: Steps | None = None  # The first step's packs, for a tail that repeats.
+    waiting: list[Steps] = []  # Packs that are too few for a step, and open the next one.
+    for window in windows:
+        packs = Steps.join([*waiting, window]) if waiting else window
+        whole = len(packs) // size * size
+        if whole:
+            ready = packs.part(0, whole)
+            if job.options.even_sources:
+                ready = _even_out(job, ready, size, waited=len(packs) - len(window))
+            first = first or ready.take(np.arange(size))
+            yield _group_packs(ready, size)
+        waiting = [packs.part(whole, len(packs))] if whole < len(packs) else []
+    if waiting and job.tail == "repeat":
+        first = first or waiting[0]
+        waiting.append(first.take(np.arange(size - len(waiting[0])) % len(first)))
+    if waiting and job.tail != "drop":
+        yield _group_packs(Steps.join(waiting), size)
+
+
+def _group_packs(packs: Steps, size: int) -> Steps:
     numbers = np.repeat(np.arange(len(packs), dtype=np.int32) % size, np.diff(packs.offsets))
-    return Steps(packs.offsets[_borders(len(packs), size)], packs.columns | {"packs": numbers})
+    return Steps(packs.offsets[borders_every(size, len(packs))], packs.columns | {"packs": numbers})
 
 
-# `balanced` plans as `random` does. They differ in how a step is dealt to the ranks: see dealing.py.
+def _even_out(job: StrategyInput, packs: Steps, size: int, waited: int) -> Steps:
+    """The same packs, in an order in which each `size` of them hold nearly the same amount of each source.
+
+    Packs are sorted so that alike ones lie together, and dealt in rounds of one to each step. Within a round,
+    the packs that have most of a source go to the steps that have least of it so far.
+    """
+    table, count = job.table, len(job.table.source_names)
+    assert table.sources is not None
+    cells = packs.step_of_entries() * count + table.sources[packs["rows"]]
+    sizes = entry_amounts(packs, table.unit, table.lengths, table.amounts)
+    amounts = np.bincount(cells, sizes, len(packs) * count).astype(np.int64).reshape(-1, count)
+    # Packs that waited from before a barrier must stay in the first step, so that step is not dealt.
+    fixed = size if waited and job.barriers else 0
+    free = amounts[fixed:]
+    rounds = fixed + np.lexsort((-free.max(axis=1), free.argmax(axis=1))).reshape(size, len(free) // size)
+    held = np.zeros((rounds.shape[1], count), np.int64)  # [steps, sources]
+    if not len(held):
+        return packs
+    # The rounds whose packs differ most come first, so that the others can make up for them.
+    spreads = np.ptp(amounts[rounds], axis=1)  # [rounds, sources]
+    for number in np.argsort(-spreads.max(axis=1), kind="stable"):
+        source, dealt = spreads[number].argmax(), rounds[number]
+        neediest = np.argsort(held[:, source], kind="stable")
+        dealt[neediest] = dealt[np.argsort(-amounts[dealt, source], kind="stable")]
+        held += amounts[dealt]
+    # Ranks take a step's packs in runs, and must not each get one source.
+    steps = rounds[permutation(stream(job.key, "rounds"), size)].T
+    steps = steps[permutation(stream(job.key, "even", int(packs["rows"][0])), len(steps))]
+    return packs.take(np.append(np.arange(fixed), steps))
+
+
+# `balanced` plans as `random` does. They differ in how a step is shared among the ranks: see sharding.py.
 STRATEGIES: dict[str, Callable[[StrategyInput], Iterator[Steps]]] = {
     "random": in_order,
     "balanced": in_order,
     "bins": by_length,
     "pack": in_packs,
+    "concat": end_to_end,
 }
 
 
-def plan_stage(table: RowTable, options: IndexOptions, tail: Tail, epoch: int, stage: int) -> Iterator[Steps]:
-    """The steps in runs of about `SHARD_ENTRIES`. Stages and epochs count from 1."""
-    order = stage_order(table, stage, options.seed, epoch)
-    if not len(order):
-        return
-    job = StrategyInput(order, table.lengths, options, tail, stream(options.seed, "steps", epoch, stage))
-    if options.by_source and table.sources is not None:
-        runs = _by_source(job, table.sources, table.source_names)
-    else:
-        runs = STRATEGIES[options.strategy](job)
-    for run in _resized(runs):
-        yield (
-            run
-            if table.sources is None
-            else Steps(run.offsets, run.columns | {"sources": table.sources[run["rows"]]})
-        )
-
-
-def _by_source(job: StrategyInput, sources: Array, names: list[str]) -> Iterator[Steps]:
+def _by_source(job: StrategyInput, plan: Callable[[StrategyInput], Iterator[Steps]]) -> Iterator[Steps]:
     """Each source is planned alone, and its steps fall where its rows lay in the mixture."""
+    assert job.table.sources is not None
     runs, places = [], []
-    for source, at in groups(sources[job.order]):
-        own = replace(job, order=job.order[at], key=stream(job.key, names[source]))
-        found = list(_resized(STRATEGIES[job.options.strategy](own)))
+    for source, at in groups(job.table.sources[job.order]):
+        own = replace(job, order=job.order[at], key=stream(job.key, job.table.source_names[source]))
+        found = list(plan(own))
         if count := sum(map(len, found)):
             runs += found
             places.append(at[(2 * np.arange(count) + 1) * len(at) // (2 * count)])
@@ -188,7 +327,7 @@ def _resized(runs: Iterable[Steps]) -> Iterator[Steps]:
     for run in runs:
         while run.offsets[-1] >= room:
             cut = int(np.searchsorted(run.offsets, room))
-            yield Steps.join([*waiting, run.part(0, cut)])
+            yield Steps.join([*waiting, run.part(0, cut)]) if waiting else run.part(0, cut)
             run, waiting, room = run.part(cut, len(run)), [], SHARD_ENTRIES
         if len(run):
             waiting.append(run)

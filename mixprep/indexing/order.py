@@ -1,0 +1,115 @@
+"""The order in which an epoch meets the rows, before a strategy groups them into steps."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.split import groups
+from mixprep.hashing import permutation, stream
+from mixprep.indexing.row_table import RowTable
+from mixprep.indexing.steps import borders_every, ranges
+from mixprep.ragged import Array, Ints, offsets_of
+
+# Whole columns are worked through in chunks of this many rows, so that no temporary is as long as they are.
+CHUNK_ROWS = 1 << 20
+
+
+def stage_order(table: RowTable, options: IndexOptions, epoch: int, stage: int) -> Array:
+    """The rows of one stage, each once. Epochs and stages count from 1."""
+    start, stop = table.borders[stage - 1], table.borders[stage]
+    dtype = np.int32 if len(table) < 1 << 31 else np.int64
+    name = (options.seed, "index", epoch, stage)
+    if table.sources is None:
+        if options.shard_window:
+            return _shuffle_shards(table.shard_starts, options.shard_window, stream(*name), dtype)
+        order: Array = permutation(stream(*name), stop - start).astype(dtype)
+        order += start
+        return order
+    order = np.arange(start, stop, dtype=dtype)
+    # A mixture is shuffled already, and its ratios are most exact in its own order, so seed 0 starts with it.
+    if (options.seed, epoch) != (0, 1):
+        _shuffle_within_sources(order, table, stage, options.shard_window, name)
+    if options.even_sources:
+        order = order[interleave(table.sources[order], table.amounts[order])]
+    return order
+
+
+def _shuffle_shards(shard_starts: Ints, window: int, key: int, dtype: type) -> Array:
+    """The shards in a random order, with the rows of each `window` of them shuffled together."""
+    shards, sizes = permutation(stream(key, "shards"), len(shard_starts) - 1), np.diff(shard_starts)
+    parts: list[Array] = []
+    for first in range(0, len(shards), window):
+        some = shards[first : first + window]
+        rows = ranges(shard_starts[some], sizes[some])
+        parts.append(rows[permutation(stream(key, first), len(rows))].astype(dtype))
+    return np.concatenate(parts)
+
+
+def _shuffle_within_sources(
+    order: Array, table: RowTable, stage: int, shard_window: int | None, name: tuple[int | str, ...]
+) -> None:
+    """Each row swaps places only with rows of its own source, which keeps the pattern of sources.
+
+    Each pass over a source is shuffled alone, so that no row comes twice before all have come once.
+    """
+    assert table.sources is not None
+    start, stop = table.borders[stage - 1], table.borders[stage]
+    earlier = _count_sources(table.sources[:start], len(table.source_names))
+    by_source = _rows_by_source(table.sources[start:stop], order, len(table.source_names))
+    for source, rows in enumerate(by_source):
+        cuts = table.passes[source].ends(earlier[source], earlier[source] + len(rows)) - earlier[source]
+        if shard_window:
+            window_starts = table.shard_starts[:-1:shard_window].astype(rows.dtype)
+            cuts = np.union1d(cuts, rows.searchsorted(window_starts))
+        for number, part in enumerate(np.split(rows, cuts)):
+            shuffled = permutation(stream(*name, table.source_names[source], number), len(part))
+            for first, last in pairwise(borders_every(CHUNK_ROWS, len(part)).tolist()):
+                order[part[first:last] - start] = part[shuffled[first:last]]
+
+
+def _count_sources(sources: Array, count: int) -> Ints:
+    totals = np.zeros(count, np.int64)
+    for start in range(0, len(sources), CHUNK_ROWS):
+        totals += np.bincount(sources[start : start + CHUNK_ROWS], minlength=count)
+    return totals
+
+
+def _rows_by_source(sources: Array, rows: Array, count: int) -> list[Array]:
+    """For each of `count` sources, those of `rows` that are from it, in their order."""
+    offsets = offsets_of(_count_sources(sources, count))
+    grouped, filled = np.empty_like(rows), offsets[:-1].copy()
+    for start in range(0, len(rows), CHUNK_ROWS):
+        for source, at in groups(sources[start : start + CHUNK_ROWS]):
+            grouped[filled[source] : filled[source] + len(at)] = rows[start + at]
+            filled[source] += len(at)
+    return np.split(grouped, offsets[1:-1])
+
+
+def interleave(sources: Array, amounts: Array) -> Ints:
+    """An order in which any stretch of rows holds the ratios of all, to within a row of each source.
+
+    Each source keeps its own order. A row that lies 30% through its source goes 30% through the result.
+    """
+    progress = np.empty(len(sources))
+    for _, at in groups(sources):
+        sizes = np.maximum(amounts[at], 1)
+        ends = np.cumsum(sizes, dtype=np.int64)
+        progress[at] = (ends - sizes / 2) / ends[-1]
+    return np.argsort(progress, kind="stable")
+
+
+def first_pass_ends(table: RowTable, order: Array, stage: int) -> list[int]:
+    """The places in `order` across which rows must not be regrouped.
+
+    A mixture that goes on `after` a run starts each source with the rows which that run hasn't seen. These
+    must all be trained on before the first row that it has seen.
+    """
+    if table.sources is None or not any(passes.first for passes in table.passes):
+        return []
+    earlier = _count_sources(table.sources[: table.borders[stage - 1]], len(table.source_names))
+    found: set[int] = set()
+    for source, at in groups(table.sources[order]):
+        ends = np.cumsum(table.passes[source].first, dtype=np.int64) - earlier[source]
+        found.update(at[ends[(ends > 0) & (ends < len(at))]].tolist())
+    return sorted(found)
