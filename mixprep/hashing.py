@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_CHUNK = 1 << 16
 
 
 def digest(value: Any) -> str:
@@ -42,9 +43,12 @@ def permutation(key: int, count: int) -> NDArray[np.int64]:
     """The numbers below `count` in a random order."""
     # Sorting values that carry their position in the low bits is several times faster than argsort.
     low = np.uint64((1 << count.bit_length()) - 1)
-    bits = random_bits(key, count)
-    bits &= ~low
-    bits |= np.arange(count, dtype=np.uint64)
+    bits = np.empty(count, np.uint64)
+    # A chunk at a time, since the temporaries of the whole would take twice its memory again.
+    for start in range(0, count, _CHUNK):
+        chunk = bits[start : start + _CHUNK]
+        np.bitwise_and(random_bits(key, len(chunk), start), ~low, out=chunk)
+        chunk |= np.arange(start, start + len(chunk), dtype=np.uint64)
     bits.sort()
     bits &= low
     return bits.view(np.int64)

@@ -1,3 +1,5 @@
+"""`mixprep index`, and the table of an index's figures."""
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,10 @@ _COUNTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class IndexCommand(Command):
-    """Plan the steps of a training run, and store them in the dataset's folder."""
+    """Plan the steps of a training run, and store them in the dataset's folder.
+
+    Example: mixprep index data --strategy bins --batch-size 64 --epochs 2
+    """
 
     path: Dir
     """A prepared dataset or a mixture."""
@@ -33,7 +38,7 @@ class IndexCommand(Command):
     def run(self) -> Result:
         from mixprep.indexing.run import index
 
-        return index(self.path, self.indexing, overwrite=self.overwrite)
+        return dict(index(self.path, self.indexing, overwrite=self.overwrite))
 
     def show(self, result: Result, console: "Console") -> None:
         console.print(result["path"], style="bold")
@@ -43,8 +48,7 @@ class IndexCommand(Command):
 def print_index(console: "Console", summary: Result) -> None:
     """Prints what `indexing.statistics.summarize_index` gives, with a column for each split."""
     options, splits = summary["options"], list(summary["splits"].values())
-    unit = f"packs of {options['pack_length']:,} tokens" if options["pack_length"] else "rows"
-    console.print(f"strategy {options['strategy']}, {options['batch_size']:,} {unit} a step")
+    console.print(f"strategy {options['strategy']}, {IndexOptions(**options).describe_step()} a step")
     lines: list[list[Any]] = [
         [label, *(split[key] for split in splits)]
         for key, label in _COUNTS.items()

@@ -12,7 +12,8 @@ NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 MOST_RANKS = 1 << 16
 
 _LIMITS = {"epochs": 100_000, "world_size": MOST_RANKS} | dict.fromkeys(
-    ["batch_size", "batch_tokens", "bin_size", "pack_length", "pad_to_multiple", "shard_window"], (1 << 31) - 1
+    ["batch_size", "batch_tokens", "bin_size", "pack_length", "pad_to_multiple", "shard_window"],
+    (1 << 31) - 1,
 )
 
 # The options that only some strategies use.

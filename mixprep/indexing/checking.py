@@ -24,7 +24,9 @@ def misfits(dataset: Dataset, index: Index, name: str) -> Iterator[str]:
         return
     numbers, first = iter(range(len(stored.shards))), 1
     for epoch in stored.record.epochs:
-        counter = EpochCounter(table.lengths, stored.options)
+        counter = EpochCounter(
+            table.lengths, stored.shape.pack_length, concat=stored.options.strategy == "concat"
+        )
         for shard, number in zip(epoch.shards, numbers, strict=False):
             steps, tokens = stored.shard(number)
             fault = _fault(stored, table, steps, first, shard.steps)
@@ -82,6 +84,8 @@ def _size_fault(stored: SplitIndex, steps: Steps) -> str | None:
             return f"a step's size is not the batch size, {shape.size:,}"
     elif not sizes.all():
         return "a step is empty"
-    elif (sizes * shape.padded(np.maximum.reduceat(steps["lengths"], steps.offsets[:-1])) > shape.budget).any():
+    elif (
+        sizes * shape.padded(np.maximum.reduceat(steps["lengths"], steps.offsets[:-1])) > shape.budget
+    ).any():
         return f"a step has more than {stored.options.batch_tokens:,} tokens"
     return None

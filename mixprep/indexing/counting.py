@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 
-from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import EpochCounts
 from mixprep.dataset.mixture import Unit
 from mixprep.indexing.order import CHUNK_ROWS
@@ -43,11 +42,11 @@ def entry_amounts(steps: Steps, unit: Unit, lengths: Array, amounts: Array) -> A
 class EpochCounter:
     """Holds the planned steps against the rows, so that nothing is dropped or repeated uncounted."""
 
-    def __init__(self, lengths: Array, options: IndexOptions) -> None:
-        self._lengths, self._options = lengths, options
+    def __init__(self, lengths: Array, pack_length: int | None, *, concat: bool = False) -> None:
+        self._lengths, self._pack_length, self._concat = lengths, pack_length, concat
         self._seen = np.zeros(len(lengths), bool)
         # A row that is seen whole needs only that flag. The pieces of the others are added up in tokens.
-        self._piece_tokens = np.zeros(len(lengths) if options.pack_length else 0, np.int32)
+        self._piece_tokens = np.zeros(len(lengths) if pack_length else 0, np.int32)
         self._totals = Counter[str]()
 
     def add(self, steps: Steps, tokens: Ints) -> None:
@@ -55,7 +54,7 @@ class EpochCounter:
         self._totals.update(
             entries=len(rows), tokens=int(sizes.sum(dtype=np.int64)), step_tokens=int(tokens.sum())
         )
-        if self._options.pack_length:
+        if self._pack_length:
             is_piece = sizes < self._lengths[rows]
             np.add.at(self._piece_tokens, rows[is_piece], sizes[is_piece].astype(np.int32))
             self._totals.update(packs=int(steps.units()[1][-1]), openings=int((steps["starts"] == 0).sum()))
@@ -67,7 +66,7 @@ class EpochCounter:
         totals = self._totals.copy()
         for start in range(0, len(self._lengths), CHUNK_ROWS):
             totals.update(self._count_rows(slice(start, start + CHUNK_ROWS)))
-        used = totals["openings"] if self._options.strategy == "concat" else totals["entries"]
+        used = totals["openings"] if self._concat else totals["entries"]
         counts = EpochCounts(
             tokens=totals["tokens"],
             step_tokens=totals["step_tokens"],
@@ -76,19 +75,19 @@ class EpochCounter:
             dropped_tokens=totals["dropped_tokens"],
             repeated_rows=used - totals["distinct"],
         )
-        if self._options.pack_length:
+        if self._pack_length:
             counts["packs"], counts["split_rows"] = totals["packs"], totals["split_rows"]
         return counts
 
     def _count_rows(self, rows: slice) -> dict[str, int]:
-        lengths, seen, pack_length = self._lengths[rows], self._seen[rows], self._options.pack_length
+        lengths, seen, pack_length = self._lengths[rows], self._seen[rows], self._pack_length
         counts = {"distinct": seen.sum()}
         others = np.flatnonzero(~seen)
         lengths = missing = lengths[others]
         if pack_length:
             covered = np.minimum(self._piece_tokens[rows][others], lengths)
             in_pieces = covered > 0
-            if self._options.strategy == "concat":
+            if self._concat:
                 counts["distinct"] += in_pieces.sum()
                 counts["split_rows"] = in_pieces.sum()
             else:

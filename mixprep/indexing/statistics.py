@@ -103,7 +103,9 @@ def summarize_index(
             "sampled": stride > 1,
             "streaming": streaming_cost(dataset.split(name), steps),
         }
-    return IndexSummary(name=index.name, options=index.record.options, world_size=world_size, splits=splits), loads
+    return IndexSummary(
+        name=index.name, options=index.record.options, world_size=world_size, splits=splits
+    ), loads
 
 
 def _stride(table: RowTable, index: SplitIndex, world_size: int) -> int:

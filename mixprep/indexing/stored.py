@@ -6,23 +6,28 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
+
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import NAME, IndexOptions, check_index_name
 from mixprep.dataset.index_record import RECORD, IndexRecord, parse_record
 from mixprep.dataset.shards import check_size, read_arrow
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.hashing import digest
-from mixprep.indexing.steps import Steps
+from mixprep.indexing.steps import Steps, StepShape
 from mixprep.progress import log
-from mixprep.ragged import Ints, to_numpy
+from mixprep.ragged import Array, Ints, to_numpy
+from mixprep.storage.folder import Folder
 
 
 class SplitIndex:
     """The steps of one split, over all epochs. Steps, epochs and stages count from 1."""
 
-    def __init__(self, root: Path, record: IndexRecord, split: str) -> None:
-        self.root, self.record = root, record.splits[split]
-        self.options = IndexOptions(**record.options)
+    def __init__(self, index: "Index", split: str) -> None:
+        record = index.record
+        self.root, self.home, self.record = index.root, index.home, record.splits[split]
+        self.options = index.options
+        self.shape = StepShape.of(self.options, index.dataset.manifest.kind)
         self.sources = self.record.sources
         epochs = self.record.epochs
         self.shards = [shard for epoch in epochs for shard in epoch.shards]
@@ -32,7 +37,7 @@ class SplitIndex:
             list(accumulate(epoch.stages[:-1], initial=first))
             for epoch, first in zip(epochs, self.epoch_starts, strict=True)
         ]
-        # Less the later epochs, so that a run can go on in an index that only adds some.
+        # The later epochs are left out, so that a run can go on in an index that only adds some.
         plan = [record.options | {"epochs": 1}, [shard.sha256 for shard in epochs[0].shards]]
         self.identity = digest(plan)[:32]
         self._mapped: dict[int, tuple[Steps, Ints]] = {}
@@ -64,6 +69,15 @@ class SplitIndex:
         number, position = self.locate(step)
         return self.shard(number)[0].part(position, position + 1)
 
+    def rows_from(self, step: int) -> tuple[Array, Ints]:
+        """The rows of `step` and of the later steps in its shard, and where each of those steps starts."""
+        if step > len(self):
+            return np.empty(0, np.int64), np.zeros(1, np.int64)
+        number, position = self.locate(step)
+        steps = self.shard(number)[0]
+        steps = steps.part(position, len(steps))
+        return steps["rows"], steps.offsets
+
     def step_tokens(self, step: int) -> int:
         number, position = self.locate(step)
         return int(self.shard(number)[1][position])
@@ -81,9 +95,14 @@ class SplitIndex:
 
 @dataclass(frozen=True)
 class Index:
+    dataset: Dataset
     name: str
     root: Path
     record: IndexRecord
+
+    @property
+    def home(self) -> Folder:
+        return self.dataset.home / f"index/{self.name}"
 
     @property
     def options(self) -> IndexOptions:
@@ -92,7 +111,7 @@ class Index:
     def split(self, name: str) -> SplitIndex:
         if name not in self.record.splits:
             raise OptionError(f"{self.root} has no split {name!r}. {suggest(name, self.record.splits)}")
-        return SplitIndex(self.root, self.record, name)
+        return SplitIndex(self, name)
 
 
 def list_indexes(dataset: Dataset) -> list[str]:
@@ -113,7 +132,7 @@ def read_index(dataset: Dataset, name: str) -> Index:
             f"{root / RECORD} was made for other rows: its dataset had the identity {record.dataset}, and "
             f"this one has {dataset.identity}. Index again with --overwrite."
         )
-    return Index(name, root, record)
+    return Index(dataset, name, root, record)
 
 
 def open_index(dataset: Dataset, name: str = "default") -> Index:

@@ -156,7 +156,7 @@ def _fill_from_both_ends(job: StrategyInput, lengths: Array, window: int) -> tup
 
 
 def _budget_tail(job: StrategyInput, rows: Array, repeats: Array) -> Iterator[Steps]:
-    """The last step under a budget, unless it is short and dropped. `repeats` are the rows to fill it with."""
+    """The last step under a budget, unless it is short and dropped. `repeats` are the rows to fill it."""
     shape, lengths = job.shape, job.table.lengths
     assert shape.budget
     if shape.has_room(lengths[rows]):

@@ -29,7 +29,8 @@ def times_used(dataset: Dataset, step: int, index: str = "default") -> Array:
             "Give the last step that the run trained on."
         )
     packed = bool(stored.shape.pack_length)
-    used, left = np.zeros(len(split), np.int64 if packed else np.int32), step
+    used: Array = np.zeros(len(split), np.int64 if packed else np.int32)
+    left = step
     for number in range(stored.locate(step)[0] + 1 if step else 0):
         steps = stored.shard(number)[0].part(0, left)
         sizes = np.maximum(steps["lengths"], 1).astype(used.dtype) if packed else 1
@@ -81,7 +82,9 @@ def streaming_cost(split: Split, index: SplitIndex) -> StreamingCost:
         peaks = [total for _ in index.epoch_starts[:2]]
     else:
         total = sum(shard.bytes for shard in split.info.shards)
-        peaks = [_most_in_use(split, index.shard(index.locate(step)[0])[0]) for step in index.epoch_starts[:2]]
+        peaks = [
+            _most_in_use(split, index.shard(index.locate(step)[0])[0]) for step in index.epoch_starts[:2]
+        ]
     return {"first_epoch": peaks[0], "later_epochs": peaks[1] if len(peaks) > 1 else None, "dataset": total}
 
 

@@ -1,1 +1,1 @@
-"""Streams the steps of an index into a training run. It needs only NumPy and pyarrow."""
+"""Streams steps into a training run. It needs only NumPy, pyarrow and msgspec. Start at core.py."""

@@ -1,8 +1,8 @@
-"""Building a batch: rows of a split as the arrays that a model takes."""
+"""Building a batch: some entries of a step, as the arrays that a model takes. Every reader builds here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +10,148 @@ import pyarrow as pa
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.split import Split
 from mixprep.errors import OptionError, suggest
+from mixprep.indexing.steps import StepShape
 from mixprep.ragged import Array, Ints, Ragged, is_list, offsets_of, to_numpy
-
-Batch = dict[str, Any]
 
 # A dummy keeps one position once its labels are shifted.
 _DUMMY_WIDTH = 2
 
-_ARRAYS = ("input_ids", "attention_mask", "labels", "position_ids", "cu_seqlens", "offsets", "lengths")
+
+class _TokenArrays(TypedDict, total=False):
+    input_ids: Ints
+    labels: Ints
+    lengths: Ints
+    attention_mask: Ints
+    position_ids: Ints
+    cu_seqlens: Array
+    offsets: Ints
+    chosen_input_ids: Ints
+    chosen_labels: Ints
+    chosen_lengths: Ints
+    chosen_attention_mask: Ints
+    chosen_position_ids: Ints
+    chosen_cu_seqlens: Array
+    chosen_offsets: Ints
+    rejected_input_ids: Ints
+    rejected_labels: Ints
+    rejected_lengths: Ints
+    rejected_attention_mask: Ints
+    rejected_position_ids: Ints
+    rejected_cu_seqlens: Array
+    rejected_offsets: Ints
+    label: Array
+
+
+class Batch(_TokenArrays):
+    """What a reader yields. docs/reader.md says what each key holds; `columns` adds more."""
+
+    rows: Ints
+    sources: Array
+    step: int
+    step_tokens: int
+    epoch: int
+    stage: int
+    micro_batch: int
+    ends_step: bool
+
+
+class StepFacts(NamedTuple):
+    """What all batches of a step say of it."""
+
+    step: int
+    tokens: int
+    epoch: int = 1
+    stage: int = 1
+
+
+class BatchBuilder:
+    """Reads tokens. It holds no state of the run, so loader workers can have copies.
+
+    Where `split` joins several datasets, `first_rows` gives the row at which each source's dataset starts.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        pad_id: int,
+        shape: StepShape,
+        source_names: Sequence[str],
+        columns: Sequence[str],
+        first_rows: Sequence[int] = (),
+    ) -> None:
+        self._split, self._pad_id, self._shape = split, pad_id, shape
+        self._source_names = np.array(source_names)
+        self._first_rows = np.array(first_rows, np.int64) if any(first_rows) else None
+        self.columns = _check_columns(split, columns)
+
+    def build(self, entries: Mapping[str, Array], facts: StepFacts, micro_batch: int, of: int) -> Batch:
+        """Micro-batch `micro_batch` of `of`, from entries with the columns of `Steps`. None give a dummy."""
+        rows = entries["rows"].astype(np.int64)
+        sides = _sides(self._split, rows)
+        batch = self._packed(sides, entries) if self._shape.pack_length else self._padded(sides)
+        if self.columns:
+            taken = self._split.take(rows, self.columns)
+            batch |= {name: _to_array(taken[name], self._pad_id) for name in self.columns}
+        sources = entries["sources"] if "sources" in entries else np.zeros(len(rows), np.int8)
+        batch |= {
+            "rows": rows if self._first_rows is None else rows - self._first_rows.take(sources),
+            "sources": self._source_names.take(sources),
+            "step": facts.step,
+            "step_tokens": facts.tokens,
+            "epoch": facts.epoch,
+            "stage": facts.stage,
+            "micro_batch": micro_batch,
+            "ends_step": micro_batch == of - 1,
+        }
+        return cast(Batch, batch)
+
+    def _padded(self, sides: list["_Side"]) -> dict[str, Any]:
+        """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
+        sizes, multiple = [list(map(len, side.ids)) for side in sides], self._shape.multiple
+        count = len(sizes[0])
+        longest = max(map(max, sizes)) if count else _DUMMY_WIDTH
+        width = -(-longest // multiple) * multiple
+        batch = {}
+        for side, size in zip(sides, sizes, strict=True):
+            prefix, lengths = side.prefix, np.array(size, np.int64)
+            ids, labels = _lay_out(side, range(0, count * width, width), (count or 1, width), self._pad_id)
+            # A dummy is attended to, since some attention kernels fail on a batch with no token.
+            mask = _masks(1 << width.bit_length())[lengths if count else [width], :width]
+            batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
+            batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
+        return batch
+
+    def _packed(self, sides: list["_Side"], entries: Mapping[str, Array]) -> dict[str, Any]:
+        """`input_ids`, `labels` and `position_ids` of [packs, pack_length], and where the rows lie.
+
+        The padding that aligns a row belongs to that row's sequence. The rest of a pack is one of its own.
+        """
+        packs, starts, pack_length = entries["packs"], entries["starts"], self._shape.pack_length
+        assert pack_length
+        opens = np.ones(len(packs), bool)
+        opens[1:] = packs[1:] != packs[:-1]
+        pack_of, firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
+        shape = max(len(firsts), 1), pack_length
+        pieces = list(map(slice, starts.tolist(), (starts + entries["lengths"]).tolist()))
+
+        def cut(views: list[Array]) -> list[Array]:
+            return [view[piece] for view, piece in zip(views, pieces, strict=True)]
+
+        batch: dict[str, Any] = {}
+        for whole in sides:
+            side = whole._replace(ids=cut(whole.ids), labels=whole.labels and cut(whole.labels))
+            sizes = np.array(list(map(len, side.ids)), np.int64)
+            slots = self._shape.padded(sizes)
+            before = offsets_of(slots)[:-1]
+            offsets = pack_of * pack_length + before - before[firsts][pack_of]
+            ids, labels = _lay_out(side, offsets.tolist(), shape, self._pad_id)
+            borders = np.sort(np.concatenate([offsets + slots, np.arange(shape[0] + 1) * pack_length]))
+            borders = borders[np.diff(borders, prepend=-1) > 0]
+            positions = np.arange(ids.size) - np.repeat(borders[:-1], np.diff(borders))
+            arrays = {"input_ids": ids, "labels": labels, "position_ids": positions.reshape(shape)}
+            arrays |= {"cu_seqlens": borders.astype(np.int32), "offsets": offsets, "lengths": sizes}
+            batch |= {side.prefix + key: array for key, array in arrays.items()}
+        return batch
 
 
 class _Side(NamedTuple):
@@ -59,73 +193,15 @@ def _masks(width: int) -> Array:
     return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
 
-def padded_batch(split: Split, rows: Ints, pad_id: int) -> Batch:
-    """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`. No rows give a dummy."""
-    sides = _sides(split, rows)
-    sizes = [list(map(len, side.ids)) for side in sides]
-    width = max(map(max, sizes)) if len(rows) else _DUMMY_WIDTH
-    batch: Batch = {}
-    for side, size in zip(sides, sizes, strict=True):
-        prefix, lengths = side.prefix, np.array(size, np.int64)
-        ids, labels = _lay_out(side, range(0, len(size) * width, width), (len(size) or 1, width), pad_id)
-        # A dummy is attended to, since some attention kernels fail on a batch with no token.
-        mask = _masks(1 << width.bit_length())[lengths if size else [width], :width]
-        batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
-        batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
-    return batch
-
-
-def packed_batch(
-    split: Split, rows: Ints, pad_id: int, *, packs: Array, starts: Array, lengths: Array, pack_length: int
-) -> Batch:
-    """`input_ids`, `labels` and `position_ids` of [packs, pack_length]; `cu_seqlens`, `offsets`, `lengths`.
-
-    Entry `i` is at most `lengths[i]` tokens of row `rows[i]` from `starts[i]`. A pack's entries lie together
-    and have the same value in `packs`. A pack's padding is a sequence of its own. No rows give a dummy.
-    """
-    opens = np.ones(len(rows), bool)
-    opens[1:] = packs[1:] != packs[:-1]
-    pack_of, firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
-    shape = max(len(firsts), 1), pack_length
-    batch: Batch = {}
-    pieces = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
-
-    def cut(views: list[Array]) -> list[Array]:
-        return [view[piece] for view, piece in zip(views, pieces, strict=True)]
-
-    for whole in _sides(split, rows):
-        side = whole._replace(ids=cut(whole.ids), labels=whole.labels and cut(whole.labels))
-        sizes = np.array(list(map(len, side.ids)), np.int64)
-        before = offsets_of(sizes)[:-1]
-        offsets = pack_of * pack_length + before - before[firsts][pack_of]
-        ids, labels = _lay_out(side, offsets.tolist(), shape, pad_id)
-        borders = np.sort(np.concatenate([offsets + sizes, np.arange(shape[0] + 1) * pack_length]))
-        borders = borders[np.diff(borders, prepend=-1) > 0]
-        positions = np.arange(ids.size) - np.repeat(borders[:-1], np.diff(borders))
-        arrays = {"input_ids": ids, "labels": labels, "position_ids": positions.reshape(shape)}
-        arrays |= {"cu_seqlens": borders.astype(np.int32), "offsets": offsets, "lengths": sizes}
-        batch |= {side.prefix + key: array for key, array in arrays.items()}
-    return batch
-
-
-_TAKEN = {side + key for side in ("", "chosen_", "rejected_") for key in _ARRAYS}
-_TAKEN |= {"rows", "sources", "step", "step_tokens", "epoch", "stage", "micro_batch", "ends_step"}
-
-
-def check_columns(split: Split, names: Sequence[str]) -> list[str]:
-    names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
+    """The columns to add to each batch. Unpaired rows always come with their `label`."""
+    names = [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in split.schema.names:
             raise OptionError(f"{split.root} has no column {name!r}. {suggest(name, split.schema.names)}")
-        if name in _TAKEN:
+        if name in Batch.__annotations__ and name != "label":
             raise OptionError(f"a batch has its own {name!r}, so that column can't be added. Leave it out.")
-    return names
-
-
-def extra_columns(split: Split, rows: Ints, names: Sequence[str], pad_id: int) -> dict[str, Array]:
-    """An array for each column, with one entry for each of `rows`."""
-    taken = split.take(rows, names) if names else {}
-    return {name: _to_array(taken[name], pad_id) for name in names}
+    return list(dict.fromkeys([*names, "label"] if split.kind == "unpaired" else names))
 
 
 def _to_array(column: pa.Array, pad_id: int) -> Array:

@@ -3,9 +3,10 @@
 import os
 import sys
 
+from mixprep.dataset.index_options import MOST_RANKS
 from mixprep.errors import OptionError
 
-# SLURM_NTASKS is set in a batch script too, where only one process runs; the step's count is not.
+# Not SLURM_NTASKS: it is also set in a batch script, where only one process runs.
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -41,4 +42,6 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         raise OptionError(
             f"rank is {rank} and world_size is {world_size}. Ranks go from 0 to world_size - 1."
         )
+    if world_size > MOST_RANKS:
+        raise OptionError(f"world_size is {world_size:,}. The limit is {MOST_RANKS:,} data-parallel ranks.")
     return rank, world_size

@@ -1,70 +1,41 @@
-"""The reader that a training run iterates over."""
+"""`Reader`: the steps of an index, for one rank of a training run."""
 
 import copy
 import json
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
-
-import numpy as np
 
 from mixprep.errors import DataError, OptionError
 from mixprep.indexing.sharding import RankSharder
-from mixprep.indexing.stored import open_index
+from mixprep.indexing.stored import SplitIndex, open_index
 from mixprep.progress import log
-from mixprep.reading.batches import Batch, check_columns, extra_columns, packed_batch, padded_batch
+from mixprep.reading.batches import Batch, BatchBuilder, StepFacts
+from mixprep.reading.core import BaseReader
+from mixprep.reading.held_out import HeldOut, HeldOutBatches
 from mixprep.reading.ranks import find_rank
+from mixprep.reading.source_rows import dataset_sources
 from mixprep.records import FORMAT_VERSION, from_json
 from mixprep.remote.opening import open_tokenized
 from mixprep.storage.location import PathOrUrl
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReaderState:
-    format_version: int = FORMAT_VERSION
-    dataset: str
-    split: str
-    index: str
-    """The identity of the split's steps."""
-    step: int
-    """How many steps have been read."""
-
-
-def steps_read(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> int:
-    """The step count of a saved state, if that belongs to the same rows and steps as `ours`."""
-    try:
-        state = from_json(json.dumps(dict(saved)).encode(), ReaderState, "the reader's state")
-    except (TypeError, ValueError) as error:
-        raise DataError(f"this is not what Reader.state_dict() returned: {error}") from error
-    anyway = f"To go on here all the same, open the Reader with start_step={state.step + 1}."
-    if state.dataset != ours.dataset:
-        raise DataError(
-            f"the state was saved on a dataset with other rows: its identity was {state.dataset}, and this "
-            f"one has {ours.dataset}. Open the dataset that the run began with. {anyway}"
-        )
-    if state.split != ours.split:
-        raise DataError(f"the state was saved on split {state.split!r}, and this reader has {ours.split!r}.")
-    if state.index != ours.index:
-        raise DataError(
-            f"the state was saved on an index with other steps: its identity was {state.index}, and this "
-            f"one has {ours.index}. Open the index that the run began with. {anyway}"
-        )
-    if not 0 <= state.step <= steps:
-        raise DataError(
-            f"the state was saved after step {state.step:,}, and this index has {steps:,} steps. "
-            "Index again with more --epochs and --overwrite."
-        )
-    return state.step
-
-
-class Reader:
+class Reader(BaseReader):
     """This rank's part of each step of an index, as dicts of NumPy arrays.
 
-    Iterating goes on from the state, which counts whole steps. With `micro_batches=K`, every step comes as
-    K batches in a row, on every rank. `columns` names other columns of the dataset to add to each batch.
-    A reader writes nothing, and can be pickled or forked.
+    Together the ranks get each step's rows exactly once, and a state resumes on any number of ranks. With
+    `micro_batches=K`, every step comes as K batches in a row. `columns` adds columns of the dataset to each
+    batch, and `skip_steps` leaves steps out. A reader can be pickled or forked.
+
+        reader = Reader("web", rank=0, world_size=4)
+        for batch in reader:
+            train(batch["input_ids"], batch["labels"])
+            state = reader.state_dict()
     """
+
+    _planner: "IndexPlanner"
 
     def __init__(
         self,
@@ -77,25 +48,31 @@ class Reader:
         *,
         micro_batches: int = 1,
         columns: Sequence[str] = (),
+        skip_steps: Iterable[int] = (),
     ) -> None:
-        dataset, self.pad_id = open_tokenized(path)
-        self._identity, self._split = dataset.identity, dataset.split(split)
-        self._columns = check_columns(self._split, columns)
-        self._index = open_index(dataset, index).split(split)
-        self._sources = np.array(self._index.sources or [split])
+        self._dataset, self.pad_id = open_tokenized(path)
+        rows = self._dataset.split(split)
+        self._index = stored = open_index(self._dataset, index).split(split)
+        self.split, self.kind, self.sources = split, rows.kind, stored.sources or [split]
+        self.batch_size, self.batch_tokens = stored.shape.size, stored.options.batch_tokens
+        self.steps, self.pack_length = len(stored), stored.shape.pack_length
+        self.epoch_starts, self.stage_starts = stored.epoch_starts, stored.stage_starts
+        self._builder = BatchBuilder(rows, self.pad_id, stored.shape, self.sources, columns)
+        self._skips_asked = _check_skips(skip_steps, self.steps)
         self._place(*find_rank(rank, world_size), micro_batches)
-        self.steps = len(self._index)
-        self.batch_size, self.pack_length = self._index.options.batch_size, self._index.options.pack_length
-        self.epoch_starts, self.stage_starts = self._index.epoch_starts, self._index.stage_starts
-        self._done, self._seeks, self._ran_out = 0, 0, False
+        self._planner.move(0, self._skips_asked)
+        self._ran_out = False
         if start_step is not None:
             self.seek(start_step)
+        self._start_step = start_step
 
     def _place(self, rank: int, world_size: int, micro_batches: int) -> None:
         if type(micro_batches) is not int or micro_batches < 1:
             raise OptionError(f"micro_batches is {micro_batches!r}. Give a whole number, 1 or more.")
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
-        self._sharder = RankSharder(self._index, world_size, micro_batches)
+        self._batches = IndexBatches(self._builder, RankSharder(self._index, world_size, micro_batches), rank)
+        self._planner = IndexPlanner(self._batches, self.steps, micro_batches)
+        self._held_out: dict[tuple[str, int | None], HeldOut] = {}
 
     def for_rank(self, rank: int, world_size: int, *, micro_batches: int | None = None) -> Self:
         """A copy at the same state, for another rank, world size or number of micro-batches."""
@@ -103,71 +80,184 @@ class Reader:
         other._place(
             *find_rank(rank, world_size), self.micro_batches if micro_batches is None else micro_batches
         )
+        other._planner.move(self._planner.last_step, self._planner.skipped)
         return other
 
+    @property
+    def skip_steps(self) -> list[int]:
+        """The steps that are left out: those given, and those of a loaded state."""
+        return list(self._planner.skipped)
+
+    @property
+    def steps_left(self) -> int:
+        return self.steps - len(self._planner.skipped) - self.steps_done
+
     def __len__(self) -> int:
-        """The batches of all epochs, wherever the reader stands."""
-        return self.steps * self.micro_batches
+        """The batches of all epochs, less those of skipped steps, wherever the reader stands."""
+        return (self.steps - len(self._planner.skipped)) * self.micro_batches
 
     def __iter__(self) -> Iterator[Batch]:
         if self._ran_out:
             log.warning("this Reader is at its end. To read the steps again, call reader.seek(1) first.")
-        while self._done < self.steps:
-            step, seeks = self._done + 1, self._seeks
-            for micro_batch in range(self.micro_batches):
-                batch = self.batch(step, micro_batch)
-                if batch["ends_step"]:
-                    self._done = step
-                yield batch
-                if self._seeks != seeks:  # The loop's body has moved the state.
-                    break
+        yield from super().__iter__()
         self._ran_out = True
 
     def seek(self, step: int) -> None:
         """Makes `step` the next one. It costs the same at any step."""
         if not 1 <= step <= self.steps + 1:
             raise OptionError(f"there is no step {step:,} to start at: the steps are 1 to {self.steps:,}.")
-        self._done, self._seeks, self._ran_out = operator.index(step) - 1, self._seeks + 1, False
+        self._planner.move(operator.index(step) - 1, self._planner.skipped)
+        self._ran_out, self._start_step = False, None
 
     def rows(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> list[int]:
         """`batch(...)["rows"]`, without reading a token."""
-        hand = self._sharder.hand(step, micro_batch, self.rank if rank is None else rank)
-        return list(hand["rows"].tolist())
+        entries = self._batches.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
+        return list(entries["rows"].tolist())
 
     def batch(self, step: int, micro_batch: int = 0, *, rank: int | None = None) -> Batch:
         """Any batch of this rank, or of another. The state doesn't move."""
-        hand = self._sharder.hand(step, micro_batch, self.rank if rank is None else rank)
-        rows = hand["rows"].astype(np.int64)
-        if self.pack_length:
-            layout = {name: hand[name] for name in ("packs", "starts", "lengths")}
-            batch = packed_batch(self._split, rows, self.pad_id, pack_length=self.pack_length, **layout)
-        else:
-            batch = padded_batch(self._split, rows, self.pad_id)
-        epoch, stage = self._index.epoch_and_stage(step)
-        if self._columns:
-            batch |= extra_columns(self._split, rows, self._columns, self.pad_id)
-        return batch | {
-            "rows": rows,
-            "sources": self._sources[hand["sources"]]
-            if "sources" in hand
-            else self._sources.repeat(len(rows)),
-            "step": step,
-            "step_tokens": self._index.step_tokens(step),
-            "epoch": epoch,
-            "stage": stage,
-            "micro_batch": micro_batch,
-            "ends_step": micro_batch == self.micro_batches - 1,
-        }
+        return self._batches(step, micro_batch, rank)
+
+    def held_out(self, split: str = "validation", rows: int | None = None) -> HeldOutBatches:
+        """This rank's batches of a split: all its rows, or the same `rows` of each source at every call."""
+        if (split, rows) not in self._held_out:
+            self._held_out[split, rows] = HeldOut(
+                dataset_sources(self._dataset, self.pad_id, split, self.pack_length),
+                rows,
+                self._index.options,
+                rank=self.rank,
+                world_size=self.world_size,
+                micro_batches=self.micro_batches,
+                columns=self._builder.columns,
+            )
+        return self._held_out[split, rows].batches()
 
     def state_dict(self, after_step: int | None = None) -> dict[str, Any]:
         """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank."""
-        return asdict(self._state(self._done if after_step is None else operator.index(after_step)))
+        step = self._planner.last_step if after_step is None else operator.index(after_step)
+        state = asdict(self._state(step))
+        if not state["skip_steps"]:
+            del state["skip_steps"]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on after the last step of `state`, which may come from any world size."""
-        self.seek(steps_read(state, self._state(0), self.steps) + 1)
+        """Goes on after the last step of `state`, which may come from any world size.
 
-    def _state(self, step: int) -> ReaderState:
+        The state's skipped steps stay skipped. Those given to this reader are added, if they are yet to come.
+        """
+        saved = _fitting_state(state, self._state(0), self.steps)
+        unmoved = self._start_step == self._planner.last_step + 1
+        if unmoved and self._start_step != saved.step + 1:
+            raise OptionError(
+                f"this Reader was opened with start_step={self._start_step}, and the state goes on at step "
+                f"{saved.step + 1}. Leave out start_step to resume. To get past steps, give skip_steps."
+            )
+        skips = {*saved.skip_steps, *(step for step in self._skips_asked if step > saved.step)}
+        self._planner.move(saved.step, sorted(step for step in skips if 1 <= step <= self.steps))
+        self._ran_out = False
+
+    def _state(self, step: int) -> "ReaderState":
         return ReaderState(
-            dataset=self._identity, split=self._split.name, index=self._index.identity, step=step
+            dataset=self._dataset.identity,
+            split=self.split,
+            index=self._index.identity,
+            step=step,
+            skip_steps=self.skip_steps,
         )
+
+
+def _check_skips(skip_steps: Iterable[int], steps: int) -> list[int]:
+    skips = set()
+    try:
+        for step in map(operator.index, skip_steps):
+            if not 1 <= step <= steps:
+                raise OptionError(f"there is no step {step:,} to skip: the steps are 1 to {steps:,}.")
+            skips.add(step)
+    except TypeError:
+        raise OptionError(f"skip_steps is {skip_steps!r}. Give steps, as in [7] or range(7, 10).") from None
+    return sorted(skips)
+
+
+@dataclass(frozen=True)
+class IndexBatches:
+    """Builds any batch of an index, by default for `rank`."""
+
+    builder: BatchBuilder
+    sharder: RankSharder
+    rank: int
+
+    def __call__(self, step: int, micro_batch: int, rank: int | None = None) -> Batch:
+        index: SplitIndex = self.sharder.index
+        entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
+        facts = StepFacts(step, index.step_tokens(step), *index.epoch_and_stage(step))
+        return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
+
+
+class IndexPlanner:
+    """The `Planner` of an index. A plan is just the number that the step has in the index."""
+
+    def __init__(self, build: IndexBatches, steps: int, micro_batches: int) -> None:
+        self.build, self._steps, self._micro_batches = build, steps, micro_batches
+        self.reach: int | None = None
+        self.moves = 0
+        self.move(0, [])
+
+    def move(self, last_step: int, skipped: list[int]) -> None:
+        """Goes on after the index's step `last_step`. `skipped` is sorted."""
+        self.last_step, self.skipped = last_step, skipped
+        self.next_step = last_step + 1 - bisect_right(skipped, last_step)
+        # The number that each skipped step would have had in the run.
+        self._gaps = [step - earlier for earlier, step in enumerate(skipped)]
+        self.moves += 1
+
+    def plan(self, step: int) -> int | None:
+        number = step + bisect_right(self._gaps, step)
+        return number if number <= self._steps else None
+
+    def mark_read(self, micro_batch: int) -> None:
+        if micro_batch == self._micro_batches - 1:
+            self.last_step = self.next_step + bisect_right(self._gaps, self.next_step)
+            self.next_step += 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderState:
+    format_version: int = FORMAT_VERSION
+    dataset: str
+    split: str
+    index: str
+    """The identity of the split's steps."""
+    step: int
+    """The last step that was read."""
+    skip_steps: list[int] = field(default_factory=list)
+
+
+def _fitting_state(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> ReaderState:
+    """A saved state, if it belongs to the same rows and steps as `ours`."""
+    try:
+        state = from_json(json.dumps(dict(saved)).encode(), ReaderState, "the reader's state")
+    except (TypeError, ValueError) as error:
+        raise DataError(f"this is not what Reader.state_dict() returned: {error}") from error
+    # The same step number means other rows there, so starting at it would repeat some and lose others.
+    branch = (
+        f"To go on with other rows or steps, mix with `after: {{path: OLD, step: {state.step}}}`, which puts "
+        "the unseen rows first, and read that mixture from its start."
+    )
+    if state.dataset != ours.dataset:
+        raise DataError(
+            f"the state was saved on a dataset with other rows: its identity was {state.dataset}, and this "
+            f"one has {ours.dataset}. Open the dataset that the run began with. {branch}"
+        )
+    if state.split != ours.split:
+        raise DataError(f"the state was saved on split {state.split!r}, and this reader has {ours.split!r}.")
+    if state.index != ours.index:
+        raise DataError(
+            f"the state was saved on an index with other steps: its identity was {state.index}, and this "
+            f"one has {ours.index}. Open the index that the run began with. {branch}"
+        )
+    if not 0 <= state.step <= steps:
+        raise DataError(
+            f"the state was saved after step {state.step:,}, and this index has {steps:,} steps. "
+            "Index again with more --epochs and --overwrite."
+        )
+    return state

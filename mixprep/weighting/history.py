@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from mixprep.errors import DataError
+from mixprep.errors import DataError, OptionError
 from mixprep.records import FORMAT_VERSION, from_json
-from mixprep.storage.location import PathOrUrl, local_path
+from mixprep.storage.location import PathOrUrl, is_url, local_path
 
 _OPENING = b'{"format_version":%d,"step":' % FORMAT_VERSION
 
@@ -31,8 +31,17 @@ class Entry:
     """How many times the run has gone through each source, this step included."""
 
 
+def history_path(location: PathOrUrl) -> Path:
+    if is_url(location):
+        raise OptionError(
+            "the weights' history is given as a URL, but lines can be added only to a local file. "
+            "Give a path, and copy the file with your checkpoints."
+        )
+    return local_path(location)
+
+
 def append_entry(location: PathOrUrl, entry: Entry) -> None:
-    path = local_path(location)
+    path = history_path(location)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         file.write(msgspec.json.encode(entry) + b"\n")
@@ -40,7 +49,7 @@ def append_entry(location: PathOrUrl, entry: Entry) -> None:
 
 def drop_torn_line(location: PathOrUrl) -> None:
     """Removes the part of a line that a killed run left at the end, so that the file can be added to."""
-    path = local_path(location)
+    path = history_path(location)
     data = path.read_bytes() if path.is_file() else b""
     whole = data.rfind(b"\n") + 1
     if data[whole:] and _OPENING.startswith(data[whole : whole + len(_OPENING)]):
@@ -49,7 +58,7 @@ def drop_torn_line(location: PathOrUrl) -> None:
 
 def read_history(location: PathOrUrl) -> list[Entry]:
     """The entries, by ascending step. Where a resumed run went over steps again, its lines count."""
-    path = local_path(location)
+    path = history_path(location)
     entries: list[Entry] = []
     for number, line in enumerate(_whole_lines(path), 1):
         entry = from_json(line, Entry, f"line {number} of the weights' history {path}")

@@ -65,7 +65,7 @@ def test_after_a_full_disk_finished_shards_are_kept(request, monkeypatch, tmp_pa
 KILLED_AT_WRITE = """
 import os, signal, sys
 import mixprep
-from mixprep.store.folder import Folder
+from mixprep.storage.folder import Folder
 
 left, write = int(sys.argv[2]), Folder.write
 

@@ -122,7 +122,7 @@ def test_a_state_of_another_split_or_index_is_refused(data):
     with pytest.raises(DataError, match="saved on split 'train'"):
         resumed(data, state, split="test")
     build(data, batch_size=8, epochs=2, seed=1)
-    with pytest.raises(DataError, match=r"index with other steps.*start_step=3"):
+    with pytest.raises(DataError, match=r"index with other steps.*after: \{path: OLD, step: 2\}"):
         resumed(data, state)
 
 

@@ -1,10 +1,9 @@
 """What a run says about its weights: metrics, the history file, and a warning when a source ends."""
 
 from mixprep.progress import log
-from mixprep.reading.online.state import Pending
-from mixprep.reading.online.stream import Position, Stream
+from mixprep.reading.online.planner import OnlinePlanner, Pending, Position
 from mixprep.storage.location import PathOrUrl
-from mixprep.weighting.history import Entry, append_entry, drop_torn_line
+from mixprep.weighting.history import Entry, append_entry, drop_torn_line, history_path
 from mixprep.weighting.weights import Weights, flat
 
 # The history has a line this often even while the weights stand still, to show what was drawn.
@@ -12,25 +11,30 @@ _QUIET_STEPS = 100
 
 
 class WeightLogger:
-    def __init__(self, stream: Stream, unit: str, history: PathOrUrl | None, *, speaks: bool) -> None:
-        self._stream, self._unit, self._history, self._speaks = stream, unit, history, speaks
+    """Every rank has the metrics. Only the main one warns, and writes the history."""
+
+    def __init__(
+        self, planner: OnlinePlanner, unit: str, history: PathOrUrl | None, *, is_main: bool
+    ) -> None:
+        self._planner, self._unit, self._is_main = planner, unit, is_main
+        self._history = None if history is None else history_path(history)
         self.restart()
 
     def restart(self) -> None:
-        self._fresh = True
+        self._just_started = True
 
-    def finished(self, before: Position, due: list[Pending]) -> None:
-        now = self._stream.now
-        if not self._speaks:
+    def log_step(self, before: Position, due: list[Pending]) -> None:
+        now = self._planner.now
+        if not self._is_main:
             return
         for name in sorted(now.progress.ended - before.progress.ended if before.step else now.progress.ended):
             log.warning(f"step {now.step}: the source {name!r} has reached its max_epochs, and stops.")
         if self._history is None:
             return
-        if self._fresh:
+        if self._just_started:
             drop_torn_line(self._history)
         losses = {name: loss for pending in due for name, loss in (pending.losses or {}).items()}
-        if self._fresh or losses or now.shares != before.shares or now.step % _QUIET_STEPS == 0:
+        if self._just_started or losses or now.shares != before.shares or now.step % _QUIET_STEPS == 0:
             entry = Entry(
                 step=now.step,
                 weights=now.shares,
@@ -40,20 +44,20 @@ class WeightLogger:
                 epochs=self._epochs(),
             )
             append_entry(self._history, entry)
-        self._fresh = False
+        self._just_started = False
 
     def metrics(self) -> dict[str, float]:
-        now, drawn = self._stream.now, self._drawn()
+        now, drawn = self._planner.now, self._drawn()
         total = sum(drawn.values()) or 1
         shares = {name: amount / total for name, amount in drawn.items()}
-        return self._stream.driver.metrics(now.snapshot) | flat(
+        return self._planner.driver.metrics(now.snapshot) | flat(
             weight=now.shares, share=shares, epochs=self._epochs()
         )
 
     def _drawn(self) -> dict[str, int]:
-        now = self._stream.now
+        now = self._planner.now
         return dict(zip(now.shares, map(int, now.progress.drawn.tolist()), strict=True))
 
     def _epochs(self) -> Weights:
-        pairs = zip(self._stream.sampler.sources, self._stream.now.progress.cursors, strict=True)
+        pairs = zip(self._planner.sampler.sources, self._planner.now.progress.cursors, strict=True)
         return {source.name: source.epochs(cursor) for source, cursor in pairs}
