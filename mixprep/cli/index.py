@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.display import print_table
 from mixprep.dataset.index_options import IndexOptions
+from mixprep.progress import human_bytes
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,6 +21,7 @@ _COUNTS = {
     "packs": "packs",
     "step_tokens": "trained tokens",
 }
+_WORTH_STREAMING = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,18 +49,18 @@ class IndexCommand(Command):
 
 def print_index(console: "Console", summary: Result) -> None:
     """Prints what `indexing.statistics.summarize_index` gives, with a column for each split."""
-    options, splits = summary["options"], list(summary["splits"].values())
-    console.print(f"strategy {options['strategy']}, {IndexOptions(**options).describe_step()} a step")
+    options, splits = IndexOptions(**summary["options"]), list(summary["splits"].values())
+    console.print(f"strategy {options.strategy}, {options.describe_step()} a step")
     lines: list[list[Any]] = [
         [label, *(split[key] for split in splits)]
         for key, label in _COUNTS.items()
         if any(split.get(key) for split in splits)
     ]
-    if options["pack_length"]:
+    if options.pack_length:
         lines.append(["pack fill", *(f"{split['fill']:.1%}" for split in splits)])
     for key, label in (("padding", "padding"), ("idle", "rank idle time")):
         lines.append([f"{label}, world size {summary['world_size']}", *(f"{s[key]:.1%}" for s in splits)])
-        if options["strategy"] != "random":
+        if options.strategy != "random":
             lines.append(["  with random", *(f"{split['random'][key]:.1%}" for split in splits)])
     print_table(console, ["", *summary["splits"]], lines)
     for name, split in summary["splits"].items():
@@ -66,3 +68,17 @@ def print_index(console: "Console", summary: Result) -> None:
             console.print(f"the stages of {name} start at steps {', '.join(map(str, starts))}")
         if split["sampled"]:
             console.print(f"padding and idle time of {name} are measured on a sample of its steps")
+        _print_streaming(console, name, split["streaming"], options)
+
+
+def _print_streaming(console: "Console", split: str, cost: Result, options: IndexOptions) -> None:
+    """Says what cache a reader of a URL needs. For a split that any cache holds, that is of no interest."""
+    if cost["dataset"] < _WORTH_STREAMING:
+        return
+    first, later = cost["first_epoch"], cost["later_epochs"] or 0
+    line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of about {human_bytes(first)}"
+    if later > 2 * first:
+        line += f", and {human_bytes(later)} from epoch 2 on"
+    if max(first, later) > cost["dataset"] / 2 and not options.shard_window:
+        line += "; for less, use --shard-window"
+    console.print(line)

@@ -1,11 +1,12 @@
 """The options of `index`. They are stored in the index's record, so they live beside it."""
 
 import re
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
+from mixprep.storage.up_to_date import Request, settings_of
 
 Tail = Literal["drop", "repeat", "keep"]
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
@@ -111,17 +112,12 @@ class IndexOptions:
                 f"{self.pad_to_multiple:,}. Use one that is, such as {fitting}."
             )
 
-    def request(self) -> dict[str, Any]:
+    def request(self) -> Request:
         """The options that decide the steps, as an index stores them.
 
         Newer options are left out at their defaults, so adding one outdates no index and no saved state.
         """
-        return {
-            field.name: getattr(self, field.name)
-            for field in fields(self)
-            if field.name not in ("name", "world_size")
-            and (field.name in _ALWAYS_STORED or getattr(self, field.name) != field.default)
-        }
+        return settings_of(self, "name", "world_size", always=_ALWAYS_STORED)
 
     def describe_step(self) -> str:
         """A step's size in words, such as "64 rows" or "up to 8,192 tokens in packs of 2,048"."""

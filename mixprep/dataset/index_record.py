@@ -39,6 +39,8 @@ class Epoch:
     stages: list[int]
     """How many steps each stage has. A split with no stages is one stage."""
     counts: EpochCounts
+    cache_bytes: int | None = None
+    """What it takes to stream this epoch: see `usage.StreamingCost`. Recorded for the first two."""
 
     @property
     def steps(self) -> int:

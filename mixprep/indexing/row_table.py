@@ -15,7 +15,7 @@ from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
 from mixprep.indexing.steps import StepShape, ranges
-from mixprep.ragged import Array, Ints, Ragged, to_numpy
+from mixprep.ragged import Array, Ints, Ragged
 
 _SAMPLE_RUN = 256
 
@@ -152,28 +152,29 @@ def predicted_tokens(split: Split) -> Array:
     if split.kind == "pairs":
         trained[split.column("prompt_length") == 0] -= 2
     else:
-        trained -= _starts_trained(split)
+        trained -= _starts_trained(split, trained)
     return trained.astype(np.int16) if trained.max(initial=0) < 1 << 15 else trained
 
 
-def _starts_trained(split: Split) -> Array:
+def _starts_trained(split: Split, trained: Array) -> Array:
     """For each row, whether its first token is marked as trained."""
     if "labels" not in split.schema.names:
-        return split.column("length") > 0
+        return np.asarray(trained > 0)
     if isinstance(split, LinkedSplit):
         found, source_rows = np.empty(len(split), bool), split.column("source_row")
         for number, at in groups(split.column(LINK)):
-            found[at] = _starts_trained(split.parts[number])[source_rows[at]]
+            source = split.parts[number]
+            found[at] = _starts_trained(source, source.column("trained_length"))[source_rows[at]]
         return found
-    parts = []
-    for batch in split.batches(["labels", "length", "trained_length"]):
-        lengths, trained = to_numpy(batch["length"]), to_numpy(batch["trained_length"])
-        # The counts settle it for plain text, whose labels are then never touched.
-        starts, unsure = trained > 0, np.flatnonzero((trained > 0) & (trained < lengths))
-        labels = Ragged.from_arrow(batch["labels"])
-        starts[unsure] = labels.values[labels.offsets[unsure]] != IGNORE
-        parts.append(starts)
-    return np.concatenate(parts)
+    starts: Array = (trained == split.column("length")) & (trained > 0)
+    # Only for a row that is partly trained do the labels have to say, and most shards record that none does.
+    for number, shard in enumerate(split.info.shards):
+        rows = slice(split.starts[number], split.starts[number + 1])
+        unsure = np.flatnonzero((trained[rows] > 0) & ~starts[rows])
+        if len(unsure) and shard.trained_starts != 0:
+            labels = Ragged.from_arrow(split.shard_columns(number, ["labels"])["labels"])
+            starts[rows][unsure] = labels.values[labels.offsets[unsure]] != IGNORE
+    return starts
 
 
 def refuse_overlong(table: RowTable, options: IndexOptions) -> None:

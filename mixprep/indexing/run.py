@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.dataset.index_record import RECORD, Epoch, IndexRecord, IndexShard, SplitRecord, parse_record
 from mixprep.dataset.manifest import Kind
 from mixprep.dataset.shards import write_arrow
-from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.dataset.split import Split
+from mixprep.errors import DataError, OptionError
 from mixprep.hashing import digest
 from mixprep.indexing.counting import EpochCounter, step_tokens
 from mixprep.indexing.row_table import RowTable, predicted_tokens, read_table, refuse_overlong
@@ -18,14 +20,15 @@ from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index
 from mixprep.indexing.strategies import plan_stage
+from mixprep.indexing.usage import bytes_in_use
 from mixprep.progress import Advance, log, track
 from mixprep.ragged import Array, Ints
 from mixprep.records import to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl
-from mixprep.storage.output import PART, Output, StagingDir, claim, listed_files
-from mixprep.storage.up_to_date import differences
+from mixprep.storage.output import PART, Output, StagingDir, listed_files
+from mixprep.storage.up_to_date import Built, OutputKind, Request, is_up_to_date, what_differs
 from mixprep.version import __version__
 
 
@@ -43,12 +46,10 @@ def index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) ->
         result = index("web", IndexOptions(strategy="bins", batch_size=64, epochs=2))
         result["splits"]["train"]["steps"]
     """
-    if str(path).startswith("hf://"):
-        raise OptionError(f"{path} is on the Hub. Fetch it with `mixprep pull`, and index that copy.")
     dataset = open_dataset(path)
     _check_options(options, dataset.manifest.kind, dataset.is_mixture, str(dataset.home))
-    with claim((dataset.home / f"index/{options.name}").location) as output:
-        changed = overwrite or not _is_up_to_date(output, dataset, options)
+    with claim_inside(dataset, f"index/{options.name}") as output:
+        changed = not is_up_to_date(output, _INDEX, _request(dataset.identity, options), overwrite=overwrite)
         if changed:
             build = digest([__version__, dataset.identity, dataset.manifest.mixture, options.request()])
             record = write_index(output.begin(build), dataset, options)
@@ -58,7 +59,7 @@ def index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) ->
     if dataset.home.remote and changed:
         dataset = open_dataset(path)
     summary, _ = summarize_index(dataset, open_index(dataset, options.name), options.world_size)
-    return {"path": output.target.location, "changed": changed, **summary}
+    return {"path": str(output.target), "changed": changed, **summary}
 
 
 def plan_index(tables: Mapping[str, RowTable], options: IndexOptions) -> dict[str, int]:
@@ -127,7 +128,7 @@ def _write_split(staging: StagingDir, dataset: Dataset, name: str, options: Inde
     table = read_table(dataset, split)
     refuse_overlong(table, options)
     count = _count_epochs(options, name, has_train="train" in dataset.splits)
-    writer = _EpochWriter(staging, table, predicted_tokens(split), options)
+    writer = _EpochWriter(staging, split, table, predicted_tokens(split), options)
     with track(f"index {name}", count * len(table)) as advance:
         epochs = [writer.write(number, advance) for number in range(1, count + 1)]
     return SplitRecord(_tail(options, name), epochs, table.source_names)
@@ -136,6 +137,7 @@ def _write_split(staging: StagingDir, dataset: Dataset, name: str, options: Inde
 @dataclass(frozen=True)
 class _EpochWriter:
     staging: StagingDir
+    split: Split
     table: RowTable
     predicted: Array
     options: IndexOptions
@@ -149,14 +151,16 @@ class _EpochWriter:
             self.table.lengths, self.options.pack_length, concat=self.options.strategy == "concat"
         )
         shards: list[IndexShard] = []
-        stages = [0] * (len(self.table.borders) - 1)
+        stages, cache_bytes = [0] * (len(self.table.borders) - 1), None
         for stage, steps in _plan_epoch(self.table, self.options, number):
             tokens = step_tokens(steps, self.table.lengths, self.predicted)
             counter.add(steps, tokens)
+            if number <= 2 and not shards:
+                cache_bytes = bytes_in_use(self.split, steps)
             shards.append(self._write_shard(f"{number:03}-{len(shards):05}", steps, tokens))
             stages[stage - 1] += len(steps)
             advance(int((steps["starts"] == 0).sum()) if self.options.pack_length else len(steps["rows"]))
-        epoch = Epoch(shards, stages, counter.counts())
+        epoch = Epoch(shards, stages, counter.counts(), cache_bytes)
         self.staging.commit(task, epoch, {shard.file: shard.bytes for shard in shards})
         return epoch
 
@@ -175,30 +179,21 @@ def index_differences(identity: str, home: Folder, options: IndexOptions) -> lis
 
     `identity` is that of the dataset's rows. This takes no lock, so a dry run can ask.
     """
-    folder = home / f"index/{options.name}"
-    data = folder.read(RECORD)
-    if data is None:
-        return [f"the index {options.name} is new"]
-    record = parse_record(data, f"{folder}/{RECORD}")
-    if record.dataset != identity:
-        return ["it was made for other rows than the dataset now has"]
-    sizes = folder.sizes()
-    lost = [shard.file for shard in record.shards if sizes.get(shard.file) != shard.bytes]
-    changes = list(differences(IndexOptions(**record.options).request(), options.request()))
-    return changes or [f"{file} is missing or damaged" for file in lost[:1]]
+    found = what_differs(home / f"index/{options.name}", _INDEX, _request(identity, options))
+    return [f"the index {options.name} is new"] if found is None else found
 
 
-def _is_up_to_date(output: Output, dataset: Dataset, options: IndexOptions) -> bool:
-    """True if the folder holds this very index, false if it holds nothing. Anything else is an error."""
-    folder, existing = output.target, output.existing()
-    if not existing:
-        return False
-    fix = "Add --overwrite to replace it, or give the new index another --name."
-    if RECORD not in existing:
-        raise MixprepError(f"{folder} is not an index, and holds other files, such as {min(existing)}. {fix}")
-    if found := index_differences(dataset.identity, dataset.home, options):
-        raise MixprepError(f"{folder} was built differently: {'; '.join(found)}. {fix}")
-    return True
+def _request(identity: str, options: IndexOptions) -> Request:
+    return options.request() | {"the dataset's identity": identity}
+
+
+def _parse_built(data: bytes, place: str) -> Built:
+    record = parse_record(data, place)
+    sizes = {shard.file: shard.bytes for shard in record.shards}
+    return Built(_request(record.dataset, IndexOptions(**record.options)), sizes)
+
+
+_INDEX = OutputKind("an index", RECORD, _parse_built, alternative="give the new index another --name")
 
 
 def _made_files(output: Output) -> set[str]:

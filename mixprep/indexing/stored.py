@@ -10,8 +10,7 @@ import numpy as np
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import NAME, IndexOptions, check_index_name
-from mixprep.dataset.index_record import RECORD, IndexRecord, parse_record
-from mixprep.dataset.shards import check_size, read_arrow
+from mixprep.dataset.index_record import RECORD, IndexRecord, IndexShard, parse_record
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.hashing import digest
 from mixprep.indexing.steps import Steps, StepShape
@@ -25,7 +24,8 @@ class SplitIndex:
 
     def __init__(self, index: "Index", split: str) -> None:
         record = index.record
-        self.root, self.home, self.record = index.root, index.home, record.splits[split]
+        self.home, self.record = index.home, record.splits[split]
+        self._files, self._folder = index.dataset.files, index.folder
         self.options = index.options
         self.shape = StepShape.of(self.options, index.dataset.manifest.kind)
         self.sources = self.record.sources
@@ -52,7 +52,7 @@ class SplitIndex:
         """One shard's steps, memory-mapped, and the `step_tokens` of each."""
         found = self._mapped.get(number)
         if found is None:
-            batch = read_arrow(self.root / self.shards[number].file)
+            batch = self._files.arrow(self.shards[number], under=self._folder)
             found = Steps.from_arrow(batch), to_numpy(batch["step_tokens"])
             self._mapped = {number: found}
         return found
@@ -60,7 +60,7 @@ class SplitIndex:
     def locate(self, step: int) -> tuple[int, int]:
         """The shard that holds a step, and its position there."""
         if not 1 <= step < self._firsts[-1]:
-            raise OptionError(f"there is no step {step:,}: the steps of {self.root} are 1 to {len(self):,}.")
+            raise OptionError(f"there is no step {step:,}: the steps of {self.home} are 1 to {len(self):,}.")
         number = bisect_right(self._firsts, step) - 1
         return number, step - self._firsts[number]
 
@@ -97,12 +97,24 @@ class SplitIndex:
 class Index:
     dataset: Dataset
     name: str
-    root: Path
     record: IndexRecord
 
     @property
+    def folder(self) -> str:
+        """Within the dataset."""
+        return f"index/{self.name}"
+
+    @property
     def home(self) -> Folder:
-        return self.dataset.home / f"index/{self.name}"
+        return self.dataset.home / self.folder
+
+    @property
+    def root(self) -> Path:
+        return self.dataset.root / self.folder
+
+    def path(self, shard: IndexShard) -> Path:
+        """A shard's file on the local disk. A remote one is fetched first."""
+        return self.dataset.files.path(shard, under=self.folder)
 
     @property
     def options(self) -> IndexOptions:
@@ -110,36 +122,36 @@ class Index:
 
     def split(self, name: str) -> SplitIndex:
         if name not in self.record.splits:
-            raise OptionError(f"{self.root} has no split {name!r}. {suggest(name, self.record.splits)}")
+            raise OptionError(f"{self.home} has no split {name!r}. {suggest(name, self.record.splits)}")
         return SplitIndex(self, name)
 
 
 def list_indexes(dataset: Dataset) -> list[str]:
-    found = (path.parent.name for path in dataset.root.glob(f"index/*/{RECORD}"))
-    return sorted(name for name in found if NAME.fullmatch(name))
+    return [name for name in dataset.files.index_names() if NAME.fullmatch(name)]
 
 
 def read_index(dataset: Dataset, name: str) -> Index:
     """An index that was made for the rows of `dataset`. Its shards are not looked at."""
-    root = dataset.root / "index" / check_index_name(name)
-    if not (root / RECORD).is_file():
+    file = f"index/{check_index_name(name)}/{RECORD}"
+    data, place = dataset.files.read(file), f"{dataset.home}/{file}"
+    if data is None:
         others = list_indexes(dataset)
         make = f"Make one with: mixprep index {dataset.home} --strategy bins --batch-size N --name {name}"
         raise DataError(f"{dataset.home} has no index {name!r}. {suggest(name, others) if others else make}")
-    record = parse_record((root / RECORD).read_bytes(), str(root / RECORD))
+    record = parse_record(data, place)
     if record.dataset != dataset.identity:
         raise DataError(
-            f"{root / RECORD} was made for other rows: its dataset had the identity {record.dataset}, and "
+            f"{place} was made for other rows: its dataset had the identity {record.dataset}, and "
             f"this one has {dataset.identity}. Index again with --overwrite."
         )
-    return Index(dataset, name, root, record)
+    return Index(dataset, name, record)
 
 
 def open_index(dataset: Dataset, name: str = "default") -> Index:
     """An index of `dataset`, with every shard present at its full size."""
     index = read_index(dataset, name)
     for shard in index.record.shards:
-        check_size(index.root / shard.file, shard.bytes)
+        dataset.files.check_size(shard, under=index.folder)
     return index
 
 

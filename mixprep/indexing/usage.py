@@ -7,13 +7,14 @@ import numpy as np
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import Unit
-from mixprep.dataset.split import Split
+from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import OptionError
 from mixprep.indexing.counting import entry_amounts
 from mixprep.indexing.row_table import read_table
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import Index, SplitIndex, open_index
+from mixprep.progress import human_bytes, log
 from mixprep.ragged import Array, Ints
 
 
@@ -75,21 +76,19 @@ class StreamingCost(TypedDict):
 
 
 def streaming_cost(split: Split, index: SplitIndex) -> StreamingCost:
-    """Measured on the first million rows of the first two epochs, so it is quick at any size."""
-    if isinstance(split, LinkedSplit):
-        # Its rows lie all over its sources' shards.
-        total = sum(shard.bytes for part in [split, *split.parts] for shard in part.info.shards)
-        peaks = [total for _ in index.epoch_starts[:2]]
-    else:
-        total = sum(shard.bytes for shard in split.info.shards)
-        peaks = [
-            _most_in_use(split, index.shard(index.locate(step)[0])[0]) for step in index.epoch_starts[:2]
-        ]
-    return {"first_epoch": peaks[0], "later_epochs": peaks[1] if len(peaks) > 1 else None, "dataset": total}
+    """As recorded from the first million rows of the first two epochs. An older index is measured now."""
+    costs = [
+        epoch.cache_bytes or bytes_in_use(split, index.shard(index.locate(first)[0])[0])
+        for epoch, first in zip(index.record.epochs[:2], index.epoch_starts, strict=False)
+    ]
+    later = costs[1] if len(costs) > 1 else None
+    return {"first_epoch": costs[0], "later_epochs": later, "dataset": split.stored_bytes}
 
 
-def _most_in_use(split: Split, steps: Steps) -> int:
+def bytes_in_use(split: Split, steps: Steps) -> int:
     """The most bytes of shards that lie between their first and their last use at any one step."""
+    if isinstance(split, LinkedSplit):
+        return split.stored_bytes  # Its rows lie all over its sources' shards.
     sizes = np.array([shard.bytes for shard in split.info.shards])
     shards, step_of = split.starts.searchsorted(steps["rows"], side="right") - 1, steps.step_of_entries()
     first, last = np.full(len(sizes), len(steps)), np.full(len(sizes), -1)
@@ -100,3 +99,25 @@ def _most_in_use(split: Split, steps: Steps) -> int:
     np.add.at(changes, first[used], sizes[used])
     np.add.at(changes, last[used] + 1, -sizes[used])
     return int(np.cumsum(changes).max())
+
+
+def warn_if_cache_is_small(split: StoredSplit, index: SplitIndex) -> None:
+    """Says so if a reader of a remote split would have to fetch shards over and over."""
+    limit = split.files.cache_limit
+    if limit is None or limit >= split.stored_bytes:
+        return
+    cost, largest = streaming_cost(split, index), max(shard.bytes for shard in split.info.shards)
+    # One shard more is on its way in while the others are read.
+    first, later = (max(size or 0, largest) + largest for size in (cost["first_epoch"], cost["later_epochs"]))
+    if limit >= max(first, later):
+        return
+    fix = f"Raise cache_limit to {human_bytes(min(max(first, later), split.stored_bytes) * 1.05)}"
+    window = limit // largest // 2
+    if isinstance(split, LinkedSplit):
+        fix += ", or mix again with materialize: true"
+    elif window and window < (index.options.shard_window or len(split.info.shards)):
+        fix += f", or index again with --shard-window {window}"
+    log.warning(
+        f"cache_limit is {human_bytes(limit)}, too small for {index.home}: from epoch "
+        f"{1 if limit < first else 2} on, shards will be fetched again and again. {fix}."
+    )

@@ -198,7 +198,7 @@ def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
     names = [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in split.schema.names:
-            raise OptionError(f"{split.root} has no column {name!r}. {suggest(name, split.schema.names)}")
+            raise OptionError(f"{split.home} has no column {name!r}. {suggest(name, split.schema.names)}")
         if name in Batch.__annotations__ and name != "label":
             raise OptionError(f"a batch has its own {name!r}, so that column can't be added. Leave it out.")
     return list(dict.fromkeys([*names, "label"] if split.kind == "unpaired" else names))

@@ -10,12 +10,14 @@ from typing import Any, Self
 
 from mixprep.errors import DataError, OptionError
 from mixprep.indexing.sharding import RankSharder
-from mixprep.indexing.stored import SplitIndex, open_index
+from mixprep.indexing.stored import open_index
+from mixprep.indexing.usage import warn_if_cache_is_small
 from mixprep.progress import log
 from mixprep.reading.batches import Batch, BatchBuilder, StepFacts
 from mixprep.reading.core import BaseReader
 from mixprep.reading.held_out import HeldOut, HeldOutBatches
 from mixprep.reading.ranks import find_rank
+from mixprep.reading.read_ahead import ReadAhead
 from mixprep.reading.source_rows import dataset_sources
 from mixprep.records import FORMAT_VERSION, from_json
 from mixprep.remote.opening import open_tokenized
@@ -27,7 +29,8 @@ class Reader(BaseReader):
 
     Together the ranks get each step's rows exactly once, and a state resumes on any number of ranks. With
     `micro_batches=K`, every step comes as K batches in a row. `columns` adds columns of the dataset to each
-    batch, and `skip_steps` leaves steps out. A reader can be pickled or forked.
+    batch, and `skip_steps` leaves steps out. The shards of a URL are fetched as steps need them, into a cache
+    of at most `cache_limit`, such as "50GB". A reader can be pickled or forked.
 
         reader = Reader("web", rank=0, world_size=4)
         for batch in reader:
@@ -49,8 +52,9 @@ class Reader(BaseReader):
         micro_batches: int = 1,
         columns: Sequence[str] = (),
         skip_steps: Iterable[int] = (),
+        cache_limit: int | str | None = None,
     ) -> None:
-        self._dataset, self.pad_id = open_tokenized(path)
+        self._dataset, self.pad_id = open_tokenized(path, cache_limit=cache_limit)
         rows = self._dataset.split(split)
         self._index = stored = open_index(self._dataset, index).split(split)
         self.split, self.kind, self.sources = split, rows.kind, stored.sources or [split]
@@ -65,12 +69,16 @@ class Reader(BaseReader):
         if start_step is not None:
             self.seek(start_step)
         self._start_step = start_step
+        if self.rank == 0:
+            warn_if_cache_is_small(rows, stored)
 
     def _place(self, rank: int, world_size: int, micro_batches: int) -> None:
         if type(micro_batches) is not int or micro_batches < 1:
             raise OptionError(f"micro_batches is {micro_batches!r}. Give a whole number, 1 or more.")
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
-        self._batches = IndexBatches(self._builder, RankSharder(self._index, world_size, micro_batches), rank)
+        sharder = RankSharder(self._index, world_size, micro_batches)
+        read_ahead = ReadAhead(self._dataset.split(self.split), self._index.rows_from)
+        self._batches = IndexBatches(self._builder, sharder, read_ahead, rank)
         self._planner = IndexPlanner(self._batches, self.steps, micro_batches)
         self._held_out: dict[tuple[str, int | None], HeldOut] = {}
 
@@ -184,13 +192,15 @@ class IndexBatches:
 
     builder: BatchBuilder
     sharder: RankSharder
+    read_ahead: ReadAhead
     rank: int
 
     def __call__(self, step: int, micro_batch: int, rank: int | None = None) -> Batch:
-        index: SplitIndex = self.sharder.index
-        entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
-        facts = StepFacts(step, index.step_tokens(step), *index.epoch_and_stage(step))
-        return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
+        index = self.sharder.index
+        with self.read_ahead.step(step):
+            entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
+            facts = StepFacts(step, index.step_tokens(step), *index.epoch_and_stage(step))
+            return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
 
 
 class IndexPlanner:

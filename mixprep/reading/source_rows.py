@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mixprep.dataset.compatibility import check_alike
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import MixtureRecord, Unit, read_record
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import JoinedSplit
-from mixprep.errors import DataError, OptionError
+from mixprep.errors import OptionError
 from mixprep.indexing.row_table import predicted_tokens, read_table, refuse_unpackable, row_amounts
 from mixprep.ragged import Array, Ints
 from mixprep.remote.opening import open_tokenized
@@ -86,7 +87,7 @@ def _from_folders(paths: Mapping[str, PathOrUrl], split: str, pack_length: int |
         raise OptionError(f"got the sources {dict(paths)!r}. Give prepared folders by name: {{'web': PATH}}.")
     opened = {name: open_tokenized(path) for name, path in paths.items()}
     datasets = {name: dataset for name, (dataset, _) in opened.items()}
-    size = _common_vocabulary(datasets)
+    size = check_alike({name: (own.manifest.kind, own.manifest.tokenizer) for name, own in datasets.items()})
     splits = [_packable_split(dataset, split, pack_length) for dataset in datasets.values()]
     whole = JoinedSplit(splits, size)
     starts = whole.part_starts.tolist()
@@ -105,20 +106,3 @@ def _packable_split(dataset: Dataset, name: str, pack_length: int | None) -> Spl
     if pack_length:
         refuse_unpackable(read_table(dataset, split), pack_length)
     return split
-
-
-def _common_vocabulary(datasets: Mapping[str, Dataset]) -> int:
-    """The size of the vocabulary, if the datasets can share a batch."""
-    found = [
-        (name, d.manifest.kind, d.manifest.tokenizer) for name, d in datasets.items() if d.manifest.tokenizer
-    ]
-    first, first_kind, first_tokenizer = found[0]
-    for name, kind, tokenizer in found:
-        if kind != first_kind:
-            raise DataError(f"{first!r} holds {first_kind} and {name!r} holds {kind}. Read them apart.")
-        if tokenizer.vocabulary != first_tokenizer.vocabulary:
-            raise DataError(
-                f"{first!r} and {name!r} have different vocabularies: of {first_tokenizer.name} and of "
-                f"{tokenizer.name}. Tokenize both with one tokenizer."
-            )
-    return max(tokenizer.size for _, _, tokenizer in found)

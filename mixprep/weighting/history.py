@@ -8,7 +8,7 @@ import msgspec
 
 from mixprep.errors import DataError, OptionError
 from mixprep.records import FORMAT_VERSION, from_json
-from mixprep.storage.location import PathOrUrl, is_url, local_path
+from mixprep.storage.location import Location, PathOrUrl
 
 _OPENING = b'{"format_version":%d,"step":' % FORMAT_VERSION
 
@@ -32,12 +32,13 @@ class Entry:
 
 
 def history_path(location: PathOrUrl) -> Path:
-    if is_url(location):
+    place = Location.of(location)
+    if place.remote:
         raise OptionError(
-            "the weights' history is given as a URL, but lines can be added only to a local file. "
+            f"the weights' history is {place}, but lines can be added only to a local file. "
             "Give a path, and copy the file with your checkpoints."
         )
-    return local_path(location)
+    return place.path
 
 
 def append_entry(location: PathOrUrl, entry: Entry) -> None:

@@ -81,7 +81,7 @@ mixprep.index(sys.argv[1], mixprep.IndexOptions(strategy="bins", batch_size=4, e
 """
 
 
-@pytest.mark.parametrize("writes", [1, 3, 6, 10])
+@pytest.mark.parametrize("writes", [1, 3, 6, 8])
 def test_a_killed_run_leaves_the_previous_index_whole(local, tmp_path, writes):
     build(local, batch_size=8)
     before = rows(local)

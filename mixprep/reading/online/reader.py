@@ -185,7 +185,7 @@ def _staged(record: MixtureRecord, rows: SourceRows, unit: Unit) -> OptionError:
         if (total := sum(amounts[unit] for amounts in stage.taken.values()))
     ]
     return OptionError(
-        f"{rows.split.root} is a mixture in {len(record.stages)} stages, and drawing by weights would "
+        f"{rows.split.home} is a mixture in {len(record.stages)} stages, and drawing by weights would "
         "lose their order. Read it with Reader, or say when each stage starts with a schedule: "
         f"method=mixprep.weighting.Schedule({{1: {shares[0]}, STEP: {shares[-1]}}})."
     )

@@ -224,7 +224,7 @@ class MixtureSampler:
     ) -> tuple[Ints, Ints, SamplerProgress, int]:
         """Shares out `turns` by credit, and takes them.
 
-        Returns the entries, their sources, the new progress, and the turns that found their source at its end.
+        Returns the entries, their sources, the progress, and the turns that found their source at its end.
         """
         credits = before.credits
         if np.count_nonzero(weights) < len(weights):
