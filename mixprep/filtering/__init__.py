@@ -1,1 +1,1 @@
-"""Choosing rows. Arrays go in and masks come out."""
+"""Choosing rows: `where`, decontamination, duplicates and holdout. Arrays go in, and masks come out."""

@@ -1,181 +1,560 @@
-"""Which rows of each source may be trained on: `where`, then `dedup`, then `holdout`."""
+"""Which rows of each source may be trained on: `where`, `decontaminate`, `dedup`, and then `holdout`.
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+They work on whole documents: the rows that one input row became stay or go together, and a document that
+goes is counted once and has one entry in the ledger. Only a condition on length judges, and counts, each
+row by itself. `filtering/` holds the algorithms.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import floor
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from mixprep.arrow_types import from_arrow
-from mixprep.dataset.identity import Hashes, hash_columns, hash_values
-from mixprep.dataset.split import Split
-from mixprep.errors import DataError
-from mixprep.hashing import scramble, stream
-from mixprep.inputs.rows import lookup
-from mixprep.mixing.config.keys import MixConfig, show
-from mixprep.mixing.prepared import MixSource, SourceSplit, find_column, require_column
+from mixprep.dataset.columns import hash_rows
+from mixprep.dataset.identity import Hashes
+from mixprep.dataset.ledger import Texts
+from mixprep.dataset.manifest import Tally
+from mixprep.dataset.mixture import read_record
+from mixprep.dataset.origins import UNKNOWN, Tracer, take_texts
+from mixprep.dataset.split import groups
+from mixprep.errors import DataError, OptionError, suggest
+from mixprep.filtering import passes
+from mixprep.filtering.decontamination import Matches
+from mixprep.filtering.duplicates import HashSet, Mask, find_copies
+from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
+from mixprep.filtering.holdout import choose_held_out, with_related_rows
+from mixprep.filtering.pass_cache import PassCache
+from mixprep.filtering.texts import TextSplit
+from mixprep.filtering.where import RowFilter
+from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
+from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
 from mixprep.progress import log
+from mixprep.ragged import Array, Ints, Ragged, to_arrow
+from mixprep.running.options import RunOptions
+from mixprep.storage.folder import Folder
 
-Mask = NDArray[np.bool_]
+# Looking for prompts on both sides of the holdout is only for a warning, so it reads a source's start.
+_PROMPT_SAMPLE_BYTES = 32_000_000
+_WORRYING_SHARE_OF_PROMPTS, _WORRYING_ROWS = 0.1, 5
+
+
+@dataclass(frozen=True)
+class Drop:
+    """The documents of one split that were dropped for one reason."""
+
+    part: SourceSplit
+    reason: str
+    rows: Array
+    """The first row of each."""
+    describe: Callable[[slice], Texts] | None = None
+    """The ledger's details for a slice of `rows`. They are made only if the mixture is written."""
 
 
 @dataclass
 class RowSelection:
-    """A source's train rows. Each is usable, held out, or counted in `dropped`."""
+    """What became of a source's rows. Each train row is usable, held out, or part of a `Drop`."""
 
     source: MixSource
     usable: Mask
     held: Mask
-    dropped: dict[str, int] = field(default_factory=dict)
+    all_drops: list[Drop] = field(default_factory=list)
+    """From its train split and its carried splits."""
+    contaminated: dict[str, int] = field(default_factory=dict)
+    """The documents dropped by `decontaminate`, by evaluation set."""
+    carried: dict[str, Mask] = field(default_factory=dict)
+    """The rows that stay in each carried split, by its name in the source."""
+
+    @property
+    def drops(self) -> dict[str, Array]:
+        """The first row of each train document that was dropped, by reason."""
+        rows: dict[str, list[Array]] = {}
+        for drop in self.all_drops:
+            if drop.part is self.source.train:
+                rows.setdefault(drop.reason, []).append(drop.rows)
+        return {reason: np.concatenate(parts) for reason, parts in rows.items()}
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return self._count_drops(self.source.train)
+
+    @property
+    def tally(self) -> Tally:
+        """Of the rows read for training, from the inputs up to `dedup`."""
+        return self._tally(self.source.train, np.count_nonzero(self.usable) + np.count_nonzero(self.held))
+
+    @property
+    def carried_tallies(self) -> dict[str, Tally]:
+        """The same for the carried splits, by their name in the mixture."""
+        tallies: dict[str, list[Tally]] = {}
+        for part in self.source.carried:
+            kept = np.count_nonzero(self.carried[part.split.name])
+            tallies.setdefault(part.target, []).append(self._tally(part, kept))
+        return {target: Tally.sum(own) for target, own in tallies.items()}
+
+    def _count_drops(self, part: SourceSplit) -> dict[str, int]:
+        counts = Counter[str]()
+        for drop in self.all_drops:
+            if drop.part is part:
+                counts[drop.reason] += len(drop.rows)
+        return dict(+counts)
+
+    def _tally(self, part: SourceSplit, kept: int | np.integer) -> Tally:
+        info, dropped = part.split.info, self._count_drops(part)
+        before = Tally(info.rows) if self.source.dataset.is_mixture else info.tally
+        # A dropped document counts once, so its other rows no longer count as extra rows.
+        uncounted, counts = info.rows - int(kept) - sum(dropped.values()), dict(before.counts)
+        for name in _extra_row_counts(before):
+            less = min(uncounted, counts[name])
+            counts[name] -= less
+            uncounted -= less
+        return Tally.sum([replace(before, counts=counts), Tally(0, dropped)])
+
+
+def _extra_row_counts(tally: Tally) -> list[str]:
+    """The counts of the rows that were made beyond one for each row read."""
+    return [name for name in tally.counts if name.startswith("extra_rows")]
+
+
+def filter_rows(
+    config: MixConfig,
+    sources: Sequence[MixSource],
+    run: RunOptions | None = None,
+    cache: Folder | None = None,
+    evaluation_sets: Mapping[Decontaminate, EvaluationInput] | None = None,
+) -> list[RowSelection]:
+    """A selection for each source. It depends on neither the seed nor the amounts.
+
+    `cache` is where raw sources are kept. What the filters read from the shards is kept beside them.
+    """
+    selector = _Selector(config, sources, PassCache(cache, run or RunOptions()))
+    selector.apply_where()
+    selector.decontaminate(evaluation_sets or {})
+    selector.deduplicate()
+    selector.hold_out()
+    return selector.finish()
+
+
+def carried_rows(selection: RowSelection, part: SourceSplit) -> Ints:
+    """The rows of a carried split that go into the mixture."""
+    return np.flatnonzero(selection.carried[part.split.name])
+
+
+class _Documents:
+    """The documents of one split. Those of all splits are numbered end to end, and these are `span`."""
+
+    def __init__(self, selection: RowSelection, source: MixSource, part: SourceSplit, start: int = 0) -> None:
+        self.selection, self.source, self.part = selection, source, part
+        split = part.split
+        self._starts: Mask | None = None
+        if _extra_row_counts(split.info.tally):
+            starts = np.concatenate([split.document_starts(n) for n in range(len(split.info.shards))])
+            self._starts = None if starts.all() else starts
+        count = len(split) if self._starts is None else int(np.count_nonzero(self._starts))
+        self.span = slice(start, start + count)
+
+    @property
+    def config(self) -> SourceConfig:
+        return self.source.config
+
+    @property
+    def are_rows(self) -> bool:
+        return self._starts is None
+
+    @cached_property
+    def _borders(self) -> Ints:
+        assert self._starts is not None
+        return np.flatnonzero(np.append(self._starts, True))
+
+    def first_rows(self, documents: Array) -> Array:
+        return documents if self.are_rows else self._borders[documents]
+
+    def by_row(self, values: Array) -> Array:
+        """A value for each row, from one for each document."""
+        return values if self.are_rows else np.repeat(values, np.diff(self._borders))
+
+    def by_document(self, values: Array) -> Array:
+        """The value of each document's first row."""
+        return values if self.are_rows else values[self._borders[:-1]]
+
+    def any_row(self, rows: Mask) -> Mask:
+        return rows if self.are_rows else np.logical_or.reduceat(rows, self._borders[:-1])
+
+    def contents(self) -> Hashes:
+        """A hash of each document. That of a single row is the row's own."""
+        hashes = self.part.row_hashes()
+        if self.are_rows:
+            return hashes
+        pieces = Ragged(hashes, self._borders)
+        return np.where(pieces.lengths == 1, self.by_document(hashes), hash_rows(pieces))
+
+    def drop(self, reason: str, rows: Array, describe: Callable[[slice], Texts] | None = None) -> None:
+        if len(rows):
+            narrow = rows.astype(np.min_scalar_type(len(self.part.split)), copy=False)
+            self.selection.all_drops.append(Drop(self.part, reason, narrow, describe))
+
+    def text(self, tokenizer_json: bytes | None = None) -> TextSplit:
+        source, part = self.source, self.part
+        return TextSplit(source.name, source.dataset, part.split, part.columns, tokenizer_json)
+
+
+class _Selector:
+    """Holds a flag for each document of all sources, and narrows them step by step."""
+
+    def __init__(self, config: MixConfig, sources: Sequence[MixSource], cache: PassCache) -> None:
+        self.config, self.cache = config, cache
+        self.selections = [
+            RowSelection(s, np.ones(len(s.train.split), bool), np.zeros(0, bool)) for s in sources
+        ]
+        # Of two duplicates the first stays. Validation and test splits come first, as they are before
+        # `where`. Sources that give nothing come last, so that they take no rows from the others.
+        splits = []
+        for selection in self.selections:
+            whole = selection.source.unfiltered or selection.source
+            splits += [(selection, whole, part) for part in whole.carried]
+        for selection in sorted(self.selections, key=lambda each: config.is_idle(each.source.config)):
+            splits.append((selection, selection.source, selection.source.train))
+        self.splits: list[_Documents] = []
+        for split in splits:
+            self.splits.append(_Documents(*split, self.splits[-1].span.stop if self.splits else 0))
+        self.train = self.splits[-len(sources) :]
+        self.first_train = self.train[0].span.start
+        self.kept = np.ones(self.splits[-1].span.stop, bool)
+        self.held = np.zeros(len(self.kept), bool)
 
     @cached_property
     def contents(self) -> Hashes:
-        return _contents(self.source.train)
+        hashes = np.empty(len(self.kept), np.uint64)
+        for documents in self.splits:
+            hashes[documents.span] = documents.contents()
+        return hashes
 
     @cached_property
-    def groups(self) -> Hashes:
-        """Equal for rows that must stay on one side of the holdout."""
-        if (name := self.source.config.holdout_by) is None:
-            return self.contents
-        texts = _texts(self.source.train.split, name, self.source.name, "holdout_by")
-        hashes = np.concatenate([hash_values(column) for column in texts])
+    def tokenizer_json(self) -> bytes | None:
+        """That of any source, since all have one vocabulary."""
+        return next(filter(None, (selection.source.tokenizer_json() for selection in self.selections)), None)
+
+    def finish(self) -> list[RowSelection]:
+        for documents in self.train:
+            selection, span = documents.selection, documents.span
+            selection.held = selection.usable & documents.by_row(self.held[span])
+            selection.usable &= documents.by_row(self.kept[span] & ~self.held[span])
+        return self.selections
+
+    # where
+
+    def apply_where(self) -> None:
+        for documents in self.train:
+            selection = documents.selection
+            selection.usable = self._passing_rows(documents)
+            self.kept[documents.span] = documents.any_row(selection.usable)
+            for part in selection.source.carried:
+                carried = _Documents(selection, selection.source, part)
+                selection.carried[part.split.name] = self._passing_rows(carried)
+
+    def _passing_rows(self, documents: _Documents) -> Mask:
+        """Applies `where` and `min_length` to a prepared source. A raw one had them when it was tokenized."""
+        source, split = documents.source, documents.part.split
+        passing = np.ones(len(split), bool)
+        if source.where and (outcomes := self._where_outcomes(documents)) is not None:
+            passing = outcomes == 0
+            for outcome, (reason, by_length) in enumerate(passes.WHERE_FAILURES, 1):
+                if by_length:
+                    documents.drop(reason, np.flatnonzero(outcomes == outcome))
+                else:
+                    failing = np.flatnonzero(documents.by_document(outcomes) == outcome)
+                    documents.drop(reason, documents.first_rows(failing))
+        if source.min_length:
+            short = passing & (split.column("length") < source.min_length)
+            documents.drop("too_short", np.flatnonzero(short))
+            passing &= ~short
+        return passing
+
+    def _where_outcomes(self, documents: _Documents) -> Array | None:
+        """None for a carried split that lacks a column of the expression, and is kept whole."""
+        source, split = documents.source, documents.part.split
+        row_filter, is_train = RowFilter(source.where), documents.part is source.train
+        lacking = [] if is_train else row_filter.missing(split.schema.names)
+        if not lacking:
+            try:
+                found = passes.evaluate_where(documents.text(), source.where, self.cache)
+            except OptionError as error:
+                raise OptionError(f"source {source.name!r}: {error}") from error
+            lacking = [] if is_train else found.empty_columns
+        if lacking:
+            log.info(f"split {split.name} of {source.name!r} has no {lacking[0]}, so `where` keeps it whole")
+            return None
+        if is_train and found.outcomes.all() and not self.config.is_idle(source.config):
+            columns = row_filter.columns_in(split.schema.names)
+            hint = row_filter.no_match_hint(split.shard_columns(0, columns).slice(0, 10_000))
+            raise DataError(f"source {source.name!r} has nothing to give: no row passes its where. {hint}")
+        return found.outcomes
+
+    # decontaminate
+
+    def decontaminate(self, inputs: Mapping[Decontaminate, EvaluationInput]) -> None:
+        sets = {entry: _read_items(entry, found) for entry, found in inputs.items()}
+        # Sources with the same sets share one pass, so that each worker gets their index once.
+        alike: dict[tuple[Decontaminate, ...], list[_Documents]] = {}
+        for documents in self.train:
+            if documents.config.decontaminate:
+                alike.setdefault(documents.config.decontaminate, []).append(documents)
+        for entries, splits in alike.items():
+            own_sets = [sets[entry] for entry in entries]
+            texts = [documents.text(self.tokenizer_json) for documents in splits]
+            for each, matches in zip(
+                own_sets, passes.find_contaminated(texts, own_sets, self.cache), strict=True
+            ):
+                start = 0
+                for documents in splits:
+                    self._drop_contaminated(documents, each, matches, start)
+                    start += documents.span.stop - documents.span.start
+
+    def _drop_contaminated(
+        self, documents: _Documents, evaluation_set: EvaluationSet, matches: Matches, start: int
+    ) -> None:
+        """`matches` counts these documents from `start`. One that several sets match counts for the first."""
+        kept, own = self.kept[documents.span], matches.documents - start
+        at = np.flatnonzero((own >= 0) & (own < len(kept)))
+        at = at[kept[own[at]]]
+        kept[own[at]] = False
+
+        def describe(chunk: slice) -> list[str]:
+            items, covered = matches.items[at[chunk]].tolist(), matches.covered[at[chunk]].tolist()
+            return list(map(evaluation_set.describe, items, covered))
+
+        documents.drop("contaminated", documents.first_rows(own[at]), describe)
+        counts = documents.selection.contaminated
+        counts[evaluation_set.name] = counts.get(evaluation_set.name, 0) + len(at)
+
+    # dedup
+
+    def deduplicate(self) -> None:
+        if not self.config.dedup:
+            self._warn_of_overlap()
+            return
+        self._warn_of_unknown_documents("dedup", self.train)
+        if self.config.dedup == "near":
+            texts = [documents.text(self.tokenizer_json) for documents in self.splits]
+            for text in texts:
+                if text.lacks_plain_text():
+                    log.warning(
+                        f"{text.address.source!r} holds only the ids of its conversations, as a mixture, a "
+                        "pulled dataset or an older one does. A system prompt that its template prints in "
+                        "the user's turn counts towards dedup: near. To avoid that, name its raw files."
+                    )
+            near = passes.find_near_duplicates(
+                texts, self.contents, self.kept, self.first_train, self.config.near_threshold, self.cache
+            )
+            self._drop_duplicates("near_duplicate", near.documents, near.originals, near.similarities)
+        else:
+            self._drop_duplicates("duplicate", *find_copies(self.contents, self.kept))
+
+    def _drop_duplicates(
+        self, reason: str, copies: Array, originals: Array, similarities: Array | None = None
+    ) -> None:
+        for documents in self.train:
+            own = slice(*np.searchsorted(copies, [documents.span.start, documents.span.stop]))
+            self.kept[copies[own]] = False
+            alike = None if similarities is None else similarities[own]
+            describe = partial(_describe_originals, self.splits, originals[own], alike)
+            documents.drop(reason, documents.first_rows(copies[own] - documents.span.start), describe)
+
+    def _warn_of_overlap(self) -> None:
+        if not self.first_train:
+            return
+        evaluated = HashSet(self.contents[: self.first_train])
+        for documents in self.train:
+            span = documents.span
+            if count := np.count_nonzero(evaluated.contains(self.contents[span]) & self.kept[span]):
+                log.warning(
+                    f"{count:,} train rows of {documents.source.name!r} are also in a validation or test "
+                    "split. dedup: true drops them from train."
+                )
+
+    def _warn_of_unknown_documents(self, key: str, splits: Sequence[_Documents]) -> None:
+        """A mixture and a pulled dataset don't say which of their rows are pieces of one document."""
+        for documents in splits:
+            record = read_record(documents.source.dataset.manifest)
+            tallies = record.tallies().values() if record else [documents.part.split.info.tally]
+            count = sum(tally.counts.get("split_documents", 0) for tally in tallies)
+            if count and documents.are_rows:
+                log.warning(
+                    f"{documents.source.name!r} has {count:,} documents in several rows, and doesn't record "
+                    f"which rows those are, so {key} treats each row by itself. Name its raw files instead."
+                )
+
+    # holdout
+
+    def hold_out(self) -> None:
+        """Each source holds out those of its documents that hash lowest. Related ones then follow."""
+        holding = [documents for documents in self.train if documents.config.holds_out]
+        if not holding:
+            return
+        self._warn_of_unknown_documents("holdout", [each for each in holding if not each.config.holdout_by])
+        usable, keys = self.kept.copy(), None
+        usable[: self.first_train] = False
+        if grouped := [documents for documents in self.train if documents.config.holdout_by]:
+            keys = self.contents.copy()
+            for documents in grouped:
+                hashes = self._group_hashes(documents)
+                np.copyto(keys[documents.span], hashes, where=hashes != 0)
+        asked = [self._choose(each, (self.contents if keys is None else keys)[each.span]) for each in holding]
+        chosen = [int(np.count_nonzero(self.held[documents.span])) for documents in holding]
+        self.held = with_related_rows(self.held, usable, self.contents, keys)
+        for documents in self.train:
+            self._check_rows_are_left(documents)
+        for documents, *counts in zip(holding, asked, chosen, strict=True):
+            self._warn_of_large_holdout(documents, *counts)
+            if not documents.config.holdout_by:
+                self._warn_of_shared_prompts(documents)
+
+    def _group_hashes(self, documents: _Documents) -> Hashes:
+        """Equal for documents that must stay on one side, and 0 for those that belong to no group."""
+        name, key = documents.source.name, str(documents.config.holdout_by)
+        hashes = passes.hash_column(documents.text(), key, self.cache)
+        if hashes is None and key == "prompt":
+            text = documents.text(self.tokenizer_json)
+            if text.has_prompts:
+                return passes.hash_prompts(text, self.cache)
+            log.info(f"{name!r} is plain text with no prompts, so each row is held out by its own content")
+            return np.zeros(documents.span.stop - documents.span.start, np.uint64)
+        if hashes is None:
+            choices = suggest(key.partition(".")[0], [*documents.part.split.schema.names, "prompt"])
+            raise OptionError(f"holdout_by of source {name!r} names {key!r}, which it lacks. {choices}")
         if missing := np.count_nonzero(hashes == 0):
-            problem = f"{missing:,} of the {len(hashes):,} rows of {self.source.name!r} have no {name}"
+            problem = f"{missing:,} of the {len(hashes):,} rows of {name!r} have no {key}"
             if missing == len(hashes):
                 raise DataError(f"{problem}. Check holdout_by.")
             log.warning(f"{problem}. Each is held out, or not, by its own content.")
-        return np.where(hashes == 0, self.contents, hashes)
+        return hashes
 
-    def drop(self, rows: Mask, reason: str) -> None:
-        self.dropped[reason] = int(np.count_nonzero(rows & self.usable))
-        self.usable &= ~rows
+    def _choose(self, documents: _Documents, keys: Hashes) -> int:
+        """Marks the documents that a source holds out, and returns how many it asked for."""
+        config, kept, held = documents.config, self.kept[documents.span], self.held[documents.span]
+        asked = 0
+        for member in _members(documents):
+            usable = kept[member]
+            available = int(np.count_nonzero(usable))
+            if available > 1:
+                count = min(config.holdout_rows or max(floor(config.holdout * available), 1), available)
+                held[member] = choose_held_out(keys[member], usable, count)
+                asked += count
+        return asked
+
+    def _check_rows_are_left(self, documents: _Documents) -> None:
+        config, kept, held = documents.config, self.kept[documents.span], self.held[documents.span]
+        for member in _members(documents):
+            count = np.count_nonzero(held[member])
+            if not count or count < np.count_nonzero(kept[member]):
+                continue
+            if config.holdout_rows >= count:
+                raise DataError(
+                    f"holdout_rows {config.holdout_rows:,} leaves no row to train on of the {count:,} that "
+                    f"{config.name!r} has{' for one value' if isinstance(member, np.ndarray) else ''}. "
+                    "Give fewer, or a share as holdout."
+                )
+            if isinstance(member, slice):
+                raise DataError(
+                    f"{_asked_for(config)} leaves no row of {config.name!r} to train on: each shares its "
+                    f"{config.holdout_by or 'content'} with a row that is held out. Add distinct rows."
+                )
+
+    def _warn_of_large_holdout(self, documents: _Documents, asked: int, chosen: int) -> None:
+        """`chosen` counts the rows of the groups that hashed lowest, before equal rows followed them."""
+        config, held = documents.config, np.count_nonzero(self.held[documents.span])
+        if held <= max(2 * asked, asked + 20):
+            return
+        if config.holdout_by and chosen > held / 2:
+            cause = f"many rows have the same {config.holdout_by}. Group by something finer."
+        elif config.holdout_by:
+            cause = (
+                f"equal rows occur under different values of {config.holdout_by}, and each takes its whole "
+                "group along. dedup: true drops those copies first."
+            )
+        else:
+            cause = "held-out rows have many exact copies, which go with them. dedup: true drops those first."
+        share = held / np.count_nonzero(self.kept[documents.span])
+        log.warning(f"{_asked_for(config)} holds out {held:,} rows of {config.name!r} ({share:.0%}): {cause}")
+
+    def _warn_of_shared_prompts(self, documents: _Documents) -> None:
+        split = documents.part.split
+        if not documents.text().has_prompts or (split.kind != "raw" and self.tokenizer_json is None):
+            return
+        sizes = np.cumsum([shard.bytes for shard in split.info.shards])
+        shards = max(int(np.searchsorted(sizes, _PROMPT_SAMPLE_BYTES)), 1)
+        prompts = passes.hash_prompts(documents.text(self.tokenizer_json), self.cache, shards)
+        held, kept = (flags[documents.span][: len(prompts)] for flags in (self.held, self.kept))
+        in_train = HashSet(prompts[kept & ~held & (prompts != 0)])
+        shared, count = np.count_nonzero(in_train.contains(prompts[held])), np.count_nonzero(held)
+        if shared >= max(_WORRYING_SHARE_OF_PROMPTS * count, _WORRYING_ROWS):
+            which = "the" if shards == len(sizes) else "the first"
+            log.warning(
+                f"{shared:,} of {which} {count:,} held-out rows of {documents.source.name!r} share their "
+                "prompt with a train row. holdout_by: prompt keeps each prompt on one side."
+            )
 
 
-def filter_rows(config: MixConfig, sources: Sequence[MixSource]) -> list[RowSelection]:
-    pools = [
-        RowSelection(s, np.ones(len(s.train.split), bool), np.zeros(len(s.train.split), bool))
-        for s in sources
-    ]
-    for pool in pools:
-        if pool.source.where:
-            pool.drop(~matching(pool.source, pool.source.train), "where")
-    carried = [_contents(part)[matching(s, part)] for s in sources for part in s.carried]
-    evaluated = np.concatenate([np.empty(0, np.uint64), *carried])
-    if config.dedup:
-        # A source that gives nothing must not take rows from one that does.
-        _dedup(sorted(pools, key=lambda pool: config.is_idle(pool.source.config)), evaluated)
-    elif len(evaluated):
-        _warn_of_overlap(pools, evaluated)
-    if any(source.config.holdout for source in sources):
-        _hold_out(pools)
-    for pool in pools:
-        # The hashes take 8 bytes a row, and are not needed again.
-        vars(pool).pop("contents", None)
-        vars(pool).pop("groups", None)
-    return pools
+def _members(documents: _Documents) -> Iterator[slice | Ints]:
+    """The documents of each source that an entry expands to, or all of them at once."""
+    if documents.source.members is None:
+        yield slice(None)
+    else:
+        yield from (own for _, own in groups(documents.by_document(documents.source.members)))
 
 
-def _contents(part: SourceSplit) -> Hashes:
-    if part.split.kind != "raw":
-        return part.split.column("row_hash")
-    batches = part.view().batches()
-    return np.concatenate([hash_columns(dict(zip(b.schema.names, b, strict=True)), len(b)) for b in batches])
-
-
-def _as_text(value: Any) -> str | None:
+def _asked_for(config: SourceConfig) -> str:
     return (
-        value if value is None or isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+        f"holdout_rows {config.holdout_rows:,}" if config.holdout_rows else f"holdout {show(config.holdout)}"
     )
 
 
-def _texts(split: Split, name: str, source: str, key: str) -> Iterator[pa.Array]:
-    """A column, or a field within one, as text: so it compares alike however each source stores it."""
-    outer, inner = (name, "") if find_column(split.schema, name) else name.partition(".")[::2]
-    stored = require_column(split.schema, outer, f"{key} of source {source!r}")
-    for batch in split.batches([stored]):
-        column = batch[stored]
-        if not inner and column.type in (pa.string(), pa.large_string(), pa.int64(), pa.int32()):
-            yield column.cast(pa.large_string())
-            continue
-        values = from_arrow(column)
-        if inner:
-            values = [lookup(value, inner) if isinstance(value, dict) else None for value in values]
-        yield pa.array([_as_text(value) for value in values], pa.large_string())
+def _read_items(entry: Decontaminate, found: EvaluationInput) -> EvaluationSet:
+    dataset = found.dataset
+    tokenizer_json = dataset.tokenizer_files().get("tokenizer/tokenizer.json")
+    splits = [TextSplit(found.name, dataset, split, None, tokenizer_json) for split in found.splits]
+    return read_evaluation_set(
+        found.name,
+        splits,
+        Tracer(dataset),
+        found.inputs,
+        fields=entry.fields,
+        ngram=entry.ngram,
+        overlap=entry.overlap,
+    )
 
 
-def matching(source: MixSource, part: SourceSplit) -> Mask:
-    """The rows of `part` that pass the `where` of a prepared source."""
-    passed = np.ones(len(part.split), bool)
-    for name, values in source.where.items():
-        wanted = hash_values(pa.array([_as_text(value) for value in values], pa.large_string()))
-        found = [hash_values(column) for column in _texts(part.split, name, source.name, "where")]
-        passed &= _among(np.concatenate(found), wanted)
-    return passed
+def _describe_originals(
+    splits: Sequence[_Documents], originals: Array, similarities: Array | None, chunk: slice
+) -> pa.Array:
+    """The ledger's details for duplicates, such as `93% like web: a.jsonl, line 7`."""
+    import pyarrow.compute as pc
 
-
-def _among(hashes: Hashes, others: Hashes) -> Mask:
-    """As `np.isin`, without sorting `hashes`: a table of their low bits rules out nearly all."""
-    low = np.uint64((1 << min(len(others).bit_length() + 5, 28)) - 1)
-    table = np.zeros(int(low) + 1, bool)
-    table[(others & low).view(np.int64)] = True
-    found: Mask = table[(hashes & low).view(np.int64)]
-    found[found] = np.isin(hashes[found], others)
-    return found
-
-
-def _dedup(pools: Sequence[RowSelection], evaluated: Hashes) -> None:
-    """Keeps the first of equal rows. The carried splits come first, and stay whole."""
-    hashes = np.concatenate([evaluated, *(pool.contents[pool.usable] for pool in pools)])
-    ordered = np.sort(hashes)
-    suspects = np.flatnonzero(_among(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
-    repeated = np.zeros(len(hashes), bool)
-    repeated[suspects] = True
-    repeated[suspects[np.unique(hashes[suspects], return_index=True)[1]]] = False
-    start = len(evaluated)
-    for pool in pools:
-        rows, stop = np.zeros(len(pool.usable), bool), start + int(np.count_nonzero(pool.usable))
-        rows[pool.usable] = repeated[start:stop]
-        pool.drop(rows, "duplicate")
-        start = stop
-
-
-def _warn_of_overlap(pools: Sequence[RowSelection], evaluated: Hashes) -> None:
-    for pool in pools:
-        if count := np.count_nonzero(_among(pool.contents, evaluated) & pool.usable):
-            log.warning(
-                f"{count:,} train rows of {pool.source.name!r} are also in a validation or test split. "
-                "dedup: true drops them from train."
+    originals = originals[chunk].astype(np.int64)
+    owners = np.searchsorted([documents.span.start for documents in splits], originals, side="right") - 1
+    places: list[str] = []
+    place_of, numbers = np.empty_like(originals), np.empty_like(originals)
+    for number, at in groups(owners):
+        documents = splits[number]
+        source, part = documents.source, documents.part
+        rows = documents.first_rows(originals[at] - documents.span.start)
+        origins = Tracer(source.dataset)(part.split, rows)
+        numbers[at] = np.where(origins.files == UNKNOWN, rows, origins.lines)
+        inputs = source.inputs
+        for file, own in groups(origins.files + 1):
+            place_of[at[own]] = len(places)
+            within = (
+                f"{inputs[file - 1].name}, {inputs[file - 1].unit}" if file else f"{part.split.name}, row"
             )
-
-
-def _hold_out(pools: Sequence[RowSelection]) -> None:
-    """Each source holds out its share, by the lowest hashes. Rows that are equal to those then follow."""
-    for pool in pools:
-        share, rows = pool.source.config.holdout, np.count_nonzero(pool.usable)
-        if share and rows > 1:
-            keys, rank = (
-                scramble(pool.groups ^ np.uint64(stream("holdout"))),
-                max(floor(share * int(rows)), 1) - 1,
-            )
-            pool.held = pool.usable & (keys <= np.partition(keys[pool.usable], rank)[rank])
-    count = -1
-    while count < (count := sum(int(np.count_nonzero(pool.held)) for pool in pools)):
-        contents = np.concatenate([pool.contents[pool.held] for pool in pools])
-        groups = np.concatenate([pool.groups[pool.held] for pool in pools])
-        for pool in pools:
-            pool.held |= pool.usable & _among(pool.contents, contents)
-            if pool.source.config.holdout_by:
-                pool.held |= pool.usable & _among(pool.groups, groups)
-    for pool in pools:
-        pool.usable &= ~pool.held
-        if pool.held.any() and not pool.usable.any():
-            config = pool.source.config
-            raise DataError(
-                f"holdout {show(config.holdout)} leaves no row of {config.name!r} to train on: each shares "
-                f"its {config.holdout_by or 'content'} with a row that is held out. Add distinct rows."
-            )
+            places.append(f"{source.name}: {within}")
+    if similarities is None:
+        likeness = take_texts(["the same as"], np.zeros_like(originals))
+    else:
+        percents = (similarities[chunk] * 100 + 1e-4).astype(np.int64)
+        likeness = take_texts([f"{percent}% like" for percent in range(101)], percents)
+    space = take_texts([" "], np.zeros(1, np.int64))[0]
+    columns = likeness, take_texts(places, place_of), to_arrow(numbers).cast(pa.string())
+    return pc.binary_join_element_wise(*columns, space)

@@ -1,26 +1,28 @@
-"""The rows of every split of a mixture, cut into shards and written. Each shard commits alone."""
+"""Writing a mixture: its rows, in shards that each commit alone, and the files that account for them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.dataset.identity import hash_batch
-from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
+from mixprep.dataset.identity import hash_batch, identity_of
+from mixprep.dataset.ledger import Texts, entries, ledger_files, read_ledger
+from mixprep.dataset.manifest import LEDGER, Kind, Shard, SplitInfo, Tally
+from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
 from mixprep.dataset.shards import write_shard
 from mixprep.dataset.split import groups
 from mixprep.dataset.views import LINK, View, gather, shared_schema
-from mixprep.errors import DataError
+from mixprep.filtering.duplicates import chunks
+from mixprep.filtering.texts import SplitAddress
 from mixprep.mixing.order import Arrangement, RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
-from mixprep.mixing.selection import RowSelection, matching
+from mixprep.mixing.selection import RowSelection, carried_rows
 from mixprep.progress import track
-from mixprep.ragged import Array, to_arrow, to_binary
-from mixprep.remote.opening import open_dataset
+from mixprep.ragged import Array, to_arrow, to_binary, to_numpy
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.output import StagingDir
@@ -47,12 +49,25 @@ class Contents:
     parts: list[tuple[MixSource, SourceSplit]]
     """First each source's train part, in config order; then the carried ones."""
     splits: dict[str, RowOrder]
-    """Each counts in `parts`."""
+    """The order of each split, whose part numbers are positions in `parts`."""
+
+    @cached_property
+    def distinct(self) -> tuple[list[tuple[MixSource, SourceSplit]], Array]:
+        """The distinct splits among `parts`, and each part's position among them.
+
+        The sources that one entry expands to are parts of their own, and share one split.
+        """
+        found: dict[int, tuple[MixSource, SourceSplit]] = {}
+        for source, part in self.parts:
+            found.setdefault(id(part), (source, part))
+        positions = {key: position for position, key in enumerate(found)}
+        position_of = [positions[id(part)] for _, part in self.parts]
+        return list(found.values()), np.array(position_of, np.min_scalar_type(len(found)))
 
     @cached_property
     def schema(self) -> pa.Schema:
         """Of all splits, less `source` and `source_row`."""
-        views = [part.view() for _, part in self.parts]
+        views = [part.view() for _, part in self.distinct[0]]
         sizes = [tokenizer.size for s, _ in self.parts if (tokenizer := s.dataset.manifest.tokenizer)]
         return shared_schema(views, max(sizes)) if sizes else views[0].schema
 
@@ -60,9 +75,9 @@ class Contents:
         """Shards of about `SHARD_BYTES`. Their borders depend on the rows alone."""
         token_bytes = _token_bytes(self.schema) if materialize and self.parts[0][1].split.kind != "raw" else 0
         row_bytes = [_SCALAR_BYTES + _other_bytes(part) for _, part in self.parts]
-        for split, layout in self.splits.items():
+        for split, order in self.splits.items():
             number = 0
-            for part_of, rows, members in _windows(layout, SHARD_BYTES // _SCALAR_BYTES):
+            for part_of, rows, members in _windows(order, SHARD_BYTES // _SCALAR_BYTES):
                 sizes = np.empty(len(rows), np.int64)
                 for part, at in members:
                     tokens = self.parts[part][1].tokens[rows[at]].astype(np.int64) if token_bytes else 0
@@ -73,7 +88,7 @@ class Contents:
 
 
 def gather_contents(pools: Sequence[RowSelection], arrangement: Arrangement) -> Contents:
-    sources = [pool.source for pool in pools]
+    sources, by_name = [pool.source for pool in pools], {pool.source.name: pool for pool in pools}
     parts = [(source, source.train) for source in sources]
     parts += [(source, part) for source in sources for part in source.carried]
     # The rows of each other split, by part.
@@ -83,7 +98,7 @@ def gather_contents(pools: Sequence[RowSelection], arrangement: Arrangement) -> 
     }
     for number in range(len(sources), len(parts)):
         source, part = parts[number]
-        found.setdefault(part.target, {})[number] = np.flatnonzero(matching(source, part))
+        found.setdefault(part.target, {})[number] = carried_rows(by_name[source.name], part)
     splits, nothing = {"train": arrangement.train}, np.empty(0, np.uint8)
     for name, rows in found.items():
         if any(len(taken) for taken in rows.values()):
@@ -91,20 +106,21 @@ def gather_contents(pools: Sequence[RowSelection], arrangement: Arrangement) -> 
     return Contents(parts, splits)
 
 
-def _windows(layout: RowOrder, size: int) -> Iterator[tuple[Array, Array, list[tuple[int, Array]]]]:
+def _windows(order: RowOrder, size: int) -> Iterator[tuple[Array, Array, list[tuple[int, Array]]]]:
     """Runs of positions: their parts, their row numbers, and the positions of each part."""
-    used = [0] * len(layout.rows)
-    kind = np.min_scalar_type(max(int(rows.max(initial=0)) for rows in layout.rows))
-    for start in range(0, len(layout.part_of), size):
-        part_of = layout.part_of[start : start + size]
+    used = [0] * len(order.rows)
+    kind = np.min_scalar_type(max(int(rows.max(initial=0)) for rows in order.rows))
+    for start in range(0, len(order.part_of), size):
+        part_of = order.part_of[start : start + size]
         rows, members = np.empty(len(part_of), kind), list(groups(part_of))
         for part, at in members:
-            rows[at] = layout.rows[part][used[part] : used[part] + len(at)]
+            rows[at] = order.rows[part][used[part] : used[part] + len(at)]
             used[part] += len(at)
         yield part_of, rows, members
 
 
 def _borders(sizes: Array) -> list[int]:
+    """Where to cut rows of these sizes into shards of about equal size."""
     ends = np.cumsum(sizes)
     shards = -(-int(ends[-1]) // SHARD_BYTES)
     cuts = np.searchsorted(ends, np.arange(1, shards) * (int(ends[-1]) // shards), side="right")
@@ -128,26 +144,6 @@ def _other_bytes(part: SourceSplit) -> int:
 
 
 @dataclass(frozen=True)
-class _Address:
-    """How a worker finds a part."""
-
-    source: str
-    location: str
-    identity: str
-    split: str
-    columns: Mapping[str, str]
-    schema: pa.Schema | None
-
-    def open(self) -> View:
-        dataset = open_dataset(self.location)
-        if dataset.identity != self.identity:
-            raise DataError(
-                f"source {self.source!r} changed while it was being mixed. Run the command again."
-            )
-        return View(dataset.split(self.split), self.columns, self.schema)
-
-
-@dataclass(frozen=True)
 class Written:
     split: str
     shard: Shard
@@ -155,58 +151,139 @@ class Written:
     """The hash of the rows as a reader gets them, which for an unmaterialized shard is not what it stores."""
 
 
-@dataclass
-class _ShardWriter:
-    staging: StagingDir
-    kind: Kind
-    materialize: bool
-    schema: pa.Schema
-    addresses: list[_Address]
-    views: list[View] = field(default_factory=list)
+class _RowGatherer:
+    """Builds the rows of a planned shard. It can be sent to a worker, which opens the sources again."""
 
-    def __call__(self, task: ShardPlan) -> Written:
-        name = f"{task.split}-{task.number:05}"
-        if written := self.staging.finished(name, Written):
+    def __init__(self, contents: Contents, *, with_tokens: bool) -> None:
+        distinct, self._view_of = contents.distinct
+        self.kind: Kind = distinct[0][1].split.kind
+        self._names = [source.name.encode() for source, _ in contents.parts]
+        self._addresses = [
+            (SplitAddress.of(source.name, source.dataset, part.split), part.columns, part.schema)
+            for source, part in distinct
+        ]
+        left_out = () if with_tokens or self.kind == "raw" else TOKEN_COLUMNS
+        self._schema = pa.schema([field for field in contents.schema if field.name not in left_out])
+        self._views = [part.view() for _, part in distinct]
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_views": []}
+
+    def __call__(self, plan: ShardPlan) -> pa.RecordBatch:
+        if not self._views:
+            self._views = [View(address.open(), names, schema) for address, names, schema in self._addresses]
+        rows = plan.rows.astype(np.int64)
+        batch = gather(self._views, self._view_of[plan.part_of], rows, self._schema)
+        names = to_binary(self._names).cast(pa.string()).take(to_arrow(plan.part_of))
+        return batch.append_column("source", names).append_column("source_row", to_arrow(rows))
+
+
+@dataclass(frozen=True)
+class _ShardWriter:
+    rows_of: _RowGatherer
+    staging: StagingDir
+    materialize: bool
+
+    def __call__(self, plan: ShardPlan) -> Written:
+        task, kind = f"{plan.split}-{plan.number:05}", self.rows_of.kind
+        if written := self.staging.finished(task, Written):
             return written
-        batch = stored = self._rows(task)
+        batch = stored = self.rows_of(plan)
         if not self.materialize:
-            own = [name for name in batch.schema.names if name in (*SCALAR_COLUMNS, "source", "source_row")]
-            stored = batch.select(own).append_column(LINK, to_arrow(task.part_of))
-        shard = write_shard(self.staging.data, task.split, f"{task.number:05}", stored, self.kind)
-        written = Written(
-            task.split, shard, shard.content if self.materialize else hash_batch(batch, self.kind)
-        )
-        self.staging.commit(name, written, {shard.file: shard.bytes})
+            own = [name for name in batch.schema.names if name in (*SCALAR_COLUMNS, *MIXTURE_COLUMNS)]
+            stored = batch.select(own).append_column(LINK, to_arrow(plan.part_of))
+        shard = write_shard(self.staging.data, plan.split, f"{plan.number:05}", stored, kind)
+        written = Written(plan.split, shard, shard.content if self.materialize else hash_batch(batch, kind))
+        self.staging.commit(task, written, {shard.file: shard.bytes})
         return written
 
-    def _rows(self, task: ShardPlan) -> pa.RecordBatch:
-        self.views = self.views or [address.open() for address in self.addresses]
-        rows, schema = task.rows.astype(np.int64), self.schema
-        if not self.materialize:
-            schema = pa.schema([field for field in schema if field.name not in TOKEN_COLUMNS])
-        batch = gather(self.views, task.part_of, rows, schema)
-        sources = to_binary([address.source.encode() for address in self.addresses]).cast(pa.string())
-        names = sources.take(to_arrow(task.part_of))
-        return batch.append_column("source", names).append_column("source_row", to_arrow(rows))
+
+@dataclass(frozen=True)
+class _ShardHasher:
+    rows_of: _RowGatherer
+
+    def __call__(self, plan: ShardPlan) -> Written:
+        content = hash_batch(self.rows_of(plan), self.rows_of.kind)
+        return Written(plan.split, Shard("", len(plan.rows), 0, "", content), content)
+
+
+def _run(
+    job: Callable[[ShardPlan], Written], contents: Contents, run: RunOptions, *, materialize: bool
+) -> list[Written]:
+    plans = contents.tasks(materialize=materialize)
+    first = list(islice(plans, _FEW_SHARDS + 1))
+    if len(first) <= _FEW_SHARDS:
+        run = for_small_job(run)
+    results = []
+    with track("mix", sum(len(order.part_of) for order in contents.splits.values())) as advance:
+        for result in run_tasks(job, chain(first, plans), run):
+            results.append(result)
+            advance(result.shard.rows)
+    return results
 
 
 def write_shards(
     staging: StagingDir, contents: Contents, run: RunOptions, *, materialize: bool
 ) -> list[Written]:
-    addresses = [
-        _Address(
-            s.name, s.dataset.home.location, s.dataset.identity, part.split.name, part.columns, part.schema
-        )
-        for s, part in contents.parts
-    ]
-    writer = _ShardWriter(staging, contents.parts[0][1].split.kind, materialize, contents.schema, addresses)
-    tasks = contents.tasks(materialize=materialize)
-    first = list(islice(tasks, _FEW_SHARDS + 1))
-    if len(first) <= _FEW_SHARDS:
-        run = for_small_job(run)
-    written = []
-    with track("mix", sum(len(layout.part_of) for layout in contents.splits.values())) as advance:
-        for result in run_tasks(writer, chain(first, tasks), run):
-            written.append(result)
-            advance(result.shard.rows)
-    return written
+    """Writes the shards of every split, and returns them in order. Those of an unfinished run are kept."""
+    writer = _ShardWriter(_RowGatherer(contents, with_tokens=materialize), staging, materialize)
+    return _run(writer, contents, run, materialize=materialize)
+
+
+def identity_of_contents(contents: Contents, run: RunOptions) -> str:
+    """The identity that the mixture would have. It reads no tokens, and writes nothing."""
+    hasher = _ShardHasher(_RowGatherer(contents, with_tokens=False))
+    results = _run(hasher, contents, run, materialize=False)
+    shards = {name: [result.shard for result in results if result.split == name] for name in contents.splits}
+    return identity_of({name: SplitInfo(own, Tally()) for name, own in shards.items()})
+
+
+def mixture_files(selections: Sequence[RowSelection], contents: Contents) -> dict[str, bytes]:
+    """The ledger, if any row was dropped, and the rows' origins, by file name."""
+    tracers = {id(part): Tracer(source.dataset) for source, part in contents.distinct[0]}
+    splits = {
+        (source.name, part.split.name): (tracers[id(part)], part.split) for source, part in contents.parts
+    }
+    ledger = chain.from_iterable(
+        chain(_drops_while_tokenizing(selection.source), _drops_while_selecting(selection))
+        for selection in selections
+    )
+    return ledger_files(ledger) | {ORIGINS: encode_origins(splits)}
+
+
+def _drops_while_tokenizing(source: MixSource) -> Iterator[pa.RecordBatch]:
+    """The source's own ledger, for the splits that the mixture uses and under its names."""
+    dataset = source.dataset
+    # What a mixture has dropped is its own affair, and is not counted again where it is a source.
+    if dataset.is_mixture or LEDGER not in dataset.manifest.files:
+        return
+    # The cache may know the same content under another name.
+    names = {old.name: new.name for old, new in zip(dataset.manifest.inputs, source.inputs, strict=True)}
+    targets = {part.split.name: part.target for part in (source.train, *source.carried)}
+    for batch in read_ledger(dataset.file(LEDGER), names):
+        splits = batch["split"].dictionary_encode()
+        for number, at in groups(to_numpy(splits.indices)):
+            if target := targets.get(splits.dictionary[number].as_py()):
+                own = batch.take(to_arrow(at))
+                texts = {name: own[name] for name in ("file", "reason", "detail")}
+                yield entries(source=source.name, split=target, line=to_numpy(own["line"]), **texts)
+
+
+def _drops_while_selecting(selection: RowSelection) -> Iterator[pa.RecordBatch]:
+    source = selection.source
+    tracer = Tracer(source.dataset)
+    for drop in selection.all_drops:
+        for chunk in chunks(len(drop.rows)):
+            rows = drop.rows[chunk].astype(np.int64)
+            origins = tracer(drop.part.split, rows)
+            names: Texts = source.name
+            if source.members is not None and drop.part is source.train:
+                names = take_texts(source.member_names, source.members[rows])
+            yield entries(
+                source=names,
+                split=drop.part.target,
+                file=origins.file_names(source.inputs),
+                line=origins.lines,
+                reason=drop.reason,
+                detail=drop.describe(chunk) if drop.describe else "",
+            )

@@ -1,13 +1,17 @@
 """holdout, carried splits, dedup, where and expect."""
 
 import json
+import random
+from collections import Counter
 
 import pytest
 
+from mixprep import TokenizeOptions, inspect, tokenize
 from mixprep.dataset.mixture import read_record
-from mixprep.errors import DataError
+from mixprep.errors import DataError, OptionError
+from mixprep.inspecting.search import table
 from mixprep.remote.opening import open_dataset
-from tests.factories import GPT2
+from tests.factories import GPT2, SMOL, stored_texts
 from tests.mixing.conftest import of, read
 
 
@@ -127,11 +131,114 @@ def test_expect(bench, key, passes, fails, message):
         bench.mix("a", {"path": "b", "expect": {key: fails}}, dedup=True, expect={key: passes}, out="out")
 
 
-def test_the_pieces_of_a_document_stay_together_or_get_a_warning(bench, caplog):
+def lines_in(result, split="train"):
+    return Counter(table(result["path"], split)["line"])
+
+
+def test_the_pieces_of_a_document_stay_together(bench, caplog):
     bench.raw("a.jsonl", [{"id": n, "text": " ".join(f"w{n}x{k}" for k in range(9))} for n in range(20)])
     source = {"path": "a.jsonl", "max_length": 16, "tokenizer": GPT2, "holdout": 0.2}
     result = bench.mix(source | {"holdout_by": "id"})
     assert not {row["id"] for row in read(result)} & {row["id"] for row in read(result, "validation")}
-    assert "both sides" not in caplog.text
-    bench.mix(source)
-    assert "'a' has 20 documents in several rows" in caplog.text
+    result = bench.mix(source)
+    train, held = lines_in(result), lines_in(result, "validation")
+    assert (len(train), len(held)) == (16, 4) and min(held.values()) > 1 and not train.keys() & held.keys()
+    assert "in several rows" not in caplog.text
+    bench.mix({"path": result["path"], "name": "nested", "holdout": 0.2, "carry": {}})
+    assert "'nested' has 20 documents in several rows" in caplog.text
+
+
+def test_dedup_takes_whole_documents(bench, tiny):
+    documents = [f"document {n:07} has the ending of the others" for n in range(10)]
+    bench.raw("a.jsonl", [{"text": text} for text in [*documents, documents[3]]])
+    result = bench.mix({"path": "a.jsonl", "max_length": 16}, tokenizer=str(tiny), dedup=True)
+    assert lines_in(result) == dict.fromkeys(range(1, 11), 3)
+    tally = result["mixture"]["sources"][0]["tally"]
+    assert (tally["rows_read"], tally["dropped"]) == (11, {"duplicate": 1})
+    assert tally["counts"]["extra_rows_from_splitting"] == 20
+    [dropped] = inspect(result["path"], dropped=True)["rows"]
+    assert (dropped["line"], dropped["detail"]) == (11, "the same as a: a.jsonl, line 4")
+
+
+def test_holdout_rows(ab):
+    held = ab.rows("a", {"path": "b", "holdout": "1%"}, holdout_rows=7, split="validation")
+    assert (len(of(held, "a")), len(of(held, "b"))) == (7, 3)
+    assert set(held) < set(ab.rows("a", "b", holdout_rows=8, split="validation"))
+    with pytest.raises(DataError, match="holdout_rows 100 leaves no row to train on of the 100 that 'a' has"):
+        ab.mix("a", "b", holdout_rows=100)
+
+
+def test_a_holdout_that_grows_through_equal_rows_names_the_cause(bench, caplog):
+    chance = random.Random(0)
+    rows = [{"id": n // 10, "text": "Thanks!" if chance.random() < 0.05 else f"row {n}"} for n in range(5000)]
+    bench.raw("a.jsonl", rows)
+    keys = {"holdout": 0.02, "holdout_by": "id", "tokenizer": GPT2}
+    assert bench.mix("a.jsonl", dedup=True, **keys)["splits"]["validation"]["rows"] < 110
+    assert "holds out" not in caplog.text
+    assert bench.mix("a.jsonl", **keys)["splits"]["validation"]["rows"] > 1500
+    assert "equal rows occur under different values of id" in caplog.text and "dedup: true" in caplog.text
+
+
+@pytest.mark.parametrize("tokenizer", [None, GPT2])
+def test_posts_on_both_sides_get_a_warning_whose_advice_works(bench, shared, caplog, tokenizer):
+    file = shared / "data" / "comparisons.jsonl"
+    posts = [json.loads(line)["info"]["id"] for line in file.read_text().splitlines()]
+    result = bench.mix({"path": file}, tokenizer=tokenizer, holdout="10%", holdout_by="prompt")
+    train, held = ({posts[line - 1] for line in lines_in(result, split)} for split in ("train", "validation"))
+    assert held and not train & held and "share their prompt" not in caplog.text
+    bench.mix({"path": file}, tokenizer=tokenizer, holdout="10%")
+    assert "share their prompt with a train row. holdout_by: prompt" in caplog.text
+
+
+def test_holdout_by_the_prompt_is_the_same_for_raw_and_tokenized_chats(bench):
+    def chat(n):
+        said = {"system": f"Be number {n}.", "user": f"Question {n // 4}?", "assistant": f"Answer {n}."}
+        return {"messages": [{"role": role, "content": text} for role, text in said.items()]}
+
+    bench.raw("a.jsonl", [chat(n) for n in range(80)])
+    held = [
+        lines_in(bench.mix("a.jsonl", tokenizer=name, holdout_rows=10, holdout_by="prompt"), "validation")
+        for name in (None, SMOL)
+    ]
+    assert held[0] == held[1] and len(held[0]) == 12 and len({(line - 1) // 4 for line in held[0]}) == 3
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_where_on_a_source_with_other_splits(bench, tiny, prepared):
+    bench.raw("a/train.jsonl", [{"text": text, "score": 5} for text in "wxyz"])
+    bench.raw("a/test.jsonl", [{"text": "x", "score": 5}, {"text": "y", "score": 1}])
+    bench.raw("a/validation.jsonl", [{"text": "v"}])
+    if prepared:
+        tokenize("a", "p", TokenizeOptions(tokenizer=str(tiny), keep_columns=("score",)))
+    source = {"name": "a", "path": "p" if prepared else "a", "where": "score >= 4"}
+    result = bench.mix(source, tokenizer=str(tiny), dedup=True)
+    kept = {split: sorted(stored_texts(result["path"], split)) for split in result["splits"]}
+    assert kept == {"train": ["w", "z"], "validation": ["v"], "test": ["x"]}
+    assert result["splits"]["test"]["dropped"] == {"where": 1}
+    dropped = inspect(result["path"], dropped=True)
+    assert sorted((row["split"], row["line"], row["reason"]) for row in dropped["rows"]) == [
+        ("test", 2, "where"),
+        ("train", 2, "duplicate"),
+        ("train", 3, "duplicate"),
+    ]
+
+
+def test_where_counts_split_documents_alike_on_raw_and_prepared_sources(bench, tiny):
+    scores = [5, 1, None, 4, 2, 5]
+    bench.raw("a.jsonl", [{"text": f"{n}" * (9 + 5 * n), "score": score} for n, score in enumerate(scores)])
+    tokenize("a.jsonl", "p", TokenizeOptions(tokenizer=str(tiny), keep_columns=("score",), max_length=8))
+    keys = {"name": "a", "where": "score >= 4 and length > 2", "min_length": 4}
+    raw = bench.mix(keys | {"path": "a.jsonl", "max_length": 8}, tokenizer=str(tiny))
+    prepared = bench.mix(keys | {"path": "p"})
+    assert lines_in(raw) == lines_in(prepared) == {1: 1, 4: 3, 6: 4}
+    ledgers = [inspect(result["path"], dropped=True)["rows"] for result in (raw, prepared)]
+    assert Counter((r["line"], r["reason"]) for r in ledgers[0]) == Counter(
+        (r["line"], r["reason"]) for r in ledgers[1]
+    )
+
+
+def test_a_where_that_no_prepared_row_passes_says_what_there_is(ab):
+    with pytest.raises(DataError, match=r'have for length: 10\. .* write SQL: where: "length >= 4"'):
+        ab.mix({"path": "a", "where": {"length": ">= 4"}})
+    with pytest.raises(OptionError, match=r"(?s)source 'a'.*no column 'lenght'. Did you mean 'length'"):
+        ab.mix({"path": "a", "where": "lenght > 4"})

@@ -1,0 +1,76 @@
+"""Exact duplicates, found among 64-bit hashes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixprep.dataset.identity import Hashes
+from mixprep.ragged import Array, Ints
+
+Mask = NDArray[np.bool_]
+
+# Long arrays are worked on in parts of this size, so that temporary arrays add little to the peak.
+_CHUNK = 1 << 20
+
+
+def chunks(length: int) -> Iterator[slice]:
+    for start in range(0, length, _CHUNK):
+        yield slice(start, min(start + _CHUNK, length))
+
+
+class HashSet:
+    """Hashes to look others up in. A table of their low bits rules out nearly all that are absent."""
+
+    def __init__(self, hashes: Hashes) -> None:
+        ordered = np.sort(hashes)
+        is_new = np.ones(len(ordered), bool)
+        is_new[1:] = ordered[1:] != ordered[:-1]
+        self.members = ordered[is_new]
+        """Distinct, and ascending."""
+        self._low_bits = np.uint64((1 << min(len(self.members).bit_length() + 4, 27)) - 1)
+        self._table = np.zeros(int(self._low_bits) + 1, bool)
+        self._table[(self.members & self._low_bits).view(np.int64)] = True
+
+    def find(self, hashes: Hashes) -> tuple[Ints, Ints]:
+        """The positions in `hashes` of those that are members, and the position of each in `members`."""
+        maybe = np.flatnonzero(self._table[(hashes & self._low_bits).view(np.int64)])
+        places = np.minimum(np.searchsorted(self.members, hashes[maybe]), len(self.members) - 1)
+        found = self.members[places] == hashes[maybe]
+        return maybe[found], places[found]
+
+    def contains(self, hashes: Hashes) -> Mask:
+        found = np.zeros(len(hashes), bool)
+        for chunk in chunks(len(hashes)):
+            found[chunk][self.find(hashes[chunk])[0]] = True
+        return found
+
+
+def repeated_hashes(hashes: Hashes, considered: Mask) -> HashSet:
+    """The hashes that two or more of the `considered` rows have."""
+    ordered = hashes[considered]
+    ordered.sort()
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    del ordered
+    return HashSet(repeats)
+
+
+def find_copies(hashes: Hashes, considered: Mask) -> tuple[Array, Array]:
+    """The `considered` rows whose hash an earlier one has, ascending, and for each the first that has it.
+
+    >>> copies, originals = find_copies(np.array([7, 8, 7, 7], np.uint64), np.ones(4, bool))
+    >>> copies.tolist(), originals.tolist()
+    ([2, 3], [0, 0])
+    """
+    repeated, row_type = repeated_hashes(hashes, considered), np.min_scalar_type(len(hashes))
+    first = np.full(len(repeated.members), len(hashes), row_type)
+    copies, originals = [np.empty(0, row_type)], [np.empty(0, row_type)]
+    for chunk in chunks(len(hashes)):
+        positions, members = repeated.find(hashes[chunk])
+        counts = considered[chunk][positions]
+        rows, members = (positions[counts] + chunk.start).astype(row_type), members[counts]
+        np.minimum.at(first, members, rows)
+        is_copy = first[members] != rows
+        copies.append(rows[is_copy])
+        originals.append(first[members[is_copy]])
+    return np.concatenate(copies), np.concatenate(originals)

@@ -1,0 +1,147 @@
+"""Running a pass over shards, in the pool or on Ray, and never twice.
+
+A pass works out a few arrays from one shard. They are kept in the cache under a hash of the shard and of
+the pass's settings, so a change of amounts, seed or other sources repeats none. Workers hand the arrays
+back and the driver stores them, so this cache need not be shared with a cluster.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import pyarrow as pa
+from xxhash import xxh3_64_digest
+
+from mixprep.dataset.shards import read_arrow
+from mixprep.filtering.texts import TextSplit
+from mixprep.hashing import digest
+from mixprep.progress import track
+from mixprep.ragged import Array, Ints, Ragged, offsets_of
+from mixprep.running.options import RunOptions
+from mixprep.running.tasks import for_small_job, run_tasks
+from mixprep.storage.cache import Lease, cache_home, make_cache_folder
+from mixprep.storage.folder import Folder
+
+Arrays = Mapping[str, Array]
+"""Flat arrays of numbers, of any lengths."""
+
+# Raise this when a pass, or the rule for words, would give other arrays for the same shard.
+_VERSION = 1
+# Shards of fewer bytes in all are done before a pool would have started.
+_SMALL_JOB_BYTES = 16_000_000
+_CHECKSUM_BYTES = 8
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    split: int
+    """A position among the splits that the pass is run on."""
+    shard: int
+    documents: Ints | None = None
+    """Only these documents of the shard, ascending."""
+
+
+class ShardPass(ABC):
+    """It is pickled, and each worker keeps one copy."""
+
+    name: ClassVar[str]
+    """For the progress bar."""
+
+    @abstractmethod
+    def settings(self) -> object:
+        """A JSON value with all that decides the result, apart from the shard."""
+
+    @abstractmethod
+    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class _Job:
+    shard_pass: ShardPass
+    splits: Sequence[TextSplit]
+
+    def __call__(self, task: ShardTask) -> Arrays:
+        return self.shard_pass(self.splits[task.split], task)
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """An Arrow stream of one row, with a list for each array, and then a checksum of that stream."""
+
+    path: Path
+
+    def __getitem__(self, name: str) -> Array:
+        """A memory-mapped array."""
+        return Ragged.from_arrow(read_arrow(self.path)[name]).values
+
+    def is_whole(self) -> bool:
+        try:
+            data = memoryview(self.path.read_bytes())
+        except FileNotFoundError:
+            return False
+        return xxh3_64_digest(data[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]
+
+    def write(self, arrays: Arrays) -> None:
+        lists = {
+            name: Ragged(values, offsets_of([len(values)])).to_arrow() for name, values in arrays.items()
+        }
+        batch, sink = pa.record_batch(lists), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        data = sink.getvalue()
+        Folder(str(self.path.parent)).write(self.path.name, [data, xxh3_64_digest(data)])
+
+
+class PassCache:
+    def __init__(self, cache: Folder | None, run: RunOptions) -> None:
+        """`cache` is where raw sources are kept. If the user chose a local one, the results go there too."""
+        home = cache_home()
+        if cache and not cache.remote and cache != Folder.at(home / "sources"):
+            home = cache.path()
+        self._path, self.run = home / "filters" / "passes", run
+
+    @cached_property
+    def _lease(self) -> Lease:
+        """Made on first use, since most mixtures need no pass."""
+        make_cache_folder(self._path)
+        return Lease(Folder.at(self._path))
+
+    def entry(self, *key: object) -> CacheEntry:
+        """Where the result that this JSON value stands for is kept. It may not be there yet."""
+        return CacheEntry(self._lease.folder.path(f"{digest([_VERSION, *key])[:32]}.arrow"))
+
+    def results(
+        self, shard_pass: ShardPass, splits: Sequence[TextSplit], tasks: Sequence[ShardTask] | None = None
+    ) -> list[CacheEntry]:
+        """The result of each task, or of each shard in turn. Only those missing or damaged are worked out."""
+        if tasks is None:
+            tasks = [
+                ShardTask(number, shard)
+                for number, split in enumerate(splits)
+                for shard in range(len(split.rows.info.shards))
+            ]
+        settings, entries, missing = digest([shard_pass.name, shard_pass.settings()]), [], {}
+        for task in tasks:
+            documents = None if task.documents is None else xxh3_64_digest(task.documents.tobytes()).hex()
+            entry = self.entry(settings, splits[task.split].key_of(task.shard), documents)
+            entries.append(entry)
+            if not entry.is_whole():
+                missing[entry] = task
+        if missing:
+            self._work_out(_Job(shard_pass, splits), missing)
+        return entries
+
+    def _work_out(self, job: _Job, missing: Mapping[CacheEntry, ShardTask]) -> None:
+        shards = [job.splits[task.split].rows.info.shards[task.shard] for task in missing.values()]
+        run = self.run
+        if sum(shard.bytes for shard in shards) < _SMALL_JOB_BYTES:
+            run = for_small_job(run)
+        with track(job.shard_pass.name, sum(shard.rows for shard in shards)) as advance:
+            for arrays, entry, shard in zip(
+                run_tasks(job, missing.values(), run), missing, shards, strict=True
+            ):
+                entry.write(arrays)
+                advance(shard.rows)
