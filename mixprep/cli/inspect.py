@@ -1,3 +1,6 @@
+"""`mixprep inspect`: its flags, and its results as a person reads them."""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +15,20 @@ _FINDINGS = {
     "nothing_trained": "nothing trained",
     "doubled_bos": "doubled BOS",
     "doubled_eos": "doubled EOS",
+    "doubled_marker": "doubled template marker",
+    "contradicted": "contradicted label",
     "lost_end_marker": "lost end marker",
     "quoted_control_tokens": "quoted control tokens",
 }
+_ROWS_SHOWN, _STEPS_SHOWN = 50, 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectCommand(Command):
-    """Show a dataset's counts and audit it by source, or show one row or one step."""
+    """Show a dataset's counts and audit it by source, or trace its rows to their files and lines.
+
+    Example: mixprep inspect mixed --step 37
+    """
 
     path: Dir
     """A prepared dataset or a mixture."""
@@ -29,22 +38,37 @@ class InspectCommand(Command):
     """Show this row, counted from 0, with its trained tokens marked and where it came from."""
     step: int | None = None
     """Show what this step of an index trains on, counted from 1."""
+    where: str | None = None
+    """List the rows that this SQL picks, and the steps that use them, as in "text ILIKE '%paris%'"."""
+    dropped: bool = False
+    """List the rows that were dropped, with the reason. --where then chooses among those."""
+    world_size: int | None = None
+    """With --step, show which of this many ranks gets each row."""
     index: str = "default"
-    """The index that --step looks in."""
+    """The index that --step and --where look in."""
+    limit: int | None = None
+    """The most rows that --where and --dropped list. Default: 50, or all with --json."""
 
     def run(self) -> Result:
         from mixprep.inspecting.run import inspect
 
-        return inspect(self.path, split=self.split, row=self.row, step=self.step, index=self.index)
+        names = ("split", "row", "step", "index", "world_size", "where", "dropped")
+        limit = _ROWS_SHOWN if self.limit is None and not self.json else self.limit
+        return dict(inspect(self.path, limit=limit, **{name: getattr(self, name) for name in names}))
 
     def show(self, result: Result, console: "Console") -> None:
         if self.row is not None:
             print_row(console, result)
         elif self.step is not None:
             _print_step(console, result)
+        elif self.dropped:
+            _print_dropped(console, result)
+        elif self.where is not None:
+            _print_found(console, result)
         else:
             print_summary(console, result)
             _print_shares(console, result)
+            _print_histories(console, result["audit"])
             _print_audit(console, result)
             _print_indexes(console, result["indexes"])
 
@@ -64,6 +88,25 @@ def _print_shares(console: "Console", result: Result) -> None:
             for s in mixture["sources"]
         ]
         print_table(console, ["source", "amount", "requested", "achieved", "epochs"], rows)
+
+
+def _print_histories(console: "Console", entries: list[Result]) -> None:
+    """What was said of each source when it was tokenized. Sources that got the same line share it."""
+    sources: dict[str, dict[str | None, None]] = {}
+    for entry in entries:
+        lines = [f"warning: {warning}" for warning in entry["warnings"]]
+        # The summary has named those of a dataset that is no mixture.
+        if entry["unread_columns"] and entry["source"]:
+            lines.insert(0, f"not read: {', '.join(entry['unread_columns'])}")
+        for line in lines:
+            sources.setdefault(line, {})[entry["source"]] = None
+    if sources:
+        console.print("\nWhen tokenized", style="bold")
+    for line, names in sources.items():
+        first, *others = names
+        label = f"{first} and {len(others):,} more - " if others else f"{first} - "
+        style = "yellow" if line.startswith("warning") else None
+        console.print(printable(line if first is None else label + line), style=style)
 
 
 def _print_audit(console: "Console", result: Result) -> None:
@@ -111,12 +154,15 @@ def _cells(entry: Result) -> dict[str, Any]:
     if "tokens" in entry:
         share = entry["trained_share"]
         cells |= {"tokens": entry["tokens"], "trained": "-" if share is None else percent(share)}
+    for key in ("chosen_longer", "desirable"):
+        if key in entry:
+            cells[key.replace("_", " ")] = percent(entry[key] / entry["rows"]) if entry["rows"] else "-"
     return cells | {"dropped": "-" if entry["dropped"] is None else sum(entry["dropped"].values())}
 
 
 def _print_indexes(console: "Console", indexes: Result) -> None:
     rows = [
-        [name, index["options"]["strategy"], index["options"]["batch_size"], split, steps]
+        [name, index["options"]["strategy"], _batch_size(index["options"]), split, steps]
         for name, index in indexes.items()
         for split, steps in index["steps"].items()
     ]
@@ -125,23 +171,74 @@ def _print_indexes(console: "Console", indexes: Result) -> None:
         print_table(console, ["index", "strategy", "batch size", "split", "steps"], rows)
 
 
-def _print_step(console: "Console", step: Result) -> None:
-    from rich.cells import cell_len
+def _batch_size(options: Result) -> int | str:
+    return options.get("batch_size") or f"{options['batch_tokens']:,} tokens"
 
+
+def _print_step(console: "Console", step: Result) -> None:
     entries = step["entries"]
     place = f"{step['split']}, index {step['index']}, epoch {step['epoch']}, stage {step['stage']}"
     console.print(f"step {step['step']:,} of {step['steps']:,} ({place})", style="bold")
     console.print(f"{count_of(len(entries), 'row')}, {count_of(step['step_tokens'], 'trained token')}")
     if step["sources"]:
         console.print(printable(", ".join(f"{name}: {count:,}" for name, count in step["sources"].items())))
-    keys = [key for key in ("source", "pack", "bin", "start", "length") if key in entries[0]]
-    # Row numbers have no separators, so that they can be pasted after --row.
-    lines = [["row", *keys], *([printable(str(entry[key])) for key in ("row", *keys)] for entry in entries)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    texts = ["trained text starts", *(printable(entry["text"]).replace("\n", NEWLINE) for entry in entries)]
-    for number, (line, text) in enumerate(zip(lines, texts, strict=True)):
-        cells = [" " * (width - cell_len(cell)) + cell for cell, width in zip(line, widths, strict=True)]
-        style = None if number else "bold"
+    entries = sorted(entries, key=lambda entry: entry.get("rank", 0))
+    rows = [entry | {"trained text starts": entry["text"]} for entry in entries]
+    keys = ["rank", "row", "source", "file", "line", "pack", "bin", "start", "length", "trained text starts"]
+    _print_lines(console, rows, keys)
+
+
+def _print_found(console: "Console", found: Result) -> None:
+    console.print(f"{count_of(found['total'], 'row')} of {found['split']}", style="bold")
+    rows = [row | {"steps": _some(row["steps"])} if "steps" in row else row for row in found["rows"]]
+    _print_lines(console, rows, ["row", "source", "file", "line", "steps"])
+    _print_rest(console, found)
+
+
+def _some(steps: list[int]) -> str:
+    shown = ", ".join(map(str, steps[:_STEPS_SHOWN])) or "none"
+    return f"{shown} and {len(steps) - _STEPS_SHOWN:,} more" if len(steps) > _STEPS_SHOWN else shown
+
+
+def _print_dropped(console: "Console", dropped: Result) -> None:
+    reasons = ", ".join(f"{reason} {count:,}" for reason, count in dropped["reasons"].items())
+    title = count_of(dropped["total"], "dropped row")
+    console.print(printable(f"{title}: {reasons}" if reasons else title), style="bold")
+    only_train = all(row["split"] == "train" for row in dropped["rows"])
+    keys = (
+        ["source", "file", "line", "reason"] if only_train else ["source", "split", "file", "line", "reason"]
+    )
+    # The detail may be an evaluation item, which is worth reading whole.
+    _print_lines(console, dropped["rows"], [*keys, "detail"], wrap=True)
+    _print_rest(console, dropped)
+
+
+def _print_rest(console: "Console", result: Result) -> None:
+    if rest := result["total"] - len(result["rows"]):
         console.print(
-            "  ".join([*cells, text]), style=style, soft_wrap=False, no_wrap=True, overflow="ellipsis"
+            f"and {rest:,} more. See them with --limit or --json, or choose among them with --where."
+        )
+
+
+def _print_lines(
+    console: "Console", rows: Sequence[Result], keys: Sequence[str], *, wrap: bool = False
+) -> None:
+    """A line for each row, with those of `keys` that any has a value for, cut at the terminal's edge.
+
+    Numbers have no separators, so that they can be pasted after --row.
+    """
+    from rich.cells import cell_len
+
+    keys = [key for key in keys if any(row.get(key) not in (None, "") for row in rows)]
+    columns = []
+    for key in keys:
+        values = ["-" if row[key] is None else str(row[key]) for row in rows]
+        cells = [printable(text).replace("\n", NEWLINE) for text in (key, *values)]
+        width, numeric = max(map(cell_len, cells)), any(isinstance(row[key], int) for row in rows)
+        gaps = [" " * (width - cell_len(cell)) for cell in cells]
+        columns.append([gap + cell if numeric else cell + gap for cell, gap in zip(cells, gaps, strict=True)])
+    for number, line in enumerate(zip(*columns, strict=True)):
+        text, style = "  ".join(line).rstrip(), None if number else "bold"
+        console.print(
+            text, style=style, soft_wrap=wrap, no_wrap=True, overflow="ignore" if wrap else "ellipsis"
         )

@@ -63,9 +63,9 @@ class Lengths:
     cut: dict[str, int]
     """The rows that were over the limit and are not among `values`, by what became of them."""
     emptied: int
-    """The rows with nothing to train after truncation. The tally doesn't say whether the cut did that."""
+    """The rows that were dropped with nothing to train, in a dataset that was truncated."""
     rows: int
-    """What the rows over the limit are a share of: those read, if any were cut."""
+    """The whole of which `over` is a share: the rows read if any were cut, and else those stored."""
 
     @property
     def over(self) -> int:
@@ -101,8 +101,8 @@ def read_lengths(dataset: Dataset, max_length: int | None = None) -> list[Length
 
 
 def _length_columns(dataset: Dataset, split: Split) -> list[str]:
-    names = ["length", *["prompt_length"] * (split.kind == "pairs")]
-    if split.info.trained_tokens != split.info.tokens:
+    names = ["length", "prompt_length"] if split.kind in ("pairs", "unpaired") else ["length"]
+    if split.kind != "prompts" and split.info.trained_tokens != split.info.tokens:
         names.append("trained_length")
     if dataset.manifest.options.get("recipe") not in ("tldr", "comparisons") or dataset.is_mixture:
         return names

@@ -21,4 +21,4 @@ def compact(value: float) -> str:
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -3,20 +3,21 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
+from mixprep.arrow_types import from_arrow
 from mixprep.dataset.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import Link
+from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import read_record
-from mixprep.dataset.split import Split
-from mixprep.errors import MixprepError
+from mixprep.dataset.split import StoredSplit
+from mixprep.encoding.loading import stored_tokenizer
+from mixprep.errors import OptionError
+from mixprep.indexing.sharding import deal
 from mixprep.indexing.stored import Index
-from mixprep.ragged import Array, Ints
-from mixprep.remote.opening import open_dataset
-from mixprep.storage.location import is_url
+from mixprep.inspecting.tracing import RowOrigin, RowTracer
+from mixprep.ragged import Array, Ints, to_arrow
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -27,11 +28,64 @@ _MOST_PENDING = 32
 _OPENING_TOKENS = 16
 
 
-def describe_row(row: Mapping[str, Any], tokenizer: "Tokenizer | None", origin: str) -> dict[str, Any]:
-    """A row's ids, their texts and which are trained, as JSON values. With no tokenizer, ids stand for texts.
+class Side(TypedDict):
+    """An entry for each token."""
 
-    `sides` has `input` for a sequence, and `chosen` and `rejected` for a pair.
-    """
+    ids: list[int]
+    texts: list[str]
+    trained: list[bool]
+    control: list[bool]
+
+
+class RowDescription(TypedDict):
+    origin: str
+    """Where it came from, as a phrase."""
+    sides: dict[str, Side]
+    """`input` for a sequence, `chosen` and `rejected` for a pair, and none for a raw row."""
+    columns: dict[str, Any]
+    """Its other columns, as JSON values."""
+
+
+class StoredRow(RowDescription, RowOrigin):
+    path: str
+    split: str
+
+
+class StepOrigin(RowOrigin):
+    rank: NotRequired[int]
+
+
+class StepEntry(StepOrigin):
+    """A row of a step, or a piece of one."""
+
+    length: int
+    text: str
+    """How its trained text starts."""
+    bin: NotRequired[int]
+    pack: NotRequired[int]
+    start: NotRequired[int]
+    """Where in its row the piece starts."""
+
+
+class Step(TypedDict):
+    path: str
+    split: str
+    index: str
+    step: int
+    steps: int
+    epoch: int
+    stage: int
+    step_tokens: int
+    rows: list[int]
+    origins: list[StepOrigin]
+    """One for each of `rows`."""
+    sources: dict[str, int]
+    """The entries of each source."""
+    entries: list[StepEntry]
+
+
+def describe_row(row: Mapping[str, Any], tokenizer: "Tokenizer | None", origin: str) -> RowDescription:
+    """A row's ids, their texts and which are trained. With no tokenizer, ids stand for texts."""
     if "chosen_ids" in row:
         masks = {
             side: [position >= row["prompt_length"] for position in range(len(row[f"{side}_ids"]))]
@@ -44,13 +98,13 @@ def describe_row(row: Mapping[str, Any], tokenizer: "Tokenizer | None", origin: 
     return describe_raw_row(others, origin) | {"sides": sides}
 
 
-def describe_raw_row(row: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def describe_raw_row(row: Mapping[str, Any], origin: str) -> RowDescription:
     """As `describe_row`, for a row with no tokens. Dates, bytes and NaN become text."""
     columns = json.loads(json.dumps(dict(row), default=str), parse_constant=str)
     return {"origin": origin, "sides": {}, "columns": columns}
 
 
-def _describe_side(ids: list[int], trained: list[bool], tokenizer: "Tokenizer | None") -> dict[str, Any]:
+def _describe_side(ids: list[int], trained: list[bool], tokenizer: "Tokenizer | None") -> Side:
     if tokenizer is None:
         texts, controls = [f"<{token}>" for token in ids], set()
     else:
@@ -78,68 +132,84 @@ def token_texts(ids: Sequence[int], trained: Sequence[bool], tokenizer: "Tokeniz
     return texts
 
 
-def trace(dataset: Dataset, split: Split, row: int) -> str:
-    """A phrase that leads back through any mixtures to the file and line, as far as they are known."""
-    record = read_record(dataset.manifest)
-    if record is None:
-        origin = split.origin(row)
-        if origin is None:
-            return ""
-        source = dataset.manifest.inputs[origin[0]]
-        return f", from {source.name}, {source.unit} {origin[1]}"
-    found = split.take(np.array([row]), ["source", "source_row"]).to_pylist()[0]
-    link = record.origin(split.name, row, found["source"])
-    phrase = f", from source {found['source']!r}, row {found['source_row']} of its {link.split}"
-    prepared = _open(dataset, link)
-    return phrase + (trace(prepared, prepared.split(link.split), found["source_row"]) if prepared else "")
-
-
-def _open(mixture: Dataset, link: Link) -> Dataset | None:
-    """The prepared source, unless it is gone, has changed, or would have to be downloaded."""
-    location = link_location(mixture.home, link)
-    if is_url(location) and not mixture.manifest.links:
-        return None
-    try:
-        source = open_dataset(location)
-    except (MixprepError, OSError):
-        return None
-    return source if source.identity == link.identity and source.home != mixture.home else None
-
-
-def describe_step(split: Split, index: Index, step: int, tokenizer: Any) -> dict[str, Any]:
-    steps = index.split(split.name)
-    columns = steps.step(step).columns
-    epoch, stage = steps.epoch_and_stage(step)
-    keys = {"rows": "row", "lengths": "length", "bins": "bin", "packs": "pack", "starts": "start"}
-    values = {key: columns[name].tolist() for name, key in keys.items() if name in columns}
-    if "sources" in columns:
-        values["source"] = [steps.sources[code] for code in columns["sources"]]
-    values["text"] = _openings(split, columns, tokenizer)
-    entries = [dict(zip(values, entry, strict=True)) for entry in zip(*values.values(), strict=True)]
+def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> StoredRow:
+    if not 0 <= row < len(split):
+        raise OptionError(f"there is no row {row:,}: the rows of {split.name} are 0 to {len(split) - 1:,}.")
+    rows, tracer = np.array([row]), RowTracer(dataset)
+    batch, [origin] = split.take(rows), tracer(split, rows).to_pylist()
+    values = {name: from_arrow(batch[name])[0] for name in batch.schema.names}
+    phrase = f"row {row} of {split.name}"
+    if record := read_record(dataset.manifest):
+        link = record.origin(split.name, row, values["source"])
+        phrase += f", from source {values['source']!r}, row {values['source_row']} of its {link.split}"
+    if origin["file"] is None:
+        tracer.explain_gaps(1)
+    else:
+        phrase += f", from {origin['file']}, {origin['unit']} {origin['line']}"
+    if split.kind == "raw":
+        description = describe_raw_row(values, phrase)
+    else:
+        description = describe_row(values, stored_tokenizer(dataset), phrase)
     return {
-        "index": index.name,
-        "step": step,
-        "steps": len(steps),
-        "epoch": epoch,
-        "stage": stage,
-        "step_tokens": steps.step_tokens(step),
-        "rows": values["row"],
-        "sources": dict(sorted(Counter(values.get("source", [])).items())),
-        "entries": entries,
+        "path": dataset.home.location,
+        "split": split.name,
+        "row": row,
+        "source": origin["source"],
+        "file": origin["file"],
+        "line": origin["line"],
+        **description,
     }
 
 
-def _openings(split: Split, columns: dict[str, Array], tokenizer: Any) -> list[str]:
-    """How the trained part of each entry starts, since prompts often start alike."""
+def describe_step(
+    dataset: Dataset, split: StoredSplit, index: Index, step: int, world_size: int | None
+) -> Step:
+    """With `world_size`, each entry has the rank that a `Reader` with that many ranks gives it to."""
+    steps, tracer = index.split(split.name), RowTracer(dataset)
+    planned = steps.step(step)
+    columns, (epoch, stage) = planned.columns, steps.epoch_and_stage(step)
+    traced = tracer(split, columns["rows"].astype(np.int64)).select(["row", "source", "file", "line"])
+    tracer.explain_gaps(traced["line"].null_count)
+    if world_size:
+        traced = traced.append_column("rank", to_arrow(deal(planned, world_size, index.options.strategy)))
+    keys = {"lengths": "length", "bins": "bin", "packs": "pack", "starts": "start"}
+    values = {key: columns[name].tolist() for name, key in keys.items() if name in columns}
+    values["text"] = _openings(split, columns, stored_tokenizer(dataset))
+    origins: list[StepOrigin] = traced.to_pylist()
+    entries = [
+        cast(StepEntry, origin | {key: own[number] for key, own in values.items()})
+        for number, origin in enumerate(traced.to_pylist())
+    ]
+    return Step(
+        path=dataset.home.location,
+        split=split.name,
+        index=index.name,
+        step=step,
+        steps=len(steps),
+        epoch=epoch,
+        stage=stage,
+        step_tokens=steps.step_tokens(step),
+        rows=columns["rows"].tolist(),
+        origins=origins,
+        sources=dict(sorted(Counter(each["source"] for each in origins if each["source"]).items())),
+        entries=entries,
+    )
+
+
+def _openings(split: StoredSplit, columns: Mapping[str, Array], tokenizer: "Tokenizer | None") -> list[str]:
+    """How the trained part of each entry starts, since prompts often start alike. Of a prompt, its end."""
     rows: Ints = columns["rows"].astype("int64")
+    starts = columns["starts"].tolist() if "starts" in columns else [0] * len(rows)
     if split.kind == "pairs":
-        ids = split.views("chosen_ids", rows)
-        starts = split.take(rows, ["prompt_length"])["prompt_length"].to_pylist()
+        name, starts = "chosen_ids", split.take(rows, ["prompt_length"])["prompt_length"].to_pylist()
+    elif split.kind == "prompts":
+        name, starts = "input_ids", [-_OPENING_TOKENS] * len(rows)
     else:
-        ids = split.views("labels" if "labels" in split.schema.names else "input_ids", rows)
-        starts = columns["starts"].tolist() if "starts" in columns else [0] * len(rows)
+        name = "labels" if "labels" in split.schema.names else "input_ids"
     stops = columns["lengths"] + columns.get("starts", 0)
-    pieces = [row[start:stop] for row, start, stop in zip(ids, starts, stops, strict=True)]
+    pieces = [
+        row[start:stop] for row, start, stop in zip(split.views(name, rows), starts, stops, strict=True)
+    ]
     openings = [piece[piece >= 0][:_OPENING_TOKENS].tolist() for piece in pieces]
     if tokenizer is None:
         return [" ".join(map(str, opening)) for opening in openings]

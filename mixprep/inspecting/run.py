@@ -1,94 +1,170 @@
-"""The `inspect` command."""
+"""The `inspect` command, and the overview of a dataset that it gives by default."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, cast, overload
 
 import msgspec
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
-from mixprep.dataset.split import Split
-from mixprep.dataset.summary import summarize
-from mixprep.encoding.loading import stored_tokenizer
+from mixprep.dataset.mixture import Unit, read_record
+from mixprep.dataset.summary import Summary, summarize
 from mixprep.errors import OptionError
 from mixprep.indexing.stored import open_index, usable_indexes
-from mixprep.inspecting.audit import MEASURED, audit
+from mixprep.inspecting.audit import MEASURED, AuditEntry, audit
 from mixprep.inspecting.numbers import count_of
-from mixprep.inspecting.rows import describe_raw_row, describe_row, describe_step, trace
-from mixprep.progress import log
+from mixprep.inspecting.rows import Step, StoredRow, describe_step, describe_stored_row
+from mixprep.inspecting.search import DroppedRows, FoundRows, find_rows, list_dropped
+from mixprep.progress import human_bytes, log
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import PathOrUrl
 
-_FAULTS = dict(
-    zip(MEASURED, ("no trained token", "BOS twice at the start", "EOS twice at the end"), strict=True)
-)
+# The audit fetches the tokens of a dataset at a URL only if they take no more than this.
+_MOST_FETCHED_BYTES = 4_000_000
+_MOST_RANKS = 1 << 20
 
 
+class MixtureOverview(TypedDict):
+    unit: Unit
+    sources: list[dict[str, Any]]
+    """Each `SourceRecord`, as JSON."""
+
+
+class IndexOverview(TypedDict):
+    options: dict[str, Any]
+    steps: dict[str, int]
+    """By split."""
+
+
+class Overview(Summary):
+    audit: list[AuditEntry]
+    mixture: MixtureOverview | None
+    indexes: dict[str, IndexOverview]
+
+
+@overload
+def inspect(path: PathOrUrl, *, split: str | None = None) -> Overview: ...
+@overload
+def inspect(path: PathOrUrl, *, row: int, split: str | None = None) -> StoredRow: ...
+@overload
 def inspect(
+    path: PathOrUrl, *, step: int, split: str | None = None, index: str = ..., world_size: int | None = None
+) -> Step: ...
+@overload
+def inspect(
+    path: PathOrUrl, *, where: str, split: str | None = None, index: str = ..., limit: int | None = None
+) -> FoundRows: ...
+@overload
+def inspect(
+    path: PathOrUrl,
+    *,
+    dropped: Literal[True],
+    split: str | None = None,
+    where: str | None = None,
+    limit: int | None = None,
+) -> DroppedRows: ...
+@overload
+def inspect(path: PathOrUrl, **options: Any) -> Overview | StoredRow | Step | FoundRows | DroppedRows: ...
+def inspect(  # type: ignore[misc]
     path: PathOrUrl,
     *,
     split: str | None = None,
     row: int | None = None,
     step: int | None = None,
     index: str = "default",
-) -> dict[str, Any]:
-    """A dataset's summary and audit; or one `row`, counted from 0; or one `step` of `index`, counted from 1.
+    world_size: int | None = None,
+    where: str | None = None,
+    dropped: bool = False,
+    limit: int | None = None,
+) -> Overview | StoredRow | Step | FoundRows | DroppedRows:
+    """A dataset's counts and audit, or the part of it that one option asks for. Nothing is written.
 
-    A row or a step is taken from `train` unless `split` names another.
+    - `row`, counted from 0: its tokens, its mask, and where it came from.
+    - `step` of `index`, counted from 1: its rows with their origins, and their ranks for a `world_size`.
+    - `where`, an SQL expression: the rows that pass, with their origins and the steps that use them.
+    - `dropped`: the rows that were dropped, with the reason. `where` then chooses among those.
+
+    Rows and steps come from `train` unless `split` names another. `limit` lists at most that many rows.
+
+    >>> inspect("mixed", step=37)["origins"][0]
+    {'row': 581, 'source': 'math', 'file': 'math.jsonl', 'line': 12}
     """
-    if row is not None and step is not None:
-        raise OptionError("give a row or a step, not both. A step lists its rows, which --row then shows.")
-    for name, value in (("row", row), ("step", step)):
+    asked = {"row": row, "step": step, "dropped": dropped or None, "where": None if dropped else where}
+    _check_options(asked, world_size, limit)
+    dataset = open_dataset(path)
+    if split is not None and split not in dataset.manifest.splits:
+        dataset.split(split)
+    if dropped:
+        return list_dropped(dataset, split, where, limit)
+    if row is None and step is None and where is None:
+        return _overview(dataset, split)
+    rows = dataset.split(split or ("train" if "train" in dataset.splits else next(iter(dataset.splits))))
+    if row is not None:
+        return describe_stored_row(dataset, rows, int(row))
+    if step is not None:
+        return describe_step(dataset, rows, open_index(dataset, index), int(step), world_size)
+    return find_rows(dataset, rows, str(where), index, limit)
+
+
+def _check_options(asked: Mapping[str, object], world_size: int | None, limit: int | None) -> None:
+    given = [name for name, value in asked.items() if value is not None]
+    if len(given) > 1:
+        raise OptionError(
+            f"give --{given[0]} or --{given[1]}, not both. Any row that is listed, --row shows."
+        )
+    numbers = {"row": asked["row"], "step": asked["step"], "world_size": world_size, "limit": limit}
+    for name, value in numbers.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, int | np.integer)):
             raise OptionError(f"{name} is {value!r}. Give a whole number.")
-    dataset = open_dataset(path)
-    if row is None and step is None:
-        return _overview(dataset, split)
-    chosen = dataset.split(split or ("train" if "train" in dataset.splits else next(iter(dataset.splits))))
-    place = {"path": dataset.home.location, "split": chosen.name}
-    if row is not None:
-        return place | _row(dataset, chosen, int(row))
-    return place | describe_step(
-        chosen, open_index(dataset, index), int(step or 0), stored_tokenizer(dataset)
-    )
+    if not isinstance(asked["where"], str | None):
+        raise OptionError(f'where is {asked["where"]!r}. Give an SQL expression, such as "length > 100".')
+    if world_size is not None and given != ["step"]:
+        raise OptionError("--world-size says which rank gets each row of a step. Add --step N.")
+    if world_size is not None and not 1 <= world_size <= _MOST_RANKS:
+        raise OptionError(f"world_size is {world_size:,}. Give 1 to {_MOST_RANKS:,}.")
+    if limit is not None and limit < 0:
+        raise OptionError(f"limit is {limit}. Give 0 or more.")
 
 
-def _row(dataset: Dataset, split: Split, row: int) -> dict[str, Any]:
-    if not 0 <= row < len(split):
-        raise OptionError(f"there is no row {row:,}: the rows of {split.name} are 0 to {len(split) - 1:,}.")
-    values = split.take(np.array([row])).to_pylist()[0]
-    origin = f"row {row} of {split.name}{trace(dataset, split, row)}"
-    if split.kind == "raw":
-        return {"row": row} | describe_raw_row(values, origin)
-    return {"row": row} | describe_row(values, stored_tokenizer(dataset), origin)
-
-
-def _overview(dataset: Dataset, only: str | None) -> dict[str, Any]:
+def _overview(dataset: Dataset, only: str | None) -> Overview:
     summary, record = summarize(dataset), read_record(dataset.manifest)
     if only is not None:
-        # A split whose rows were all dropped has a tally to show, and nothing to open.
-        name = only if only in summary["splits"] else dataset.split(only).name
-        summary["splits"] = {name: summary["splits"][name]}
+        summary["splits"] = {only: summary["splits"][only]}
+    # A split whose rows were all dropped has a tally to show, and nothing to audit.
     splits = [split for name, split in dataset.splits.items() if name in summary["splits"]]
-    entries = [entry for split in splits for entry in audit(dataset, split, record)]
-    _warn(entries)
+    read_tokens = not dataset.home.remote or _is_worth_fetching(dataset)
+    entries = [entry for split in splits for entry in audit(dataset, split, record, read_tokens=read_tokens)]
+    _warn_of_faults(entries)
     mixture = None
     if record:
-        mixture = {"unit": record.unit, "sources": msgspec.to_builtins(record.sources)}
+        mixture = MixtureOverview(unit=record.unit, sources=msgspec.to_builtins(record.sources))
     indexes = {
-        index.name: {
-            "options": index.record.options,
-            "steps": {name: len(index.split(name)) for name in index.record.splits},
-        }
+        index.name: IndexOverview(
+            options=dict(index.record.options),
+            steps={name: len(index.split(name)) for name in index.record.splits},
+        )
         for index in usable_indexes(dataset)
     }
-    return summary | {"audit": entries, "mixture": mixture, "indexes": indexes}
+    return {**summary, "audit": entries, "mixture": mixture, "indexes": indexes}
 
 
-def _warn(entries: list[dict[str, Any]]) -> None:
-    for key, fault in _FAULTS.items():
-        if faulty := [entry for entry in entries if entry.get(key)]:
-            rows, first = count_of(sum(entry[key] for entry in faulty), "row"), faulty[0]
+def _is_worth_fetching(dataset: Dataset) -> bool:
+    size = sum(shard.bytes for shard in dataset.manifest.shards)
+    if dataset.manifest.kind == "raw" or (size <= _MOST_FETCHED_BYTES and not dataset.manifest.links):
+        return True
+    log.info(
+        f"the tokens were not fetched, so doubled markers are not counted. To count them, pull the dataset "
+        f"({human_bytes(size)}) and inspect the copy."
+    )
+    return False
+
+
+def _warn_of_faults(entries: list[AuditEntry]) -> None:
+    for key, fault in MEASURED.items():
+        counts = [cast(int, entry.get(key, 0)) for entry in entries]
+        if any(counts):
+            first = entries[np.flatnonzero(counts)[0]]
             log.warning(
-                f"{rows} with {fault}. See one with --split {first['split']} --row {first['first_rows'][key]}"
+                f"{count_of(sum(counts), 'row')} with {fault}. "
+                f"See one with --split {first['split']} --row {first['first_rows'][key]}"
             )

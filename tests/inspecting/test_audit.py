@@ -1,9 +1,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from mixprep import inspect
+from mixprep.dataset.manifest import TokenizerInfo
+from mixprep.inspecting.audit import rows_with_doubled_marker
+from mixprep.ragged import Ragged
 from tests.factories import ROBERTA, SMOL, make_dataset, write_jsonl
 
 
@@ -102,3 +106,69 @@ def test_raw_rows(cli, tmp_path):
     shown = cli("inspect", path, "--row", 0).out
     assert "notes.jsonl, line 1" in shown
     assert f'note: "{"long " * 100}"\nstars: 4' in shown
+
+
+CHATML = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_prompt_that_was_templated_already(cli, tmp_path):
+    rows = [{"prompt": prompt, "chosen": "Yes.", "rejected": "No, sorry."} for prompt in ("Hi", CHATML)]
+    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", "--tokenizer", SMOL)
+    found = cli("inspect", tmp_path / "out", "--json").json
+    [entry] = found["audit"]
+    assert (entry["doubled_marker"], entry["first_rows"]) == (1, {"doubled_marker": 1})
+    assert "1 row with a template's marker twice" in found["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("row", "doubled"),
+    [
+        ("BHuInxxEHaInxxE", False),
+        ("BHuInnEHaInE", False),
+        ("BHuInBHuInxE", True),
+        ("BHuInHsInxE", True),
+        ("BHunBHunxE", True),
+        ("BHunIHanIHunI", False),
+        ("BHHxIIxE", True),
+        ("BBxxEE", False),
+    ],
+)
+def test_which_headers_are_doubled(row, doubled):
+    """B is BOS, E is EOS, H and I are a template's markers, and any other letter is a token of text."""
+    ids, is_marker = Ragged.from_lists([b"xH", row.encode(), b"Hx"]), np.isin(np.arange(256), list(b"BEHI"))
+    tokenizer = TokenizerInfo("", "", "", 256, pad_id=0, eos_id=ord("E"), bos_id=ord("B"))
+    assert rows_with_doubled_marker(ids, is_marker, tokenizer).tolist() == ([1] if doubled else [])
+
+
+def test_pairs_whose_labels_disagree(cli, tmp_path):
+    answers = [("A", "B is long"), ("B is long", "A"), ("C is long", "D")]
+    rows = [{"prompt": "Q", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", "--tokenizer", SMOL)
+    [entry] = inspect(tmp_path / "out")["audit"]
+    assert (entry["contradicted"], entry["chosen_longer"]) == (2, 2)
+    assert "contradicted label: 2 rows" in cli("inspect", tmp_path / "out").out
+
+
+def test_unpaired_rows_and_prompts(cli, tmp_path):
+    kto = [{"prompt": f"Q{n}", "completion": "A", "label": n > 0} for n in range(4)]
+    for name, rows in (("kto", kto), ("rl", [{"prompt": "Count to three."}])):
+        file = write_jsonl(tmp_path / f"{name}.jsonl", rows)
+        cli("tokenize", file, "--out", tmp_path / name, "--tokenizer", SMOL)
+        cli("index", tmp_path / name, "--batch-size", 1)
+    assert inspect(tmp_path / "kto")["audit"][0]["desirable"] == 3
+    assert "75.0%" in cli("inspect", tmp_path / "kto").out
+    assert "label: false" in cli("inspect", tmp_path / "kto", "--row", 0).out
+    found = cli("inspect", tmp_path / "rl", "--json").json
+    assert found["warnings"] == [] and "nothing_trained" not in found["audit"][0]
+    assert inspect(tmp_path / "rl", step=1)["entries"][0]["text"].endswith("<|im_start|>assistant\n")
+
+
+def test_a_mixture_keeps_what_its_sources_left_unread_and_were_warned_of(cli, tmp_path):
+    write_jsonl(
+        tmp_path / "a.jsonl", [chat("Hi", "Hello.") | {"url": "u", "reply": chat("x", "y")["messages"]}]
+    )
+    path = mix(cli, tmp_path, ["a.jsonl"], tokenizer=SMOL)
+    [entry] = inspect(path)["audit"]
+    assert entry["unread_columns"] == ["url", "reply"] and "reply" in entry["warnings"][0]
+    shown = cli("inspect", path).out
+    assert "a - not read: url, reply" in shown and f"a - warning: {entry['warnings'][0]}" in shown
