@@ -183,7 +183,7 @@ def without_credentials(text: str) -> str:
 def _public_url(found: re.Match[str]) -> str:
     scheme, rest = found.groups()
     # On the Hub, an @ comes before a revision. Elsewhere it ends USER or USER:SECRET, and a secret may hold
-    # a slash. HOST:PORT/a@b and BUCKET/a:b@c are paths.
+    # a slash. In HOST:PORT/a@b and BUCKET/a:b@c, it is part of a path.
     if scheme not in ("hf://", "file://"):
         rest = re.sub(r"^([^/@:]*:(?!\d{1,5}/)[^?]*|[^/]*)@", "", rest)
     # Outside HTTP, a lone question mark is a glob.

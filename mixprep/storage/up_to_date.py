@@ -181,7 +181,8 @@ class _Comparison:
         old_values, new_values = set(before.values()), set(after.values())
         gone = {key: _name(value, self.old_names) for key, value in before.items() if value not in new_values}
         added = {key: _name(value, self.new_names) for key, value in after.items() if value not in old_values}
-        where = f" in {prefix.rstrip('.')}" if prefix else ""
+        source = re.fullmatch(r"sources\.(.+)\.data\.", prefix)
+        where = f" in the source {source[1]}" if source else ""
         if not gone and not added:
             yield f"the files{where} are in another order, or repeated otherwise"
         for key, name in added.items():
