@@ -15,71 +15,80 @@ RowsFrom = Callable[[int], tuple[Array, Array]]
 Past the last step, there are no rows.
 """
 
-# How far to look ahead. The rest of the cache is left for ranks and loader workers that lag behind.
+# How much to fetch ahead. The rest of the cache is left for ranks and loader workers that lag behind.
 _SHARE_OF_LIMIT = 0.6
-_MOST_BYTES = 1_000_000_000
-_MOST_SHARDS = 64
+_MOST_SHARDS = 16
 _MOST_ROWS = 1 << 22
 _SCAN_ROWS = 1 << 14
 
 
 class ReadAhead:
-    """Wrap the building of each batch in `step`. For a local split, that only names the step in an error."""
+    """Wrap the building of each batch in `step`. For a local split, that only names the step in an error.
+
+    It keeps a *window*: the shards that are in use, and the next ones that the steps will need. The window
+    moves on only when a step starts on a new shard, so most steps cost nothing.
+    """
 
     def __init__(self, split: StoredSplit, rows_from: RowsFrom) -> None:
         self._split, self._rows_from, self._remote = split, rows_from, split.home.remote
-        limit = split.files.cache_limit
-        self._budget = _MOST_BYTES if limit is None else int(limit * _SHARE_OF_LIMIT)
-        # With room for all shards, none has to be planned for again once it has been read.
-        self._all_fit = limit is None or split.stored_bytes <= self._budget
-        self._fetched: set[int] = set()
-        self._planned = range(0)
-        """The steps that need no new plan."""
+        limit, size = split.files.cache_limit, split.stored_bytes
+        self._limit = None if limit is None or size <= limit * _SHARE_OF_LIMIT else limit
+        """None if no shard ever has to be evicted."""
+        self._ahead = size if self._limit is None else int(self._limit * _SHARE_OF_LIMIT)
+        self._in_use: set[int] = set()
+        self._steps = range(0)
+        """The steps that the window serves as it is."""
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
         try:
-            if self._remote and step not in self._planned:
-                self._plan(step)
+            if self._remote and step not in self._steps:
+                self._move_to(step)
             yield
         except OptionError:
             raise
         except MixprepError as error:
             raise type(error)(f"step {step:,} can't be read: {error}") from error
 
-    def _plan(self, step: int) -> None:
+    def _move_to(self, step: int) -> None:
         """Fetches the step's own shards, and has those of the next steps fetched in the background."""
-        if self._all_fit and len(self._fetched) == len(self._split.info.shards):
-            return
         # The first batch should wait for nothing but its own shards.
-        first_needed, stop = self._upcoming(step, self._budget if self._planned else 0)
-        now = [shard for shard, first in first_needed.items() if first == step]
-        self._split.prefetch(list(first_needed) if self._planned else [])
-        self._split.fetch(now)
-        self._fetched.update(now)
-        later = [first for first in first_needed.values() if first > step]
-        self._planned = range(step, min([*later, stop]) if self._planned else step + 1)
+        ahead = self._ahead if self._steps else 0
+        window, stop = self._window(step, ahead)
+        needed_now = [shard for shard, first in window.items() if first == step]
+        if ahead:
+            self._split.prefetch(list(window))
+        self._split.fetch(needed_now)
+        if self._limit is not None:
+            self._in_use.intersection_update(window)
+        self._in_use.update(needed_now)
+        new_shard_steps = [first for shard, first in window.items() if shard not in self._in_use]
+        self._steps = range(step, min([*new_shard_steps, stop]) if ahead else step + 1)
 
-    def _upcoming(self, step: int, budget: int) -> tuple[dict[int, int], int]:
-        """The next shards in the order of need, each with the step that first needs it.
+    def _window(self, step: int, ahead: int) -> tuple[dict[int, int], int]:
+        """The shards in order of need, each with its first step; and the first step that they don't serve.
 
-        They are those of `step`, and as many more as fit `budget`. Also returns the first step whose shards
-        are not all among them.
+        They are those of `step`, those in use that are needed again, and new ones up to `ahead` bytes in all.
         """
-        shards = self._split.info.shards
-        first_needed: dict[int, int] = {}
-        size, stop = 0, step + 1
-        for numbers, steps, scanned_to in self._scan(step):
+        shards, window = self._split.info.shards, dict[int, int]()
+        size, new, stop, unserved = 0, 0, step + 1, []
+        for numbers, firsts, scanned_to in self._scan(step):
             stop = scanned_to
-            for shard, first in zip(numbers, steps, strict=True):
-                if shard not in first_needed:
-                    size += shards[shard].bytes
-                    if first > step and (size > budget or len(first_needed) >= _MOST_SHARDS):
-                        return first_needed, first
-                    first_needed[shard] = first
-            if not budget or len(first_needed) == len(shards):
+            for shard, first in zip(numbers, firsts, strict=True):
+                in_use = shard in self._in_use
+                if shard in window or (in_use and self._limit is None):
+                    continue
+                room = (self._limit or 0) if in_use else ahead
+                if first > step and (
+                    size + shards[shard].bytes > room or (new >= _MOST_SHARDS and not in_use)
+                ):
+                    unserved.append(first)
+                else:
+                    window[shard] = first
+                    size, new = size + shards[shard].bytes, new + (not in_use)
+            if unserved or not ahead:
                 break
-        return first_needed, stop
+        return window, min([*unserved, stop])
 
     def _scan(self, step: int) -> Iterator[tuple[list[int], list[int], int]]:
         """For each run of steps from `step` on: its shards in order, their first steps, and the next step."""

@@ -136,7 +136,7 @@ class Output:
         self._build = _read_record(self.work, _BUILD, _BuildRecord)
         if self._build is None or self._build.key != key:
             self._build = _BuildRecord(key=key, id=uuid.uuid4().hex, before=sorted(self.existing()))
-            self._clear()
+            self._remove_unfinished()
             self.work.write(_BUILD, [to_json(self._build)])
         return StagingDir(self.data, self.work / "done", self._build.id)
 
@@ -149,7 +149,7 @@ class Output:
         new, existing = {*parts, *files}, self.existing()
         foreign = existing - set(made) - {name for name in parts if PART.search(name)}
         if self._in_place:
-            foreign -= set(parts) - set(self._build.before)
+            foreign -= new - set(self._build.before)
         if clashes := sorted(foreign & new):
             raise MixprepError(
                 f"{self.target}/{clashes[0]} was not made by mixprep, and would be replaced. "
@@ -196,9 +196,12 @@ class Output:
     def abandon(self) -> None:
         """Removes what this run has written."""
         if self._build and not _commit_of(self.work, self._build):
-            if self._in_place:
-                self._remove_or_warn(_files_in(self.target) - self.existing())
-            self._clear()
+            self._remove_unfinished()
+
+    def _remove_unfinished(self) -> None:
+        if self._in_place and self.work.read(_BUILD):
+            self._remove_or_warn(_files_in(self.target) - self.existing())
+        self._clear()
 
     def _finish(self, commit: CommitRecord) -> None:
         for name in commit.waiting:
