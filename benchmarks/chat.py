@@ -4,14 +4,15 @@ import argparse
 import json
 import os
 import random
+import shutil
 import sys
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import DATA, MIXPREP, machine, measure, verdict
+from harness import DATA, MIXPREP, in_turns, machine, measure, scratch_folder, verdict, warm_tokenizer
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# transformers needs marks in a template to give masks. TRL has a marked twin of each of these.
+TWINS = {"llama3": "llama3_1", "qwen3": "qwen3", "mistral": "mistral", "smollm2": "smollm2"}
 
 
 def write_conversations(path: Path, count: int) -> None:
@@ -29,13 +30,16 @@ def write_conversations(path: Path, count: int) -> None:
             print(json.dumps({"messages": messages}), file=file)
 
 
-def baseline(source: Path, out: Path) -> None:
-    """SmolLM2's own template has no marks, so this takes TRL's marked twin of it."""
+def marked_template(name: str) -> Path:
+    return Path(find_spec("trl").origin).parent / f"chat_templates/{TWINS[name]}_training.jinja"
+
+
+def run_baseline(name: str, folder: Path, source: Path, out: Path) -> None:
     from datasets import load_dataset
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    marked = (Path(find_spec("trl").origin).parent / "chat_templates/smollm2_training.jinja").read_text()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    marked = marked_template(name).read_text()
 
     def encode(batch: dict) -> dict:
         options = {"chat_template": marked, "return_assistant_tokens_mask": True}
@@ -47,8 +51,8 @@ def baseline(source: Path, out: Path) -> None:
     rows.map(encode, batched=True, remove_columns=["messages"], **options)
 
 
-def agree(ours: Path, theirs: Path) -> bool:
-    """Whether all ids match, and all masks but for the newline that the twin trains after each end marker."""
+def agree(ours: Path, theirs: Path, twin_trains_newline: bool) -> bool:
+    """Whether all ids match, and all masks but for the newline that some twins train after a turn."""
     import numpy as np
     import pyarrow as pa
 
@@ -60,35 +64,53 @@ def agree(ours: Path, theirs: Path) -> bool:
 
     mine, others = list(ours.glob("train/*.arrow")), list(theirs.glob("mapped*.arrow"))
     ids, marked = flat(mine, "input_ids"), flat(others, "assistant_masks") == 1
-    marked[:-1] &= marked[1:]
-    marked[-1] = False
+    if twin_trains_newline:
+        marked[:-1] &= marked[1:]
+        marked[-1] = False
     return np.array_equal(ids, flat(others, "input_ids")) and np.array_equal(
         flat(mine, "labels") != -100, marked
     )
 
 
+def compare(name: str, source: Path, turns: int) -> bool:
+    tokenizer, ours, theirs = (
+        warm_tokenizer(name, source.parent),
+        source.with_name("ours"),
+        source.with_name(name),
+    )
+    command = [*MIXPREP, "tokenize", source, "--out", ours, "--tokenizer", tokenizer]
+    [mine] = in_turns([command], ours, turns)
+    print(f"{name}\n  mixprep: {mine}", flush=True)
+    baseline = measure(sys.executable, __file__, "--baseline", name, tokenizer, source, theirs)
+    print(f"  datasets.map: {baseline}")
+    if name == "qwen3":
+        # Its twin prints a think block in every turn, so the comparison needs a run with that template.
+        measure(*command, "--chat-template", marked_template(name), "--overwrite")
+    same = agree(ours, theirs, twin_trains_newline=name in ("smollm2", "qwen3"))
+    print(f"  ids and masks: {'the same' if same else 'DIFFERENT'}")
+    shutil.rmtree(theirs)
+    fast = verdict(
+        "  times the speed", baseline.seconds / mine.seconds, at_least=5 if name == "smollm2" else 15
+    )
+    return verdict("  GB for all processes", mine.peak / 1e9, at_most=1.5) and fast and same
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000)
-    parser.add_argument("--baseline", nargs=2, type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--tokenizers", nargs="+", choices=TWINS, default=["llama3", "qwen3", "mistral"])
+    parser.add_argument("--turns", type=int, default=3, help="how often mixprep runs; the baseline runs once")
+    parser.add_argument("--baseline", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.baseline:
-        baseline(*arguments.baseline)
+        run_baseline(arguments.baseline[0], *map(Path, arguments.baseline[1:]))
         return 0
-    with tempfile.TemporaryDirectory() as name:
-        folder, source = Path(name), Path(name) / "chats.jsonl"
-        os.environ["MIXPREP_CACHE"] = str(folder / "cache")
+    with scratch_folder() as folder:
+        source = folder / "chats.jsonl"
         write_conversations(source, arguments.rows)
         print(f"{arguments.rows:,} conversations, {source.stat().st_size / 1e6:,.0f} MB; {machine()}")
-        ours = measure(*MIXPREP, "tokenize", source, "--out", folder / "ours", "--tokenizer", TOKENIZER)
-        print(f"mixprep, first use of the tokenizer: {ours}", flush=True)
-        theirs = measure(sys.executable, __file__, "--baseline", source, folder / "theirs")
-        print(f"datasets.map: {theirs}")
-        same = agree(folder / "ours", folder / "theirs")
-    print(f"ids and masks: {'the same' if same else 'DIFFERENT'}")
-    fast = verdict("times the speed", theirs.seconds / ours.seconds, at_least=5)
-    small = verdict("GB for all processes", ours.peak / 1e9, at_most=1.5)
-    return 0 if same and fast and small else 1
+        met = [compare(name, source, arguments.turns) for name in arguments.tokenizers]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +20,12 @@ ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("MIXPREP_BENCH_DATA", ROOT.parent / "shared" / "data"))
 MIXPREP = [sys.executable, "-m", "mixprep"]
 TURNS = 7
+LARGE_TOKENIZERS = Path(os.environ.get("MIXPREP_BENCH_TOKENIZERS", ROOT / ".venv" / "tokenizers"))
+TOKENIZERS = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    **{name: str(LARGE_TOKENIZERS / name) for name in ("llama3", "qwen3", "mistral")},
+}
 
 # pip has compiled the baselines, and doesn't compile an editable install.
 compileall.compile_dir(ROOT / "mixprep", quiet=1)
@@ -77,13 +83,13 @@ def measure(*command: object) -> Measure:
         return Measure(seconds, peaks[0], peaks[1], out.read())
 
 
-def in_turns(commands: Sequence[Sequence[object]], out: Path) -> list[Measure]:
+def in_turns(commands: Sequence[Sequence[object]], out: Path, turns: int = TURNS) -> list[Measure]:
     """Each command's median time and highest memory, for runs so short that noise would decide one.
 
     Each run finds the folder `out` empty.
     """
     found: list[list[Measure]] = [[] for _ in commands]
-    for _ in range(TURNS):
+    for _ in range(turns):
         for command, runs in zip(commands, found, strict=True):
             shutil.rmtree(out, ignore_errors=True)
             out.mkdir()
@@ -98,6 +104,36 @@ def _typical(runs: list[Measure]) -> Measure:
         peak_unmapped=max(run.peak_unmapped for run in runs),
         spread=f" (median of {len(runs)}, from {runs[0].seconds:.2f} to {runs[-1].seconds:.2f})",
     )
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder, which also holds mixprep's cache."""
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["MIXPREP_CACHE"] = str(Path(name) / "cache")
+        yield Path(name)
+
+
+def warm_tokenizer(name: str, folder: Path) -> Path:
+    """Puts a tokenizer in mixprep's cache, and returns a local folder with it that both sides load."""
+    out = folder / f"warm-{name}"
+    if not out.exists():
+        (folder / "warm.txt").write_text("Hello")
+        first = measure(
+            *MIXPREP, "tokenize", folder / "warm.txt", "--out", out, "--tokenizer", TOKENIZERS[name]
+        )
+        print(f"{name}, first use, on one word: {first}", flush=True)
+        if not Path(TOKENIZERS[name]).is_dir():
+            measure(
+                *MIXPREP,
+                "tokenize",
+                folder / "warm.txt",
+                "--out",
+                folder / f"again-{name}",
+                "--tokenizer",
+                out,
+            )
+    return Path(TOKENIZERS[name]) if Path(TOKENIZERS[name]).is_dir() else out / "tokenizer"
 
 
 def machine() -> str:

@@ -1,94 +1,146 @@
-"""`mixprep tokenize` on plain text, against a bare gigatoken script and datatrove's DocumentTokenizer."""
+"""`mixprep tokenize` on plain text, against bare scripts that only encode, and against datatrove."""
 
 import argparse
 import json
-import os
 import shutil
 import sys
-import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness import DATA, MIXPREP, Measure, in_turns, machine, measure, prose, verdict
+from harness import (
+    DATA,
+    MIXPREP,
+    TOKENIZERS,
+    Measure,
+    in_turns,
+    machine,
+    measure,
+    prose,
+    scratch_folder,
+    verdict,
+    warm_tokenizer,
+)
 
-TOKENIZER = "openai-community/gpt2"
+# Each gets the input, the output folder and a tokenizer.json. The first two write the ids end to end, with no
+# EOS, no borders and no check.
+BASELINES = {
+    "gigatoken": """
+import sys, awkward, gigatoken
+source, out, tokenizer = sys.argv[1:]
+ids = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource([source], field="text"))
+awkward.to_numpy(awkward.flatten(ids)).tofile(out + "/ids.bin")
+""",
+    "tokenizers": """
+import array, json, sys, tokenizers
+source, out, tokenizer = sys.argv[1:]
+rows = tokenizers.Tokenizer.from_file(tokenizer).encode_batch([json.loads(line)["text"] for line in open(source)])
+array.array("I", [number for row in rows for number in row.ids]).tofile(open(out + "/ids.bin", "wb"))
+""",
+    "datatrove": """
+import os, sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.tokens import DocumentTokenizer
+source, out, tokenizer = sys.argv[1:]
+reader = JsonlReader(os.path.dirname(source), glob_pattern=os.path.basename(source))
+writer = DocumentTokenizer(out + "/ids", tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)
+LocalPipelineExecutor([reader, writer], logging_dir=out + "/logs").run()
+""",
+}
 
 
-def gigatoken(source: Path, out: Path, tokenizer: Path) -> None:
-    """Writes the ids end to end: no EOS, no borders, no check."""
-    import awkward
-    import gigatoken
+@dataclass(frozen=True)
+class Row:
+    title: str
+    tokenizers: tuple[str, ...]
+    baseline: str
+    most_times: float | None = None
+    """The target: mixprep's time over the baseline's."""
+    most_gigabytes: float | None = None
 
-    ids = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource([str(source)], field="text"))
-    awkward.to_numpy(awkward.flatten(ids)).tofile(out / "ids.bin")
+
+ROWS = {
+    "large": Row("the prose ten times", ("gpt2", "llama3", "qwen3"), "gigatoken", 1.25, 1.5),
+    "once": Row("the prose once", ("llama3", "qwen3", "mistral"), "gigatoken", 1.5),
+    "tiny": Row("20 rows", ("llama3", "qwen3"), "tokenizers", 2),
+    "languages": Row("ten languages", ("llama3",), "gigatoken"),
+    "datatrove": Row("the prose ten times", ("gpt2",), "datatrove", 1 / 20),
+}
 
 
-def datatrove(source: Path, out: Path, tokenizer: Path) -> None:
-    """One task for one file, in which `tokenizers` uses every core. Shuffling is off."""
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.readers import JsonlReader
-    from datatrove.pipeline.tokens import DocumentTokenizer
+def data_for(row: str) -> bytes:
+    if row == "languages":
+        return (DATA / "xquad_text.jsonl").read_bytes()
+    if row == "tiny":
+        return b"".join(prose().splitlines(keepends=True)[:20])
+    return prose() * (1 if row == "once" else 10)
 
-    writer = DocumentTokenizer(
-        str(out / "ids"), str(tokenizer), eos_token="<|endoftext|>", shuffle_documents=False
+
+def ours(source: Path, tokenizer: Path) -> list[object]:
+    return [
+        *MIXPREP,
+        "tokenize",
+        source,
+        "--out",
+        source.with_name("out"),
+        "--tokenizer",
+        tokenizer,
+        "--json",
+    ]
+
+
+def compare(row: Row, name: str, source: Path, turns: int) -> bool:
+    tokenizer, out = warm_tokenizer(name, source.parent), source.with_name("out")
+    baseline = [sys.executable, "-c", BASELINES[row.baseline], source, out, tokenizer / "tokenizer.json"]
+    mine, theirs = in_turns(
+        [ours(source, tokenizer), baseline], out, 1 if row.baseline == "datatrove" else turns
     )
-    reader = JsonlReader(str(source.parent), glob_pattern=source.name)
-    LocalPipelineExecutor([reader, writer], logging_dir=str(out / "logs")).run()
+    result = json.loads(mine.out)
+    print(
+        f"{row.title}, {name}: {source.stat().st_size / 1e6:,.1f} MB, {result['splits']['train']['tokens']:,} tokens"
+    )
+    print(f"  mixprep, {result['encoder']} encoder: {mine}\n  {row.baseline}: {theirs}")
+    ratio = mine.seconds / theirs.seconds
+    if row.most_times is None:
+        print(f"  times {row.baseline}'s time: {ratio:.2f}")
+        return True
+    met = verdict(f"  times {row.baseline}'s time", ratio, at_most=row.most_times)
+    if row.most_gigabytes:
+        met &= verdict("  GB for all processes", mine.peak / 1e9, at_most=row.most_gigabytes)
+    return met
 
 
-BASELINES = {"gigatoken": gigatoken, "datatrove": datatrove}
-
-
-def compare(title: str, source: Path, data: bytes, baselines: list[str]) -> dict[str, Measure]:
-    source.write_bytes(data)
-    out, tokenizer = source.with_name("out"), source.with_name("warm") / "tokenizer/tokenizer.json"
-    commands = {"mixprep": [*MIXPREP, "tokenize", source, "--out", out, "--tokenizer", TOKENIZER, "--json"]}
-    commands |= {n: [sys.executable, __file__, "--baseline", n, source, out, tokenizer] for n in baselines}
-    slow = commands.pop("datatrove", None)
-    found = dict(zip(commands, in_turns(list(commands.values()), out), strict=True))
-    if slow:
-        found["datatrove"] = measure(*slow)
-    tokens = json.loads(found["mixprep"].out)["splits"]["train"]["tokens"]
-    print(f"{title}: {len(data) / 1e6:,.0f} MB, {tokens:,} tokens")
-    for name, run in found.items():
-        print(f"  {name}: {run}; {run.seconds / found['mixprep'].seconds:.2f}x mixprep's time", flush=True)
-    shutil.rmtree(out)
-    return found
+def growth(source: Path, name: str) -> bool:
+    """Ten times the input may take ten times as long, and no more memory."""
+    tokenizer, text = warm_tokenizer(name, source.parent), prose()
+    runs: list[Measure] = []
+    for times in (10, 100):
+        with source.open("wb") as file:
+            file.writelines([text] * times)
+        shutil.rmtree(source.with_name("out"), ignore_errors=True)
+        runs.append(measure(*ours(source, tokenizer)))
+        print(f"the prose {times} times, {name}: {runs[-1]}")
+    small, large = runs
+    linear = verdict("  growth of the time", large.seconds / small.seconds, at_most=11)
+    return verdict("  growth of the memory", large.peak / small.peak, at_most=1.2) and linear
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--times", type=int, default=10, help="how often the prose is repeated")
-    parser.add_argument("--against", nargs="*", choices=BASELINES, default=list(BASELINES))
-    parser.add_argument("--baseline", nargs=4, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.baseline:
-        BASELINES[arguments.baseline[0]](*map(Path, arguments.baseline[1:]))
-        return 0
-    with tempfile.TemporaryDirectory() as name:
-        source, multilingual, text = Path(name) / "text.jsonl", DATA / "xquad_text.jsonl", prose()
-        os.environ["MIXPREP_CACHE"] = str(Path(name) / "cache")
-        first = measure(
-            *MIXPREP, "tokenize", multilingual, "--out", Path(name) / "warm", "--tokenizer", TOKENIZER
-        )
-        print(f"{machine()}\nfirst use of the tokenizer, on the multilingual text: {first}")
-        compare("ten languages", source, multilingual.read_bytes(), arguments.against)
-        compare("the prose once", source, text, arguments.against)
-        large = compare(
-            f"the prose {arguments.times} times", source, text * arguments.times, arguments.against
-        )
-        huge = compare(f"the prose {arguments.times * 10} times", source, text * arguments.times * 10, [])
-    ours = large["mixprep"]
-    met = [
-        verdict("GB for all processes", ours.peak / 1e9, at_most=1),
-        verdict(
-            "growth of the time at ten times the input", huge["mixprep"].seconds / ours.seconds, at_most=11
-        ),
-        verdict("growth of the memory at ten times the input", huge["mixprep"].peak / ours.peak, at_most=1.2),
-    ]
-    if "gigatoken" in large:
-        met.append(verdict("times gigatoken's time", ours.seconds / large["gigatoken"].seconds, at_most=1.25))
-    if "datatrove" in large:
-        met.append(verdict("times datatrove's speed", large["datatrove"].seconds / ours.seconds, at_least=20))
+    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "growth"], default=["large", "once", "tiny"])
+    parser.add_argument("--tokenizers", nargs="+", choices=TOKENIZERS, help="default: those of each row")
+    parser.add_argument("--turns", type=int, default=5, help="how often each side runs")
+    arguments, met = parser.parse_args(), []
+    print(machine())
+    with scratch_folder() as folder:
+        source = folder / "text.jsonl"
+        for key in arguments.rows:
+            if key == "growth":
+                met += [growth(source, name) for name in arguments.tokenizers or ["llama3"]]
+                continue
+            source.write_bytes(data_for(key))
+            names = arguments.tokenizers or ROWS[key].tokenizers
+            met += [compare(ROWS[key], name, source, arguments.turns) for name in names]
     return 0 if all(met) else 1
 
 

@@ -1,0 +1,60 @@
+"""`mixprep mix` of many small raw sources, against the same rows as one source."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from harness import MIXPREP, TOKENIZERS, in_turns, machine, prose, scratch_folder, verdict, warm_tokenizer
+
+
+def write_config(folder: Path, name: str, parts: list[bytes], tokenizer: Path) -> Path:
+    sources = []
+    for number, data in enumerate(parts):
+        (folder / f"{name}{number}.jsonl").write_bytes(data)
+        sources.append({"name": f"{name}{number}", "path": f"{name}{number}.jsonl"})
+    path = folder / f"{name}.json"
+    path.write_text(json.dumps({"tokenizer": str(tokenizer), "sources": sources}))
+    return path
+
+
+def cut(text: bytes, count: int, size: int) -> list[bytes]:
+    """That many runs of whole lines, each just over that size."""
+    parts, start = [], 0
+    for _ in range(count):
+        stop = text.index(b"\n", start + size) + 1
+        parts.append(text[start:stop])
+        start = stop
+    return parts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sources", type=int, default=30)
+    parser.add_argument("--bytes", type=int, default=1_000_000, help="of each source")
+    parser.add_argument("--tokenizer", choices=TOKENIZERS, default="llama3")
+    parser.add_argument("--turns", type=int, default=5, help="how often each side runs")
+    arguments = parser.parse_args()
+    print(f"{arguments.sources} sources of {arguments.bytes:,} bytes, {arguments.tokenizer}; {machine()}")
+    with scratch_folder() as folder:
+        tokenizer, out = warm_tokenizer(arguments.tokenizer, folder), folder / "out"
+        parts = cut(prose(), arguments.sources, arguments.bytes)
+        configs = [
+            write_config(folder, "one", [b"".join(parts)], tokenizer),
+            write_config(folder, "many", parts, tokenizer),
+        ]
+        # The sources' cache lies in `out`, so each run tokenizes them again.
+        options = ["--out", out / "mixture", "--cache-dir", out / "sources", "--json"]
+        one, many = in_turns(
+            [[*MIXPREP, "mix", config, *options] for config in configs], out, arguments.turns
+        )
+        cached = sum(path.stat().st_size for path in (out / "sources").rglob("*") if path.is_file())
+    print(f"as one source: {one}\nas many: {many}, and {cached / 1e6:,.0f} MB of cache")
+    tokens = {json.loads(run.out)["splits"]["train"]["tokens"] for run in (one, many)}
+    print(f"tokens: {'the same' if len(tokens) == 1 else 'DIFFERENT'}")
+    met = verdict("times the time of one source", many.seconds / one.seconds, at_most=1.5)
+    return 0 if met and len(tokens) == 1 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
