@@ -33,7 +33,8 @@ awkward.to_numpy(awkward.flatten(ids)).tofile(out + "/ids.bin")
     "tokenizers": """
 import array, json, sys, tokenizers
 source, out, tokenizer = sys.argv[1:]
-rows = tokenizers.Tokenizer.from_file(tokenizer).encode_batch([json.loads(line)["text"] for line in open(source)])
+texts = [json.loads(line)["text"] for line in open(source)]
+rows = tokenizers.Tokenizer.from_file(tokenizer).encode_batch(texts)
 array.array("I", [number for row in rows for number in row.ids]).tofile(open(out + "/ids.bin", "wb"))
 """,
     "datatrove": """
@@ -96,9 +97,8 @@ def compare(row: Row, name: str, source: Path, turns: int) -> bool:
         [ours(source, tokenizer), baseline], out, 1 if row.baseline == "datatrove" else turns
     )
     result = json.loads(mine.out)
-    print(
-        f"{row.title}, {name}: {source.stat().st_size / 1e6:,.1f} MB, {result['splits']['train']['tokens']:,} tokens"
-    )
+    megabytes, tokens = source.stat().st_size / 1e6, result["splits"]["train"]["tokens"]
+    print(f"{row.title}, {name}: {megabytes:,.1f} MB, {tokens:,} tokens")
     print(f"  mixprep, {result['encoder']} encoder: {mine}\n  {row.baseline}: {theirs}")
     ratio = mine.seconds / theirs.seconds
     if row.most_times is None:

@@ -30,13 +30,15 @@ def auto_tokenizer(request: TokenizerRequest) -> Any:
     """What AutoTokenizer loads, with its Jinja template and a `tokenizers` pipeline where it has them."""
     folder, trusted = Path(request.folder), request.trust_remote_code
     settings: dict[str, Any] = {"trust_remote_code": trusted}
-    if request.repository:
-        # transformers picks the class of some tokenizers by their name on the Hub.
+    place: str | Path = folder
+    if request.repository and (folder / "config.json").exists():
+        # transformers picks the class of some tokenizers by the name that it loads their config.json under.
+        place = request.repository
         settings |= {"revision": folder.name, "local_files_only": not trusted}
     if request.fix_mistral_regex:
         settings["fix_mistral_regex"] = True
     try:
-        tokenizer = AutoTokenizer.from_pretrained(request.repository or folder, **settings)
+        tokenizer = AutoTokenizer.from_pretrained(place, **settings)
     except Exception as error:
         raise _cannot_load(request, error) from error
     if type(tokenizer).__name__ == "MistralCommonBackend":

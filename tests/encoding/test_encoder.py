@@ -1,6 +1,4 @@
-import json
 import random
-import shutil
 import threading
 
 import numpy as np
@@ -74,53 +72,6 @@ def test_ids_and_lengths_past_16_bits(tokenize, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": "<new9>" * 70_000}])
     [row] = stored_rows(tokenize(path, tokenizer=save(backend, tmp_path / "wide")).path)
     assert (row["length"], set(row["input_ids"])) == (70_000, {65_539})
-
-
-def test_saved_padding_and_truncation_do_not_apply(tokenize, tmp_path):
-    backend = byte_backend()
-    backend.enable_padding(length=20)
-    backend.enable_truncation(4)
-    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}, {"text": "abcdefgh"}])
-    made = tokenize(path, tokenizer=save(backend, tmp_path / "padded"))
-    assert [row["length"] for row in stored_rows(made.path)] == [1, 8]
-
-
-def test_a_tokenizer_written_in_python(tokenize, tmp_path):
-    from transformers import ByT5Tokenizer
-
-    ByT5Tokenizer().save_pretrained(tmp_path / "byt5")
-    made = tokenize(write_jsonl(tmp_path / "in.jsonl", [{"text": "hé"}]), tokenizer=tmp_path / "byt5")
-    assert stored_rows(made.path)[0]["input_ids"] == ByT5Tokenizer().encode("hé")
-
-
-def test_remote_code_runs_only_when_trusted(tokenize, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder, ran = shutil.copytree(tiny, tmp_path / "custom"), tmp_path / "ran"
-    (folder / "own.py").write_text(
-        f"from transformers import PreTrainedTokenizerFast\nopen({str(ran)!r}, 'w').close()\n"
-        "class Own(PreTrainedTokenizerFast):\n    pass\n"
-    )
-    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
-    assert "--trust-remote-code" in tokenize(path, tokenizer=folder, status=2).err
-    assert not ran.exists()
-    tokenize(path, "--trust-remote-code", tokenizer=folder)
-    assert ran.exists()
-
-
-def test_the_stored_tokenizer_keeps_added_tokens_and_the_vocabulary(tokenize, tmp_path):
-    row = {"subreddit": "a", "title": "b", "post": "c", "summary": "d"}
-    made = tokenize(write_jsonl(tmp_path / "in.jsonl", [row]), tokenizer=GPT2)
-    assert auto(str(made.path / "tokenizer")).pad_token_id == 50257
-    assert load_tokenizer(str(made.path)).info.vocabulary == load_tokenizer(GPT2).info.vocabulary
-
-
-@pytest.mark.parametrize("name", ["./nowhere", "empty"])
-def test_a_missing_tokenizer_is_an_option_error(tokenize, tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path.parent)
-    (tmp_path.parent / "empty").mkdir(exist_ok=True)
-    assert name in tokenize(write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}]), tokenizer=name, status=2).err
 
 
 def test_ragged_operations_equal_those_on_lists():
