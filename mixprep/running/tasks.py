@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from mixprep.running.options import RunOptions
 
@@ -82,12 +82,6 @@ def one_pool() -> Iterator[None]:
 def command_key() -> object:
     """A value that is the same throughout a `one_pool` block, and new for each call outside one."""
     return _command_pool.get() or object()
-
-
-@contextmanager
-def head_start(*unused: Any) -> Iterator[None]:
-    with one_pool():
-        yield
 
 
 def run_tasks(

@@ -13,6 +13,7 @@ from mixprep.dataset.ledger import entries, ledger_files
 from mixprep.dataset.manifest import REJECTS, Input, Manifest, SplitInfo, Tally, read_manifest
 from mixprep.dataset.shards import unpack_numbers
 from mixprep.dataset.summary import Summary
+from mixprep.encoding.encoder import fast_encoder_repays
 from mixprep.encoding.fast import NotExact
 from mixprep.errors import MixprepError
 from mixprep.hashing import digest
@@ -34,6 +35,7 @@ from mixprep.version import __version__
 
 # Less input than this is done before a pool would have started.
 _SMALL_INPUT_BYTES = 2_000_000
+_USUAL_COMPRESSION = 4
 
 
 class TokenizeResult(Summary):
@@ -82,11 +84,12 @@ def build(
         if is_up_to_date(output, DATASET, plan.request, overwrite=run.overwrite, file_names=plan.file_names):
             return False
         protect_inputs(output, [scanned.file.location for scanned in plan.inputs])
-        if sum(scanned.size for scanned in plan.inputs) < _SMALL_INPUT_BYTES:
+        size = _unpacked_size(plan)
+        if size < _SMALL_INPUT_BYTES:
             run = for_small_job(run)
         names = [scanned.file.name for scanned in plan.inputs]
         staging = output.begin(digest([plan.cache_key, names, __version__]))
-        fast = plan.options.encoder == "auto"
+        fast = plan.options.encoder == "auto" and (plan.spec is None or fast_encoder_repays(plan.spec, size))
         try:
             results = write_shards(plan, staging, fast, run)
         except NotExact as reason:
@@ -98,6 +101,14 @@ def build(
             scanned.check_unchanged()
         _publish(plan, output, staging, results, fast, tokenizer_files)
     return True
+
+
+def _unpacked_size(plan: TokenizePlan) -> int:
+    """About how many bytes of text the inputs hold."""
+    return sum(
+        each.size * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
+        for each in plan.inputs
+    )
 
 
 def _publish(

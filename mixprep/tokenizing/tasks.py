@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import write_shard
+from mixprep.encoding.encoder import Encoder
 from mixprep.inputs.pieces import Piece, pieces_of
 from mixprep.inputs.rows import Chunk
 from mixprep.progress import log, track
@@ -73,6 +74,10 @@ class TokenizeJob:
     @cached_property
     def _converter(self) -> Converter:
         return Converter(self.setup, self.fast)
+
+    def load_encoder(self) -> None:
+        if self.setup.spec:
+            Encoder(self.setup.spec, self.fast).load()
 
     def __call__(self, task: ChunkTask) -> TaskResult:
         results, reused = [], 0
@@ -163,7 +168,7 @@ def _splits_without_where_columns(plan: TokenizePlan, results: Sequence[ChunkRes
 def _run(plan: TokenizePlan, job: TokenizeJob, run: RunOptions, what: str) -> tuple[list[ChunkResult], int]:
     results, reused, bad, read, first_bad = [], 0, 0, 0, None
     with track(what, sum(scanned.size for scanned in plan.inputs), "bytes") as advance:
-        for done in run_tasks(job, _tasks(plan, run), run):
+        for done in run_tasks(job, _tasks(plan, run), run, before_fork=job.load_encoder):
             for outcome in (result.outcome for result in done.chunks):
                 bad, read = bad + outcome.tally.dropped.get("bad_row", 0), read + outcome.tally.rows_read
                 first_bad = first_bad or outcome.first_reject
