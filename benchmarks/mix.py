@@ -14,15 +14,15 @@ from made_up import make_source
 
 WEIGHTS = {"web": 0.6, "code": 0.3, "math": 0.1}
 
-# Each script prints the time from opening the sources to holding the order in memory. Sources are sized by
-# their weights, so both tools take nearly every row.
+# Each script prints the time from having opened the sources to holding the order in memory. Sources are
+# sized by their weights, so both tools take nearly every row.
 BASELINE = """
 import json, sys, time
 import datasets
 
 folder, weights, out = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:]
-started = time.perf_counter()
 parts = [datasets.load_from_disk(f"{folder}/{name}")["train"] for name in weights]
+started = time.perf_counter()
 mixed = datasets.interleave_datasets(parts, probabilities=list(weights.values()), seed=0)
 print(json.dumps({"rows": len(mixed), "seconds": time.perf_counter() - started}))
 if out:
@@ -30,17 +30,18 @@ if out:
 """
 ORDER = """
 import json, sys, time
-from mixprep.mixing.loading import load_config
+from mixprep.mixing.config.loading import load_config
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.origins import prepare
 from mixprep.mixing.planning import plan_mixture
-from mixprep.mixing.resolving import resolve
+from mixprep.mixing.sources import find_all
 from mixprep.running.options import RunOptions
 
-started, options, run = time.perf_counter(), MixOptions(), RunOptions()
+options, run = MixOptions(), RunOptions()
 loaded = load_config(sys.argv[1], options)
-sources = [prepare(origin, run) for origin in resolve(loaded.config, loaded.base, options, run)]
-shards = list(plan_mixture(loaded.config, sources, None).contents.tasks(materialize=False))
+# Preparing checks every shard against its hash, which the baseline doesn't do.
+inputs = find_all(loaded.config, loaded.base, options, run).prepare(run)
+started = time.perf_counter()
+shards = list(plan_mixture(loaded.config, inputs, None, run).contents.tasks(materialize=False))
 seconds = time.perf_counter() - started
 print(json.dumps({"rows": sum(len(shard.rows) for shard in shards), "seconds": seconds}))
 """

@@ -44,7 +44,9 @@ def main() -> None:
             print(f"index, {strategy}: {runs[strategy]}", flush=True)
     print(f"peak GB with mapped files: {max(run.peak for run in runs.values()) / 1e9:.2f}")
     peak = max(run.peak_unmapped for run in runs.values())
-    sys.exit(not verdict("peak GB, mapped files aside", peak / 1e9, at_most=8))
+    # A smaller run is allowed its share of the 2.5 GB, and the interpreters' own memory on top.
+    allowed = min(2.5, 0.3 + 2.5 * options.rows / 100_000_000)
+    sys.exit(not verdict("peak GB, mapped files aside", peak / 1e9, at_most=allowed))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 #   mixprep mix examples/configs/fractions.yaml --out out/fractions
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 0
+select: by_content                # a sample that stays the same when a file grows or is reordered
 
 sources:
   - {name: chats, path: ../data/chats.jsonl, fraction: 50%}    # a random half of its rows

@@ -2,6 +2,7 @@
 #   mixprep mix examples/configs/main_replay.yaml --out out/main_replay --visualize
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 0
+select: by_content                # a sample that stays the same when a file grows or is reordered
 unit: trained_tokens              # what the shares count: rows, tokens or trained_tokens
 holdout: 5%                       # each source gives this share of its rows to `validation`
 dedup: true

@@ -3,11 +3,13 @@
 #   mixprep mix examples/configs/token_budget_stages.yaml --out out/stages
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 unit: tokens
+select: by_content                # a sample that stays the same when a file grows or is reordered
+max_length: 512                   # any option of `mixprep tokenize` may stand here, for all sources
 
 sources:
-  - {name: web, path: ../data/web.jsonl, max_length: 512}
-  - {name: math, path: ../data/math.jsonl, max_length: 512, max_epochs: 2}   # may come twice
-  - {name: chats, path: ../data/chats.jsonl, max_length: 512}
+  - {name: web, path: ../data/web.jsonl}
+  - {name: math, path: ../data/math.jsonl, max_epochs: 2}   # may come twice
+  - {name: chats, path: ../data/chats.jsonl}
 
 stages:                           # in each, a source goes on where it left off
   - {total: 40K, weights: {web: 80%, math: 20%}}

@@ -1,4 +1,7 @@
-from dataclasses import dataclass
+"""The command `mixprep mix`, and its summary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,10 +17,29 @@ from mixprep.running.options import RunOptions
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from mixprep.mixing.result import MixtureSummary, SourceSummary
+
+_MOST_NAMES = 5
+
+_percent = partial(percent, decimals=2)
+# With a plain tuple, a second --set would replace the first.
+_RepeatableAssignments = Annotated[
+    tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]], tyro.conf.arg(metavar="KEY=VALUE [KEY=VALUE ...]")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MixFlags(MixOptions):
+    set: _RepeatableAssignments = ()  # type: ignore[assignment]
+    """Change keys of the config, as in seed=1 or sources.web.weight=0.4."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class MixCommand(Command):
-    """Mix sources at exact ratios, tokenizing raw ones first."""
+    """Mix sources at exact ratios, tokenizing raw ones first.
+
+    Example: mixprep mix mixture.yaml --out prepared
+    """
 
     config: tyro.conf.Positional[Annotated[str, tyro.conf.arg(metavar="CONFIG")]]
     """A YAML or JSON file: mixprep's own, or one for TRL, the alignment handbook or HeteroFusion."""
@@ -25,7 +47,7 @@ class MixCommand(Command):
     """The folder or URL for the mixture."""
     visualize: bool = False
     """Also draw the mixture's plots, as `mixprep visualize` does."""
-    mixing: MixOptions
+    mixing: _MixFlags
     running: RunOptions
 
     def run(self) -> Result:
@@ -33,12 +55,13 @@ class MixCommand(Command):
 
         if self.visualize and (self.mixing.dry_run or self.mixing.print_config):
             raise OptionError("--visualize needs a written mixture. Remove it, or the flag that writes none.")
-        result = mix(self.config, self.out, self.mixing, self.running)
-        if self.visualize:
-            from mixprep.plots.run import visualize
+        overrides: Any = tuple(text for texts in self.mixing.set for text in texts)
+        result = mix(self.config, self.out, replace(self.mixing, set=overrides), self.running)
+        if not self.visualize:
+            return result
+        from mixprep.plots.run import visualize
 
-            result["visuals"] = visualize(result["path"])
-        return result
+        return {**result, "visuals": visualize(self.out or result["path"])}
 
     def show(self, result: Result, console: "Console") -> None:
         if "config" in result:
@@ -48,9 +71,19 @@ class MixCommand(Command):
                 yaml.safe_dump(result["config"], sort_keys=False, default_flow_style=None, width=110), end=""
             )
             return
-        _print_sources(console, result["mixture"], raw=result["kind"] == "raw")
-        _print_stages(console, result["mixture"])
-        _print_splits(console, result)
+        mixture = result["mixture"]
+        _print_amounts(console, mixture)
+        _explain_shares(console, mixture)
+        _print_tallies(console, mixture)
+        if result["kind"] != "raw":
+            _print_units(console, mixture)
+        _print_stages(console, mixture)
+        sizes = ", ".join(f"{name} {split['rows']:,}" for name, split in result["splits"].items())
+        console.print(f"\nrows: {sizes}")
+        if result.get("dry_run"):
+            _print_dry_run(console, result)
+            return
+        _say(console, f"{result['path']} (identity {result['identity']})", "bold")
         if "index" in result:
             from mixprep.cli.index import print_index
 
@@ -64,60 +97,106 @@ def _say(console: "Console", text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-_percent = partial(percent, decimals=2)
-
-
-def _print_sources(console: "Console", mixture: Result, *, raw: bool) -> None:
+def _print_amounts(console: "Console", mixture: "MixtureSummary") -> None:
+    """What each source was asked for and gave, with its shares of the other splits beside train's."""
     unit, sources = mixture["unit"], mixture["sources"]
     console.print(f"train, in {unit.replace('_', ' ')}", style="bold")
-    rows = [
-        [
-            *(s["name"], s["amount"], s["available"][unit], s["taken"][unit]),
-            *(_percent(s["requested_share"]), _percent(s["shares"][unit]), f"{s['epochs']:,.2f}"),
-        ]
-        for s in sources
-    ]
-    print_table(console, ["source", "amount", "available", "taken", "requested", "achieved", "epochs"], rows)
+    columns: dict[str, list[Any]] = {
+        "source": [source["name"] for source in sources],
+        "amount": [source["amount"] for source in sources],
+        "available": [source["available"][unit] for source in sources],
+        "taken": [source["taken"][unit] for source in sources],
+        "requested": [_percent(source["requested_share"]) for source in sources],
+        "achieved": [_percent(source["shares"][unit]) for source in sources],
+        "epochs": [f"{source['epochs']:,.2f}" for source in sources],
+    }
+    if mixture["after"]:
+        columns["seen before"] = [_percent(s["seen_rows"] / (s["available"]["rows"] or 1)) for s in sources]
+    for split, amounts in mixture["splits"].items():
+        sizes = [amounts[source["name"]][unit] if source["name"] in amounts else 0 for source in sources]
+        columns[f"in {split}"] = [_percent(size / (sum(sizes) or 1)) for size in sizes]
+    print_table(console, list(columns), zip(*columns.values(), strict=True))
+
+
+def _explain_shares(console: "Console", mixture: "MixtureSummary") -> None:
+    """Says what set the mixture's size, and why a requested share was missed."""
+    unit = mixture["unit"]
     if mixture["limited_by"]:
         _say(console, f"{mixture['limited_by']!r} limits the mix: it is the first to run out.")
-    for source in sources:
+    reasons = {
+        "ran_out": "there is no more to take",
+        "makes_up": "the rest makes up for the sources that ran out",
+        "whole_rows": "rows are taken whole"
+        if unit == "rows"
+        else "rows are taken whole, and the next one would have passed that amount",
+    }
+    for deviation, reason in reasons.items():
+        sources = [source for source in mixture["sources"] if source["deviation"] == deviation]
+        taken, requested = sum(s["taken"][unit] for s in sources), sum(s["requested"] for s in sources)
+        if taken != requested:
+            verb = "gives" if len(sources) == 1 else "give"
+            amounts = f"{taken:,} {unit.replace('_', ' ')} where {requested:,} were asked for"
+            _say(console, f"{_names(sources)} {verb} {amounts}: {reason}.")
+
+
+def _names(sources: "Sequence[SourceSummary]") -> str:
+    names = ", ".join(repr(source["name"]) for source in sources[:_MOST_NAMES])
+    return f"{names} and {len(sources) - _MOST_NAMES:,} more" if len(sources) > _MOST_NAMES else names
+
+
+def _print_tallies(console: "Console", mixture: "MixtureSummary") -> None:
+    expanded = {entry["name"]: entry for entry in mixture["expanded"]}
+    as_read = (expanded.get(source["entry"] or "", source) for source in mixture["sources"])
+    for name, source in {source["name"]: source for source in as_read}.items():
         tally = source["tally"]
         facts = {f"dropped ({reason})": count for reason, count in tally["dropped"].items()}
-        facts |= {name.replace("_", " "): count for name, count in tally["counts"].items()}
+        facts |= {what.replace("_", " "): count for what, count in tally["counts"].items()}
         facts["held out"] = source["held_out"]
         if listed := ", ".join(f"{count:,} {what}" for what, count in facts.items() if count):
-            _say(console, f"{source['name']!r} read {tally['rows_read']:,} rows: {listed}")
-    if not raw:
-        console.print()
-        rows = [
-            [
-                s["name"],
-                *(cell for u, share in s["shares"].items() for cell in (s["taken"][u], _percent(share))),
-            ]
-            for s in sources
-        ]
-        print_table(console, ["source", "rows", "share", "tokens", "share", "trained tokens", "share"], rows)
+            _say(console, f"{name!r} read {tally['rows_read']:,} rows: {listed}")
+        if by_set := ", ".join(
+            f"{what} {count:,}" for what, count in source["contaminated"].items() if count
+        ):
+            _say(console, f"{name!r} lost rows to these evaluation sets: {by_set}")
+        if source["unread_columns"]:
+            _say(console, f"{name!r} left unread: {', '.join(source['unread_columns'])}")
 
 
-def _print_stages(console: "Console", mixture: Result) -> None:
+def _print_units(console: "Console", mixture: "MixtureSummary") -> None:
+    rows = []
+    for source in mixture["sources"]:
+        cells: list[Any] = [source["name"]]
+        for unit, share in source["shares"].items():
+            cells += [source["taken"][unit], _percent(share)]
+        rows.append(cells)
+    console.print()
+    print_table(console, ["source", "rows", "share", "tokens", "share", "trained tokens", "share"], rows)
+
+
+def _print_stages(console: "Console", mixture: "MixtureSummary") -> None:
     stages, unit = mixture["stages"], mixture["unit"]
-    if len(stages) > 1:
-        totals = [sum(taken[unit] for taken in stage["taken"].values()) for stage in stages]
-        rows: list[list[Any]] = [["first row", *(stage["start"] for stage in stages)]]
-        rows.append([unit.replace("_", " "), *totals])
-        for name in stages[0]["taken"]:
-            shares = [
-                stage["taken"][name][unit] / (total or 1) for stage, total in zip(stages, totals, strict=True)
-            ]
-            rows.append([name, *map(_percent, shares)])
-        console.print()
-        print_table(console, ["stage", *(str(number + 1) for number in range(len(stages)))], rows)
+    if len(stages) == 1:
+        return
+    totals = [sum(taken[unit] for taken in stage["taken"].values()) for stage in stages]
+    rows: list[list[Any]] = [["first row", *(stage["start"] for stage in stages)]]
+    rows.append([unit.replace("_", " "), *totals])
+    for name in stages[0]["taken"]:
+        shares = [
+            stage["taken"][name][unit] / (total or 1) for stage, total in zip(stages, totals, strict=True)
+        ]
+        rows.append([name, *map(_percent, shares)])
+    console.print()
+    print_table(console, ["stage", *(str(number + 1) for number in range(len(stages)))], rows)
 
 
-def _print_splits(console: "Console", result: Result) -> None:
-    sizes = ", ".join(f"{name} {split['rows']:,}" for name, split in result["splits"].items())
-    console.print(f"\nrows: {sizes}")
-    if result.get("dry_run"):
-        console.print("This was a dry run: no mixture was written.", style="bold")
-    else:
-        _say(console, f"{result['path']} (identity {result['identity']})", "bold")
+def _print_dry_run(console: "Console", result: Result) -> None:
+    if "index" in result:
+        steps = ", ".join(f"{name} {split['steps']:,}" for name, split in result["index"]["splits"].items())
+        console.print(f"steps of the index {result['index']['name']}: {steps}")
+    if result.get("up_to_date"):
+        _say(console, f"{result['path']} is up to date.")
+    elif "differences" in result:
+        _say(console, f"{result['path']} is not up to date:")
+        for difference in result["differences"]:
+            _say(console, f"  {difference}")
+    console.print("This was a dry run: no mixture was written.", style="bold")

@@ -37,6 +37,7 @@ _CONFIG = """\
 # See the plan first with --dry-run. Paths are relative to this file.
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 0
+select: by_content      # a source's sample stays the same when its file grows or is reordered
 unit: trained_tokens    # what the weights count: rows, tokens or trained_tokens
 holdout: 5%             # a validation split for each source
 

@@ -1,29 +1,52 @@
-"""The record of a mixture, the warnings that it calls for, and `expect`."""
+"""The record of a planned mixture, and the warnings that a record calls for."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import numpy as np
+
 from mixprep.dataset.manifest import Link, Tally
-from mixprep.dataset.mixture import UNITS, Amounts, MixtureRecord, PartRecord, SourceRecord
-from mixprep.errors import DataError
-from mixprep.mixing.amounts import Allotment, SourceStream
-from mixprep.mixing.config.keys import Expect, MixConfig, show
+from mixprep.dataset.mixture import (
+    UNITS,
+    Amounts,
+    Deviation,
+    MixtureRecord,
+    PartRecord,
+    SourceRecord,
+    read_record,
+)
+from mixprep.mixing.amounts import Allotment
+from mixprep.mixing.config.keys import MixConfig, SourceConfig, show
 from mixprep.mixing.order import Arrangement
+from mixprep.mixing.prepared import MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
+from mixprep.mixing.streams import SourceStream
 from mixprep.mixing.writing import Contents
 from mixprep.progress import log
+from mixprep.ragged import Array
 from mixprep.storage.folder import Folder
+from mixprep.storage.location import Location
 
+# A source has missed its amount if it is off by this share of it.
+_NOTICEABLE_MISS = Fraction(1, 100)
 # Shares by rows and by trained tokens differ widely if one is this many times the other, and by this much.
 _WIDE_RATIO, _WIDE_GAP = 2, 0.1
 
 
+@dataclass(frozen=True)
+class Contribution:
+    """One source of the mixture, with the rows that it can give."""
+
+    source: MixSource
+    selection: RowSelection
+    """With `expand_by`, that of the whole entry."""
+    stream: SourceStream
+
+
 def link_path(location: str, out: Folder | None) -> str:
     """How a mixture in `out` points to the dataset at `location`."""
-    if out is None or location.rpartition("://")[0] != out.location.rpartition("://")[0]:
-        return location
-    return os.path.relpath(f"/{location.rpartition('://')[2]}", f"/{out.location.rpartition('://')[2]}")
+    return location if out is None else Location(location).relative_to(out.place)
 
 
 def links_of(contents: Contents, out: Folder | None) -> list[Link]:
@@ -33,80 +56,209 @@ def links_of(contents: Contents, out: Folder | None) -> list[Link]:
     ]
 
 
-def _total(amounts: Sequence[Amounts]) -> Amounts:
-    return {unit: sum(amount[unit] for amount in amounts) for unit in UNITS}
-
-
-def _tally(pool: RowSelection) -> Tally:
-    info, manifest = pool.source.train.split.info, pool.source.dataset.manifest
-    return Tally.sum([Tally(info.rows) if manifest.command == "mix" else info.tally, Tally(0, pool.dropped)])
-
-
-def _amount(config: MixConfig, supply: SourceStream) -> str:
-    key, value = supply.config.amount
-    if config.stages and key == "all":
-        return "weights " + ", ".join(show(stage.weights.get(supply.name, 0)) for stage in config.stages)
-    return key if value is None else f"{key} {show(value)}"
-
-
-def record_sources(
+def make_record(
     config: MixConfig,
-    pools: Sequence[RowSelection],
-    supplies: Sequence[SourceStream],
+    contributions: Sequence[Contribution],
     allotment: Allotment,
-    done: Arrangement,
-) -> list[SourceRecord]:
-    taken = [_total([stage.taken[supply.name] for stage in done.stages]) for supply in supplies]
-    whole, asked, records = _total(taken), sum(allotment.requested.values()), []
-    for pool, supply, own, test in zip(pools, supplies, taken, done.test, strict=True):
-        manifest, requested = pool.source.dataset.manifest, allotment.requested[supply.name]
+    arrangement: Arrangement,
+    contents: Contents,
+    links: Sequence[Link],
+) -> MixtureRecord:
+    names = [contribution.source.name for contribution in contributions]
+    taken = [_total(stage.taken[name] for stage in arrangement.stages) for name in names]
+    whole, all_requested = _total(taken), sum(allotment.requested.values())
+    held_out = contents.splits.get("validation")
+    longest_unsplittable = _longest_unsplittable(contents)
+    expanded = {c.selection.source.name: c.selection for c in contributions if c.source.member_names}
+    member_tallies = {name: tally for s in expanded.values() for name, tally in _member_tallies(s).items()}
+    sources = []
+    for number, contribution in enumerate(contributions):
+        source, stream, own = contribution.source, contribution.stream, taken[number]
+        requested, times_seen = allotment.requested[source.name], stream.rows_by_times_seen
         record = SourceRecord(
-            name=supply.name,
-            role="main" if supply.config.replay is None else "replay",
-            amount=_amount(config, supply),
+            name=source.name,
+            entry=source.config.entry,
+            role="main" if source.config.replay is None else "replay",
+            amount=_describe_amount(config, source.config),
             requested=round(requested),
-            requested_share=float(requested / asked),
-            available=supply.available,
+            requested_share=float(requested / all_requested),
+            available=stream.available,
             taken=own,
             shares={unit: own[unit] / (whole[unit] or 1) for unit in UNITS},
-            epochs=own["rows"] / (supply.size or 1),
-            held_out=int(pool.held.sum()) + len(test),
-            tally=_tally(pool),
-            recipe=manifest.options.get("recipe") if manifest.tokenizer else None,
-            inputs=pool.source.inputs,
-            license=supply.config.license,
+            deviation=_deviation(config, allotment, source.name, own[config.unit]),
+            epochs=own["rows"] / (stream.size or 1),
+            held_out=len(arrangement.test[number]) + (len(held_out.rows[number]) if held_out else 0),
+            tally=member_tallies.get(source.name, Tally()),
+            recipe=next(iter(source.recipes)) if len(source.recipes) == 1 else None,
+            inputs=source.inputs,
+            license=source.config.license,
+            longest_unsplittable=longest_unsplittable.get(source.name),
+            seen_rows=stream.size - times_seen[0],
+            first_passes=[rows for rows in times_seen if rows] if config.after else [],
         )
-        records.append(record)
-    return records
+        sources.append(record if source.member_names else _with_input(record, contribution.selection))
+    return MixtureRecord(
+        unit=config.unit,
+        seed=config.seed,
+        shuffle=config.shuffle,
+        sources=sources,
+        expanded=[
+            _with_input(_sum_members(name, sources), selection) for name, selection in expanded.items()
+        ],
+        stages=arrangement.stages,
+        limited_by=allotment.limited_by,
+        splits={name: _split_amounts(contents, name) for name in contents.splits if name != "train"},
+        parts={
+            name: [
+                PartRecord(link, len(rows))
+                for link, rows in zip(links, order.rows, strict=False)
+                if len(rows)
+            ]
+            for name, order in contents.splits.items()
+        },
+    )
 
 
-def record_parts(contents: Contents, links: Sequence[Link]) -> dict[str, list[PartRecord]]:
+def _total(amounts: Iterable[Amounts]) -> Amounts:
+    listed = list(amounts)
+    return {unit: sum(amount[unit] for amount in listed) for unit in UNITS}
+
+
+def _describe_amount(config: MixConfig, source: SourceConfig) -> str:
+    key, value = source.amount
+    alpha = config.alpha if source.alpha is None and source.replay is None else source.alpha
+    if config.stages and key == "all":
+        weights = (s.weights.get(source.entry_name, 0) if s.weights else "auto" for s in config.stages)
+        amount = "weights " + ", ".join(map(show, weights))
+    elif value is not None:
+        amount = f"{key} {show(value)}"
+    elif alpha is not None:
+        return f"alpha {show(alpha)}"
+    else:
+        return "by size" if config.total else "all"
+    return f"part of {amount}" if source.entry and value != "all" else amount
+
+
+def _deviation(config: MixConfig, allotment: Allotment, name: str, taken: int) -> Deviation | None:
+    requested = allotment.requested[name]
+    if name in allotment.short:
+        return "ran_out"
+    if config.test_split_size or abs(taken - requested) <= _NOTICEABLE_MISS * requested:
+        return None
+    return "makes_up" if allotment.short and taken >= requested + 1 else "whole_rows"
+
+
+def _with_input(record: SourceRecord, selection: RowSelection) -> SourceRecord:
+    """`record`, with what became of the source's input."""
+    source, manifest = selection.source, selection.source.dataset.manifest
+    unread = manifest.columns.unread if manifest.columns else []
+    if inner := read_record(manifest):
+        unread = list(dict.fromkeys(name for each in inner.as_read() for name in each.unread_columns))
+    return replace(
+        record,
+        tally=selection.tally,
+        contaminated=selection.contaminated,
+        warnings=source.warnings,
+        unread_columns=unread,
+    )
+
+
+def _member_tallies(selection: RowSelection) -> dict[str, Tally]:
+    """For each source of an entry with `expand_by`, its stored rows and those that the filters dropped."""
+    members, names = selection.source.members, selection.source.member_names
+    assert members is not None
+    drops = {
+        reason: np.bincount(members[rows], minlength=len(names)) for reason, rows in selection.drops.items()
+    }
+    rows = np.bincount(members, minlength=len(names))
     return {
-        name: [
-            PartRecord(link, len(rows)) for link, rows in zip(links, layout.rows, strict=False) if len(rows)
-        ]
-        for name, layout in contents.splits.items()
+        name: Tally(int(rows[number]), {reason: int(n[number]) for reason, n in drops.items() if n[number]})
+        for number, name in enumerate(names)
     }
 
 
+def _sum_members(entry: str, sources: Sequence[SourceRecord]) -> SourceRecord:
+    members = [source for source in sources if source.entry == entry]
+    available, taken = _total(m.available for m in members), _total(m.taken for m in members)
+    return replace(
+        members[0],
+        name=entry,
+        entry=None,
+        amount=members[0].amount.removeprefix("part of "),
+        requested=sum(member.requested for member in members),
+        requested_share=sum(member.requested_share for member in members),
+        available=available,
+        taken=taken,
+        shares={unit: sum(member.shares[unit] for member in members) for unit in UNITS},
+        deviation=None,
+        epochs=taken["rows"] / (available["rows"] or 1),
+        held_out=sum(member.held_out for member in members),
+        seen_rows=sum(member.seen_rows for member in members),
+        first_passes=[],
+    )
+
+
+def _split_amounts(contents: Contents, split: str) -> dict[str, Amounts]:
+    amounts: dict[str, list[Amounts]] = {}
+    trained_lengths: dict[int, Array] = {}
+    for (source, part), rows in zip(contents.parts, contents.splits[split].rows, strict=True):
+        if len(rows):
+            own: Amounts = {"rows": len(rows), "tokens": 0, "trained_tokens": 0}
+            if part.split.kind != "raw":
+                # The members of an expanded entry share one part.
+                if id(part) not in trained_lengths:
+                    trained_lengths = {id(part): part.split.column("trained_length")}
+                own["tokens"] = int(part.tokens[rows].sum(dtype=np.int64))
+                own["trained_tokens"] = int(trained_lengths[id(part)][rows].sum(dtype=np.int64))
+            amounts.setdefault(source.name, []).append(own)
+    return {name: _total(own) for name, own in amounts.items()}
+
+
+def _longest_unsplittable(contents: Contents) -> dict[str, int]:
+    """For the sources that are mixtures, whose rows may be both plain text, which a pack may cut, and not."""
+    longest: dict[str, int] = {}
+    for number, (source, part) in enumerate(contents.parts):
+        if part.split.kind == "sequences" and (inner := read_record(source.dataset.manifest)):
+            lengths = _unsplittable_lengths(inner, part)
+            for order in contents.splits.values():
+                if number < len(order.rows):
+                    own = int(lengths[order.rows[number]].max(initial=0))
+                    longest[source.name] = max(longest.get(source.name, 0), own)
+    return longest
+
+
+def _unsplittable_lengths(record: MixtureRecord, part: SourceSplit) -> Array:
+    """The length of each row of a mixture, or 0 for plain text."""
+    names, sources = part.split.sources()
+    limits = {s.name: 0 if s.recipe == "text" else s.longest_unsplittable for s in record.sources}
+    longest = [np.iinfo(np.int32).max if limits.get(name) is None else limits[name] for name in names]
+    return np.asarray(np.minimum(part.tokens, np.array(longest, np.int32)[sources]))
+
+
 def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
-    asked_for = {source.name: source for source in config.sources}
+    """Warns of amounts that come to no row, and of shares that differ widely between units."""
+    entries = {source.name: source for source in config.sources}
     for source in record.sources:
-        own = asked_for[source.name]
-        if own.holdout and not own.holdout_by and (split := source.tally.counts.get("split_documents")):
-            log.warning(
-                f"{source.name!r} has {split:,} documents in several rows, which holdout may put on both "
-                "sides. To keep each together, set holdout_by to a column that names the document."
-            )
-        empty = [
+        entry = entries[source.entry or source.name]
+        empty_stages = [
             str(number)
             for number, (asked, got) in enumerate(zip(config.stages, record.stages, strict=False), 1)
-            if asked.weights.get(source.name) and not got.taken[source.name]["rows"]
+            if asked.weights.get(entry.name) and not got.taken[source.name]["rows"]
         ]
-        if empty or (not source.taken["rows"] and not config.is_idle(own)):
-            where = f" in stage {', '.join(empty)}" if empty else ""
-            log.warning(f"{source.name!r} gives no row{where}: {source.amount} comes to less than one.")
+        if empty_stages or (not source.taken["rows"] and not config.is_idle(entry)):
+            where = f" in stage {', '.join(empty_stages)}" if empty_stages else ""
+            log.warning(f"{source.name!r} gives no row{where}: {_why_no_row(source)}.")
     _warn_of_wide_shares(record)
+
+
+def _why_no_row(source: SourceRecord) -> str:
+    if not source.available["rows"]:
+        return "it has none to train on"
+    if source.seen_rows == source.available["rows"]:
+        return "the earlier run has used them all, and a higher max_epochs would repeat them"
+    if source.deviation == "ran_out":
+        return "it has run out, and a higher max_epochs would repeat it"
+    return f"{source.amount} comes to less than one"
 
 
 def _warn_of_wide_shares(record: MixtureRecord) -> None:
@@ -114,42 +266,15 @@ def _warn_of_wide_shares(record: MixtureRecord) -> None:
         low, high = sorted((source.shares["rows"], source.shares["trained_tokens"]))
         return high - low if low and high >= _WIDE_RATIO * low else 0
 
-    if gap(source := max(record.sources, key=gap)) >= _WIDE_GAP:
-        advice = (
-            ""
-            if record.unit == "trained_tokens"
-            else " To ask for shares of those, set unit: trained_tokens."
-        )
-        log.warning(
-            f"{source.name!r} is {source.shares['rows']:.1%} of the rows but "
-            f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts.{advice}"
-        )
-
-
-def check_expectations(config: MixConfig, record: MixtureRecord) -> None:
-    expected = {source.name: source.expect for source in config.sources}
-    faults = [f"{s.name!r} {fault}" for s in record.sources for fault in _faults(s, expected[s.name])]
-    if faults:
-        raise DataError("the data is not as `expect` says:\n" + "\n".join(f"  {fault}" for fault in faults))
-
-
-def _faults(source: SourceRecord, expect: Expect) -> list[str]:
-    faults, rows = [], source.available["rows"]
-    if expect.min_rows is not None and rows < expect.min_rows:
-        faults.append(f"has {rows:,} rows to train on, and min_rows is {expect.min_rows:,}")
-    # Rows that `where` leaves out were never wanted.
-    dropped = {reason: count for reason, count in source.tally.dropped.items() if reason != "where"}
-    read, lost = source.tally.rows_read - source.tally.dropped.get("where", 0), sum(dropped.values())
-    if expect.max_dropped is not None and lost > expect.max_dropped * read:
-        reasons = ", ".join(f"{reason} {count:,}" for reason, count in dropped.items())
-        faults.append(
-            f"lost {lost:,} of {read:,} rows ({lost / read:.2%}: {reasons}), "
-            f"and max_dropped is {show(expect.max_dropped)}"
-        )
-    share = Fraction(source.available["trained_tokens"], source.available["tokens"] or 1)
-    if expect.min_trained_share is not None and share < expect.min_trained_share:
-        faults.append(
-            f"trains on {float(share):.2%} of its tokens, "
-            f"and min_trained_share is {show(expect.min_trained_share)}"
-        )
-    return faults
+    source = max(record.sources, key=gap)
+    if gap(source) < _WIDE_GAP:
+        return
+    message = (
+        f"{source.name!r} is {source.shares['rows']:.1%} of the rows but "
+        f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts."
+    )
+    if record.unit == "trained_tokens":
+        # Those are the shares that were asked for.
+        log.info(message)
+    else:
+        log.warning(f"{message} To ask for shares of those, set unit: trained_tokens.")

@@ -1,129 +1,91 @@
-"""How many rows each source gives to each stage. All arithmetic is exact, unless `rounding` is `float`."""
+"""How many rows each source gives to each stage.
 
-from collections.abc import Iterator, Mapping, Sequence
+Amounts are worked out in three steps, in `allot`:
+
+1. Each entry of the config's `sources` gets an amount: its own, or its weight's share of a total.
+2. An expanded entry shares that among its sources, by size or by `alpha`.
+3. Replay entries get their amounts from the size of the main part.
+
+`divide` does all the sharing, and with `on_short: redistribute` stops each source at its `max_epochs`.
+A token amount then becomes the whole rows from the front of the source's stream that fit in it.
+All arithmetic is exact, unless `rounding` is `float`.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Context
 from fractions import Fraction
-from functools import cached_property
 from math import ceil, floor
 
-import numpy as np
-from numpy.typing import NDArray
-
-from mixprep.dataset.mixture import UNITS, Amounts, Unit, unit_name
+from mixprep.dataset.mixture import Unit, unit_name
 from mixprep.errors import OptionError
-from mixprep.hashing import permutation, random_bits, stream
-from mixprep.mixing.config.keys import MixConfig, SourceConfig, show
+from mixprep.mixing.config.keys import MixConfig, SourceConfig, Stage, show
+from mixprep.mixing.streams import SourceStream
 from mixprep.progress import log
-from mixprep.ragged import Array
 
-
-class SourceStream:
-    """The order depends on the seed, the source's name and its number of rows, and on nothing else."""
-
-    def __init__(
-        self, config: SourceConfig, seed: int, usable: NDArray[np.bool_], sizes: Mapping[Unit, Array]
-    ) -> None:
-        """`usable` marks the rows that may be taken. `sizes` has each row's tokens, unless rows are raw."""
-        self.config, self.name, self.seed, self.usable, self.sizes = config, config.name, seed, usable, sizes
-        self._row_type = np.min_scalar_type(len(usable))
-        self._latest: tuple[int, Array] | None = None
-        self._sample = None
-        self.size = int(np.count_nonzero(usable))
-        """The rows in one epoch."""
-        if config.num_samples and self.size:
-            self._sample = np.concatenate([rows for _, rows in self._runs(0, config.num_samples)])
-            self.size, self._latest = config.num_samples, None
-
-    def _epoch(self, number: int) -> Array:
-        if self._latest is None or self._latest[0] != number:
-            self._latest = number, self._order(number).astype(self._row_type, copy=False)
-        return self._latest[1]
-
-    def _order(self, epoch: int) -> Array:
-        key, at_random = stream(self.seed, "select", self.name, epoch), self.config.select == "random"
-        if self._sample is not None:
-            return self._sample[permutation(key, self.size)] if at_random and epoch else self._sample
-        if not at_random:
-            return np.flatnonzero(self.usable)
-        # All rows are ordered before some are left out, so that leaving one out moves no other.
-        order = permutation(key, len(self.usable))
-        return order if self.size == len(order) else order[self.usable[order]]
-
-    def _runs(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        for epoch in range(start // self.size, -(-stop // self.size)) if start < stop else ():
-            first = epoch * self.size
-            yield epoch, self._epoch(epoch)[max(start - first, 0) : stop - first]
-
-    def take(self, start: int, stop: int) -> Array:
-        """The row numbers at those positions of the stream."""
-        runs = [np.empty(0, self._row_type)]
-        for epoch, rows in self._runs(start, stop):
-            if self.config.select == "first_shuffled":
-                keys = random_bits(stream(self.seed, "shuffle", self.name, epoch), len(self.usable))
-                rows = rows[np.argsort(keys[rows])]
-            runs.append(rows)
-        return np.concatenate(runs)
-
-    def measure(self, rows: Array) -> Amounts:
-        tokens, all_trained = (
-            self._sum(rows, "tokens"),
-            self.sizes.get("trained_tokens") is self.sizes.get("tokens"),
-        )
-        trained = tokens if all_trained else self._sum(rows, "trained_tokens")
-        return {"rows": len(rows), "tokens": tokens, "trained_tokens": trained}
-
-    def _sum(self, rows: Array, unit: Unit) -> int:
-        return int(self.sizes[unit].take(rows).sum(dtype=np.int64)) if self.sizes else 0
-
-    @cached_property
-    def available(self) -> Amounts:
-        """The size of one epoch."""
-        if self._sample is not None:
-            return self.measure(self._sample)
-        sums = {unit: int(sizes.sum(dtype=np.int64, where=self.usable)) for unit, sizes in self.sizes.items()}
-        return dict.fromkeys(UNITS, 0) | sums | {"rows": self.size}
-
-    def amount(self, count: int, unit: Unit) -> int:
-        """The size of the first `count` rows of the stream."""
-        if unit == "rows" or not count:
-            return count
-        epochs, rest = divmod(count, self.size)
-        return epochs * self.available[unit] + (self._sum(self._epoch(epochs)[:rest], unit) if rest else 0)
-
-    def count_within(self, amount: int, unit: Unit) -> int:
-        """How many rows from the start of the stream fit in `amount`."""
-        if unit == "rows" or not amount:
-            return amount
-        epochs, rest = divmod(amount, self.available[unit])
-        if not rest:
-            return epochs * self.size
-        ends = np.cumsum(self.sizes[unit][self._epoch(epochs)], dtype=np.int64)
-        return epochs * self.size + int(np.searchsorted(ends, rest, side="right"))
+Quotas = dict[str, Fraction]
+"""An amount for each source, by name, before rounding."""
 
 
 @dataclass
 class Allotment:
     stops: dict[str, list[int]] = field(default_factory=dict)
     """For each source, the position in its stream at which each stage ends."""
-    requested: dict[str, Fraction] = field(default_factory=dict)
-    """In the mixture's unit, before rounding."""
+    requested: Quotas = field(default_factory=dict)
+    """In the mixture's unit, before any source ran short."""
+    short: set[str] = field(default_factory=set)
+    """The sources that had less to give than was asked of them."""
     limited_by: str | None = None
+    """With no total, the source whose size sets that of the mixture."""
 
 
-def allot(config: MixConfig, supplies: Sequence[SourceStream]) -> Allotment:
-    result = Allotment()
-    main = [supply for supply in supplies if supply.config.replay is None]
-    if config.stages or any(supply.config.weight is not None for supply in main):
-        _by_weight(config, main, result)
+def allot(config: MixConfig, streams: Sequence[SourceStream]) -> Allotment:
+    """What each source gives. A source that is too small is an error, unless its `on_short` allows it."""
+    by_entry: dict[str, list[SourceStream]] = {}
+    for stream in streams:
+        by_entry.setdefault(stream.config.entry_name, []).append(stream)
+    entries = [_Entry(config, members) for members in by_entry.values()]
+    main = [entry for entry in entries if entry.keys.replay is None]
+
+    allotment = Allotment()
+    if config.is_weighted:
+        _allot_by_weight(config, main, allotment)
     else:
-        for supply in main:
-            _by_own_amount(config, supply, result)
-    stages = range(len(config.stages) or 1)
-    main_ends = [sum(s.amount(result.stops[s.name][k], config.unit) for s in main) for k in stages]
-    if not main_ends[-1]:
-        raise OptionError("the main sources' amounts all round down to no row. Ask for more.")
-    _replay(config, [s for s in supplies if s.config.replay is not None], main_ends, result)
-    return result
+        for entry in main:
+            _allot_own_amount(config, entry, allotment)
+
+    main_sizes = [
+        sum(s.amount(allotment.stops[s.name][stage], config.unit) for entry in main for s in entry.streams)
+        for stage in range(len(config.stages) or 1)
+    ]
+    if not main_sizes[-1]:
+        raise OptionError(_explain_empty_mixture(config, main))
+    _allot_replay(config, [entry for entry in entries if entry not in main], main_sizes, allotment)
+    return allotment
+
+
+# Sharing and rounding
+
+
+def divide(
+    total: Fraction | int, weights: Sequence[Fraction], caps: Sequence[int | None] | None = None
+) -> list[Fraction]:
+    """`min(cap, level * weight)` for each part, at the level where the parts sum to `total`.
+
+    A cap of None is no limit. If every part reaches its cap, they sum to less.
+    For example, 100 at weights 1, 1, 2 is 25, 25, 50, and with the first capped at 10 it is 10, 30, 60.
+    """
+    limits = {part: cap for part, cap in enumerate(caps or ()) if cap is not None and weights[part]}
+    capped: dict[int, Fraction] = {}
+    rest, open_weight = Fraction(total), sum(weights, Fraction(0))
+    # As the level rises, the parts reach their caps in this order.
+    for part in sorted(limits, key=lambda part: limits[part] / weights[part]):
+        if rest * weights[part] <= limits[part] * open_weight:
+            break
+        capped[part] = Fraction(limits[part])
+        rest, open_weight = rest - limits[part], open_weight - weights[part]
+    level = rest / open_weight if open_weight else 0
+    return [capped.get(part, level * weight) for part, weight in enumerate(weights)]
 
 
 def apportion(quotas: Sequence[Fraction], total: int) -> list[int]:
@@ -134,141 +96,332 @@ def apportion(quotas: Sequence[Fraction], total: int) -> list[int]:
     return counts
 
 
-def share_of(config: MixConfig, share: Fraction, amount: int) -> int:
+def power(size: int, alpha: Fraction) -> Fraction:
+    """`size ** alpha`, and 0 for an empty source. It is worked out in decimal, so all machines agree."""
+    if not size:
+        return Fraction(0)
+    context = Context(prec=20)
+    return Fraction(context.power(size, context.divide(alpha.numerator, alpha.denominator)))
+
+
+def _share_of(config: MixConfig, share: Fraction, amount: int) -> int:
     return int(float(share) * amount) if config.rounding == "float" else floor(share * amount)
 
 
-def _most_rows(supply: SourceStream) -> int:
-    return floor(supply.config.max_epochs * supply.size)
+def _round(groups: Sequence[Quotas], unit: Unit) -> dict[str, int]:
+    """Whole budgets. Tokens round down. Rows keep their sum, over all groups and within each."""
+    if unit != "rows":
+        return {name: floor(quota) for group in groups for name, quota in group.items()}
+    sums = [sum(group.values(), Fraction(0)) for group in groups]
+    budgets: dict[str, int] = {}
+    for group, total in zip(groups, apportion(sums, floor(sum(sums))), strict=True):
+        budgets.update(zip(group, apportion(list(group.values()), total), strict=True))
+    return budgets
 
 
-def _capacity(supply: SourceStream, unit: Unit) -> int:
-    return supply.amount(_most_rows(supply), unit)
+def _capacity(stream: SourceStream, unit: Unit) -> int:
+    """The most that `max_epochs` allows."""
+    return stream.amount(stream.rows_within(stream.config.max_epochs), unit)
 
 
-def _fill(supply: SourceStream, budgets: Sequence[int], unit: Unit, most_rows: int) -> list[int]:
-    """Where each stage ends, if each takes whole rows within its budget and goes on from the one before."""
-    stops = [0]
-    for budget in budgets:
-        reach = supply.count_within(supply.amount(stops[-1], unit) + budget, unit)
-        stops.append(min(reach, most_rows) if budget else stops[-1])
-    return stops[1:]
+def _remaining(stream: SourceStream, unit: Unit) -> int:
+    """The size of one epoch, less the rows that `after` has used up."""
+    seen = stream.rows_by_times_seen
+    return stream.amount(sum(seen[: ceil(stream.config.max_epochs)]), unit)
 
 
-def _too_small(supply: SourceStream, asked: str, needed: int, unit: Unit, fix: str) -> None:
-    """Refuses, or with `on_short: take_all` warns."""
-    has, epochs = _capacity(supply, unit), supply.config.max_epochs
-    within = f" in {show(epochs)} epochs" if epochs != 1 else ""
-    problem = f"{supply.name!r} is too small for {asked}: it has {has:,}{within} and needs {needed:,}"
-    if supply.config.on_short == "take_all":
-        log.warning(f"{problem}. Taking all that it has.")
+@dataclass(frozen=True, eq=False)
+class _Entry:
+    """The sources that share one amount: a single one, unless the config's entry was expanded."""
+
+    config: MixConfig
+    streams: list[SourceStream]
+
+    @property
+    def keys(self) -> SourceConfig:
+        return self.streams[0].config
+
+    @property
+    def alpha(self) -> Fraction | None:
+        inherits = self.keys.alpha is None and self.keys.replay is None
+        return self.config.alpha if inherits else self.keys.alpha
+
+    @property
+    def redistributes(self) -> bool:
+        return self.keys.on_short == "redistribute"
+
+    def weights(self, unit: Unit) -> list[Fraction]:
+        """Of its sources among each other."""
+        if len(self.streams) == 1:
+            return [Fraction(1)]
+        if self.alpha is not None:
+            return [power(stream.available[unit], self.alpha) for stream in self.streams]
+        sizes = [Fraction(stream.available[unit]) for stream in self.streams]
+        remaining = [Fraction(_remaining(stream, unit)) for stream in self.streams]
+        return remaining if any(remaining) and self.keys.replay is None else sizes
+
+    def share(self, amount: Fraction | int, unit: Unit, room: Mapping[str, int] | None = None) -> Quotas:
+        """Each source's part of `amount`. If they redistribute, none gets more than its `room`."""
+        names = [stream.name for stream in self.streams]
+        caps = [room[name] for name in names] if room and self.redistributes else None
+        return dict(zip(names, divide(amount, self.weights(unit), caps), strict=True))
+
+    def cap(self, room: Mapping[str, int]) -> int | None:
+        """Where other entries start to make up for this one."""
+        return sum(room[stream.name] for stream in self.streams) if self.redistributes else None
+
+
+def _largest_total(shares: Quotas, capacities: Mapping[str, int]) -> tuple[Fraction, str]:
+    """The largest amount that can be taken at these shares, and the source that runs out first."""
+    limits = {name: capacities[name] / share for name, share in shares.items() if share}
+    first = min(limits, key=limits.__getitem__)
+    return limits[first], first
+
+
+# Entries with an amount of their own: none, `fraction`, `epochs`, `rows`, `tokens` or `trained_tokens`
+
+
+def _allot_own_amount(config: MixConfig, entry: _Entry, allotment: Allotment) -> None:
+    key, value = entry.keys.amount
+    if key in ("all", "fraction", "epochs") and entry.alpha is None:
+        _allot_share_of_rows(config, entry, allotment)
         return
-    enough = ceil(Fraction(needed, supply.available[unit]))
-    raise OptionError(
-        f"{problem}.\n{fix}, give {supply.name!r} max_epochs: {enough}, "
-        "or accept less with on_short: take_all."
-    )
 
-
-def _by_own_amount(config: MixConfig, supply: SourceStream, result: Allotment) -> None:
-    key, value = supply.config.amount
-    if key in ("all", "fraction", "epochs"):
-        asked = count = supply.size if key == "all" else share_of(config, value, supply.size)
+    unit: Unit = config.unit if key in ("all", "fraction", "epochs") else key  # type: ignore[assignment]
+    capacities = {stream.name: _capacity(stream, unit) for stream in entry.streams}
+    if key == "all":
+        total, allotment.limited_by = _largest_total(entry.share(1, unit), capacities)
+    elif key in ("fraction", "epochs"):
+        total = Fraction(floor(value * sum(stream.available[unit] for stream in entry.streams)))
     else:
-        unit: Unit = key  # type: ignore[assignment]
-        if value > (has := _capacity(supply, unit)):
-            _too_small(
-                supply, f"{show(value)} {unit_name(unit)}", value, unit, f"Set {key} to {show(has)} or less"
+        total = Fraction(value)
+
+    wanted, granted = entry.share(total, unit), entry.share(total, unit, capacities)
+    if sum(granted.values()) < total:
+        raise OptionError(
+            f"{entry.keys.entry_name!r} is too small for {key} {show(value)}, and no other source shares "
+            f"that amount: it has {sum(capacities.values()):,} {unit_name(unit)} and needs "
+            f"{floor(total):,}.\n"
+            "Ask for less, raise max_epochs, or accept less with on_short: take_all."
+        )
+    budgets = _round([granted], unit)
+    for stream in sorted(entry.streams, key=lambda s: capacities[s.name] / (granted[s.name] or 1)):
+        name = stream.name
+        if budgets[name] > capacities[name]:
+            fitting = value * capacities[name] / granted[name]
+            smaller = show(floor(fitting) if key == unit else Fraction(floor(fitting * 1000), 1000))
+            asked = f"{show(value)} {unit_name(unit)}" if key == unit else f"{key} {show(value)}"
+            _report_short(stream, asked, budgets[name], unit, f"Set {key} to {smaller} or less")
+        if wanted[name] > capacities[name]:
+            allotment.short.add(name)
+        rows = min(stream.count_within(budgets[name], unit), stream.rows_within(stream.config.max_epochs))
+        allotment.stops[name] = [rows]
+        allotment.requested[name] = wanted[name]
+        if unit != config.unit:
+            asked_rows = stream.count_within(round(wanted[name]), unit)
+            allotment.requested[name] = Fraction(stream.amount(asked_rows, config.unit))
+
+
+def _allot_share_of_rows(config: MixConfig, entry: _Entry, allotment: Allotment) -> None:
+    key, value = entry.keys.amount
+    sizes = [stream.size if key == "epochs" else _remaining(stream, "rows") for stream in entry.streams]
+    total = sum(sizes) if key == "all" else _share_of(config, value, sum(sizes))
+    counts = apportion(divide(total, [Fraction(size) for size in sizes]), total)
+    for stream, count in zip(entry.streams, counts, strict=True):
+        allotment.stops[stream.name] = [count]
+        allotment.requested[stream.name] = Fraction(stream.amount(count, config.unit))
+
+
+# Entries that share a total: `weight`, `alpha` and `stages`
+
+
+def _allot_by_weight(config: MixConfig, main: Sequence[_Entry], allotment: Allotment) -> None:
+    unit, streams = config.unit, [stream for entry in main for stream in entry.streams]
+    capacities = {stream.name: _capacity(stream, unit) for stream in streams}
+    granted = dict.fromkeys(capacities, Fraction(0))
+    needed = dict.fromkeys(capacities, 0)
+    allotment.requested |= granted
+    allotment.stops |= {name: [] for name in capacities}
+
+    for number, stage in enumerate(config.stages or [None], 1):
+        weights = _weights(config, main, stage)
+        total: Fraction | int | None = stage.total if stage else config.total
+        if total is None:
+            total, allotment.limited_by = _largest_total(_joined(_quotas(weights, 1, unit)), capacities)
+        # Each source goes on from where the stage before has left it.
+        starts = {name: stops[-1] if stops else 0 for name, stops in allotment.stops.items()}
+        used = {stream.name: stream.amount(starts[stream.name], unit) for stream in streams}
+        room = {name: capacities[name] - used[name] for name in capacities}
+
+        wanted, quotas = _joined(_quotas(weights, total, unit)), _quotas(weights, total, unit, room)
+        stage_granted = _joined(quotas)
+        if (most := sum(stage_granted.values())) < total:
+            key = f"the total of stage {number}" if stage else "total"
+            raise OptionError(
+                f"the sources are too small for {show(total)} {unit_name(unit)}: together they have "
+                f"{floor(most):,} to give.\nSet {key} to {show(floor(most))} or less, or raise max_epochs."
             )
-        asked = supply.count_within(value, unit)
-        count = min(asked, _most_rows(supply))
-    result.stops[supply.name] = [count]
-    result.requested[supply.name] = Fraction(
-        value if key == config.unit else supply.amount(asked, config.unit)
-    )
+        budgets = _round(quotas, unit)
+        if config.rounding == "float" and unit == "rows" and allotment.limited_by and _is_plain(main):
+            budgets = _float_budgets(streams, capacities)
 
+        for stream in streams:
+            name, stop = stream.name, starts[stream.name]
+            if budgets[name]:
+                reach = stream.count_within(used[name] + budgets[name], unit)
+                stop = min(reach, stream.rows_within(stream.config.max_epochs))
+            allotment.stops[name].append(stop)
+            allotment.requested[name] += wanted[name]
+            granted[name] += stage_granted[name]
+            needed[name] += budgets[name]
+            if stage_granted[name] < wanted[name]:
+                allotment.short.add(name)
 
-def _normalised(weights: Mapping[str, Fraction | None], main: Sequence[SourceStream]) -> list[Fraction]:
-    values = [weights.get(supply.name) or Fraction(0) for supply in main]
-    total = sum(values)
-    return [value / total for value in values]
-
-
-def _by_weight(config: MixConfig, main: Sequence[SourceStream], result: Allotment) -> None:
-    unit, capacities = config.unit, [_capacity(supply, config.unit) for supply in main]
-    # Both are [stage][source].
-    quotas = _quotas(config, main, capacities)
-    budgets = [
-        apportion(stage, floor(sum(stage))) if unit == "rows" else [floor(q) for q in stage]
-        for stage in quotas
+    short = [
+        s for s in streams if needed[s.name] > capacities[s.name] and s.config.on_short != "redistribute"
     ]
-    if config.rounding == "float" and unit == "rows" and not (config.total or config.stages):
-        budgets = [_float_budgets(main, capacities)]
-    wanted = [sum(column, Fraction(0)) for column in zip(*quotas, strict=True)]
-    tightest = sorted((n for n in range(len(main)) if wanted[n]), key=lambda n: capacities[n] / wanted[n])
-    if not (config.total or config.stages):
-        result.limited_by = main[tightest[0]].name
-    room = capacities[tightest[0]] / wanted[tightest[0]]
-    for number in tightest:
-        if (needed := sum(stage[number] for stage in budgets)) > capacities[number]:
-            _too_small(main[number], _asked(config, main[number]), needed, unit, _smaller_total(config, room))
-    for number, supply in enumerate(main):
-        result.stops[supply.name] = _fill(supply, [b[number] for b in budgets], unit, _most_rows(supply))
-        result.requested[supply.name] = wanted[number]
+    short.sort(key=lambda stream: capacities[stream.name] / granted[stream.name])
+    for stream in short:
+        fix = _smaller_total(config, capacities[short[0].name] / granted[short[0].name])
+        _report_short(stream, _describe_weight(config, stream), needed[stream.name], unit, fix)
+        allotment.short.add(stream.name)
+
+
+def _weights(config: MixConfig, main: Sequence[_Entry], stage: Stage | None) -> dict[_Entry, Fraction]:
+    if stage and stage.weights:
+        return {entry: stage.weights.get(entry.keys.entry_name, Fraction(0)) for entry in main}
+    if config.alpha is None:
+        # The only main entry needs no weight.
+        return {entry: Fraction(1) if entry.keys.weight is None else entry.keys.weight for entry in main}
+    # `alpha` at the top weighs every source by itself, unless its entry has an alpha of its own.
+    entries = []
+    for entry in main:
+        apart = [_Entry(config, [stream]) for stream in entry.streams]
+        entries += apart if entry.keys.alpha is None else [entry]
+    return {
+        entry: sum((power(s.available[config.unit], config.alpha) for s in entry.streams), Fraction(0))
+        for entry in entries
+    }
 
 
 def _quotas(
-    config: MixConfig, main: Sequence[SourceStream], capacities: Sequence[int]
-) -> list[list[Fraction]]:
-    if config.stages:
-        return [[stage.total * w for w in _normalised(stage.weights, main)] for stage in config.stages]
-    weights = _normalised({supply.name: supply.config.weight for supply in main}, main)
-    total = config.total or min(most / w for most, w in zip(capacities, weights, strict=True) if w)
-    return [[total * weight for weight in weights]]
+    weights: Mapping[_Entry, Fraction],
+    total: Fraction | int,
+    unit: Unit,
+    room: Mapping[str, int] | None = None,
+) -> list[Quotas]:
+    """For each entry, its sources' parts of `total`. A short source is made up for within its entry first."""
+    caps = [entry.cap(room) for entry in weights] if room else None
+    amounts = divide(total, list(weights.values()), caps)
+    return [entry.share(amount, unit, room) for entry, amount in zip(weights, amounts, strict=True)]
 
 
-def _float_budgets(main: Sequence[SourceStream], capacities: Sequence[int]) -> list[int]:
+def _joined(groups: Sequence[Quotas]) -> Quotas:
+    return {name: quota for group in groups for name, quota in group.items()}
+
+
+def _is_plain(main: Sequence[_Entry]) -> bool:
+    return all(entry.keys.weight is not None and len(entry.streams) == 1 for entry in main)
+
+
+def _float_budgets(streams: Sequence[SourceStream], capacities: Mapping[str, int]) -> dict[str, int]:
     """The largest mix as TRL counts it: in floats, each source rounded to the nearest row."""
-    given = [float(supply.config.weight or 0) for supply in main]
-    weights = [weight / sum(given) for weight in given]
-    total = min(most / weight for most, weight in zip(capacities, weights, strict=True) if weight)
-    return [round(weight * total) for weight in weights]
+    given = {stream.name: float(stream.config.weight or 0) for stream in streams}
+    weights = {name: weight / sum(given.values()) for name, weight in given.items()}
+    total = min(capacities[name] / weight for name, weight in weights.items() if weight)
+    return {name: round(weight * total) for name, weight in weights.items()}
 
 
-def _asked(config: MixConfig, supply: SourceStream) -> str:
-    total = config.total or sum(stage.total for stage in config.stages)
-    weight = "its weights in stages" if config.stages else f"weight {show(supply.config.weight or 0)}"
-    return f"{weight} of {show(total)} {unit_name(config.unit)}"
+# Replay
 
 
-def _smaller_total(config: MixConfig, room: Fraction) -> str:
-    """The fix that shrinks the request to the share `room` of its size."""
-    if config.stages:
-        totals = ", ".join(show(floor(stage.total * room)) for stage in config.stages)
-        return f"Set the stages' totals to {totals} or less"
-    return f"Set total to {show(floor((config.total or 0) * room))} or less"
-
-
-def _replay(
-    config: MixConfig, replay: Sequence[SourceStream], main_ends: Sequence[int], result: Allotment
+def _allot_replay(
+    config: MixConfig, replay: Sequence[_Entry], main_sizes: Sequence[int], allotment: Allotment
 ) -> None:
-    """`main_ends` is the size of the main part at the end of each stage."""
-    unit, main = config.unit, main_ends[-1]
-    sharing = [supply.name for supply in replay if supply.config.replay == "shared"]
-    budget = share_of(config, config.replay_total or Fraction(0), main)
-    shared = dict(
-        zip(sharing, apportion([Fraction(budget, len(sharing)) for _ in sharing], budget), strict=True)
+    """`main_sizes` is the size of the main part at the end of each stage. Replay takes one epoch at most."""
+    unit, main_size = config.unit, main_sizes[-1]
+    room = {stream.name: stream.available[unit] for entry in replay for stream in entry.streams}
+    sharing = {entry: Fraction(1) for entry in replay if entry.keys.replay == "shared"}
+    budget = _share_of(config, config.replay_total or Fraction(0), main_size)
+    # Each job is a set of entries with the amount that they share evenly.
+    jobs = [(sharing, budget)] if sharing else []
+    for entry in replay:
+        if isinstance(entry.keys.replay, Fraction):
+            jobs.append(({entry: Fraction(1)}, _share_of(config, entry.keys.replay, main_size)))
+        elif entry.keys.replay == "all":
+            jobs.append(({entry: Fraction(1)}, sum(room[stream.name] for stream in entry.streams)))
+
+    for weights, total in jobs:
+        wanted = _round(_quotas(weights, total, unit), "rows")
+        granted = _round(_quotas(weights, total, unit, room), "rows")
+        made_up_for = sum(min(granted[name], room[name]) for name in granted) == total
+        for stream in (stream for entry in weights for stream in entry.streams):
+            name = stream.name
+            if wanted[name] > room[name]:
+                allotment.short.add(name)
+                if not made_up_for:
+                    log.warning(
+                        f"{name!r} is too small for its replay of {wanted[name]:,} {unit_name(unit)}. "
+                        f"Taking all {room[name]:,} that it has."
+                    )
+            # Each stage gets its share of what there is, so that a small source doesn't run out early.
+            taken = min(granted[name], room[name])
+            allotment.stops[name] = [
+                stream.count_within(taken * end // main_size, unit) for end in main_sizes
+            ]
+            allotment.requested[name] = Fraction(wanted[name])
+
+
+# Messages
+
+
+def _report_short(stream: SourceStream, asked: str, needed: int, unit: Unit, fix: str) -> None:
+    """Refuses a source that is too small, or with `on_short: take_all` warns."""
+    has, max_epochs = f"{_capacity(stream, unit):,}", stream.config.max_epochs
+    if len(stream.rows_by_times_seen) > 1:
+        has += " left after the earlier run"
+    elif max_epochs != 1:
+        has += f" in {show(max_epochs)} epochs"
+    if stream.config.entry:
+        asked = f"its part of {asked}"
+    problem = f"{stream.name!r} is too small for {asked}: it has {has} and needs {needed:,}"
+    if stream.config.on_short == "take_all":
+        log.warning(f"{problem}. Taking all that it has.")
+        return
+    enough = ceil(Fraction(needed, stream.available[unit]))
+    while stream.amount(stream.rows_within(Fraction(enough)), unit) < needed:
+        enough += 1
+    last_resort = "accept less with on_short: take_all"
+    if stream.config.entry:
+        last_resort = "let the others make up for it with on_short: redistribute"
+    raise OptionError(
+        f"{problem}.\n{fix}, give {stream.config.entry_name!r} max_epochs: {enough}, or {last_resort}."
     )
-    for supply in replay:
-        ratio, has = supply.config.replay, supply.available[unit]
-        wanted = (
-            share_of(config, ratio, main) if isinstance(ratio, Fraction) else shared.get(supply.name, has)
-        )
-        if wanted > has:
-            log.warning(
-                f"{supply.name!r} is too small for its replay of {wanted:,} {unit_name(unit)}. "
-                f"Taking all {has:,} that it has."
+
+
+def _describe_weight(config: MixConfig, stream: SourceStream) -> str:
+    total = f"{show(config.total or sum(stage.total for stage in config.stages))} {unit_name(config.unit)}"
+    if config.stages:
+        return f"its weights in stages of {total}"
+    if stream.config.weight is not None:
+        return f"weight {show(stream.config.weight)} of {total}"
+    return total if stream.config.entry else f"its part of {total}"
+
+
+def _smaller_total(config: MixConfig, share: Fraction) -> str:
+    """The fix that shrinks the request to `share` of its size."""
+    if config.stages:
+        totals = ", ".join(show(floor(stage.total * share)) for stage in config.stages)
+        return f"Set the stages' totals to {totals} or less"
+    return f"Set total to {show(floor((config.total or 0) * share))} or less"
+
+
+def _explain_empty_mixture(config: MixConfig, main: Sequence[_Entry]) -> str:
+    for stream in (stream for entry in main for stream in entry.streams):
+        seen = stream.rows_by_times_seen
+        if len(seen) > 1 and not config.is_idle(stream.config) and not _capacity(stream, "rows"):
+            return (
+                f"the earlier run has used all of {stream.name!r}, which leaves the mixture no row. "
+                f"Give {stream.config.entry_name!r} max_epochs: {len(seen)} to repeat it, or remove it."
             )
-        # Each stage gets its share of what there is, so that a small source doesn't run out early.
-        stops = [supply.count_within(min(wanted, has) * end // main, unit) for end in main_ends]
-        result.stops[supply.name], result.requested[supply.name] = stops, Fraction(wanted)
+    return "the main sources' amounts all round down to no row. Ask for more."

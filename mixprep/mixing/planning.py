@@ -1,62 +1,196 @@
-"""From prepared sources to the rows of a mixture. This is arithmetic on lengths and hashes."""
+"""From prepared sources to the rows of a mixture. Apart from the filters, this is arithmetic on lengths."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from mixprep.dataset.manifest import Link
-from mixprep.dataset.mixture import MixtureRecord, Unit
-from mixprep.errors import DataError
-from mixprep.mixing.accounting import links_of, record_parts, record_sources
-from mixprep.mixing.amounts import SourceStream, allot
-from mixprep.mixing.config.keys import MixConfig
-from mixprep.mixing.order import arrange
-from mixprep.mixing.prepared import MixSource, conform
-from mixprep.mixing.selection import RowSelection, filter_rows
-from mixprep.mixing.writing import Contents, gather_contents
+import numpy as np
+
+from mixprep.dataset.manifest import Kind, Link, Tally
+from mixprep.dataset.mixture import MixtureRecord, Unit, unit_name
+from mixprep.dataset.split import groups
+from mixprep.errors import DataError, OptionError
+from mixprep.mixing.accounting import Contribution, links_of, make_record
+from mixprep.mixing.amounts import allot
+from mixprep.mixing.config.keys import Decontaminate, MixConfig
+from mixprep.mixing.expansion import members_of, refuse_equal_names
+from mixprep.mixing.history import EarlierRun
+from mixprep.mixing.messages import WarningLog
+from mixprep.mixing.order import Arrangement, RowOrder, arrange
+from mixprep.mixing.prepared import (
+    EvaluationInput,
+    MixSource,
+    MixtureTokenizer,
+    SourceSplit,
+    choose_tokenizer,
+    conform,
+)
+from mixprep.mixing.selection import RowSelection, carried_rows, filter_rows
+from mixprep.mixing.streams import Candidates, SourceStream, gather
+from mixprep.mixing.writing import Contents
+from mixprep.progress import log
 from mixprep.ragged import Array
+from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
 
 
 @dataclass(frozen=True)
+class PlanInputs:
+    """All that a config names, ready to be read."""
+
+    sources: list[MixSource]
+    evaluation_sets: Mapping[Decontaminate, EvaluationInput]
+    earlier_run: EarlierRun | None
+    cache: Folder
+
+
+@dataclass(frozen=True)
 class MixturePlan:
+    selections: list[RowSelection]
     contents: Contents
     links: list[Link]
     """One for each of `contents.parts`."""
+    tokenizer: MixtureTokenizer | None
     record: MixtureRecord
 
+    @property
+    def kind(self) -> Kind:
+        return self.contents.parts[0][1].split.kind
 
-def plan_mixture(config: MixConfig, sources: Sequence[MixSource], out: Folder | None) -> MixturePlan:
-    pools = filter_rows(config, conform(config, sources))
-    supplies = [_supply(config, pool) for pool in pools]
-    allotment = allot(config, supplies)
-    arrangement = arrange(config, supplies, allotment)
-    contents = gather_contents(pools, arrangement)
-    links = links_of(contents, out)
-    record = MixtureRecord(
-        unit=config.unit,
-        seed=config.seed,
-        shuffle=config.shuffle,
-        sources=record_sources(config, pools, supplies, allotment, arrangement),
-        stages=arrangement.stages,
-        limited_by=allotment.limited_by,
-        parts=record_parts(contents, links),
-    )
-    return MixturePlan(contents, links, record)
+    def sources_of(self, split: str) -> tuple[list[str], Array]:
+        """The names of the sources, and for each row of the split its source's position among them."""
+        numbers = {source.name: number for number, source in enumerate(self.record.sources)}
+        of_part = [numbers[source.name] for source, _ in self.contents.parts]
+        part_of = self.contents.splits[split].part_of
+        return list(numbers), gather(np.array(of_part, np.min_scalar_type(len(numbers))), part_of)
 
+    def column(self, split: str, name: str) -> Array:
+        """A scalar column, such as `length`, of the split's rows in their order."""
+        distinct, position_of = self.contents.distinct
+        columns = [part.split.column(name) for _, part in distinct]
+        return self.contents.splits[split].values([columns[position] for position in position_of])
 
-def _supply(config: MixConfig, pool: RowSelection) -> SourceStream:
-    part, sizes = pool.source.train, dict[Unit, Array]()
-    if part.split.kind != "raw":
-        trained = part.split.info.trained_tokens != part.split.info.tokens
-        sizes = {
-            "tokens": part.tokens,
-            "trained_tokens": part.split.column("trained_length") if trained else part.tokens,
-        }
-    supply = SourceStream(pool.source.config, config.seed, pool.usable, sizes)
-    if not supply.available[config.unit] and not config.is_idle(supply.config):
-        reasons = ", ".join(f"{reason} {count:,}" for reason, count in pool.dropped.items() if count)
-        raise DataError(
-            f"source {supply.name!r} has nothing to give{f' (rows dropped: {reasons})' if reasons else ''}. "
-            "Check its keys, or remove it."
+    def tally(self, split: str) -> Tally:
+        """For the manifest. What became of train's rows is in the record, source by source."""
+        carried = [s.carried_tallies[split] for s in self.selections if split in s.carried_tallies]
+        rows_carried = sum(
+            len(rows)
+            for (_, part), rows in zip(self.contents.parts, self.contents.splits[split].rows, strict=False)
+            if part.target == split != "train"
         )
-    return supply
+        return Tally.sum([*carried, Tally(len(self.contents.splits[split].part_of) - rows_carried)])
+
+
+def plan_mixture(config: MixConfig, inputs: PlanInputs, out: Folder | None, run: RunOptions) -> MixturePlan:
+    """Which row of which source stands at each place of each split. Nothing is written to `out`."""
+    with WarningLog() as warnings:
+        tokenizer = choose_tokenizer(inputs.sources)
+        selections = filter_rows(
+            config, conform(config, inputs.sources), run, inputs.cache, inputs.evaluation_sets
+        )
+        contributions = _contributions(config, selections, inputs.earlier_run)
+        streams = [contribution.stream for contribution in contributions]
+        allotment = allot(config, streams)
+        arrangement = arrange(config, streams, allotment)
+        contents = _gather_contents(contributions, arrangement)
+    links = links_of(contents, out)
+    record = replace(
+        make_record(config, contributions, allotment, arrangement, contents, links),
+        after=inputs.earlier_run.record() if inputs.earlier_run else None,
+        warnings=warnings.messages,
+    )
+    return MixturePlan(selections, contents, links, tokenizer, record)
+
+
+def _contributions(
+    config: MixConfig, selections: Sequence[RowSelection], earlier_run: EarlierRun | None
+) -> list[Contribution]:
+    """One for each source, with the entries that have `expand_by` expanded."""
+    names = [name for s in selections for name in s.source.member_names or [s.source.name]]
+    refuse_equal_names(names)
+    contributions = []
+    for selection in selections:
+        entry = selection.source
+        candidates = Candidates(
+            usable=selection.usable,
+            sizes=_sizes(entry.train),
+            hashes=entry.train.row_hashes() if entry.config.select == "by_content" else None,
+            times_seen=earlier_run.times_seen(entry, selection.usable, set(names)) if earlier_run else None,
+        )
+        subsets = _by_member(entry.train, None, len(entry.member_names)) if entry.member_names else [None]
+        own = [
+            Contribution(
+                source, selection, SourceStream(source.config, config.seed, replace(candidates, subset=rows))
+            )
+            for source, rows in zip(members_of(entry), subsets, strict=True)
+        ]
+        _check_has_rows(config, selection, [contribution.stream for contribution in own])
+        if candidates.times_seen is not None and (
+            seen := np.count_nonzero(candidates.times_seen[selection.held])
+        ):
+            log.warning(
+                f"{seen:,} of the rows that {entry.name!r} holds out were trained on by the earlier run, so "
+                "their loss will be too low. Use the holdout that the earlier mixture had."
+            )
+        contributions += own
+    return contributions
+
+
+def _sizes(part: SourceSplit) -> dict[Unit, Array]:
+    if part.split.kind == "raw":
+        return {}
+    all_trained = part.split.info.trained_tokens == part.split.info.tokens
+    trained = part.tokens if all_trained else part.split.column("trained_length")
+    return {"tokens": part.tokens, "trained_tokens": trained}
+
+
+def _by_member(part: SourceSplit, rows: Array | None, members: int) -> list[Array]:
+    """`rows` of a split, or all its rows, divided among the members of its entry."""
+    assert part.members is not None
+    row_type = np.min_scalar_type(len(part.members))
+    divided = [np.empty(0, row_type)] * members
+    for member, at in groups(part.members if rows is None else part.members[rows]):
+        divided[member] = (at if rows is None else rows[at]).astype(row_type)
+    return divided
+
+
+def _check_has_rows(config: MixConfig, selection: RowSelection, streams: Sequence[SourceStream]) -> None:
+    source = selection.source
+    if config.is_idle(source.config) or any(stream.available[config.unit] for stream in streams):
+        return
+    if any(stream.size for stream in streams):
+        raise OptionError(f"source {source.name!r} has no {unit_name(config.unit)}. Set another unit.")
+    reasons = ", ".join(f"{reason} {count:,}" for reason, count in selection.dropped.items() if count)
+    raise DataError(
+        f"source {source.name!r} has nothing to give{f' (rows dropped: {reasons})' if reasons else ''}. "
+        "Check its keys, or remove it."
+    )
+
+
+def _gather_contents(contributions: Sequence[Contribution], arrangement: Arrangement) -> Contents:
+    parts = [(contribution.source, contribution.source.train) for contribution in contributions]
+    # For each split beside train, its rows by their part's position in `parts`.
+    others: dict[str, dict[int, Array]] = {"validation": {}, "test": dict(enumerate(arrangement.test))}
+    by_entry: dict[str, list[int]] = {}
+    for number, contribution in enumerate(contributions):
+        by_entry.setdefault(contribution.selection.source.name, []).append(number)
+
+    for numbers in by_entry.values():
+        selection = contributions[numbers[0]].selection
+        entry = selection.source
+        held = _divide_rows(entry, entry.train, np.flatnonzero(selection.held))
+        others["validation"].update(zip(numbers, held, strict=True))
+        for part in entry.carried:
+            carried = _divide_rows(entry, part, carried_rows(selection, part))
+            for number, rows in zip(numbers, carried, strict=True):
+                others.setdefault(part.target, {})[len(parts)] = rows
+                parts.append((contributions[number].source, part))
+
+    splits, nothing = {"train": arrangement.train}, np.empty(0, np.uint8)
+    for name, by_part in others.items():
+        if any(len(rows) for rows in by_part.values()):
+            splits[name] = RowOrder.end_to_end([by_part.get(number, nothing) for number in range(len(parts))])
+    return Contents(parts, splits)
+
+
+def _divide_rows(entry: MixSource, part: SourceSplit, rows: Array) -> list[Array]:
+    return _by_member(part, rows, len(entry.member_names)) if entry.member_names else [rows]

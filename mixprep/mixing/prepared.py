@@ -17,11 +17,11 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_columns
 from mixprep.dataset.manifest import Input, TokenizerInfo
 from mixprep.dataset.mixture import read_record
-from mixprep.dataset.split import Split
+from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
+from mixprep.filtering.where import find_column
 from mixprep.hashing import digest
-from mixprep.inputs.rows import fold
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
 from mixprep.progress import log
 from mixprep.ragged import Array
@@ -37,7 +37,7 @@ _RECIPES_WITHOUT_TEMPLATE = {"text", "tldr", "comparisons"}
 class SourceSplit:
     """One split of a prepared source."""
 
-    split: Split
+    split: StoredSplit
     target: str
     """The split of the mixture that it goes to."""
     columns: Mapping[str, str]
@@ -117,7 +117,7 @@ class EvaluationInput:
 
     name: str
     dataset: Dataset
-    splits: list[Split]
+    splits: list[StoredSplit]
     inputs: list[Input]
 
 
@@ -179,17 +179,8 @@ def _with_schema(source: MixSource, schema: pa.Schema) -> MixSource:
     )
 
 
-def find_column(schema: pa.Schema, name: str) -> str | None:
-    """The stored column that a user means by `name`."""
-    for wanted in (f"original_{name}", name):
-        found = [stored for stored in schema.names if fold(stored) == fold(wanted)]
-        if found:
-            return wanted if wanted in found else found[0]
-    return None
-
-
-def require_column(schema: pa.Schema, name: str, key: str) -> str:
-    if (found := find_column(schema, name)) is None:
+def _require_column(schema: pa.Schema, name: str, key: str) -> str:
+    if (found := find_column(schema.names, name)) is None:
         raise OptionError(f"{key} names {name!r}, which it lacks. {suggest(name, schema.names)}")
     return found
 
@@ -199,11 +190,11 @@ def choose_columns(
 ) -> dict[str, str]:
     """For each column that the source offers, the stored column. `keep` may use old or new names."""
     schema, own = split.schema, () if split.kind == "raw" else OWN_COLUMNS
-    new_names = {require_column(schema, old, "rename"): new for old, new in rename.items()}
+    new_names = {_require_column(schema, old, "rename"): new for old, new in rename.items()}
     stored = [name for name in schema.names if not (is_mixture and name in MIXTURE_COLUMNS)]
     if keep is not None:
         old_names = {new: old for old, new in new_names.items()}
-        kept = [old_names.get(name) or require_column(schema, name, "keep_columns") for name in keep]
+        kept = [old_names.get(name) or _require_column(schema, name, "keep_columns") for name in keep]
         stored = list(dict.fromkeys([*(name for name in stored if name in own), *kept]))
     columns: dict[str, str] = {}
     for old in stored:
@@ -281,7 +272,7 @@ class MixtureTokenizer:
 def choose_tokenizer(sources: Sequence[MixSource]) -> MixtureTokenizer | None:
     """The tokenizer to save: with any pad token that a source added, and the template that its chats used."""
     templates = [(source, template) for source in sources if (template := _template_used(source))]
-    chat, template = templates[0] if templates else (None, None)
+    chat, template = templates[0] if templates else (None, {})
     if other := next((source for source, its in templates if its != template), None):
         assert chat
         log.warning(

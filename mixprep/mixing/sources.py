@@ -1,41 +1,64 @@
-"""From a source's keys to its rows: finding it, checking it, and tokenizing raw files into the cache."""
+"""From a config's keys to what they name: its sources, its evaluation sets, and the run that it goes on from.
+
+Finding comes first and reads no more than it must, so that a mistake in the last source shows before the
+first is tokenized. What is found then says whether the output is up to date, and is prepared only if not.
+"""
 
 import glob
-import logging
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from mixprep.dataset.compatibility import check_alike, check_vocabulary
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import MANIFEST, Kind, TokenizerInfo
-from mixprep.errors import DataError, MixprepError, OptionError, suggest
-from mixprep.hashing import digest
+from mixprep.dataset.manifest import Input, Kind, TokenizerInfo
+from mixprep.dataset.mixture import read_record
+from mixprep.dataset.origins import inputs_of
+from mixprep.dataset.split import check_shards
+from mixprep.errors import OptionError, suggest
+from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.finding import find_inputs
-from mixprep.mixing.config.keys import MixConfig, SourceConfig
-from mixprep.mixing.config.paths import beside, exists, is_hub_id, split_prefix, tokenizer_at
+from mixprep.mixing import expansion
+from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig
+from mixprep.mixing.config.paths import beside, default_name, exists, is_hub_id, split_prefix, tokenizer_at
+from mixprep.mixing.history import EarlierRun
+from mixprep.mixing.messages import about_source, naming, rewording
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.prepared import MixSource, choose_splits, note_unused_splits
+from mixprep.mixing.planning import PlanInputs
+from mixprep.mixing.prepared import EvaluationInput, MixSource, choose_splits, note_unused_splits
 from mixprep.progress import log
-from mixprep.recipes.registry import RECIPES
-from mixprep.remote.opening import open_dataset
+from mixprep.remote.opening import is_prepared, open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.cache import cache_home
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import is_url
+from mixprep.storage.location import Location, parse_address
 from mixprep.tokenizing.options import TokenizeOptions
-from mixprep.tokenizing.planning import TokenizePlan, make_plan
-from mixprep.tokenizing.run import build
 
-_KINDS = {"raw": "raw rows", "pairs": "pairs", "sequences": "sequences"}
+if TYPE_CHECKING:
+    from mixprep.mixing.raw_sources import RawSource
+
+_DEFAULT_OPTIONS = asdict(TokenizeOptions(tokenizer=""))
+# The options that mixing applies to a prepared source itself, or that decide nothing about its rows.
+_APPLY_TO_PREPARED = ("tokenizer", "keep_columns", "where", "min_length", "trust_remote_code")
 
 
 @dataclass(frozen=True)
 class PreparedSource:
+    """A source that is a dataset already. `RawSource` has the same attributes."""
+
     config: SourceConfig
     dataset: Dataset
+
+    @property
+    def kind(self) -> Kind:
+        return self.dataset.manifest.kind
+
+    @property
+    def tokenizer(self) -> TokenizerInfo | None:
+        return self.dataset.manifest.tokenizer
 
     @property
     def home(self) -> str:
@@ -43,253 +66,330 @@ class PreparedSource:
 
     @property
     def locations(self) -> list[str]:
-        """What must outlive the run: its folder, and those that it points to."""
+        """What the output must not replace."""
         return [self.home, *(link_location(self.dataset.home, link) for link in self.dataset.manifest.links)]
 
     @property
     def request(self) -> dict[str, Any]:
-        return {"identity": self.dataset.identity}
+        """Its rows, by content."""
+        min_length = self.config.tokenize.min_length
+        return {"identity": self.dataset.identity} | ({"min_length": min_length} if min_length else {})
+
+    @property
+    def inputs(self) -> list[Input]:
+        return inputs_of(self.dataset.manifest)
+
+    @property
+    def revisions(self) -> set[str | None]:
+        """The commits on the Hub that its rows were read from, and None for rows from elsewhere."""
+        hub = Location(self.home).hub
+        return {hub[0].revision if hub else None}
+
+    def open(self, run: RunOptions) -> Dataset:
+        check_shards(self.dataset.splits.values())
+        return self.dataset
+
+    def prepare(self, run: RunOptions) -> MixSource:
+        config, manifest = self.config, self.dataset.manifest
+        train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
+        check_shards(part.split for part in (train, *carried))
+        warnings = manifest.warnings
+        if record := read_record(manifest):
+            warnings = [about_source(s.name, warning) for s in record.as_read() for warning in s.warnings]
+        for warning in warnings:
+            log.warning(warning)
+        return MixSource(
+            config=config,
+            dataset=self.dataset,
+            train=train,
+            carried=carried,
+            inputs=self.inputs,
+            warnings=warnings,
+            where=config.where,
+            min_length=config.tokenize.min_length,
+        )
+
+
+if TYPE_CHECKING:
+    FoundSource = PreparedSource | RawSource
+
+Located = Dataset | list[InputFile]
 
 
 @dataclass(frozen=True)
-class RawSource:
-    config: SourceConfig
-    files: list[InputFile]
-    plan: "TokenizePlan"
-    home: str
-    """Its folder in the cache."""
+class FoundInputs:
+    sources: "list[FoundSource]"
+    """In config order, with `expand` applied, and without those that the config asks nothing of."""
+    evaluation_sets: "Mapping[Decontaminate, FoundSource]"
+    earlier_run: EarlierRun | None
+    cache: Folder
 
     @property
     def locations(self) -> list[str]:
-        return [self.home, *(file.location for file in self.files)]
+        """What the output must not replace."""
+        found = [*self.sources, *self.evaluation_sets.values()]
+        earlier = [self.earlier_run.dataset.home.location] if self.earlier_run else []
+        return [*earlier, *(location for source in found for location in source.locations)]
 
-    @property
-    def request(self) -> dict[str, Any]:
-        return self.plan.request
-
-
-FoundSource = PreparedSource | RawSource
-
-
-@contextmanager
-def naming(source: str) -> Iterator[None]:
-    """Puts the source's name before any note, warning or error."""
-
-    def prefix(record: logging.LogRecord) -> bool:
-        record.msg, record.args = f"source {source!r}: {record.getMessage()}", ()
-        return True
-
-    log.addFilter(prefix)
-    try:
-        yield
-    except MixprepError as error:
-        raise type(error)(f"source {source!r}: {error}") from error
-    finally:
-        log.removeFilter(prefix)
+    def prepare(self, run: RunOptions) -> PlanInputs:
+        """Tokenizes the raw files that the cache lacks, and checks every shard against its hash."""
+        sources = []
+        for found in self.sources:
+            with naming(found.config.name, as_keys=not isinstance(found, PreparedSource)):
+                source = found.prepare(run)
+                column = source.config.expand_by
+                sources.append(expansion.by_column(source, column) if column else source)
+        evaluation_sets = {}
+        for entry, found in self.evaluation_sets.items():
+            with _naming_evaluation_set(found.config.name):
+                dataset = found.open(run)
+                splits = [dataset.split(name) for name in _evaluated_splits(entry, list(dataset.splits))]
+                evaluation_sets[entry] = EvaluationInput(found.config.name, dataset, splits, found.inputs)
+        return PlanInputs(sources, evaluation_sets, self.earlier_run, self.cache)
 
 
-def prepare(origin: FoundSource, run: RunOptions) -> MixSource:
-    config, keep, rename = origin.config, origin.config.keep_columns or None, origin.config.rename
-    if isinstance(origin, PreparedSource):
-        dataset, where, inputs = origin.dataset, config.where, origin.dataset.manifest.inputs
-    else:
-        dataset, where = cached(origin, run), {}
-        # The cache may know the same content under another name.
-        known = zip(dataset.manifest.inputs, origin.files, strict=True)
-        inputs = [replace(entry, name=file.name, revision=file.revision) for entry, file in known]
-        if config.tokenize.tokenizer:
-            kept = origin.plan.options.keep_columns
-            keep, rename = None, {old: new for old, new in rename.items() if old in kept}
-    train, carried = choose_splits(config, dataset, keep, rename)
-    return MixSource(
-        config=config, dataset=dataset, train=train, carried=carried, where=where, inputs=inputs, warnings=[]
+def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions) -> FoundInputs:
+    """All that the config names, checked to go together. `base` is the folder in which its paths start."""
+    cache = Folder.at(options.cache_dir or cache_home() / "sources")
+    located: list[tuple[SourceConfig, Located]] = []
+    for entry in config.sources:
+        # One that has a holdout is still read, so that the validation split doesn't depend on the amounts.
+        if config.is_idle(entry) and not entry.holds_out:
+            log.info(f"source {entry.name!r} is skipped, as its amount is 0")
+            continue
+        with naming(entry.name):
+            if entry.expand:
+                located += _locate_expanded(entry, base)
+            else:
+                located.append((entry, _locate(entry, base, _splits_used(entry))))
+    earlier_run = None
+    if config.after:
+        with rewording(lambda message: f"after: {message}"):
+            earlier_run = EarlierRun(config.after, base)
+
+    sources = []
+    for source, place in located:
+        with naming(source.name):
+            sources.append(_as_found(source, _wanted_splits(source, place), base, cache, run))
+    expansion.refuse_equal_names([source.config.name for source in sources])
+    check_alike({source.config.name: (source.kind, source.tokenizer) for source in sources})
+    _warn_of_unused_defaults(sources)
+    if sources[0].kind == "raw":
+        _refuse_what_needs_tokens(config)
+    if earlier_run:
+        earlier_run.check_tokenizer(sources[0].tokenizer)
+
+    entries = dict.fromkeys(entry for source in sources for entry in source.config.decontaminate)
+    evaluation_sets = {entry: _find_evaluation_set(entry, base, cache, run) for entry in entries}
+    return FoundInputs(sources, evaluation_sets, earlier_run, cache)
+
+
+def _locate(config: SourceConfig, base: str, splits: Collection[str] | None) -> Located:
+    """The source's dataset, or its files. No row is read, and from the Hub only `splits` are fetched."""
+    if len(config.path) == 1 and is_prepared(location := _dataset_location(config, base)):
+        dataset = open_dataset(location)
+        # With a tokenizer, a mixture of raw rows is an input like any other.
+        if dataset.manifest.kind != "raw" or not config.tokenize.tokenizer:
+            return dataset
+    files = [file for path in config.path for file in find_inputs([_as_input(config, base, path)], splits)]
+    return [replace(file, name=file.name.removeprefix("./")) for file in files]
+
+
+def _is_hub_repository(path: str) -> bool:
+    hub = Location.of(path).hub
+    return hub is not None and not hub[1]
+
+
+def _dataset_location(config: SourceConfig, base: str) -> str:
+    path = config.path[0]
+    return (
+        parse_address(path, config.config, config.revision).url
+        if _is_hub_repository(path)
+        else beside(base, path)
     )
 
 
-def locate(config: SourceConfig, base: str) -> PreparedSource | list[InputFile]:
-    """The source's dataset, or the files of the splits that are needed. No row is read."""
-    dataset = _prepared_at(beside(base, config.path[0])) if len(config.path) == 1 else None
-    if dataset and (dataset.manifest.kind != "raw" or not config.tokenize.tokenizer):
-        _check_as_prepared(config, dataset)
-        _check_splits(config, list(dataset.manifest.splits))
-        return PreparedSource(config, dataset)
-    files = [file for entry in config.path for file in _find(config, base, entry)]
-    _check_splits(config, [file.split for file in files])
-    wanted = {config.split, *(("validation", "test") if config.carry is None else config.carry)}
+def _as_input(config: SourceConfig, base: str, entry: str) -> str:
+    """One entry of `path`, as it would be typed for `tokenize` in the working folder."""
+    prefix, path = split_prefix(base, entry)
+    if _is_hub_repository(path):
+        return prefix + parse_address(path, config.config, config.revision).url
+    if is_hub_id(base, path):
+        name, _, revision = path.partition("@")
+        if config.config and ":" not in name:
+            name += f":{config.config}"
+        revision = config.revision or revision
+        return f"{prefix}{name}@{revision}" if revision else prefix + name
+    location = beside(base, path)
+    if config.revision:
+        raise OptionError(f"revision is for Hub datasets, and {Location(location)} is none. Remove it.")
+    if config.config and (config.config != "default" or exists(f"{location}/default")):
+        location = f"{location}/{config.config}"
+    # With ./ in front, a path is never taken for standard input, a Hub id or SPLIT=.
+    is_explicit = Location(location).remote or location.startswith(("/", "."))
+    return prefix + (location if is_explicit else f"./{location}")
+
+
+def _locate_expanded(entry: SourceConfig, base: str) -> list[tuple[SourceConfig, Located]]:
+    """The sources of an entry with `expand`."""
+    places: Mapping[str, Located]
+    if entry.expand == "folder" and (folders := _subfolders(entry, base)):
+        places = {
+            name: _locate(replace(entry, path=(path,), config=None), ".", None)
+            for name, path in folders.items()
+        }
+    elif isinstance(files := _locate(entry, base, _splits_used(entry)), Dataset):
+        raise OptionError(
+            f"{files.home} is one prepared dataset, which expand can't divide. Use expand_by with a column."
+        )
+    else:
+        _check_splits(entry, [file.split for file in files])
+        places = expansion.by_file(entry, files) if entry.expand == "file" else expansion.by_folder(files)
+    return [(entry.member(value), place) for value, place in sorted(places.items())]
+
+
+def _subfolders(entry: SourceConfig, base: str) -> dict[str, str]:
+    """The folders within the entry's one folder, or those that its paths match, by name.
+
+    Each is a source by itself, so it may be a prepared dataset. There are none if the paths name files.
+    """
+    places = [Location.of(beside(base, path)) for path in entry.path]
+    if entry.config or any(place.scheme in ("hf", "http", "https") for place in places):
+        return {}
+    if len(places) == 1 and not glob.has_magic(places[0].text):
+        folder = Folder.at(places[0])
+        if is_prepared(folder.location):
+            return {}
+        names = folder.sizes() if folder.remote else _entries_of(folder.path())
+        visible = [name for name in names if not name.startswith((".", "_"))]
+        inside = {name.partition("/")[0] for name in visible if "/" in name}
+        if inside and (loose := [name for name in visible if "/" not in name and format_by_name(name)]):
+            log.warning(f"left out {len(loose):,} file(s) that are in no subfolder, such as {loose[0]}")
+        return {name: (folder / name).location for name in inside}
+    matches = [Path(path) for place in places for path in glob.glob(place.text)]  # noqa: PTH207
+    if all(path.is_dir() for path in matches) and len({path.name for path in matches}) == len(matches):
+        return {path.name: str(path.absolute()) for path in matches}
+    return {}
+
+
+def _entries_of(folder: Path) -> Iterator[str]:
+    """The names in a local folder, with a slash after those of folders."""
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        yield f"{path.name}/" if path.is_dir() else path.name
+
+
+def _splits_used(config: SourceConfig) -> set[str]:
+    return {config.split, *(("validation", "test") if config.carry is None else config.carry)}
+
+
+def _wanted_splits(config: SourceConfig, place: Located) -> Located:
+    """Checks that the splits which the source names are there, and leaves out the files of the others."""
+    if isinstance(place, Dataset):
+        _check_splits(config, list(place.manifest.splits))
+        return place
+    _check_splits(config, [file.split for file in place])
+    wanted = _splits_used(config)
     if config.carry is None:
-        note_unused_splits(config, {file.split for file in files} - wanted)
-    return [file for file in files if file.split in wanted]
+        note_unused_splits(config, {file.split for file in place} - wanted)
+    return [file for file in place if file.split in wanted]
 
 
-def _prepared_at(location: str) -> Dataset | None:
-    if re.fullmatch(r"hf://datasets/[^/]+/[^/]+", location):
-        from mixprep.remote.pull import cached_pull
-
-        return open_dataset(cached_pull(location))
-    if is_url(location) and (location.startswith(("http", "hf:")) or glob.has_magic(location)):
-        return None
-    return open_dataset(location) if Folder.at(location).size(MANIFEST) else None
-
-
-def _check_as_prepared(config: SourceConfig, dataset: Dataset) -> None:
-    """A prepared dataset is used as it is, so options that it wasn't made with would be ignored."""
-    defaults = asdict(TokenizeOptions(tokenizer=""))
-    for key, value in asdict(config.tokenize).items():
-        if key not in ("tokenizer", "keep_columns", "trust_remote_code") and value != defaults[key]:
-            made_with = dataset.manifest.options.get(key)
-            if made_with != (list(value) if isinstance(value, tuple) else value):
-                raise OptionError(
-                    f"{dataset.home} is already prepared, and not with {key}: {value}. "
-                    "Remove that key, or name the raw files."
-                )
-
-
-def _check_splits(config: SourceConfig, present: list[str]) -> None:
+def _check_splits(config: SourceConfig, present: Sequence[str]) -> None:
     for split in (config.split, *(config.carry or ())):
         if split not in present:
             raise OptionError(f"it has no split {split!r}. {suggest(split, dict.fromkeys(present))}")
 
 
-def _find(config: SourceConfig, base: str, entry: str) -> list[InputFile]:
-    prefix, path = split_prefix(base, entry)
-    if is_hub_id(base, path):
-        name, _, revision = path.partition("@")
-        name += f":{config.config}" * bool(config.config and ":" not in name)
-        revision = config.revision or revision
-        return find_inputs([prefix + name + f"@{revision}" * bool(revision)])
-    location = beside(base, path)
-    if config.revision:
-        raise OptionError(f"revision is for Hub datasets, and {location} is none. Remove it.")
-    if config.config and (config.config != "default" or exists(f"{location}/default")):
-        path, location = f"{path}/{config.config}", f"{location}/{config.config}"
-    # With ./ in front, a path is never taken for standard input, a Hub id or SPLIT=.
-    explicit = location if is_url(location) or location.startswith(("/", ".")) else f"./{location}"
-    files = find_inputs([prefix + explicit])
-    return [replace(file, name=file.name.removeprefix("./")) for file in files]
+def _as_found(
+    config: SourceConfig, place: Located, base: str, cache: Folder, run: RunOptions
+) -> "FoundSource":
+    if isinstance(place, Dataset):
+        _check_prepared_alike(config, place, base)
+        return PreparedSource(config, place)
+    from mixprep.mixing.raw_sources import plan_raw_source
+
+    return plan_raw_source(config, place, base, cache, run)
 
 
-def plan_inputs(
-    config: SourceConfig, files: list[InputFile], base: str, cache: Folder, run: RunOptions
-) -> RawSource:
-    options, where = _options(config, base), config.where
-    raw = not options.tokenizer
-
-    def plan_with(options: TokenizeOptions) -> TokenizePlan:
-        return make_plan(files, options, run, where=where or None, raw=raw)
-
-    plan = plan_with(options)
-    keeps_all = not options.keep_columns and (raw or RECIPES[plan.options.recipe].keeps_input)
-    column = (config.holdout_by or "").partition(".")[0]
-    if config.holds_out and column and not keeps_all and column not in options.keep_columns:
-        plan = plan_with(replace(plan.options, keep_columns=(*options.keep_columns, column)))
-    return RawSource(config, files, plan, (cache / digest(plan.request)[:32]).location)
-
-
-def _options(config: SourceConfig, base: str) -> TokenizeOptions:
-    """With paths taken from the config's folder, and `rename` turned into what tokenizing understands."""
-    options, old_names = config.tokenize, {new: old for old, new in config.rename.items()}
-    options = replace(options, keep_columns=tuple(old_names.get(name, name) for name in options.keep_columns))
-    if options.tokenizer:
-        roles = [f"{new}={old}" for old, new in config.rename.items() if old not in options.keep_columns]
-        options = replace(
-            options, tokenizer=tokenizer_at(base, options.tokenizer), columns=(*options.columns, *roles)
-        )
-    if options.chat_template not in (None, "none"):
-        options = replace(options, chat_template=beside(base, str(options.chat_template)))
-    return options
-
-
-def cached(origin: RawSource, run: RunOptions) -> Dataset:
-    try:
-        return open_dataset(origin.home)
-    except DataError:
-        # The folder's name is a hash of the request, so one that doesn't open is new, unfinished or damaged.
-        damaged = Folder.at(origin.home).size(MANIFEST) is not None
-    log.info("reading" if origin.plan.kind == "raw" else "tokenizing")
-    build(origin.plan, origin.home, replace(run, overwrite=damaged), wait=True)
-    return open_dataset(origin.home)
-
-
-def resolve(config: MixConfig, base: str, options: MixOptions, run: RunOptions) -> list[FoundSource]:
-    cache = Folder.at(options.cache_dir or cache_home() / "sources")
-    located, origins = [], list[FoundSource]()
-    for source in config.sources:
-        # One that has a holdout is still read, so that the validation split doesn't depend on the amounts.
-        if config.is_idle(source) and not source.holds_out:
-            log.info(f"source {source.name!r} is skipped, as its amount is 0")
+def _check_prepared_alike(config: SourceConfig, dataset: Dataset, base: str) -> None:
+    """A prepared dataset is used as it is, so options that it wasn't made with would be ignored."""
+    options, manifest = config.tokenize, dataset.manifest
+    for key, value in asdict(options).items():
+        if key in _APPLY_TO_PREPARED or value == _DEFAULT_OPTIONS[key]:
             continue
-        with naming(source.name):
-            located.append((source, locate(source, base)))
-    for source, found in located:
-        with naming(source.name):
-            if isinstance(found, PreparedSource):
-                _check_tokenizer(found, base)
-                origins.append(found)
-            else:
-                origins.append(plan_inputs(source, found, base, cache, run))
-    _check_alike(origins)
-    if _nature(origins[0])[0] == "raw":
-        _check_raw(config)
-    return origins
-
-
-def _nature(origin: FoundSource) -> tuple[Kind, TokenizerInfo | None]:
-    if isinstance(origin, PreparedSource):
-        return origin.dataset.manifest.kind, origin.dataset.manifest.tokenizer
-    return origin.plan.kind, origin.plan.spec.info if origin.plan.spec else None
-
-
-def _check_tokenizer(origin: PreparedSource, base: str) -> None:
-    """A prepared source must fit the tokenizer that the config names."""
-    options, own = origin.config.tokenize, _nature(origin)[1]
-    if own and options.tokenizer:
+        if manifest.options.get(key) == (list(value) if isinstance(value, tuple) else value):
+            continue
+        problem = f"{dataset.home} is already prepared, and not with {key}: {value}."
+        if key not in config.inherited:
+            raise OptionError(f"{problem} Remove that key, or name the raw files.")
+        if _recipe_takes(manifest.options.get("recipe"), key):
+            log.warning(f"{problem} To apply it, name the raw files. If not, move it to the other sources.")
+    if manifest.tokenizer and options.tokenizer:
         from mixprep.encoding.loading import load_tokenizer
 
-        named = load_tokenizer(
-            tokenizer_at(base, options.tokenizer), trust_remote_code=options.trust_remote_code
-        )
-        if named.info.vocabulary != own.vocabulary:
-            raise DataError(
-                f"it was tokenized with {own.name}, whose vocabulary differs from that of "
-                f"{options.tokenizer}. Tokenize it again, or name its raw files."
-            )
+        name = tokenizer_at(base, options.tokenizer)
+        named = load_tokenizer(name, trust_remote_code=options.trust_remote_code)
+        check_vocabulary(manifest.tokenizer, named.info)
 
 
-def _check_alike(origins: Sequence[FoundSource]) -> None:
-    first, (kind, tokenizer) = origins[0].config.name, _nature(origins[0])
-    for origin in origins[1:]:
-        name, (other_kind, other) = origin.config.name, _nature(origin)
-        if kind != other_kind:
-            fix = "Add `tokenizer:` at the top." if "raw" in (kind, other_kind) else "Mix them apart."
-            raise DataError(f"{first!r} holds {_KINDS[kind]} and {name!r} holds {_KINDS[other_kind]}. {fix}")
-        if tokenizer and other and tokenizer.vocabulary != other.vocabulary:
-            raise DataError(
-                f"{first!r} and {name!r} have different vocabularies, those of {tokenizer.name} and "
-                f"{other.name}. Tokenize both with one tokenizer."
-            )
+def _recipe_takes(recipe: str | None, option: str) -> bool:
+    """Whether `option` shapes the rows of that recipe, or of any if the recipe is not known."""
+    from mixprep.recipes.registry import RECIPES
+
+    recipes = [RECIPES[recipe]] if recipe in RECIPES else RECIPES.values()
+    return option == "map" or any(option in each.option_names for each in recipes)
 
 
-def _check_raw(config: MixConfig) -> None:
-    """Refuses what needs tokens, for a mixture that has none."""
-    needs = [f"unit: {config.unit}"] * (config.unit != "rows") + ["materialize: false"] * (
-        not config.materialize
-    )
-    needs += ["index"] * (config.index is not None)
+def _warn_of_unused_defaults(sources: "Sequence[FoundSource]") -> None:
+    raw = [source for source in sources if not isinstance(source, PreparedSource)]
+    for key in sorted({key for source in raw for key in source.config.inherited} - {"where"}):
+        heirs = [source for source in raw if key in source.config.inherited]
+        default = _DEFAULT_OPTIONS[key]
+        is_set = getattr(heirs[0].config.tokenize, key) != default
+        if is_set and all(getattr(source.options, key) == default for source in raw):
+            log.warning(f"{key} at the top has no effect, as no source's recipe takes it. Remove it.")
+
+
+def _refuse_what_needs_tokens(config: MixConfig) -> None:
+    needs = {
+        f"unit: {config.unit}": config.unit != "rows",
+        "materialize: false": not config.materialize,
+        "index": config.index is not None,
+        "after": config.after is not None,
+    }
     for source in config.sources:
-        needs += [
-            f"{key} on {source.name!r}" for key in ("tokens", "trained_tokens") if key == source.amount[0]
-        ]
-        needs += ["min_trained_share"] * (source.expect.min_trained_share is not None)
-    if needs:
-        raise OptionError(f"{needs[0]} needs tokenized sources. Add `tokenizer:` at the top, or --tokenizer.")
+        needs[f"{source.amount[0]} on {source.name!r}"] = source.amount[0] in ("tokens", "trained_tokens")
+        needs[f"min_length on {source.name!r}"] = source.tokenize.min_length is not None
+        needs[f"min_trained_share on {source.name!r}"] = source.expect.min_trained_share is not None
+    for key, is_given in needs.items():
+        if is_given:
+            raise OptionError(f"{key} needs tokenized sources. Add `tokenizer:` at the top, or --tokenizer.")
 
 
-def check_reachable(config: MixConfig, origins: Sequence[FoundSource], out: Folder) -> None:
-    """An unmaterialized mixture in an object store can't point to one machine's disk."""
-    for origin in origins if out.remote and not config.materialize else ():
-        if not is_url(origin.home):
-            fix = "Copy it there" if isinstance(origin, PreparedSource) else "Give a --cache-dir there"
-            raise OptionError(
-                f"{out} would point to source {origin.config.name!r} on this machine's disk. "
-                f"{fix}, or set materialize: true."
-            )
+def _find_evaluation_set(entry: Decontaminate, base: str, cache: Folder, run: RunOptions) -> "FoundSource":
+    """It is kept as raw rows, like a source with no tokenizer."""
+    name = entry.name or default_name(entry.path)
+    with _naming_evaluation_set(name):
+        config = SourceConfig(
+            name=name,
+            path=(entry.path,),
+            config=entry.config,
+            revision=entry.revision,
+            tokenize=TokenizeOptions(tokenizer=""),
+        )
+        place = _locate(config, base, [entry.split] if entry.split else None)
+        if not isinstance(place, Dataset):
+            splits = _evaluated_splits(entry, list(dict.fromkeys(file.split for file in place)))
+            place = [file for file in place if file.split in splits]
+        return _as_found(config, place, base, cache, run)
+
+
+def _evaluated_splits(entry: Decontaminate, present: list[str]) -> list[str]:
+    """A benchmark's own train split is meant to be trained on, so it counts only if there is no other."""
+    if entry.split is not None and entry.split not in present:
+        raise OptionError(f"it has no split {entry.split!r}. {suggest(entry.split, present)}")
+    return [name for name in (entry.split, "test", "validation") if name and name in present][:1] or present
+
+
+def _naming_evaluation_set(name: str) -> AbstractContextManager[None]:
+    return rewording(lambda message: f"decontaminate, {name!r}: {message}")

@@ -1,12 +1,16 @@
 """Each source gives exactly what was asked for, or the error says what would work."""
 
+import csv
+import json
 import re
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mixprep.errors import DataError, OptionError
+from mixprep.mixing.amounts import divide, power
 from mixprep.mixing.options import MixOptions
 
 
@@ -160,3 +164,81 @@ def test_shares_are_shown_in_every_unit(bench, cli):
     assert not list(bench.folder.glob("*out*"))
     result = bench.mix("short", "long", options=MixOptions(dry_run=True))
     assert result["mixture"]["sources"][1]["shares"] == {"rows": 0.5, "tokens": 0.99, "trained_tokens": 0.99}
+
+
+def test_num_samples_past_the_memory_is_refused_at_once(ab):
+    with pytest.raises(OptionError, match=r"num_samples of 'a' asks for 1,000,000,000,000,000 rows"):
+        ab.taken({"path": "a", "num_samples": "1e15"})
+
+
+def test_alpha_gives_the_published_rates_of_mt5():
+    with Path(__file__).with_name("mt5_sampling.csv").open() as file:
+        table = list(csv.DictReader(file))
+    weights = [power(round(float(row["million_pages"]) * 1e6), Fraction("0.3")) for row in table]
+    gaps = [
+        abs(rate - float(row["published_percent"]))
+        for rate, row in zip(divide(100, weights), table, strict=True)
+    ]
+    assert len(gaps) == 107 and max(gaps) < 0.1
+
+
+def test_alpha_0_with_caps_is_unimax():
+    sizes = [179_955_884_499, 184_595_788_282, 42_541_080_893, 10_027_573_389, 549_707_867]
+    amounts = divide(250 * 10**9, [power(size, Fraction(0)) for size in sizes], [4 * size for size in sizes])
+    assert [round(float(amount) / 250e9, 6) for amount in amounts] == [0.276921] * 3 + [0.160441, 0.008795]
+
+
+def test_alpha_at_the_top_weighs_the_main_sources_by_size(bench):
+    for name, rows in {"a": 900, "b": 100, "old": 50}.items():
+        bench.prepared(name, [4 if name == "a" else 36] * rows)
+    old = {"path": "old", "replay": 0.1}
+    assert bench.taken("a", "b", old, alpha=0.5) == {"a": 300, "b": 100, "old": 40}
+    assert bench.taken("a", "b", alpha=0.5, unit="rows", total=100) == {"a": 75, "b": 25}
+    assert bench.taken("a", "b", alpha=0.5, unit="tokens", total=720) == {"a": 90, "b": 10}
+    stages = [{"total": 40}, {"total": 10, "weights": {"b": 1}}]
+    assert bench.taken("a", "b", alpha=0.5, unit="rows", stages=stages) == {"a": 30, "b": 20}
+
+
+def test_the_others_make_up_for_a_short_source(ab, cli, caplog):
+    ab.prepared("c", [5] * 20)
+    keys = {"alpha": 0, "unit": "rows", "on_short": "redistribute"}
+    assert ab.taken("a", "b", "c", total=300, **keys) == {"a": 100, "b": 180, "c": 20}
+    assert ab.taken("a", "b", "c", total=300, max_epochs=2, **keys) == {"a": 130, "b": 130, "c": 40}
+    assert ab.taken("a", "b", "c", total=1100, **keys | {"unit": "tokens"}) == {"a": 50, "b": 100, "c": 20}
+    assert "too small" not in caplog.text
+    with pytest.raises(OptionError, match=r"together they have 420 to give.\nSet total to 420 or less"):
+        ab.taken("a", "b", "c", total=421, **keys)
+    (ab.folder / "c.json").write_text(json.dumps(keys | {"total": 300, "sources": ["a", "b", "c"]}))
+    shown = cli("mix", "c.json", "--dry-run").out
+    assert "'c' gives 20 rows where 100 were asked for: there is no more" in shown
+    assert "'b' gives 180 rows where 100 were asked for: the rest makes up" in shown
+
+
+def test_a_source_that_makes_up_is_still_held_to_its_own_limit(ab):
+    sources = {"path": "a", "weight": 1, "on_short": "redistribute"}, {"path": "b", "weight": 1}
+    assert ab.taken(*sources, unit="rows", total=400) == {"a": 100, "b": 300}
+    with pytest.raises(OptionError, match=r"'b' is too small .* has 300 and needs 350") as caught:
+        ab.taken(*sources, unit="rows", total=450)
+    total = re.search(r"Set total to (\d+)", str(caught.value))[1]
+    assert sum(ab.taken(*sources, unit="rows", total=total).values()) == int(total)
+
+
+def test_redistributing_over_stages_and_replay(ab):
+    stages = [{"total": 120, "weights": {"a": 1, "b": 1}}] * 2
+    result = ab.mix("a", "b", unit="rows", stages=stages, on_short="redistribute")
+    taken = [
+        {name: own["rows"] for name, own in stage["taken"].items()} for stage in result["mixture"]["stages"]
+    ]
+    assert taken == [{"a": 60, "b": 60}, {"a": 40, "b": 80}]
+    ab.prepared("few", [2] * 7)
+    shared = [{"path": name, "replay": "shared"} for name in ("few", "b")]
+    assert ab.taken("a", *shared, replay_total=0.5, on_short="redistribute") == {"a": 100, "few": 7, "b": 43}
+
+
+def test_a_share_that_whole_rows_miss_is_explained(bench, cli):
+    bench.prepared("main", [10] * 100)
+    bench.prepared("long", [60] * 10)
+    (bench.folder / "c.yaml").write_text("unit: tokens\nsources: [main, {path: long, replay: 10%}]")
+    shown = cli("mix", "c.yaml", "--dry-run").out
+    assert "'long' gives 60 tokens where 100 were asked for: rows are taken whole" in shown
+    assert "'main' gives" not in shown

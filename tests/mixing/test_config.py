@@ -3,6 +3,7 @@
 import codecs
 import json
 
+import numpy as np
 import pytest
 import yaml
 
@@ -61,7 +62,7 @@ def test_names_are_not_retyped(run, name):
             "sources: [a]\nindex: {batch_sise: 1}",
             "index: there is no key 'batch_sise'. Did you mean 'batch_size'?",
         ),
-        ("sources: [a]\nindex: {strategy: bins}", "line 2: index: the key 'batch_size' is missing"),
+        ("sources: [a]\nindex: {strategy: bins}", "line 2: index: a step needs exactly one size"),
         ("sources: [a]\nindex:\n  batch_size: 0", "line 3: index.batch_size: batch_size is 0"),
         ("seed: 1\nsources: [a]\nseed: 2", "line 3: the key 'seed' is given twice, first at c.yaml, line 1"),
         ('{"sources": ["a"], "sources": ["b"]}', "'sources' is given twice"),
@@ -87,7 +88,20 @@ def test_names_are_not_retyped(run, name):
         ),
         ("sources: [a, b]\nunit: rows\nstages: [{total: 5, weights: {a: 1}}]", "'b' is in no stage"),
         ("sources: [a]\nholdout_by: id", "needs a share to hold out"),
-        ("sources: [a]\nmax_length: 5", "belongs to a source"),
+        ("sources: [a]\nweight: 5", "belongs to a source"),
+        ("sources: [a]\nmax_length: 5", "line 2: max_length: this needs a tokenizer"),
+        ("sources: [{path: a, alpha: 0.3}]", "needs expand or expand_by"),
+        ("sources: [{path: a, weight: 1}]\nalpha: 0.3", "alpha at the top decides its amount"),
+        ("sources: [{path: a, expand: file, expand_by: x}]", "expand is given too"),
+        ("sources: [a, b]\nunit: rows\nstages: [{total: 5}]", "the key 'weights' is missing"),
+        ("sources: [{path: a, expect: {identity: abc}}]", "Move it to `expect` at the top"),
+        ("sources: [a]\nexpect: {no_warning: true}", "Did you mean 'no_warnings'?"),
+        ("sources: [a]\nafter: {path: a}", "the key 'step' is missing"),
+        ("sources: [a]\nnear_threshold: 0.9", "this needs dedup: near"),
+        ("sources: [a]\ndedup: nearly", "Did you mean 'near'?"),
+        ("sources: [a]\nholdout: 0.1\nholdout_rows: 5", "holdout is given too"),
+        ("sources: [{path: a, where: [x]}]", "Give SQL such as"),
+        ("sources: [{path: a, map: f.py:f}]", "add --run-code"),
         ("sources: [{path: a, recipe: text}]", "this needs a tokenizer"),
         ("sources: [{path: a, trust_remote_code: true}]", "Add --trust-remote-code"),
         ("sources: !!python/object/apply:os.getcwd []", "has no meaning here"),
@@ -135,3 +149,56 @@ def test_a_bad_config_fails_before_any_work(ab, run):
 )
 def test_default_names(path, name):
     assert load_config({"sources": [path]}, MixOptions()).config.sources[0].name == name
+
+
+SWEPT = """
+unit: rows
+sources: [a, {name: b.v2, path: b, fraction: 0.5, where: {length: [5]}}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        (["seed=3", "unit=tokens"], {"seed": 3, "unit": "tokens"}),
+        (["seed=3", "--set", "dedup=near"], {"seed": 3, "dedup": "near"}),
+        (["index.batch_size=8K"], {"index": {"batch_size": "8K"}}),
+        (["index={batch_size: 4}", "index.seed=1"], {"index": {"batch_size": 4, "seed": 1}}),
+        (["sources.a.rows=7", "sources.b.v2=null"], {"sources": [{"path": "a", "rows": 7}]}),
+        (
+            ["sources[0]=null", "sources.0.rows=9", "sources.b.v2.where=length >= 5"],
+            {"sources": [{"name": "b.v2", "path": "b", "rows": 9, "where": "length >= 5"}]},
+        ),
+    ],
+)
+def test_set_changes_the_config(run, flags, changes):
+    before = run(SWEPT, "--print-config")["config"]
+    assert run(SWEPT, "--print-config", "--set", *flags)["config"] == before | changes
+
+
+def test_set_reaches_a_stage_and_changes_the_mixture(run):
+    config = (
+        "unit: rows\nsources: [a, {name: b.v2, path: b}]\nstages: [{total: 40, weights: {a: 1, b.v2: 1}}]"
+    )
+    sources = run(config, "--set", "stages.0.weights.b.v2=3")["mixture"]["sources"]
+    assert [source["taken"]["rows"] for source in sources] == [10, 30]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed", "Write KEY=VALUE"),
+        ("sede=1", "--set sede: there is no key 'sede'. Did you mean 'seed'?"),
+        ("sources.b.v3.rows=1", "sources has no 'b'"),
+        ("sources.a.rows=many", "--set sources.a.rows: sources[0].rows: found 'many'"),
+        ("unit.x=1", "unit has no keys"),
+        ("seed=null", "has no 'seed' to remove"),
+    ],
+)
+def test_bad_set(run, text, message):
+    assert message in run(SWEPT, "--set", text, status=2)["error"]
+
+
+def test_numpy_numbers_in_a_dict(ab):
+    result = ab.mix({"path": "a", "epochs": np.float64(1.5)}, seed=np.int64(2))
+    assert result["splits"]["train"]["rows"] == 150

@@ -34,3 +34,12 @@ def test_from_raw_files_to_plots_in_one_command(cli, tmp_path):
     shown = cli("mix", CONFIGS / "main_replay.yaml", "--out", tmp_path / "out", "--visualize")
     assert str(tmp_path / "out/visuals/report.html") in shown.out
     assert list(tmp_path.glob("out/visuals/*.png")) and (tmp_path / "out/index/default/index.json").exists()
+
+
+def test_the_anneal_goes_on_from_the_main_run(cli, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    cli("mix", CONFIGS / "main_replay.yaml", "--out", tmp_path / "out/main_replay")
+    result = cli(
+        "mix", tmp_path / "examples/configs/continued/anneal.yaml", "--out", tmp_path / "anneal", "--json"
+    ).json
+    assert not result["warnings"] and all(source["seen_rows"] for source in result["mixture"]["sources"])

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from mixprep.mixing import streams
 from mixprep.mixing.order import interleave
+from tests.factories import GPT2
 from tests.mixing.conftest import of, read
 
 BOUND = 1.68
@@ -116,3 +118,41 @@ def test_the_order_never_changes_between_releases(ab):
         ("a", 25),
         ("b", 42),
     ]
+
+
+def test_the_size_of_a_chunk_changes_nothing(bench, monkeypatch):
+    random = np.random.default_rng(0)
+    for name, rows in {"a": 700, "b": 90, "c": 310}.items():
+        bench.prepared(name, random.integers(1, 90, rows))
+    sources = [{"path": name, "weight": weight} for name, weight in zip("abc", (5, 1, 2), strict=True)]
+    configs = [
+        {"unit": unit, "total": total, "max_epochs": 3} for unit, total in (("tokens", 50_000), ("rows", 900))
+    ]
+    whole = [bench.rows(*sources, **config) for config in configs]
+    monkeypatch.setattr(streams, "CHUNK_ROWS", 7)
+    assert [bench.rows(*sources, **config) for config in configs] == whole
+
+
+@pytest.mark.parametrize("tokenizer", [None, GPT2])
+def test_by_content_keeps_its_sample_when_rows_are_added_or_reordered(bench, tokenizer):
+    def sample(rows, **keys):
+        bench.raw("a.jsonl", rows)
+        source = {"path": "a.jsonl", "rows": 100, "keep_columns": ["text"]}
+        return [
+            row["text"] for row in read(bench.mix(source, select="by_content", tokenizer=tokenizer, **keys))
+        ]
+
+    rows = [{"text": f"Row {number}."} for number in range(600)]
+    first = sample(rows)
+    assert sample(rows[::-1]) == first != sample(rows, seed=1)
+    assert len(set(first) & set(sample([{"text": "New."}, *rows]))) >= 99
+
+
+def test_by_content_spreads_equal_rows_and_reorders_each_epoch(bench):
+    bench.raw("a.jsonl", [{"text": "Thanks!" if number % 2 else f"Row {number}."} for number in range(400)])
+    rows = read(bench.mix({"path": "a.jsonl", "epochs": 2}, select="by_content"))
+    assert 30 < sum(row["text"] == "Thanks!" for row in rows[:100]) < 70
+    numbers = [row["source_row"] for row in rows]
+    assert (
+        sorted(numbers[:400]) == sorted(numbers[400:]) == list(range(400)) and numbers[:400] != numbers[400:]
+    )

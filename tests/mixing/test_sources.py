@@ -1,15 +1,21 @@
 """Raw rows, raw files with a tokenizer, and sources that don't go together."""
 
 import json
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mixprep.errors import DataError, OptionError
+from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.mixing.messages import as_config_keys
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.run import mix
-from tests.factories import GPT2, PYTHIA
+from mixprep.recipes.registry import RECIPES
+from mixprep.remote.opening import open_dataset
+from mixprep.running.options import RunOptions
+from tests.factories import GPT2, PYTHIA, SMOL, files_in
 from tests.mixing.conftest import read
 
 AS_GIVEN = {"select": "first", "shuffle": False}
@@ -131,3 +137,166 @@ def test_where_matches_a_number_however_it_is_spelled(bench):
     bench.raw("a.jsonl", [{"score": score} for score in (0.5, 1.0, 0.25)])
     (bench.folder / "c.yaml").write_text("sources: [{path: a.jsonl, where: {score: [0.50, 1]}}]")
     assert sorted(row["score"] for row in read(mix("c.yaml", "out"))) == [0.5, 1.0]
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_damaged_prepared_source_is_named(bench):
+    shard = next(bench.prepared("a", [50] * 100).glob("train/*.arrow"))
+    flip_a_bit(shard)
+    with pytest.raises(DataError, match=f"source 'a': .*{shard.name} is damaged"):
+        bench.mix("a")
+
+
+@pytest.mark.parametrize("tokenizer", [None, GPT2])
+def test_a_damaged_cache_entry_is_built_again(bench, tokenizer):
+    bench.raw("a.jsonl", [{"text": f"Row {number}."} for number in range(200)])
+    keys = {"tokenizer": tokenizer, "options": MixOptions(cache_dir="cache")}
+    clean = read(bench.mix("a.jsonl", **keys))
+    cached = files_in(bench.folder / "cache")
+    for name in ("train/*.arrow", "mixprep.json"):
+        flip_a_bit(next(bench.folder.glob(f"cache/*/{name}")))
+        assert read(bench.mix("a.jsonl", **keys)) == clean and files_in(bench.folder / "cache") == cached
+    assert not any("tokenizer/" in name for name in cached)
+
+
+def test_a_corrected_recipe_is_not_served_from_the_cache(bench, monkeypatch):
+    bench.raw("a.jsonl", [{"text": "Some text."}])
+    keys = {"tokenizer": GPT2, "options": MixOptions(cache_dir="cache"), "out": "out"}
+    bench.mix("a.jsonl", **keys)
+    monkeypatch.setattr(RECIPES["text"], "revision", RECIPES["text"].revision + 1)
+    with pytest.raises(MixprepError, match="was built differently"):
+        bench.mix("a.jsonl", **keys)
+    bench.mix("a.jsonl", run=RunOptions(overwrite=True), **keys)
+    assert len(list(bench.folder.glob("cache/*/mixprep.json"))) == 2
+
+
+def test_long_text_in_a_nested_mixture_is_packed_beside_chat(bench):
+    bench.prepared("text", [100] * 8)
+    bench.prepared("chat", [20] * 8, prompt=3)
+    index = {"strategy": "pack", "pack_length": 32, "batch_size": 2}
+    only_text, both = bench.mix("text")["path"], bench.mix("text", "chat")["path"]
+    for sources in ([only_text, "chat"], [both], [bench.mix(both)["path"]]):
+        assert bench.mix(*sources, index=index)["index"]["splits"]["train"]["split_rows"] == 8
+    bench.prepared("all_trained", [40] * 8, prompt=0)
+    with pytest.raises(DataError, match="only plain text"):
+        bench.mix(bench.mix("text", "all_trained")["path"], index=index)
+
+
+def chats(count, **more):
+    turns = [[("user", f"Question {n}?"), ("assistant", f"Answer {n}.")] for n in range(count)]
+    return [{"messages": [{"role": role, "content": text} for role, text in own]} | more for own in turns]
+
+
+def test_options_at_the_top_go_to_the_recipes_that_take_them(bench, caplog):
+    bench.raw("web.jsonl", [{"body": "word " * 100}])
+    bench.raw("chat.jsonl", chats(3))
+    top = {"tokenizer": SMOL, "max_length": 60, "train_on": "all", "columns": {"text": "body"}}
+    own = {"name": "short", "path": "web.jsonl", "max_length": 30}
+    rows = read(bench.mix("web.jsonl", "chat.jsonl", own, **top))
+    longest = {name: max(row["length"] for row in rows if row["source"] == name) for name in ("web", "short")}
+    assert longest == {"web": 60, "short": 30} and all(-100 not in row["labels"] for row in rows)
+    assert "no effect" not in caplog.text
+    prepared = {"name": "ready", "path": bench.mix("web.jsonl", **top)["path"]}
+    assert "train_on at the top has no effect" in caplog.text
+    bench.mix(prepared, tokenizer=SMOL, max_length=10)
+    assert "is already prepared, and not with max_length: 10" in caplog.text
+
+
+def test_the_saved_tokenizer_has_the_template_that_the_rows_used(bench, caplog):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    (bench.folder / "own.jinja").write_text(template)
+    bench.raw("web.jsonl", [{"text": "Some text."}])
+    bench.raw("chat.jsonl", chats(2))
+    own = {"name": "own", "path": "chat.jsonl", "chat_template": "own.jinja"}
+    result = bench.mix("web.jsonl", own, tokenizer=SMOL)
+    nested = bench.mix("web.jsonl", result["path"], tokenizer=SMOL)
+    for each in (result, nested):
+        assert (
+            open_dataset(each["path"]).tokenizer_files()["tokenizer/chat_template.jinja"] == template.encode()
+        )
+    assert "different chat templates" not in caplog.text
+    bench.mix(own, "chat.jsonl", tokenizer=SMOL)
+    assert "'own' and 'chat' were tokenized with different chat templates" in caplog.text
+
+
+def test_unpaired_rows_and_prompts_mix_with_their_text(bench):
+    for name, label in {"good": True, "bad": False}.items():
+        bench.raw(
+            f"{name}.jsonl",
+            [{"prompt": f"{name} {n}?", "completion": "Yes.", "label": label} for n in range(4)],
+        )
+        bench.raw(f"{name}_rl.jsonl", [{"prompt": f"{name} {n}?", "level": n} for n in range(4)])
+    keys = {"tokenizer": SMOL, "index": {"batch_size": 2}}
+    result = bench.mix("good.jsonl", "bad.jsonl", keep_text=True, **keys)
+    assert result["kind"] == "unpaired" and len(rows := read(result)) == 8
+    assert all(
+        row["label"] == (row["source"] == "good") and row["source"] in str(row["prompt"]) for row in rows
+    )
+    result = bench.mix("good_rl.jsonl", "bad_rl.jsonl", unit="tokens", recipe="prompt", **keys)
+    assert result["kind"] == "prompts" and {"prompt", "level"} <= set(read(result)[0])
+    with pytest.raises(OptionError, match="has no trained tokens"):
+        bench.mix("good_rl.jsonl", unit="trained_tokens", recipe="prompt", **keys)
+
+
+def test_kept_text_survives_when_only_some_sources_have_tools(bench):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    template = "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    bench.raw("plain.jsonl", chats(2))
+    bench.raw("agent.jsonl", chats(2, tools=tools))
+    result = bench.mix("plain.jsonl", "agent.jsonl", tokenizer=SMOL, keep_text=True, chat_template=template)
+    import datasets
+
+    for row in datasets.load_from_disk(result["path"])["train"]:
+        assert row["messages"] in [chat["messages"] for chat in chats(2)]
+        assert (row["tools"] or None) == (tools if row["source"] == "agent" else None)
+
+
+def test_map_runs_only_with_run_code_and_its_file_is_in_the_cache_key(bench, cli):
+    bench.raw("sub/a.jsonl", [{"text": "x"}])
+    (bench.folder / "sub/c.yaml").write_text("sources: [{path: a.jsonl, map: f.py:f}]")
+    for word in ("one", "two"):
+        code = f"open('ran', 'w').close()\ndef f(row):\n    return {{'text': {word!r}}}\n"
+        (bench.folder / "sub/f.py").write_text(code)
+        assert "add --run-code" in cli("mix", "sub/c.yaml", "--out", word, status=2).err
+        assert (bench.folder / "ran").exists() == (word == "two")
+        cli("mix", "sub/c.yaml", "--out", word, "--run-code")
+        assert read(word)[0]["text"] == word
+
+
+def test_errors_name_keys_and_their_hints_work(bench):
+    bench.raw("a.jsonl", [{"text": "Fine."}] * 20 + [{"text": 5}])
+    with pytest.raises(DataError, match="add on_error: skip") as caught:
+        bench.mix("a.jsonl", tokenizer=GPT2)
+    assert "--" not in str(caught.value)
+    assert bench.taken({"path": "a.jsonl", "on_error": "skip"}, tokenizer=GPT2) == {"a": 20}
+
+
+@pytest.mark.parametrize(
+    ("message", "reworded"),
+    [
+        ("Raise --max-length.", "Raise max_length."),
+        ("--max-length decides, or --overwrite.", "max_length decides, or --overwrite."),
+        ("as in --columns prompt=NAME completion=NAME.", "as in columns: [prompt=NAME, completion=NAME]."),
+        ("Give --chat-template none or --train-on each", "Give chat_template: none or train_on: each"),
+        ("Add --keep-text to keep it", "Add keep_text: true to keep it"),
+        ("over --max-errors 0.1. Mend", "over max_errors: 0.1. Mend"),
+    ],
+)
+def test_flags_become_keys(message, reworded):
+    assert as_config_keys(message) == reworded
+
+
+def test_mixing_prepared_sources_imports_no_recipe(ab):
+    script = (
+        "import sys, mixprep; mixprep.mix({'sources': ['a', 'b'], 'index': {'batch_size': 4}}, 'out'); "
+        "print(sorted(name for name in sys.modules if name.startswith('mixprep.recipes.')))"
+    )
+    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert found.stdout.strip() == "['mixprep.recipes.options']"

@@ -17,13 +17,15 @@ from mixprep.errors import DataError, OptionError
 from mixprep.inputs.decoding import decode_text
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.options import MixOptions
-from mixprep.storage.location import filesystem, is_url, local_path
+from mixprep.storage.location import Location
 
 _BYTES_PER_VALUE = 64
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 
-def read_document(location: str, options: MixOptions) -> Node:
+def read_document(given: str, options: MixOptions) -> Node:
+    """The file at a path or URL. Each node knows its line, for errors."""
+    location = Location.of(given)
     limit = options.max_config_values * _BYTES_PER_VALUE
     try:
         with _open(location) as file:
@@ -32,18 +34,18 @@ def read_document(location: str, options: MixOptions) -> Node:
             raise OptionError(
                 f"{location} is too large for a config. If it is one, raise --max-config-values."
             )
-        text = decode_text(data, location)
+        text = decode_text(data, str(location))
     except OSError as error:
         raise OptionError(f"can't read {location}: {error.strerror or 'no such file'}.") from error
     except DataError as error:
         raise OptionError(str(error)) from error
-    return parse_document(text.rstrip("\x1a"), location, options)
+    return parse_document(text.rstrip("\x1a"), str(location), options)
 
 
-def _open(location: str) -> Any:
-    if not is_url(location):
-        return local_path(location).open("rb")
-    system, path = filesystem(location)
+def _open(location: Location) -> Any:
+    if not location.remote:
+        return location.path.open("rb")
+    system, path = location.filesystem()
     return system.open(path, "rb")
 
 
@@ -79,6 +81,11 @@ def _scalar(event: yaml.ScalarEvent) -> Any:
     if event.style or event.tag:
         # Joins the halves of an escaped surrogate pair.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return plain_scalar(text)
+
+
+def plain_scalar(text: str) -> Any:
+    """The value of text that has no quotes around it."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     for kind in (int, float):

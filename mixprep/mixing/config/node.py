@@ -4,9 +4,10 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from fractions import Fraction
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -48,6 +49,9 @@ class Node:
             value = [Node(None, self.place).wrap(item) for item in value]
         elif isinstance(value, os.PathLike):
             value = os.fspath(value)
+        elif hasattr(value, "tolist"):
+            # NumPy's numbers and arrays.
+            return self.wrap(value.tolist())
         return replace(self, value=value)
 
     def plain(self) -> Any:
@@ -75,7 +79,7 @@ class Node:
         """A mapping of option names, in any case and with `-` for `_`. A null counts as left out."""
         found: dict[str, Node] = {}
         for written, item in self.mapping().items():
-            key = written.strip().lower().replace("-", "_")
+            key = key_of(written)
             if known is not None and key not in known:
                 replace(item, key=self.key).fail(f"there is no key {written!r}. {suggest(key, known)}")
             if key in found:
@@ -119,13 +123,22 @@ class Node:
         return int(self.number())
 
 
+def key_of(written: str) -> str:
+    """The option that a key names, whatever its case, and with `-` for `_`."""
+    return written.strip().lower().replace("-", "_")
+
+
 def field_names(kind: Any) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
+# A config may have thousands of sources.
+_type_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+
 def build(kind: type[T], node: Node, entries: Mapping[str, Node], **ready: Any) -> T:
     """A dataclass from the entries that are its fields. Its own checks are reported at the right place."""
-    hints, names = get_type_hints(kind), [name for name in field_names(kind) if name not in ready]
+    hints, names = _type_hints(kind), [name for name in field_names(kind) if name not in ready]
     values = {name: convert(entries[name], hints[name]) for name in names if name in entries} | ready
     for field in fields(kind):  # type: ignore[arg-type]
         if field.name not in values and field.default is MISSING and field.default_factory is MISSING:
@@ -133,8 +146,8 @@ def build(kind: type[T], node: Node, entries: Mapping[str, Node], **ready: Any) 
     try:
         return kind(**values)
     except OptionError as error:
-        # Such messages start with the option's name.
-        entries.get(str(error).split()[0], node).fail(str(error))
+        # Such messages start with the option's name, and may give its flag in brackets.
+        entries.get(str(error).split()[0], node).fail(re.sub(r" \(--[a-z-]+\)", "", str(error)))
 
 
 def convert(node: Node, kind: Any) -> Any:

@@ -1,39 +1,31 @@
 """Where the paths in a config lead."""
 
 import glob
-import posixpath
 import re
 
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.finding import HUB_ID
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import is_url, local_path
+from mixprep.storage.location import Location
 
 _EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 
 
 def beside(base: str, path: str) -> str:
     """`path`, taken from the folder or URL `base` unless it is absolute."""
-    if is_url(path):
-        return path
-    path = str(local_path(path)) if path.startswith(("~", "file://")) else path
-    if posixpath.isabs(path) or base == ".":
-        return path
-    scheme, mark, folder = base.rpartition("://")
-    joined = posixpath.join(folder, path)
-    return scheme + mark + posixpath.normpath(joined) if mark else joined
+    return Location.of(base).join(path).text
 
 
 def exists(location: str) -> bool:
     """For a local path or glob."""
-    return local_path(location).exists() or any(glob.iglob(location, recursive=True))  # noqa: PTH207
+    return Location.of(location).path.exists() or any(glob.iglob(location, recursive=True))  # noqa: PTH207
 
 
 def is_hub_id(base: str, path: str) -> bool:
     """Whether `path` looks like OWNER/NAME, and there is no folder OWNER beside the config."""
     if not HUB_ID.fullmatch(path) or format_by_name(path):
         return False
-    if is_url(base):
+    if Location.of(base).remote:
         return not Folder.at(beside(base, path)).sizes()
     return not exists(beside(base, path.partition("/")[0]))
 
@@ -54,4 +46,8 @@ def default_name(entry: str) -> str:
     if HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
         path = path.partition("@")[0]
     parts = [part for part in path.split("/") if part.strip(".") and not glob.has_magic(part)]
-    return (_EXTENSIONS.sub("", parts[-1]) or parts[-1]) if parts else "data"
+    return without_extensions(parts[-1]) if parts else "data"
+
+
+def without_extensions(name: str) -> str:
+    return _EXTENSIONS.sub("", name) or name

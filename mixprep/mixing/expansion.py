@@ -1,0 +1,116 @@
+"""`expand` and `expand_by`: one entry of a config becomes many sources, named NAME.VALUE.
+
+`expand` goes by files or folders, so each source is found, tokenized and cached alone. `expand_by` goes by a
+column: the entry is tokenized and filtered as a whole, and each source is a subset of its rows.
+"""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mixprep.errors import OptionError
+from mixprep.filtering.where import RowFilter, column_texts
+from mixprep.inputs.files import InputFile
+from mixprep.mixing.config.keys import SourceConfig
+from mixprep.mixing.config.paths import without_extensions
+from mixprep.mixing.prepared import MixSource, SourceSplit
+from mixprep.progress import log
+from mixprep.ragged import Array, to_numpy
+
+MOST_SOURCES = 10_000
+_NO_VALUE = "null"
+
+
+def by_file(config: SourceConfig, files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
+    """A group for each file to train on, by its name. A file of another split joins its namesake."""
+    groups: dict[str, list[InputFile]] = {}
+    strays = []
+    for split in dict.fromkeys([config.split, *(file.split for file in files)]):
+        own = [file for file in files if file.split == split]
+        for file, path in zip(own, _within_common_folder(own), strict=True):
+            # `train/de.jsonl` and `de_train.jsonl` are both `de`.
+            value = re.sub(rf"[._-]{re.escape(split)}$", "", without_extensions(path)).replace("/", ".")
+            if split == config.split or value in groups:
+                groups.setdefault(value, []).append(file)
+            else:
+                strays.append(file)
+    if strays:
+        log.warning(
+            f"left out {len(strays):,} file(s) that belong to another split and to none of its sources, "
+            f"such as {strays[0].name}. To train on all files, write the path as train={config.path[0]}."
+        )
+    return groups
+
+
+def by_folder(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
+    """A group for each of the outermost folders that tell the files apart."""
+    groups: dict[str, list[InputFile]] = {}
+    for file, path in zip(files, _within_common_folder(files), strict=True):
+        folder = path.partition("/")[0] if "/" in path else posixpath.basename(posixpath.dirname(file.name))
+        groups.setdefault(folder, []).append(file)
+    return groups
+
+
+def _within_common_folder(files: Sequence[InputFile]) -> list[str]:
+    paths = [file.name.rpartition("://")[2].lstrip("/") for file in files]
+    common = posixpath.commonpath([posixpath.dirname(path) for path in paths]) if paths else ""
+    return [path[len(common) :].lstrip("/") for path in paths]
+
+
+def by_column(source: MixSource, column: str) -> MixSource:
+    """`source`, with the member that each row of its splits belongs to. Members are sorted by value."""
+    numbers: dict[str, int] = {}
+    parts = [source.train, *source.carried]
+    codes = [_number_values(part, column, numbers) for part in parts]
+    values = sorted(numbers)
+    if values == [_NO_VALUE]:
+        raise OptionError(f"expand_by names {column!r}, which no row has a value for. Check its spelling.")
+    if _NO_VALUE in numbers and (count := int(np.count_nonzero(codes[0] == numbers[_NO_VALUE]))):
+        log.warning(
+            f"{count:,} rows have no {column}, and make the source {source.config.member(_NO_VALUE).name!r}. "
+            f'To leave them out, add where: "{column} IS NOT NULL".'
+        )
+    ranks = np.argsort([numbers[value] for value in values]).astype(np.min_scalar_type(len(values)))
+    train, *carried = (replace(part, members=ranks[own]) for part, own in zip(parts, codes, strict=True))
+    names = [source.config.member(value).name for value in values]
+    return replace(source, train=train, carried=carried, member_names=names)
+
+
+def _number_values(part: SourceSplit, column: str, numbers: dict[str, int]) -> Array:
+    """Each row's value as a number. `numbers` gains the values that are new."""
+    stored = RowFilter({column: ()}).columns_in(part.split.schema.names, must_exist=False)
+    if not stored and part.target == "train":
+        raise OptionError(
+            f"expand_by names {column!r}, and its columns are {', '.join(part.split.schema.names)}. "
+            "Name one of them, or the raw files."
+        )
+    if not stored:
+        return np.full(len(part.split), numbers.setdefault(_NO_VALUE, len(numbers)), np.uint16)
+    codes = []
+    for batch in part.split.batches(stored):
+        encoded = column_texts(batch, column).dictionary_encode(null_encoding="encode")
+        values = [(value or "").strip() or _NO_VALUE for value in encoded.dictionary.to_pylist()]
+        known = [numbers.setdefault(value, len(numbers)) for value in values]
+        if len(numbers) > MOST_SOURCES:
+            raise OptionError(
+                f"expand_by: {column} has over {MOST_SOURCES:,} values, and each would be a source. "
+                "Name a column with fewer."
+            )
+        codes.append(np.array(known, np.uint16)[to_numpy(encoded.indices)])
+    return np.concatenate(codes)
+
+
+def refuse_equal_names(names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise OptionError(f"two sources are named {name!r} once entries are expanded. Rename one entry.")
+
+
+def members_of(source: MixSource) -> list[MixSource]:
+    """The sources that an entry with `expand_by` becomes, or else `source` alone."""
+    configs = [replace(source.config, name=name, entry=source.name) for name in source.member_names]
+    return [replace(source, config=config) for config in configs] or [source]
