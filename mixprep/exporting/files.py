@@ -178,15 +178,3 @@ def write_files(
             files.append(written)
             advance(plan.rows)
     return files
-
-
-plan_parts = plan_files
-
-
-def write_parts(
-    dataset: Dataset, plans: Sequence[FilePlan], *others: Any, **keywords: Any
-) -> dict[str, list[Shard]]:
-    files: dict[str, list[Shard]] = {}
-    for plan, written in zip(plans, write_files(dataset, plans, *others, **keywords), strict=True):
-        files.setdefault(plan.split, []).extend(written)
-    return files
