@@ -19,10 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from mixprep import OnlineReader, Reader
-from mixprep.torch import Loader, SourceLosses, held_out_losses, model_inputs, token_losses
+from mixprep.torch import Loader, SourceLosses, check_packing, held_out_losses, model_inputs, token_losses
 
 
-def parse_arguments():
+def parse_arguments(words=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="the folder for the checkpoint and the logs")
@@ -37,7 +37,7 @@ def parse_arguments():
     parser.add_argument("--batch-size", type=int, default=16, help="with --method: the global batch")
     parser.add_argument("--pack-length", type=int, help="with --method: pack the rows")
     parser.add_argument("--update-every", type=int, default=1, help="with --method: steps between updates")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def start_process_group():
@@ -72,15 +72,16 @@ def make_model(args):
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, num_attention_heads=2, use_cache=False, **sizes))
 
 
-def save(path, parts):
+def save(path, saved):
     # Replacing the file whole leaves the old checkpoint if the run dies while saving.
-    torch.save({name: part.state_dict() for name, part in parts.items()}, path.with_suffix(".partial"))
+    torch.save({name: part.state_dict() for name, part in saved.items()}, path.with_suffix(".partial"))
     path.with_suffix(".partial").replace(path)
 
 
 def backward(model, batch):
     """Adds one batch to the gradients of the step's mean loss, and returns the loss of each token."""
-    inputs = model_inputs(batch)
+    # With SDPA attention, one flat row would need a mask over all the packs together.
+    inputs = model_inputs(batch, flat=False)
     labels = inputs.pop("labels")
     with nullcontext() if batch["ends_step"] else model.no_sync():
         losses = token_losses(model(**inputs).logits, labels)
@@ -97,15 +98,16 @@ def steer(args, model, reader, step, by_source):
         reader.report(step, held_out_losses(model, reader, rows=64))
 
 
-def main():
-    args, device = parse_arguments(), start_process_group()
+def train(args, device):
     args.out.mkdir(parents=True, exist_ok=True)
     reader, model = open_reader(args), make_model(args).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
-    parts, checkpoint = {"model": model, "optimizer": optimizer, "reader": reader}, args.out / "checkpoint.pt"
+    saved, checkpoint = {"model": model, "optimizer": optimizer, "reader": reader}, args.out / "checkpoint.pt"
     if checkpoint.exists():
         for name, state in torch.load(checkpoint, map_location="cpu", weights_only=True).items():
-            parts[name].load_state_dict(state)
+            saved[name].load_state_dict(state)
+    if reader.pack_length:
+        check_packing(model, reader.pack_length)
     model = DistributedDataParallel(model)
     by_source = SourceLosses(reader.sources) if args.method else None
     total = torch.zeros((), device=device)
@@ -133,11 +135,11 @@ def main():
         if reader.rank == 0:
             print(f"step {step}: loss {line['loss']:.4f}", flush=True)
             if step % args.save_every == 0 or step in (args.steps, getattr(reader, "steps", None)):
-                save(checkpoint, parts)
+                save(checkpoint, saved)
         if step == args.steps:
             break
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    train(parse_arguments(), start_process_group())
+    dist.destroy_process_group()

@@ -6,7 +6,8 @@ if find_spec("torch") is None:
     raise ModuleNotFoundError("mixprep.torch needs PyTorch. Run: pip install torch", name="torch")
 
 from mixprep.torch.frameworks import feed_accelerator, feed_trainer
-from mixprep.torch.loader import Loader, model_inputs
+from mixprep.torch.inputs import check_packing, model_inputs
+from mixprep.torch.loader import Loader
 from mixprep.torch.losses import SourceLosses, held_out_losses, token_losses
 from mixprep.torch.sampler import BatchSampler
 
@@ -14,6 +15,7 @@ __all__ = [
     "BatchSampler",
     "Loader",
     "SourceLosses",
+    "check_packing",
     "feed_accelerator",
     "feed_trainer",
     "held_out_losses",

@@ -11,21 +11,26 @@ from torch.utils.data import DataLoader, Dataset
 
 from mixprep.errors import OptionError
 from mixprep.progress import log
-from mixprep.reading.batches import Batch
-from mixprep.reading.feeds import AnyReader, feed_of
+from mixprep.reading.core import BaseReader, planner_of
 from mixprep.reading.reader import Reader
 
 Device = torch.device | str | int
 
+TensorBatch = dict[str, Any]
+"""The keys of a reader's batch, with tensors for numeric arrays and lists for the others."""
+
 # These describe a batch and are read in Python, so on a GPU each use would wait for the device.
-_DESCRIBING = ("rows", "lengths", "offsets", "cu_seqlens")
+STAY_ON_CPU = {
+    side + key
+    for side in ("", "chosen_", "rejected_")
+    for key in ("rows", "lengths", "offsets", "cu_seqlens")
+}
 
-_Ticket = tuple[Any, int]
-"""A step's plan, and one of its micro-batches."""
-DESCRIBING = {side + key for side in ("", "chosen_", "rejected_") for key in _DESCRIBING}
+_BatchKey = tuple[Any, int]
+"""A step's plan, and the number of one of its micro-batches."""
 
 
-def to_tensors(batch: Batch) -> Batch:
+def to_tensors(batch: Mapping[str, Any]) -> TensorBatch:
     """Numeric arrays become tensors, with no copy, and other arrays become lists."""
 
     def convert(value: Any) -> Any:
@@ -36,61 +41,39 @@ def to_tensors(batch: Batch) -> Batch:
     return {key: convert(value) for key, value in batch.items()}
 
 
-def to_device(batch: Batch, device: Device) -> Batch:
-    moved = (key for key, value in batch.items() if isinstance(value, torch.Tensor) and key not in DESCRIBING)
+def to_device(batch: TensorBatch, device: Device) -> TensorBatch:
+    moved = (
+        key for key, value in batch.items() if isinstance(value, torch.Tensor) and key not in STAY_ON_CPU
+    )
     return batch | {key: batch[key].to(device, non_blocking=True) for key in moved}
 
 
-def model_inputs(batch: Batch, side: str | None = None) -> dict[str, Any]:
-    """The keywords for a transformers language model. For pairs, `side` is `chosen` or `rejected`.
-
-    Packed rows are kept apart. For that, eager and SDPA attention need `position_ids` with no mask and no
-    cache, and FlashAttention needs the borders spelled out if there is more than one pack.
-    """
-    prefix = f"{side}_" if side else ""
-    if f"{prefix}input_ids" not in batch:
-        fix = "Give side='chosen' or side='rejected'" if "chosen_input_ids" in batch else "Leave out `side`"
-        raise OptionError(f"this batch has no {prefix}input_ids. {fix}.")
-    keys = ("input_ids", "attention_mask", "position_ids", "labels")
-    inputs: dict[str, Any] = {
-        key: torch.as_tensor(batch[prefix + key]) for key in keys if prefix + key in batch
-    }
-    if "position_ids" not in inputs:
-        return inputs
-    borders = torch.as_tensor(batch[f"{prefix}cu_seqlens"])
-    longest, borders = int(borders.diff().max()), borders.to(inputs["input_ids"].device, non_blocking=True)
-    inputs |= {
-        "cu_seq_lens_q": borders,
-        "cu_seq_lens_k": borders,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
-    return inputs | {"use_cache": False}
-
-
-class _Batches(Dataset[Batch]):
-    def __init__(self, build: Callable[[Any, int], Batch]) -> None:
+class _PlannedBatches(Dataset[TensorBatch]):
+    def __init__(self, build: Callable[[Any, int], Mapping[str, Any]]) -> None:
         self._build = build
 
-    def __getitem__(self, ticket: _Ticket) -> Batch:
-        return to_tensors(self._build(*ticket))
+    def __getitem__(self, key: _BatchKey) -> TensorBatch:
+        return to_tensors(self._build(*key))
 
 
-def _as_it_is(batch: Any) -> Any:
+def _no_collation(batch: Any) -> Any:
     return batch
 
 
 class Loader:
-    """The batches of `reader`, whose state moves as they are taken, however many are prefetched.
+    """The batches of `reader` as tensors. Its state counts those taken, however many are prefetched.
 
     Each of `workers` processes keeps `prefetch` batches ready. With `device`, the model's inputs go there.
     `pin_memory` is on by default for CUDA. Other keywords go to `torch.utils.data.DataLoader`. This is no
     subclass of that, so that frameworks, which shard every DataLoader they meet, leave it alone.
+
+        for batch in Loader(Reader("web"), workers=2, device="cuda"):
+            model(**model_inputs(batch)).loss.backward()
     """
 
     def __init__(
         self,
-        reader: AnyReader,
+        reader: BaseReader,
         *,
         workers: int = 0,
         prefetch: int = 2,
@@ -98,7 +81,7 @@ class Loader:
         pin_memory: bool | None = None,
         **keywords: Any,
     ) -> None:
-        self.reader, self._feed, self._device, self._loads = reader, feed_of(reader), device, 0
+        self.reader, self._planner, self._device = reader, planner_of(reader), device
         if workers < 0 or prefetch < 1:
             raise OptionError(f"workers is {workers} and prefetch is {prefetch}. Give at least 0 and 1.")
         if wrong := sorted(keywords.keys() - {"multiprocessing_context", "timeout", "worker_init_fn"}):
@@ -106,7 +89,7 @@ class Loader:
                 f"Loader has no option {wrong[0]!r}. It takes workers, prefetch, device, pin_memory, "
                 "multiprocessing_context, timeout and worker_init_fn; the reader decides the rest."
             )
-        if (reach := self._feed.reach) is not None and workers:
+        if (reach := self._planner.reach) is not None and workers:
             if workers > reach:
                 log.warning(
                     f"the reader's delay lets {reach} batches be prefetched, so {reach} of the {workers} "
@@ -124,46 +107,46 @@ class Loader:
             raise TypeError("an OnlineReader has no length")
         return len(self.reader)
 
-    def __iter__(self) -> Iterator[Batch]:
-        while self._feed.plan(self._feed.next_step) is not None:
+    def __iter__(self) -> Iterator[TensorBatch]:
+        while self._planner.plan(self._planner.next_step) is not None:
             for batch in self._until_moved():
                 yield batch if self._device is None else to_device(batch, self._device)
-        # Nothing is left, but a reader warns if it is iterated over again.
-        yield from self.reader
+        # This yields nothing. It lets the reader warn if it is iterated over again after its end.
+        yield from map(to_tensors, self.reader)
 
-    def _until_moved(self) -> Iterator[Batch]:
+    def _until_moved(self) -> Iterator[TensorBatch]:
         """Batches from the reader's state on, until it ends or someone else moves it."""
-        feed, loads, issued = self._feed, self._loads, deque[tuple[int, _Ticket]]()
+        planner, moves, prefetched = self._planner, self._planner.moves, deque[tuple[int, _BatchKey]]()
 
-        def tickets(first: int) -> Iterator[_Ticket]:
+        def batch_keys(first: int) -> Iterator[_BatchKey]:
             for step in itertools.count(first):
-                if (plan := feed.plan(step)) is None:
+                if (plan := planner.plan(step)) is None:
                     return
                 for micro_batch in range(self.reader.micro_batches):
-                    issued.append((step, (plan, micro_batch)))
+                    prefetched.append((step, (plan, micro_batch)))
                     yield plan, micro_batch
 
-        batches = _Batches(feed.build)
+        batches = _PlannedBatches(planner.build)
         # With a generator of its own, starting the workers takes nothing from the run's random numbers.
         loader = DataLoader(
             batches,
             None,
-            sampler=tickets(feed.next_step),
-            collate_fn=_as_it_is,
+            sampler=batch_keys(planner.next_step),
+            collate_fn=_no_collation,
             generator=torch.Generator(),
             **self._keywords,
         )
         for batch in loader:
-            step, (planned, micro_batch) = issued.popleft()
-            if (plan := feed.plan(step)) is None:
+            step, (planned, micro_batch) = prefetched.popleft()
+            if (plan := planner.plan(step)) is None:
                 return
             if plan != planned:
                 # Weights set by hand, or a report in the last moment, came after this batch was prefetched.
                 batch = batches[plan, micro_batch]
-            feed.hand_over(micro_batch)
-            expected = feed.next_step
+            planner.mark_read(micro_batch)
+            expected = planner.next_step
             yield batch
-            if (feed.next_step, self._loads) != (expected, loads):
+            if (planner.next_step, planner.moves) != (expected, moves):
                 return
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,4 +154,3 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reader.load_state_dict(state)
-        self._loads += 1

@@ -1,6 +1,8 @@
 """Each source's mean loss, the same on every rank."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,14 +10,21 @@ from torch.nn.functional import cross_entropy, pad
 
 from mixprep.dataset.columns import IGNORE
 from mixprep.errors import OptionError
-from mixprep.reading.batches import Batch
-from mixprep.reading.online.reader import OnlineReader
-from mixprep.torch.loader import model_inputs, to_device, to_tensors
+from mixprep.reading.core import BaseReader
+from mixprep.reading.held_out import HeldOutBatches
+from mixprep.reading.reader import Reader
+from mixprep.torch.inputs import evaluating, model_inputs, prefers_flat_row
+from mixprep.torch.loader import to_device, to_tensors
 from mixprep.weighting.weights import check_names
 
 
 def token_losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """The cross-entropy of each label, predicted from the position before it. It is 0 where not trained."""
+    """The cross-entropy of each label, predicted from the position before it.
+
+    It has the shape of `labels`, and is 0 where nothing is trained. The logits of packs may be one flat row.
+
+        loss = token_losses(logits, labels).sum() / batch["step_tokens"]
+    """
     # Shifting the labels, and not the logits, saves a copy of the logits.
     targets = torch.as_tensor(labels, device=logits.device).roll(-1, 1)
     targets[:, -1] = IGNORE
@@ -26,13 +35,20 @@ def token_losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 class SourceLosses:
-    """Adds up losses by source over the batches of a step. `group` is the data-parallel process group."""
+    """Adds up losses by source over the batches of a step. `group` is the data-parallel process group.
+
+    Every rank gets the same means, to the last bit, so that they all steer an `OnlineReader` alike.
+
+        losses.add(batch, token_losses(logits, batch["labels"]))
+        if batch["ends_step"]:
+            reader.report(batch["step"], losses.pop())
+    """
 
     def __init__(self, sources: Iterable[str], group: dist.ProcessGroup | None = None) -> None:
         self._numbers, self._group = {name: number for number, name in enumerate(sources)}, group
         self._sums: torch.Tensor | None = None  # [loss and count, sources]
 
-    def add(self, batch: Batch, losses: torch.Tensor) -> None:
+    def add(self, batch: Mapping[str, Any], losses: torch.Tensor) -> None:
         """`losses` has the shape of the labels, as from `token_losses`, or one loss for each row."""
         names = [str(name) for name in batch["sources"]]
         check_names(names, self._numbers, "the batch")
@@ -45,9 +61,9 @@ class SourceLosses:
         sources = torch.tensor([self._numbers[name] for name in names]).to(losses.device, non_blocking=True)
         if losses.shape == sources.shape:
             counted = torch.ones_like(losses, dtype=torch.bool)
-        elif "labels" in batch and losses.shape == tuple(batch["labels"].shape):
+        elif "labels" in batch and losses.shape in (shape := batch["labels"].shape, (1, math.prod(shape))):
             counted = torch.as_tensor(batch["labels"], device=losses.device).flatten() != IGNORE
-            sources = sources[_owners(batch, losses)]
+            sources = sources[_row_of_each_position(batch, losses)]
         else:
             raise OptionError(
                 f"got losses of the shape {tuple(losses.shape)}. Give what token_losses(logits, labels) "
@@ -60,19 +76,23 @@ class SourceLosses:
 
     def pop(self) -> dict[str, float]:
         """The means over all ranks since the last call, where there was a loss. Every rank must call it."""
+        return {name: total / count for name, (total, count) in self.pop_sums().items()}
+
+    def pop_sums(self) -> dict[str, tuple[float, float]]:
+        """As `pop`, with each source's summed loss and its number of tokens or rows."""
         sums, self._sums = self._sums, None
         if sums is None:
             return {}
-        parts = [sums]
+        of_ranks = [sums]
         if dist.is_available() and dist.is_initialized():
             # all_reduce may add in another order on each rank, and the ranks must agree to the last bit.
-            parts = [torch.empty_like(sums) for _ in range(dist.get_world_size(self._group))]
-            dist.all_gather(parts, sums, group=self._group)
-        totals, counts = torch.stack(parts).cpu().cumsum(0)[-1].tolist()
-        return {name: totals[n] / counts[n] for name, n in self._numbers.items() if counts[n]}
+            of_ranks = [torch.empty_like(sums) for _ in range(dist.get_world_size(self._group))]
+            dist.all_gather(of_ranks, sums, group=self._group)
+        totals, counts = torch.stack(of_ranks).cpu().cumsum(0)[-1].tolist()
+        return {name: (totals[n], counts[n]) for name, n in self._numbers.items() if counts[n]}
 
 
-def _owners(batch: Batch, losses: torch.Tensor) -> torch.Tensor:
+def _row_of_each_position(batch: Mapping[str, Any], losses: torch.Tensor) -> torch.Tensor:
     """For each position of the flattened batch, the row that it belongs to or pads."""
     positions = torch.arange(losses.numel(), device=losses.device)
     if "offsets" not in batch:
@@ -80,29 +100,40 @@ def _owners(batch: Batch, losses: torch.Tensor) -> torch.Tensor:
     return torch.searchsorted(torch.as_tensor(batch["offsets"]).to(losses.device), positions, right=True) - 1
 
 
-@torch.no_grad()
+def held_out_of(reader: BaseReader, split: str | None = None, rows: int | None = None) -> HeldOutBatches:
+    """By default `validation`, unless a `Reader` was opened on a split other than `train`."""
+    if split is None:
+        split = reader.split if isinstance(reader, Reader) and reader.split != "train" else "validation"
+    return reader.held_out(split, rows)
+
+
 def held_out_losses(
     model: torch.nn.Module,
-    reader: OnlineReader,
+    reader: BaseReader,
     *,
-    split: str = "validation",
+    split: str | None = None,
     rows: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> dict[str, float]:
-    """Each source's loss per token on its held-out rows, or on `rows` of them. Every rank must call it."""
-    tracker, device = SourceLosses(reader.sources, group), next(model.parameters()).device
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        for arrays in reader.held_out(split, rows):
-            if "labels" not in arrays:
-                raise OptionError("pairs have no one loss. Give yours for reader.held_out() to SourceLosses.")
+    """Each source's loss per token on its held-out rows, or on `rows` of them. Every rank must call it.
+
+    `split` is `validation`, or the split of a `Reader` that was not opened on `train`. Each row counts once
+    on any number of ranks. The reader's state and the model's mode stay as they were.
+
+        held_out_losses(model, Reader("mixture"))  # {"chat": 1.92, "web": 2.71}
+    """
+    if reader.kind != "sequences":
+        raise OptionError(
+            f"rows of the kind {reader.kind} have no one loss. Give yours for reader.held_out() to "
+            "SourceLosses."
+        )
+    held_out, device = held_out_of(reader, split, rows), next(model.parameters()).device
+    losses, flat = SourceLosses(held_out.sources, group), prefers_flat_row(model)
+    with evaluating(model):
+        for arrays in held_out:
             batch = to_device(to_tensors(arrays), device)
-            inputs = model_inputs(batch)
+            inputs = model_inputs(batch, flat=flat)
             labels = inputs.pop("labels")
             output = model(**inputs)
-            tracker.add(batch, token_losses(getattr(output, "logits", output), labels))
-    finally:
-        for module, training in modes:
-            module.training = training
-    return tracker.pop()
+            losses.add(batch, token_losses(getattr(output, "logits", output), labels))
+    return losses.pop()

@@ -9,11 +9,19 @@ from mixprep.errors import OptionError
 from mixprep.reading.reader import Reader
 
 
+def last_steps(reader: Reader) -> list[int]:
+    """The last step of each stage and epoch, which is where a short step stands."""
+    starts = {*chain(*reader.stage_starts), *reader.epoch_starts, reader.steps + 1} - {1}
+    return [start - 1 for start in sorted(starts) if start - 1 not in reader.skip_steps]
+
+
 class BatchSampler(Sampler[list[int]]):
     """The rows of each of the reader's batches, from where it stands.
 
     A DataLoader asks for rows ahead of training, so this never moves the reader. To resume, save
     `reader.state_dict(after_step=N)`.
+
+        DataLoader(my_dataset, batch_sampler=BatchSampler(reader), collate_fn=my_collator)
     """
 
     def __init__(self, reader: Reader) -> None:
@@ -24,9 +32,9 @@ class BatchSampler(Sampler[list[int]]):
         if reader.pack_length:
             raise OptionError("a list of rows can't say where packs begin. Use Loader, or another strategy.")
         self.reader = reader
-        # Short steps end a stage or an epoch. Better to hear of one now than hours into the run.
-        for start in sorted({*chain(*reader.stage_starts), *reader.epoch_starts, reader.steps + 1} - {1}):
-            self._check(start - 1)
+        # Better to hear of a short step now than hours into the run.
+        for step in last_steps(reader):
+            self._check(step)
 
     def _check(self, step: int) -> None:
         reader = self.reader
@@ -37,8 +45,10 @@ class BatchSampler(Sampler[list[int]]):
                 "Loader, which fills in a masked dummy."
             )
 
-    def _steps(self) -> range:
-        return range(self.reader.state_dict()["step"] + 1, self.reader.steps + 1)
+    def _steps(self) -> list[int]:
+        left = range(self.reader.state_dict()["step"] + 1, self.reader.steps + 1)
+        skipped = set(self.reader.skip_steps)
+        return [step for step in left if step not in skipped]
 
     def __len__(self) -> int:
         return len(self._steps()) * self.reader.micro_batches

@@ -1,65 +1,232 @@
-"""What stands in for the training DataLoader of transformers' Trainer."""
+"""A reader as the training data of transformers' Trainer: its batches, its checkpoints, its reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+import torch
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint
 
-from mixprep.errors import DataError
-from mixprep.reading.batches import Batch
+from mixprep.errors import DataError, OptionError
+from mixprep.reading.core import BaseReader
+from mixprep.reading.online.reader import OnlineReader
 from mixprep.reading.reader import Reader
-from mixprep.torch.loader import DESCRIBING, Loader, model_inputs
+from mixprep.torch.inputs import check_packing
+from mixprep.torch.loader import Loader, TensorBatch
+from mixprep.torch.losses import SourceLosses, held_out_losses
+from mixprep.torch.objectives import Objective, Reward, objective_of
+from mixprep.torch.sampler import last_steps
+from mixprep.weighting.policy import RulePolicy
+from mixprep.weighting.schedule import Schedule
 
 _KEY = "mixprep"
 """The reader's entry among the `stateful_callbacks` in a checkpoint's trainer_state.json."""
 
-_NOT_FOR_MODELS = DESCRIBING | {
-    "sources",
-    "step",
-    "step_tokens",
-    "epoch",
-    "stage",
-    "micro_batch",
-    "ends_step",
-}
+_HELD_OUT_ROWS = 64
+"""Of each source, for each update of the method `validation`."""
+
+
+class _Override(partial[Any]):
+    pass
+
+
+def override(trainer: Any, name: str, method: Callable[..., Any]) -> None:
+    """Replaces a public method, as a subclass would. `method` gets the original as its first argument."""
+    original = getattr(trainer, name)
+    if isinstance(original, _Override):  # The trainer was given a reader before.
+        original = original.args[0]
+    setattr(trainer, name, _Override(method, original))
+
+
+class ReaderCheckpoint(TrainerCallback, ExportableState):  # type: ignore[misc]
+    """Trainer asks this for its state as it writes a checkpoint, after all other callbacks have run."""
+
+    # With restore_callback_states_from_checkpoint, Trainer builds one anew with no arguments.
+    def __init__(self, state: Callable[[], dict[str, Any]] = dict) -> None:
+        self._state = state
+
+    def state(self) -> dict[str, Any]:
+        return self._state()
+
+
+ReaderCheckpoint.__name__ = _KEY  # Trainer files a callback's state under the name of its class.
+
+
+class LossReporter:
+    """Tells an `OnlineReader` each step's losses by source, unless a callback of the user's has done so."""
+
+    def __init__(self, reader: OnlineReader, objective: Objective) -> None:
+        self._reader, self._objective, self._sums = reader, objective, SourceLosses(reader.sources)
+        self._waiting: tuple[int, dict[str, float]] | None = None
+        self.latest: dict[str, float] = {}
+        options = reader.policy.options if isinstance(reader.policy, RulePolicy) else None
+        self._held_out_every = options.update_every if options and options.method == "validation" else None
+
+    @staticmethod
+    def is_needed(reader: OnlineReader) -> bool:
+        policy = reader.policy
+        static = isinstance(policy, RulePolicy) and policy.options.method == "static"
+        return not static and not isinstance(policy, Schedule)
+
+    def add(self, batch: TensorBatch, output: Any) -> None:
+        if not self._held_out_every:
+            with torch.no_grad():
+                self._sums.add(batch, self._objective.losses(batch, output))
+
+    def end_step(self, step: int, model: Any) -> None:
+        """Every rank must call it."""
+        if not self._held_out_every:
+            self.latest = self._sums.pop()
+        elif step % self._held_out_every == 0:
+            self.latest = held_out_losses(model, self._reader, rows=_HELD_OUT_ROWS)
+        else:
+            return
+        self._waiting = step, self.latest
+
+    def report(self) -> None:
+        """Called as late as it can be, so that the user's callbacks come first."""
+        if self._waiting is None:
+            return
+        (step, losses), self._waiting = self._waiting, None
+        pending = self._reader.state_dict()["pending"]
+        if not any(entry["step"] == step and entry["losses"] is not None for entry in pending):
+            self._reader.report(step, losses)
 
 
 class TrainerFeed(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self._start = loader, loader.state_dict()
+    """Both the trainer's training loader, and the callback that keeps the reader in step with the trainer."""
 
-    def attach(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, loader: Loader, *, probe: bool, report_losses: bool) -> None:
+        self._trainer, self._loader, self._probe = trainer, loader, probe
+        self._reader = reader = loader.reader
+        self._start = self._before_step = reader.state_dict()
+        self._objective = objective_of(trainer, reader.kind, packed=bool(reader.pack_length))
+        if isinstance(self._objective, Reward):
+            _check_equal_batches(reader)
+        self._reporter: LossReporter | None = None
+        if report_losses and isinstance(reader, OnlineReader) and LossReporter.is_needed(reader):
+            self._reporter = LossReporter(reader, self._objective)
+        # Trainer takes all the batches of a step before it trains on the first.
+        self._untrained: list[TensorBatch] = []
+        self._step = 0
+
+    def attach(self) -> None:
+        trainer = self._trainer
         trainer.pop_callback(TrainerFeed)
         trainer.add_callback(self)
-        trainer.get_train_dataloader = lambda: self
-        # The state has put the reader in its place, so there is nothing to skip.
-        trainer.get_resumed_dataloader = lambda dataloader, num_batches: dataloader
-
-        # No callback runs just before a checkpoint, and any other might still report to an OnlineReader.
-        def save_checkpoint(*arguments: Any, **keywords: Any) -> None:
-            trainer.state.stateful_callbacks[_KEY] = self._loader.state_dict()
-            type(trainer)._save_checkpoint(trainer, *arguments, **keywords)
-
-        trainer._save_checkpoint = save_checkpoint
+        # Loading its state puts the reader in its place, so Trainer must not skip batches as well.
+        trainer.args.ignore_data_skip = True
+        override(trainer, "train", self._train)
+        override(trainer, "get_train_dataloader", lambda original: self)
+        override(trainer, "compute_loss", self._compute_loss)
+        override(trainer, "log", self._log)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._before_step = self._reader.state_dict()
         for batch in self._loader:
-            inputs = {key: value for key, value in batch.items() if key not in _NOT_FOR_MODELS}
-            yield inputs | model_inputs(batch) if "input_ids" in batch else inputs
+            self._step = batch["step"]
+            if self._reporter:
+                self._untrained.append(batch)
+            yield self._objective.inputs(batch)
+            # Trainer asks for more only when it has trained on the whole step.
+            if batch["ends_step"]:
+                if self._reporter:
+                    self._reporter.report()
+                self._before_step = self._reader.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        saved = state.stateful_callbacks.get(_KEY, self._start)
-        if saved["step"] != state.global_step:
-            opening = (
-                f"start_step={state.global_step + 1}"
-                if isinstance(self._loader.reader, Reader)
-                else "its state"
-            )
+        self._untrained.clear()
+        state.stateful_callbacks[_KEY] = self._reader.state_dict()
+        self._trainer.pop_callback(ReaderCheckpoint)
+        self._trainer.add_callback(ReaderCheckpoint(self._checkpoint_state))
+        if self._probe and self._reader.pack_length:
+            check_packing(self._trainer.model, self._reader.pack_length)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        # Not in on_step_end: a checkpoint on SIGTERM is written there, ahead of this callback.
+        if self._reporter:
+            self._reporter.end_step(self._step, self._trainer.model)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        # Having skipped no batch, a resumed Trainer would count its epoch from 0 again.
+        steps = (
+            len(self) // self._reader.micro_batches if isinstance(self._reader, Reader) else state.max_steps
+        )
+        state.epoch = state.global_step / steps
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._reporter:
+            self._reporter.report()
+
+    def _train(
+        self, original: Callable[..., Any], resume_from_checkpoint: Any = None, *others: Any, **keywords: Any
+    ) -> Any:
+        # Before Trainer plans its schedule by the loader's length, which a state's skipped steps shorten.
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self._trainer.args.output_dir)
+        state = TrainerState()
+        if folder and (path := Path(folder, TRAINER_STATE_NAME)).is_file():
+            state = TrainerState.load_from_json(path)
+        self._resume(state.stateful_callbacks.get(_KEY), state.global_step)
+        return original(resume_from_checkpoint, *others, **keywords)
+
+    def _resume(self, saved: dict[str, Any] | None, global_step: int) -> None:
+        """Puts the reader where the checkpoint has it, or else where it was opened."""
+        reader = self._reader
+        self._loader.load_state_dict(saved or self._start)
+        if reader.steps_done != global_step:
+            opening = f"start_step={global_step + 1}" if isinstance(reader, Reader) else "its state"
             raise DataError(
-                f"the trainer has done {state.global_step:,} steps and the reader {saved['step']:,}. Resume "
-                f"from a checkpoint that was saved with this reader, or open the reader with {opening}."
+                f"the trainer has done {global_step:,} steps and the reader {reader.steps_done:,}. "
+                f"Resume from a checkpoint that was saved with this reader, or open it with {opening}."
             )
-        self._loader.load_state_dict(saved)
+
+    def _checkpoint_state(self) -> dict[str, Any]:
+        if self._reporter:
+            self._reporter.report()
+        # A checkpoint on SIGTERM can come after the next step's batches were taken.
+        is_ahead = self._reader.steps_done > self._trainer.state.global_step
+        return self._before_step if is_ahead else self._reader.state_dict()
+
+    def _compute_loss(self, original: Callable[..., Any], model: Any, *others: Any, **keywords: Any) -> Any:
+        if not (self._reporter and self._untrained and model.training):
+            return original(model, *others, **keywords)
+        # Asking with return_outputs would cost some trainers a second forward pass.
+        outputs: list[Any] = []
+        with self._trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            loss = original(model, *others, **keywords)
+        self._reporter.add(self._untrained.pop(0), outputs[0] if outputs else None)
+        return loss
+
+    def _log(
+        self, original: Callable[..., Any], logs: dict[str, float], *others: Any, **keywords: Any
+    ) -> Any:
+        if "loss" in logs and isinstance(self._reader, OnlineReader):
+            losses = self._reporter.latest if self._reporter else {}
+            logs |= self._reader.metrics() | {f"loss/{name}": loss for name, loss in losses.items()}
+        return original(logs, *others, **keywords)
+
+
+def _check_equal_batches(reader: BaseReader) -> None:
+    """RewardTrainer gathers every rank's rewards, which hangs unless all ranks have as many rows."""
+    if reader.world_size == 1:
+        return
+    uneven = reader.batch_size is None
+    if isinstance(reader, Reader):
+        for step in last_steps(reader):
+            for micro_batch in range(reader.micro_batches):
+                sizes = {len(reader.rows(step, micro_batch, rank=rank)) for rank in range(reader.world_size)}
+                uneven |= len(sizes) > 1
+    if uneven:
+        raise OptionError(
+            "RewardTrainer needs as many pairs on each process. Index with --batch-size, and with --tail "
+            "drop or repeat."
+        )

@@ -29,6 +29,16 @@ def folders(chats, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mixture(folders, tmp_path_factory):
+    """Both folders, with 10 validation rows. `default` has steps of 8 rows, and `packs` of 4 packs of 48."""
+    path = tmp_path_factory.mktemp("mixture") / "data"
+    mixprep.mix({"sources": [{"name": name, "path": str(folder)} for name, folder in folders.items()]}, path)
+    mixprep.index(path, mixprep.IndexOptions(batch_size=8))
+    mixprep.index(path, mixprep.IndexOptions(name="packs", strategy="pack", pack_length=48, batch_size=4))
+    return path
+
+
+@pytest.fixture(scope="session")
 def word_tokenizer(tmp_path_factory):
     """The folder of a tokenizer for the words w0, w1, ..., which keeps the models tiny."""
     from tokenizers import Tokenizer, models, pre_tokenizers

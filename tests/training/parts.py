@@ -1,4 +1,4 @@
-"""A tiny model, and torchrun."""
+"""A tiny model, a Trainer for it, and torchrun."""
 
 import os
 import shutil
@@ -11,6 +11,8 @@ from tests.training.conftest import VOCABULARY
 
 torch = need("torch")
 
+QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
+
 
 def tiny_model(kind="LlamaForCausalLM", **config):
     import transformers
@@ -20,6 +22,31 @@ def tiny_model(kind="LlamaForCausalLM", **config):
     # Weights of the usual size give every token nearly the same loss, which would hide wrong attention.
     config = sizes | {"num_attention_heads": 2, "initializer_range": 0.3, "pad_token_id": 0} | config
     return getattr(transformers, kind)(transformers.LlamaConfig(**config))
+
+
+def make_trainer(out, per_device, accumulation=1, *, model=None, eval_dataset=None, **arguments):
+    from transformers import Trainer, TrainingArguments
+
+    batch = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": accumulation}
+    arguments = QUIET | batch | {"num_train_epochs": 1, "save_steps": 4, "learning_rate": 0.01} | arguments
+    return Trainer(model or tiny_model(), TrainingArguments(out, **arguments), eval_dataset=eval_dataset)
+
+
+def losses_of(trainer):
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+def loss_by_source(model, rows):
+    """Each source's summed loss and trained tokens, by transformers, from one unpadded row at a time."""
+    sums = {}
+    for row in rows:
+        labels = row.get("labels", row["input_ids"])
+        count = sum(label != -100 for label in labels[1:])
+        with torch.no_grad():
+            loss = model(torch.tensor([row["input_ids"]]), labels=torch.tensor([labels])).loss.item()
+        total, tokens = sums.get(row.get("source"), (0, 0))
+        sums[row.get("source")] = total + loss * count, tokens + count
+    return sums
 
 
 def torchrun(*arguments):

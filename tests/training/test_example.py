@@ -11,20 +11,39 @@ from tests.conftest import ROOT
 from tests.factories import write_jsonl
 from tests.training.parts import torchrun
 
+EXAMPLE = ROOT / "examples" / "train.py"
 
-def train(dataset, out, *options):
-    torchrun(ROOT / "examples" / "train.py", dataset, "--out", out, "--width", 16, *options)
+# Three runs in one launch, since starting the processes takes most of the time.
+THREE_RUNS = """
+import runpy, shutil, sys
+import torch.distributed as dist
+example, (dataset, out) = runpy.run_path(sys.argv[1]), sys.argv[2:]
+device = example["start_process_group"]()
+for name, steps in [("unbroken", "100"), ("stopped", "5"), ("resumed", "100")]:
+    if name == "resumed" and dist.get_rank() == 0:
+        shutil.copytree(f"{out}/stopped", f"{out}/resumed")
+    dist.barrier()
+    words = [dataset, "--out", f"{out}/{name}", "--width", "16", "--micro-batches", "2", "--steps", steps]
+    example["train"](example["parse_arguments"](words), device)
+    dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def logs_in(out):
     return [
         [json.loads(line) for line in (out / f"rank{rank}.jsonl").read_text().splitlines()] for rank in (0, 1)
     ]
 
 
 def test_a_stopped_and_resumed_run_has_the_losses_of_an_unbroken_one(chats, tmp_path):
-    unbroken, other_rank = train(chats, tmp_path / "unbroken", "--micro-batches", 2)
+    (tmp_path / "three_runs.py").write_text(THREE_RUNS)
+    torchrun(tmp_path / "three_runs.py", EXAMPLE, chats, tmp_path)
+    unbroken, other_rank = logs_in(tmp_path / "unbroken")
     assert [line["step"] for line in unbroken] == list(range(1, 13)) and other_rank == unbroken
     assert unbroken[-1]["loss"] < unbroken[0]["loss"]
-    assert train(chats, tmp_path / "broken", "--micro-batches", 2, "--steps", 5)[0] == unbroken[:5]
-    assert train(chats, tmp_path / "broken", "--micro-batches", 2)[0] == unbroken
+    assert logs_in(tmp_path / "stopped")[0] == unbroken[:5]
+    assert logs_in(tmp_path / "resumed")[0] == unbroken
 
 
 def test_a_policy_steers_two_ranks_alike_and_the_draw_follows(word_tokenizer, tmp_path):
@@ -42,7 +61,8 @@ def test_a_policy_steers_two_ranks_alike_and_the_draw_follows(word_tokenizer, tm
     mixprep.mix({"tokenizer": str(word_tokenizer), "sources": sources}, tmp_path / "mixture")
 
     options = ["--method", "smoothed_mean", "--steps", 80, "--learning-rate", 0.02]
-    first, second = train(tmp_path / "mixture", tmp_path / "run", *options)
+    torchrun(EXAMPLE, tmp_path / "mixture", "--out", tmp_path / "run", "--width", 16, *options)
+    first, second = logs_in(tmp_path / "run")
     assert first == second
     weights = [line["weight/noise"] for line in first]
     # These rules favour what is hard, and noise stays hard.

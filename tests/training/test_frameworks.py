@@ -1,26 +1,41 @@
 """transformers' Trainer, and accelerate."""
 
 import json
+import signal
+from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from mixprep import DataError, OnlineReader, OptionError, Reader
+import mixprep
+from mixprep import DataError, MixprepError, OnlineReader, OptionError, Reader
+from tests.factories import make_dataset, stored_rows
 from tests.needs import need
+from tests.training.conftest import VOCABULARY
 
 need("accelerate")
 
 from transformers import TrainerCallback  # noqa: E402
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
-from mixprep.torch import feed_accelerator, feed_trainer, model_inputs  # noqa: E402
-from tests.training.parts import tiny_model, torchrun  # noqa: E402
-from tests.training.two_ranks import losses_of, make_trainer  # noqa: E402
+from mixprep.torch import (  # noqa: E402
+    Loader,
+    SourceLosses,
+    feed_accelerator,
+    feed_trainer,
+    held_out_losses,
+    model_inputs,
+    token_losses,
+)
+from tests.training.parts import loss_by_source, losses_of, make_trainer, tiny_model, torchrun  # noqa: E402
+from tests.training.two_ranks import by_source  # noqa: E402
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(chats, tmp_path_factory):
+def on_two_ranks(chats, mixture, tmp_path_factory):
     out = tmp_path_factory.mktemp("two_ranks")
-    torchrun(Path(__file__).with_name("two_ranks.py"), chats, out)
+    torchrun(Path(__file__).with_name("two_ranks.py"), chats, mixture, out)
     return out
 
 
@@ -107,3 +122,199 @@ def test_accelerate_refuses_another_global_batch(chats, folders):
         feed_accelerator(accelerator, Reader(chats), 3)
     with pytest.raises(OptionError, match="This process needs 0, 1 and 2"):
         feed_accelerator(accelerator, OnlineReader(folders, 8), 4)
+
+
+@pytest.mark.parametrize("restore_callbacks", [False, True])
+def test_a_resumed_trainer_logs_what_an_unbroken_one_does(chats, tmp_path, restore_callbacks):
+    def run(checkpoint=None):
+        model = tiny_model(attention_dropout=0.3)
+        trainer = make_trainer(
+            tmp_path, 2, 2, model=model, restore_callback_states_from_checkpoint=restore_callbacks
+        )
+        feed_trainer(trainer, Reader(chats, index="packs"))
+        trainer.train(resume_from_checkpoint=checkpoint and str(tmp_path / checkpoint))
+        return [(line["loss"], line["epoch"]) for line in trainer.state.log_history if "loss" in line]
+
+    unbroken = run()
+    assert run("checkpoint-4") == unbroken and unbroken[-1][1] == 1
+    saved = json.loads((tmp_path / "checkpoint-8" / "trainer_state.json").read_text())
+    assert saved["stateful_callbacks"]["mixprep"]["step"] == 8
+
+
+def test_start_step_is_not_ignored_on_resuming(chats, tmp_path):
+    train(Reader(chats), tmp_path, 8, max_steps=4)
+    with pytest.raises(MixprepError, match="start_step"):
+        train(Reader(chats, start_step=7), tmp_path, 8, tmp_path / "checkpoint-4")
+
+
+@pytest.mark.parametrize("moment", ["on_step_begin", "on_pre_optimizer_step", "on_optimizer_step"])
+@pytest.mark.parametrize("online", [False, True])
+def test_a_checkpoint_on_sigterm_holds_the_reader_as_of_its_step(mixture, tmp_path, moment, online):
+    def run(out, checkpoint=None, stop=False):
+        reader = OnlineReader(mixture, 8, "smoothed_mean", micro_batches=2) if online else Reader(mixture)
+        trainer = make_trainer(
+            tmp_path / out, 4, 2, max_steps=6, save_strategy="no", enable_jit_checkpoint=stop
+        )
+        if stop:
+            (jit,) = (
+                each for each in trainer.callback_handler.callbacks if isinstance(each, JITCheckpointCallback)
+            )
+
+            def request(args, state, control, **others):
+                jit.jit_manager.is_checkpoint_requested |= state.global_step == 2
+
+            trainer.callback_handler.callbacks.insert(0, TrainerCallback())
+            setattr(trainer.callback_handler.callbacks[0], moment, request)
+        feed_trainer(trainer, reader)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return losses_of(trainer)[-3:], online and reader.state_dict()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    run("stopped", stop=True)
+    signal.signal(signal.SIGTERM, handler)
+    (checkpoint,) = (tmp_path / "stopped").glob("checkpoint-*")
+    assert checkpoint.name == f"checkpoint-{3 if moment == 'on_optimizer_step' else 2}"
+    assert run("resumed", str(checkpoint)) == run("unbroken")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": "concat", "pack_length": 32, "batch_size": 4},
+        {"strategy": "bins", "batch_tokens": 96},
+        {"strategy": "bins", "batch_size": 4, "pad_to_multiple": 8},
+        {"strategy": "pack", "pack_length": 48, "batch_size": 4, "pad_to_multiple": 8, "even_sources": True},
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_each_shape_of_step_trains_on_its_mean_loss_and_resumes(mixture, folders, tmp_path, options, request):
+    if options["strategy"] == "concat":
+        mixture = folders["web"]
+    name = request.node.callspec.id
+    mixprep.index(mixture, mixprep.IndexOptions(name=name, epochs=3, **options))
+    model, expected = tiny_model(), 0
+    for batch in islice(Loader(Reader(mixture, index=name, micro_batches=3)), 3):
+        ids, labels = batch["input_ids"].flatten(), batch["labels"].flatten()
+        starts = batch.get("offsets", range(0, len(ids), batch["input_ids"].shape[1]))
+        pieces = [
+            slice(start, start + length) for start, length in zip(starts, batch["lengths"], strict=False)
+        ]
+        rows = [
+            {"input_ids": ids[at].tolist(), "labels": labels[at].tolist()}
+            for at in pieces
+            if labels[at].max() >= 0
+        ]
+        expected += sum(total for total, _ in loss_by_source(model, rows).values()) / batch["step_tokens"]
+    unbroken = train(Reader(mixture, index=name), tmp_path, 2, accumulation=2, max_steps=6)
+    assert unbroken[0] == pytest.approx(expected, rel=1e-4)
+    resumed = train(Reader(mixture, index=name), tmp_path, 4, tmp_path / "checkpoint-4", max_steps=6)
+    assert resumed == pytest.approx(unbroken, rel=1e-4)
+
+
+def test_a_resumed_trainer_skips_steps_and_its_checkpoints_remember_them(chats, tmp_path):
+    def run(out, checkpoint=None, **options):
+        # With no learning, a loss tells which step it came from.
+        return train(Reader(chats, **options), tmp_path / out, 8, checkpoint, learning_rate=0, save_steps=2)
+
+    every = run("every")
+    skipping = run("skipping", tmp_path / "every" / "checkpoint-4", skip_steps=[5, 9])
+    assert skipping == every[:4] + every[5:8] + every[9:]
+    assert run("again", tmp_path / "skipping" / "checkpoint-6") == skipping
+
+
+def evaluation_by_hand(mixture):
+    sums = loss_by_source(tiny_model(), stored_rows(mixture, "validation"))
+    losses = {f"eval_{name}_loss": total / count for name, (total, count) in sums.items()}
+    totals, counts = zip(*sums.values(), strict=True)
+    return pytest.approx(losses | {"eval_loss": sum(totals) / sum(counts)}, rel=1e-5)
+
+
+def only_losses(line):
+    return {key: value for key, value in line.items() if key.endswith("_loss")}
+
+
+def test_evaluation_logs_the_loss_in_all_and_by_source(mixture, tmp_path):
+    expected, validation = evaluation_by_hand(mixture), Reader(mixture, split="validation")
+    schedule = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "max_steps": 4}
+    trainer = make_trainer(tmp_path, 8, eval_dataset=validation, metric_for_best_model="web_loss", **schedule)
+    feed_trainer(trainer, Reader(mixture))
+    for reader in (Reader(mixture, "validation", "packs"), OnlineReader(mixture, 3, pack_length=48)):
+        assert only_losses(trainer.evaluate(reader)) == expected
+    trainer.train()
+    lines = [line for line in trainer.state.log_history if "eval_loss" in line]
+    assert [line["step"] for line in lines] == [0, 2, 4] and only_losses(lines[0]) == expected
+    assert trainer.state.best_metric == min(line["eval_web_loss"] for line in lines[1:])
+    assert losses_of(trainer) == train(Reader(mixture), tmp_path / "plain", 8, max_steps=4)
+
+
+def test_losses_by_source_are_the_same_on_any_number_of_ranks(mixture, on_two_ranks, tmp_path):
+    alone = by_source(mixture, tmp_path, 8)
+    first, second = (json.loads((on_two_ranks / f"by_source{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second == [pytest.approx(line, rel=1e-4) for line in alone]
+    assert alone[:2] == [evaluation_by_hand(mixture)] * 2
+
+
+@pytest.mark.parametrize("method", ["smoothed_mean", "validation"])
+@pytest.mark.parametrize("pack_length", [None, 48])
+def test_trainer_reports_to_an_online_reader_as_a_loop_of_ones_own_would(
+    mixture, tmp_path, method, pack_length
+):
+    def open_reader():
+        return OnlineReader(mixture, 4, method, micro_batches=2, pack_length=pack_length, update_every=2)
+
+    by_hand, model, losses = open_reader(), tiny_model(), SourceLosses(["chat", "web"])
+    start = by_hand.weights
+    for batch in islice(Loader(by_hand), 12):
+        losses.add(batch, token_losses(model(**model_inputs(batch)).logits, batch["labels"]))
+        if batch["ends_step"]:
+            by_hand.report(
+                batch["step"], held_out_losses(model, by_hand) if method == "validation" else losses.pop()
+            )
+    reader = open_reader()
+    train(reader, tmp_path, 2, accumulation=2, max_steps=6, learning_rate=0)
+    assert reader.weights == pytest.approx(by_hand.weights, rel=1e-5) and reader.weights != start
+
+
+def test_a_callbacks_report_takes_the_place_of_trainers(folders, tmp_path):
+    def run(**options):
+        reader, trainer = OnlineReader(folders, 8, "smoothed_mean"), make_trainer(tmp_path, 8, max_steps=5)
+        feed_trainer(trainer, reader, **options)
+
+        class Reporter(TrainerCallback):
+            def on_step_end(self, args, state, control, **others):
+                reader.report(state.global_step, {"web": 9.0, "chat": 1.0})
+
+        trainer.add_callback(Reporter)
+        trainer.train()
+        return reader.state_dict()
+
+    assert run() == run(report_losses=False)
+
+
+def test_pairs_are_not_evaluated_by_a_loss_that_is_not_theirs(tmp_path):
+    pairs = make_dataset(
+        tmp_path / "pairs", {"train": [5, 6], "validation": [4]}, size=VOCABULARY, prompt=2, pairs=True
+    )
+    mixprep.index(pairs, mixprep.IndexOptions(batch_size=2))
+    with pytest.raises(OptionError, match="no one loss"):
+        feed_trainer(make_trainer(tmp_path, 2), Reader(pairs), eval_reader=Reader(pairs))
+
+
+def with_deepspeed(config):
+    """What an Accelerator shows of DeepSpeed, which the tests don't install: accelerate's own plugin."""
+    plugin = need("accelerate").DeepSpeedPlugin(hf_ds_config={"zero_optimization": {"stage": 2}} | config)
+    place = {"process_index": 0, "num_processes": 2, "gradient_accumulation_steps": 1, "device": "cpu"}
+    state = SimpleNamespace(deepspeed_plugin=plugin)
+    return SimpleNamespace(state=state, parallelism_config=None, register_for_checkpointing=id, **place)
+
+
+def test_deepspeeds_tensor_parallelism_is_refused_and_its_auto_batch_is_filled_in(chats, tmp_path):
+    trainer = make_trainer(tmp_path, 4)
+    trainer.accelerator = with_deepspeed({"tensor_parallel": {"autotp_size": 2}})
+    with pytest.raises(OptionError, match="need the same rows"):
+        feed_trainer(trainer, Reader(chats))
+    with pytest.raises(OptionError, match="need the same rows"):
+        feed_accelerator(trainer.accelerator, Reader(chats), 4)
+    accelerator = with_deepspeed({"train_micro_batch_size_per_gpu": "auto"})
+    feed_accelerator(accelerator, Reader(chats), 4)
+    assert accelerator.state.deepspeed_plugin.get_value("train_micro_batch_size_per_gpu") == 4

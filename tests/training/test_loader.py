@@ -87,8 +87,8 @@ def test_prefetching_changes_neither_an_online_stream_nor_its_states(folders, de
 
 def test_prefetching_runs_no_further_ahead_than_the_delay(folders, caplog):
     reader, planned = OnlineReader(folders, 4, delay=3), []
-    plan = reader._feed.plan
-    reader._feed.plan = lambda step: planned.append(step) or plan(step)
+    plan = reader._planner.plan
+    reader._planner.plan = lambda step: planned.append(step) or plan(step)
     ahead = [max(planned) - batch["step"] for batch in islice(Loader(reader, workers=4, prefetch=8), 6)]
     assert ahead == [2] * 6
     assert "delay=5" in caplog.text

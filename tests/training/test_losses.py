@@ -4,13 +4,14 @@ from collections import defaultdict
 import pytest
 
 from mixprep import OnlineReader, OptionError, Reader
+from tests.factories import stored_rows
 from tests.needs import need
 from tests.reading.online.runs import contents
 
 torch = need("torch")
 
 from mixprep.torch import Loader, SourceLosses, held_out_losses, model_inputs, token_losses  # noqa: E402
-from tests.training.parts import tiny_model  # noqa: E402
+from tests.training.parts import loss_by_source, tiny_model  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -95,3 +96,25 @@ def test_held_out_losses_cover_each_sources_validation_rows(folders, pack_length
     assert all(module.training for module in model.modules())
     everything = OnlineReader(folders, 64, split="validation", max_epochs=1)
     assert found == pytest.approx(one_by_one(model.eval(), everything), rel=1e-5)
+
+
+@pytest.mark.parametrize("index", ["default", "packs"])
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_held_out_losses_take_a_reader_and_leave_it_where_it_stands(mixture, index, split):
+    model, reader = tiny_model(), Reader(mixture, split, index, micro_batches=3)
+    sums = loss_by_source(model, stored_rows(mixture, "validation"))
+    expected = {name: total / count for name, (total, count) in sums.items()}
+    assert held_out_losses(model, reader) == pytest.approx(expected, rel=1e-5)
+    assert reader.state_dict()["step"] == 0
+
+
+def test_left_padding_gives_each_row_its_own_last_logits(chats):
+    model, batch = tiny_model(), Reader(chats).batch(1)
+    inputs = model_inputs(batch, left_pad=True)
+    assert len(set(batch["lengths"])) > 1 and inputs["attention_mask"][:, -1].all()
+    for last, ids, length in zip(
+        model(**inputs).logits[:, -1], batch["input_ids"], batch["lengths"], strict=True
+    ):
+        torch.testing.assert_close(
+            last, model(torch.from_numpy(ids[None, :length])).logits[0, -1], atol=1e-4, rtol=0
+        )

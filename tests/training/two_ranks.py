@@ -1,27 +1,15 @@
-"""Trainer and accelerate, as each of torchrun's processes runs them: two_ranks.py DATASET OUT."""
+"""Trainer and accelerate, as each of torchrun's processes runs them: two_ranks.py DATASET MIXTURE OUT."""
 
 import json
 import sys
 from pathlib import Path
 
 from accelerate import Accelerator
-from transformers import Trainer, TrainingArguments
+from datasets import load_from_disk
 
-from mixprep import Reader
+from mixprep import OnlineReader, Reader
 from mixprep.torch import Loader, feed_accelerator, feed_trainer
-from tests.training.parts import tiny_model
-
-QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
-
-
-def make_trainer(out, per_device, accumulation=1, **arguments):
-    batch = {"per_device_train_batch_size": per_device, "gradient_accumulation_steps": accumulation}
-    arguments = QUIET | batch | {"num_train_epochs": 1, "save_steps": 4, "learning_rate": 0.01} | arguments
-    return Trainer(tiny_model(), TrainingArguments(out, **arguments))
-
-
-def losses_of(trainer):
-    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+from tests.training.parts import make_trainer
 
 
 def under_accelerate(dataset, out):
@@ -46,10 +34,22 @@ def under_accelerate(dataset, out):
     )
 
 
+def by_source(mixture, out, per_device):
+    """An untrained model's validation losses, and the log of a run that is steered by its losses."""
+    trainer = make_trainer(out, per_device, max_steps=4, save_strategy="no", per_device_eval_batch_size=3)
+    feed_trainer(trainer, OnlineReader(mixture, 8, "smoothed_mean"), eval_reader=Reader(mixture))
+    found = [trainer.evaluate(), trainer.evaluate(load_from_disk(mixture)["validation"])]
+    trainer.train()
+    found += [line for line in trainer.state.log_history if "loss" in line]
+    return [{key: line[key] for key in line if "loss" in key or "weight" in key} for line in found]
+
+
 if __name__ == "__main__":
-    dataset, out = map(Path, sys.argv[1:])
+    dataset, mixture, out = map(Path, sys.argv[1:])
     trainer = make_trainer(out / "trainer", 2, accumulation=2, dataloader_num_workers=1)
     feed_trainer(trainer, Reader(dataset))
     trainer.train()
+    found = by_source(mixture, out / "by_source", 4)
+    (out / f"by_source{trainer.args.process_index}.json").write_text(json.dumps(found))
     under_accelerate(dataset, out)
     trainer.accelerator.end_training()

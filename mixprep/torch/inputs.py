@@ -1,0 +1,162 @@
+"""What a transformers model is given for a batch, and the probe that it keeps packed rows apart."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from mixprep.errors import OptionError
+
+# The kernels of state-space models work in chunks of up to this many tokens. With a border on a chunk's
+# edge, not even the rounding of one row depends on the row before it.
+_PROBE_ROW = 256
+
+_PADDED_ROWS = "Train this model on padded rows: index with --strategy bins, or leave out pack_length."
+
+
+def model_inputs(
+    batch: Mapping[str, Any], side: str | None = None, *, flat: bool = True, left_pad: bool = False
+) -> dict[str, Any]:
+    """The keywords for a transformers language model. For pairs, `side` is `chosen` or `rejected`.
+
+    Packs come with their borders in each form that models read: `position_ids` with no mask and no cache
+    for eager and SDPA attention, `cu_seq_lens_*` for FlashAttention and linear attention, and `seq_idx` for
+    convolutions and state-space layers. `check_packing` tells whether a model heeds them.
+
+    The packs of a batch become one flat row, since some kernels take no more. `flat=False` keeps a row for
+    each pack, which saves time and memory with eager and SDPA attention. `left_pad` moves the padding of
+    padded rows to the left, as `generate` needs for prompts.
+
+        loss = model(**model_inputs(batch)).loss
+    """
+    prefix = f"{side}_" if side else ""
+    if f"{prefix}input_ids" not in batch:
+        fix = "Give side='chosen' or side='rejected'" if "chosen_input_ids" in batch else "Leave out `side`"
+        raise OptionError(f"this batch has no {prefix}input_ids. {fix}.")
+    keys = ("input_ids", "attention_mask", "position_ids", "labels")
+    inputs = {key: torch.as_tensor(batch[prefix + key]) for key in keys if prefix + key in batch}
+    if "position_ids" not in inputs:
+        return _pad_on_the_left(inputs) if left_pad else inputs
+    if left_pad:
+        raise OptionError("left_pad is for padded rows, and this batch holds packs. Index without packs.")
+    if flat:
+        inputs = {key: tensor.reshape(1, -1) for key, tensor in inputs.items()}
+    return inputs | _borders(torch.as_tensor(batch[f"{prefix}cu_seqlens"]), inputs["input_ids"])
+
+
+def _borders(cu_seqlens: torch.Tensor, ids: torch.Tensor) -> dict[str, Any]:
+    lengths = cu_seqlens.diff()
+    longest, numbers = int(lengths.max()), torch.repeat_interleave(lengths).to(torch.int32)
+    cu_seqlens = cu_seqlens.to(ids.device, non_blocking=True)
+    return {
+        "cu_seq_lens_q": cu_seqlens,
+        "cu_seq_lens_k": cu_seqlens,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": numbers.view_as(ids).to(ids.device, non_blocking=True),
+        "use_cache": False,
+    }
+
+
+def _pad_on_the_left(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    # A stable sort of the mask puts the padding first, and keeps the order of the tokens.
+    order = inputs["attention_mask"].argsort(dim=1, stable=True)
+    return {key: tensor.gather(1, order) for key, tensor in inputs.items()}
+
+
+def prefers_flat_row(model: Any) -> bool:
+    """False where all layers attend through a full mask, whose size is the square of the row's length."""
+    config = getattr(model, "config", None)
+    if getattr(config, "_attn_implementation", None) not in ("eager", "sdpa"):
+        return True
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout and gradients off, and then gives each module its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def check_packing(model: torch.nn.Module, pack_length: int = 2 * _PROBE_ROW) -> None:
+    """Raises an `OptionError` unless `model` treats each row of a pack as if that row were alone.
+
+    It packs two made-up rows into at most `pack_length` tokens, changes the first, and compares the logits
+    of the second. The model's weights, mode and random state stay as they were. Call it once the model is
+    on its device, and on every rank if the model is sharded.
+
+        check_packing(model, reader.pack_length)
+    """
+    name, device = type(model).__name__, next(model.parameters()).device
+    first, other_first, second = _probe_rows(model, pack_length).to(device)
+    generators = [] if device.type == "cpu" else [device]
+    with evaluating(model), torch.random.fork_rng(generators, device_type=device.type):
+        alone, alone_again = (_logits_apart(model, before, second) for before in (first, other_first))
+        try:
+            packed, packed_again = (_logits_packed(model, before, second) for before in (first, other_first))
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"{name} can't keep packed rows apart: {error} {_PADDED_ROWS}") from error
+
+    def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        """For each token, relative to the spread of the logits."""
+        return (one - other).square().mean(-1).sqrt() / alone.std()
+
+    # Rounding can depend on the other rows of a batch, as where they share experts. That is no leak.
+    rounding = 1e-5 + 8 * distances(alone, alone_again).mean()
+    # A leak is at its strongest in a row's first token, which should see nothing but itself.
+    if distances(packed, packed_again)[0] > rounding:
+        raise OptionError(
+            f"{name} can't keep packed rows apart: changing one row changed the logits of the next. "
+            f"{_PADDED_ROWS} Or use an attention implementation and kernels that read the borders."
+        )
+    # Other kernels run for packs, and in 16 bits they differ by a few hundredths.
+    if distances(packed, alone).mean() > 0.2 + rounding:
+        raise OptionError(
+            f"{name} can't keep packed rows apart: a row's logits depend on its place in the pack, as when "
+            f"position_ids are ignored. {_PADDED_ROWS}"
+        )
+
+
+def _probe_rows(model: torch.nn.Module, pack_length: int) -> torch.Tensor:
+    """Three rows of ids from the middle of the vocabulary, where no token has a special meaning."""
+    if hasattr(model, "get_input_embeddings"):
+        embeddings = model.get_input_embeddings()  # type: ignore[operator]
+    else:
+        embeddings = next(module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    size, length = embeddings.num_embeddings, max(min(pack_length // 2, _PROBE_ROW), 1)
+    rows = torch.randint(size // 4, size // 2, (3, length), generator=torch.Generator().manual_seed(0))
+    rows[1] = rows[0] + size // 4
+    return rows
+
+
+def _logits_apart(model: torch.nn.Module, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return _logits(model, {"input_ids": torch.stack([first, second]), "use_cache": False})[1].float()
+
+
+def _logits_packed(model: torch.nn.Module, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    length = len(first)
+    batch = {
+        "input_ids": torch.cat([first, second])[None],
+        "position_ids": torch.arange(length, device=first.device).repeat(1, 2),
+        "cu_seqlens": torch.tensor([0, length, 2 * length], dtype=torch.int32),
+    }
+    return _logits(model, model_inputs(batch))[0, length:].float()
+
+
+def _logits(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+    """Of each token. The last hidden states stand in for a model that gives one score for a whole row."""
+    output = model(**inputs)
+    logits = getattr(output, "logits", output)
+    if isinstance(logits, torch.Tensor) and logits.ndim == 3:
+        return logits
+    states: torch.Tensor = model(**inputs, output_hidden_states=True).hidden_states[-1]
+    return states

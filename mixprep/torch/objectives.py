@@ -1,0 +1,102 @@
+"""What a Trainer learns from a batch: the inputs that it takes, and the loss of each token or pair."""
+
+from typing import Any, Protocol
+
+import torch
+from torch.nn.functional import logsigmoid, pad
+
+from mixprep.dataset.manifest import Kind
+from mixprep.errors import OptionError
+from mixprep.torch.inputs import model_inputs, prefers_flat_row
+from mixprep.torch.loader import STAY_ON_CPU, TensorBatch
+from mixprep.torch.losses import token_losses
+
+_NOT_FOR_MODELS = STAY_ON_CPU | {
+    "sources",
+    "step",
+    "step_tokens",
+    "epoch",
+    "stage",
+    "micro_batch",
+    "ends_step",
+}
+
+# These of TRL's trainers start from text, whatever columns their dataset has.
+_TOKENIZING = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")
+
+
+class Objective(Protocol):
+    def inputs(self, batch: TensorBatch) -> dict[str, Any]:
+        """What the trainer's `compute_loss` gets."""
+
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
+        """What `SourceLosses.add` takes, from the model's output for those inputs."""
+
+
+class NextToken:
+    """A language model's loss. Pairs pass through with both sides, for a `compute_loss` of the user's."""
+
+    def __init__(self, model: Any) -> None:
+        self._flat = prefers_flat_row(model)
+
+    def inputs(self, batch: TensorBatch) -> dict[str, Any]:
+        columns = {key: value for key, value in batch.items() if key not in _NOT_FOR_MODELS}
+        return columns | model_inputs(batch, flat=self._flat) if "input_ids" in batch else columns
+
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
+        # TRL's SFTTrainer never builds the logits, and gives each label's log-probability.
+        if (log_probs := getattr(output, "log_probs", None)) is not None:
+            return pad(-log_probs, (1, 0))
+        logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+        if "labels" not in batch or not isinstance(logits, torch.Tensor):
+            raise OptionError(
+                "a loss by source needs sequences and the model's logits, which a fused loss such as Liger's "
+                "doesn't give. Pass report_losses=False to feed_trainer, and report from a callback."
+            )
+        return token_losses(logits, batch["labels"])
+
+
+class Reward:
+    """The loss of TRL's RewardTrainer, which takes the chosen rows and then the rejected ones."""
+
+    def __init__(self, model: Any) -> None:
+        # Trainer may still change the pad id, as training begins.
+        self._config = model.config.get_text_config()
+
+    def inputs(self, batch: TensorBatch) -> dict[str, Any]:
+        ids, mask = (
+            torch.cat([batch[f"chosen_{key}"], batch[f"rejected_{key}"]])
+            for key in ("input_ids", "attention_mask")
+        )
+        # The model scores the last token that is not its own pad id, which may differ from the dataset's.
+        inputs = {"input_ids": ids.masked_fill(mask == 0, self._config.pad_token_id), "attention_mask": mask}
+        if "margin" in batch and len(batch["margin"]):
+            inputs["margin"] = batch["margin"].float()
+        return inputs
+
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
+        chosen, rejected = output.logits.squeeze(-1).float().chunk(2)
+        margins = batch["margin"].to(chosen) if "margin" in batch else 0
+        return -logsigmoid(chosen - rejected - margins)
+
+
+def objective_of(trainer: Any, kind: Kind, *, packed: bool) -> Objective:
+    """Refuses a trainer that would fail on such rows, or learn something else from them."""
+    classes = [each.__name__ for each in type(trainer).__mro__]
+    if any(name in _TOKENIZING for name in classes):
+        raise OptionError(
+            f"{classes[0]} tokenizes for itself, so it can't take a reader. Tokenize with --keep-text, and "
+            "give it load_from_disk(FOLDER)['train'] as its train_dataset."
+        )
+    if "RewardTrainer" in classes:
+        if kind != "pairs" or packed:
+            raise OptionError("RewardTrainer takes padded pairs. Index a dataset of pairs, without packs.")
+        return Reward(trainer.model)
+    has_stock_loss = type(trainer).compute_loss.__module__.partition(".")[0] in ("transformers", "trl")
+    if kind in ("unpaired", "prompts") and has_stock_loss:
+        harm = "would train the answers marked as bad too" if kind == "unpaired" else "has nothing to train"
+        raise OptionError(
+            f"the reader's rows are of the kind {kind}, on which {classes[0]}'s loss {harm}. Override "
+            f"compute_loss, or give the folder to TRL's {'KTO' if kind == 'unpaired' else 'GRPO'}Trainer."
+        )
+    return NextToken(trainer.model)
