@@ -161,18 +161,16 @@ def _cells(entry: Result) -> dict[str, Any]:
 
 
 def _print_indexes(console: "Console", indexes: Result) -> None:
+    from mixprep.dataset.index_options import IndexOptions
+
     rows = [
-        [name, index["options"]["strategy"], _batch_size(index["options"]), split, steps]
+        [name, index["options"]["strategy"], IndexOptions(**index["options"]).describe_step(), split, steps]
         for name, index in indexes.items()
         for split, steps in index["steps"].items()
     ]
     if rows:
         console.print("\nIndexes", style="bold")
-        print_table(console, ["index", "strategy", "batch size", "split", "steps"], rows)
-
-
-def _batch_size(options: Result) -> int | str:
-    return options.get("batch_size") or f"{options['batch_tokens']:,} tokens"
+        print_table(console, ["index", "strategy", "step", "split", "steps"], rows)
 
 
 def _print_step(console: "Console", step: Result) -> None:

@@ -197,9 +197,18 @@ def _doubled(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None) ->
                 if token is not None:
                     found[start + rows] |= (ids.values[at] == token) & (ids.values[at + 1] == token)
             if is_marker is not None:
+                # A template may print a newline after its EOS, and every turn has one.
+                flags[1, start + _rows_with_twice(ids, tokenizer.eos_id)] = True
                 flags[2, start + rows_with_doubled_marker(ids, is_marker, tokenizer)] = True
         start += len(batch)
     return flags
+
+
+def _rows_with_twice(ids: Ragged, token: int | None) -> Ints:
+    """The rows that have `token` twice in a row, anywhere."""
+    at = np.flatnonzero(ids.values == token)
+    rows = np.searchsorted(ids.offsets, at, side="right") - 1
+    return rows[1:][(np.diff(at) == 1) & (np.diff(rows) == 0)]
 
 
 def rows_with_doubled_marker(ids: Ragged, is_marker: Array, tokenizer: TokenizerInfo) -> Ints:

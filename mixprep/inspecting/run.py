@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.index_options import MOST_RANKS
 from mixprep.dataset.mixture import Unit, read_record
 from mixprep.dataset.summary import Summary, summarize
 from mixprep.errors import OptionError
@@ -21,7 +22,6 @@ from mixprep.storage.location import PathOrUrl
 
 # The audit fetches the tokens of a dataset at a URL only if they take no more than this.
 _MOST_FETCHED_BYTES = 4_000_000
-_MOST_RANKS = 1 << 20
 
 
 class MixtureOverview(TypedDict):
@@ -120,8 +120,8 @@ def _check_options(asked: Mapping[str, object], world_size: int | None, limit: i
         raise OptionError(f'where is {asked["where"]!r}. Give an SQL expression, such as "length > 100".')
     if world_size is not None and given != ["step"]:
         raise OptionError("--world-size says which rank gets each row of a step. Add --step N.")
-    if world_size is not None and not 1 <= world_size <= _MOST_RANKS:
-        raise OptionError(f"world_size is {world_size:,}. Give 1 to {_MOST_RANKS:,}.")
+    if world_size is not None and not 1 <= world_size <= MOST_RANKS:
+        raise OptionError(f"world_size is {world_size:,}. Give 1 to {MOST_RANKS:,}.")
     if limit is not None and limit < 0:
         raise OptionError(f"limit is {limit}. Give 0 or more.")
 

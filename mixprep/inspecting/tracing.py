@@ -107,5 +107,5 @@ def uses_of_rows(index: SplitIndex) -> Iterator[tuple[Ints, Ints]]:
     """The row and the step of each entry of an index, in the order of the steps, a part at a time."""
     first_step = 1
     for steps in index.runs():
-        yield steps["rows"], np.repeat(np.arange(len(steps)) + first_step, np.diff(steps.offsets))
+        yield steps["rows"], steps.step_of_entries() + first_step
         first_step += len(steps)

@@ -120,6 +120,12 @@ def test_a_prompt_that_was_templated_already(cli, tmp_path):
     assert "1 row with a template's marker twice" in found["warnings"][0]
 
 
+def test_an_answer_that_ends_with_the_templates_own_marker(cli, tmp_path):
+    rows = [chat("Hi", "Hello."), chat("Hi", "Hello.<|im_end|>")]
+    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", "--tokenizer", SMOL)
+    assert inspect(tmp_path / "out")["audit"][0]["first_rows"] == {"doubled_eos": 1}
+
+
 @pytest.mark.parametrize(
     ("row", "doubled"),
     [
