@@ -96,10 +96,10 @@ class CacheEntry:
 
 
 class PassCache:
-    def __init__(self, cache: Folder | None, run: RunOptions) -> None:
+    def __init__(self, cache: Folder, run: RunOptions) -> None:
         """`cache` is where raw sources are kept. If the user chose a local one, the results go there too."""
         home = cache_home()
-        if cache and not cache.remote and cache != Folder.at(home / "sources"):
+        if not cache.remote and cache != Folder.at(home / "sources"):
             home = cache.path()
         self._path, self.run = home / "filters" / "passes", run
 

@@ -24,7 +24,6 @@ from mixprep.errors import DataError
 from mixprep.filtering.words import split_words
 from mixprep.inputs.rows import RawRows, Row, fold, lookup
 from mixprep.ragged import Ints, Ragged, offsets_of, ranges, to_arrow, to_numpy
-from mixprep.recipes.registry import plain_text_of
 from mixprep.remote.opening import open_dataset
 
 # About this many bytes of text are worked on at a time.
@@ -193,6 +192,9 @@ def rows_of(split: StoredSplit, rows: Ints, columns: Mapping[str, str]) -> list[
 
 def text_of_rows(rows: Sequence[Row]) -> list[PlainText | None]:
     """The text of each raw row as the recipe that `auto` chooses would read it, or None if none would."""
+    # Mixing prepared sources needs no recipe, and starts sooner without them.
+    from mixprep.recipes.registry import plain_text_of
+
     conversations = plain_text_of(RawRows.of(rows))
     return [
         _summary_text(row) or text or _plain_text(row) for row, text in zip(rows, conversations, strict=True)

@@ -122,17 +122,17 @@ def _extra_row_counts(tally: Tally) -> list[str]:
 def filter_rows(
     config: MixConfig,
     sources: Sequence[MixSource],
-    run: RunOptions | None = None,
-    cache: Folder | None = None,
-    evaluation_sets: Mapping[Decontaminate, EvaluationInput] | None = None,
+    run: RunOptions,
+    cache: Folder,
+    evaluation_sets: Mapping[Decontaminate, EvaluationInput],
 ) -> list[RowSelection]:
     """A selection for each source. It depends on neither the seed nor the amounts.
 
     `cache` is where raw sources are kept. What the filters read from the shards is kept beside them.
     """
-    selector = _Selector(config, sources, PassCache(cache, run or RunOptions()))
+    selector = _Selector(config, sources, PassCache(cache, run))
     selector.apply_where()
-    selector.decontaminate(evaluation_sets or {})
+    selector.decontaminate(evaluation_sets)
     selector.deduplicate()
     selector.hold_out()
     return selector.finish()

@@ -18,9 +18,9 @@ from mixprep.dataset.split import groups
 from mixprep.dataset.views import LINK, View, gather, shared_schema
 from mixprep.filtering.duplicates import chunks
 from mixprep.filtering.texts import SplitAddress
-from mixprep.mixing.order import Arrangement, RowOrder
+from mixprep.mixing.order import RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
-from mixprep.mixing.selection import RowSelection, carried_rows
+from mixprep.mixing.selection import RowSelection
 from mixprep.progress import track
 from mixprep.ragged import Array, to_arrow, to_binary, to_numpy
 from mixprep.running.options import RunOptions
@@ -85,25 +85,6 @@ class Contents:
                 for start, stop in pairwise(_borders(sizes)):
                     yield ShardPlan(split, number, part_of[start:stop], rows[start:stop])
                     number += 1
-
-
-def gather_contents(pools: Sequence[RowSelection], arrangement: Arrangement) -> Contents:
-    sources, by_name = [pool.source for pool in pools], {pool.source.name: pool for pool in pools}
-    parts = [(source, source.train) for source in sources]
-    parts += [(source, part) for source in sources for part in source.carried]
-    # The rows of each other split, by part.
-    found = {
-        "validation": {number: np.flatnonzero(pool.held) for number, pool in enumerate(pools)},
-        "test": dict(enumerate(arrangement.test)),
-    }
-    for number in range(len(sources), len(parts)):
-        source, part = parts[number]
-        found.setdefault(part.target, {})[number] = carried_rows(by_name[source.name], part)
-    splits, nothing = {"train": arrangement.train}, np.empty(0, np.uint8)
-    for name, rows in found.items():
-        if any(len(taken) for taken in rows.values()):
-            splits[name] = RowOrder.end_to_end([rows.get(number, nothing) for number in range(len(parts))])
-    return Contents(parts, splits)
 
 
 def _windows(order: RowOrder, size: int) -> Iterator[tuple[Array, Array, list[tuple[int, Array]]]]:

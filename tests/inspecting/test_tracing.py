@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from mixprep import IndexOptions, Reader, TokenizeOptions, index, inspect, mix, tokenize
+from mixprep import IndexOptions, Reader, RunOptions, TokenizeOptions, index, inspect, mix, tokenize
 from mixprep.dataset.manifest import LEDGER, MANIFEST, encode_manifest
 from mixprep.dataset.origins import ORIGINS
 from mixprep.inspecting.search import table
 from mixprep.remote.opening import open_dataset
 from tests.factories import GPT2, stored_texts, write_jsonl
+from tests.remote.conftest import traffic as traffic
+from tests.remote.conftest import upload
 
 FILES = ("a/1.jsonl", "a/2.jsonl", "b.jsonl")
 
@@ -94,7 +96,9 @@ def test_where_finds_rows_by_text_and_origin_with_their_steps(cli, copied):
         for batch in Reader(copied, rank=0, world_size=1)
         for row in batch["rows"]
     }
-    assert [row["steps"] for row in found["rows"]] == [[steps[row["row"]]] for row in found["rows"]]
+    for row in found["rows"]:
+        # The last rows fill no step.
+        assert row["steps"] == ([steps[row["row"]]] if row["row"] in steps else [])
     assert table(copied)["step"].dropna().to_dict() == steps
     shown = cli("inspect", copied, "--where", "source = 'b'", "--limit", 2).out.splitlines()
     assert shown[0] == "14 rows of train" and shown[-1].startswith("and 12 more")
@@ -166,3 +170,19 @@ def test_the_table_of_tldr_rows_has_no_tokens_and_keeps_clashing_columns(tmp_pat
 )
 def test_bad_options(cli, copied, arguments, message):
     assert message in cli("inspect", copied, *arguments, status=2).err
+
+
+def test_at_a_url_only_what_is_asked_for_is_fetched(cli, tmp_path, monkeypatch, tiny, traffic):
+    monkeypatch.setenv("MIXPREP_CACHE", str(tmp_path / "cache"))
+    rows = [{"text": f"{n:04} " * 1000 if n else ""} for n in range(1201)]
+    path, options = tmp_path / "rows", TokenizeOptions(tokenizer=str(tiny), shard_bytes=200_000)
+    tokenize(write_jsonl(tmp_path / "a.jsonl", rows), path, options, RunOptions(workers=1))
+    index(path, IndexOptions(batch_size=2))
+    url, size = upload(path), sum(shard.bytes for shard in open_dataset(path).manifest.shards)
+    found = cli("inspect", url, "--json")
+    assert found.json["audit"][0]["tokens"] == 1200 * 5001 and "tokens were not fetched" in found.err
+    assert "doubled_bos" not in found.json["audit"][0]
+    for asked in ({"step": 9}, {"row": 600}, {"dropped": True}, {"where": "line = 8 and text like '0007%'"}):
+        assert inspect(url, **asked) | {"path": ""} == inspect(path, **asked) | {"path": ""}
+    assert table(url).equals(table(path))
+    assert 0 < sum(count for _, count in traffic) < size / 4
