@@ -2,43 +2,61 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.arrow_types import convert
+from mixprep.arrow_types import convert, holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, label_dtype
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.manifest import Kind, SplitInfo, Tally
 from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
 from mixprep.errors import DataError
-from mixprep.ragged import Array, Ints, offsets_of, to_numpy
+from mixprep.ragged import Array, Ints, is_list, offsets_of, to_numpy
 
 LINK = "link"
 """The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""
 
 _BATCH_TOKENS = 1 << 22
+# What `keep_text` stores.
+_TEXT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "tools")
 
 
 def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
     """The columns that survive a mix of tokenized splits, less `source` and `source_row`."""
     fields = []
     for field in parts[0].schema:
-        kinds = [part.schema.field(field.name).type for part in parts if field.name in part.schema.names]
+        kinds = _types_of(parts, field.name)
         if len(kinds) < len(parts) or field.name in (*MIXTURE_COLUMNS, "labels"):
             continue
-        try:
-            # Widens ids, since an added pad token may need more bits.
-            schemas = [pa.schema([(field.name, kind)]) for kind in kinds]
-            fields.append(pa.unify_schemas(schemas, promote_options="permissive")[0])
-        except pa.ArrowException:
-            continue
-        if field.name == "input_ids" and any("labels" in part.schema.names for part in parts):
+        if (kind := _shared_type(field.name, kinds)) is not None:
+            fields.append(pa.field(field.name, kind))
+        if field.name == "input_ids" and _types_of(parts, "labels"):
             fields.append(
                 pa.field("labels", pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size))))
             )
+    # A source stores `tools` only if some row has any. Kept text would be wrong without them.
+    tools = _types_of(parts, "tools")
+    if 0 < len(tools) < len(parts) and any(field.name in _TEXT_COLUMNS for field in fields):
+        fields.append(pa.field("tools", reduce(merge, tools)))
     return pa.schema(fields)
+
+
+def _types_of(parts: Sequence[Split], name: str) -> list[pa.DataType]:
+    return [part.schema.field(name).type for part in parts if part.schema.get_field_index(name) >= 0]
+
+
+def _shared_type(name: str, kinds: Sequence[pa.DataType]) -> pa.DataType | None:
+    if name in _TEXT_COLUMNS and all(is_list(kind) or holds_json(kind) for kind in kinds):
+        # Messages whose keys differ are stored as JSON, so that none gains another's keys.
+        return reduce(merge, kinds)
+    try:
+        # Widens ids, since an added pad token may need more bits.
+        schemas = [pa.schema([(name, kind)]) for kind in dict.fromkeys(kinds)]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except pa.ArrowException:
+        return None
 
 
 def _stored_name(part: Split, name: str) -> str:
@@ -47,11 +65,16 @@ def _stored_name(part: Split, name: str) -> str:
 
 
 def _stored_names(part: Split, schema: pa.Schema) -> list[str]:
-    return list(dict.fromkeys(_stored_name(part, name) for name in schema.names))
+    names = dict.fromkeys(_stored_name(part, name) for name in schema.names)
+    return [name for name in names if part.schema.get_field_index(name) >= 0]
 
 
-def _conform(part: Split, batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    arrays = [batch[_stored_name(part, field.name)].cast(field.type) for field in schema]
+def _conform(part: Split, batch: pa.RecordBatch, schema: pa.Schema, rows: int) -> pa.RecordBatch:
+    arrays = []
+    for field in schema:
+        name = _stored_name(part, field.name)
+        is_stored = batch.schema.get_field_index(name) >= 0
+        arrays.append(convert(batch[name], field.type) if is_stored else pa.nulls(rows, field.type))
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
@@ -61,7 +84,7 @@ def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema
     batches = []
     for number, at in found:
         part = parts[number]
-        batches.append(_conform(part, part.take(rows[at], _stored_names(part, schema)), schema))
+        batches.append(_conform(part, part.take(rows[at], _stored_names(part, schema)), schema, len(at)))
     return restore_order(batches, [at for _, at in found])
 
 
@@ -170,7 +193,7 @@ class JoinedSplit(Split):
         places = [(part, number) for part in self.parts for number in range(len(part.info.shards))]
         for part, number in places if shards is None else (places[shard] for shard in shards):
             for batch in part.batches(_stored_names(part, schema), [number]):
-                yield _conform(part, batch, schema)
+                yield _conform(part, batch, schema, len(batch))
 
     def _schema_of(self, columns: Sequence[str] | None) -> pa.Schema:
         return self.schema if columns is None else pa.schema(map(self.schema.field, columns))

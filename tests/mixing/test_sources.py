@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from mixprep.arrow_types import from_arrow
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.mixing.messages import as_config_keys
 from mixprep.mixing.options import MixOptions
@@ -244,18 +246,24 @@ def test_unpaired_rows_and_prompts_mix_with_their_text(bench):
         bench.mix("good_rl.jsonl", unit="trained_tokens", recipe="prompt", **keys)
 
 
-def test_kept_text_survives_when_only_some_sources_have_tools(bench):
+@pytest.mark.parametrize("materialize", [True, False])
+def test_kept_text_is_whole_when_only_some_sources_have_tools(bench, materialize):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
-    template = "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
-    template += "{% if add_generation_prompt %}<|im_start|>{% endif %}"
-    bench.raw("plain.jsonl", chats(2))
-    bench.raw("agent.jsonl", chats(2, tools=tools))
-    result = bench.mix("plain.jsonl", "agent.jsonl", tokenizer=SMOL, keep_text=True, chat_template=template)
-    import datasets
-
-    for row in datasets.load_from_disk(result["path"])["train"]:
-        assert row["messages"] in [chat["messages"] for chat in chats(2)]
-        assert (row["tools"] or None) == (tools if row["source"] == "agent" else None)
+    template = "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.name }}{{ m.content }}<|im_end|>"
+    template += "{% endfor %}{% if add_generation_prompt %}<|im_start|>{% endif %}"
+    given = {"plain": chats(1), "agent": chats(1, tools=tools)}
+    given["agent"][0]["messages"][0]["name"] = "Al"
+    sources = [bench.raw(f"{name}.jsonl", rows) for name, rows in given.items()]
+    result = bench.mix(
+        *sources, tokenizer=SMOL, keep_text=True, chat_template=template, materialize=materialize
+    )
+    train = open_dataset(result["path"]).split("train")
+    for row in range(2):
+        source, messages, own_tools = (
+            from_arrow(train.take(np.array([row]), [name])[name])[0]
+            for name in ("source", "messages", "tools")
+        )
+        assert (messages, own_tools) == (given[source][0]["messages"], given[source][0].get("tools"))
 
 
 def test_map_runs_only_with_run_code_and_its_file_is_in_the_cache_key(bench, cli):
