@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.manifest import LEDGER, Manifest
+from mixprep.dataset.manifest import LEDGER
 from mixprep.errors import DataError
 from mixprep.ragged import Ints, to_arrow, to_binary
 
@@ -62,11 +62,6 @@ def ledger_files(batches: Iterable[pa.RecordBatch]) -> dict[str, bytes]:
             writer.write_batch(batch)
             rows += len(batch)
     return {LEDGER: sink.getvalue().to_pybytes()} if rows else {}
-
-
-def lacks_ledger(manifest: Manifest) -> bool:
-    """Whether rows were dropped and not listed, as in datasets that were made before there was a ledger."""
-    return LEDGER not in manifest.files and any(split.tally.dropped for split in manifest.splits.values())
 
 
 def read_ledger(path: Path, file_names: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:

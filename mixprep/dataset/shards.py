@@ -2,7 +2,6 @@
 
 import hashlib
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,15 +71,14 @@ def write_shard(
     input: int | None = None,
     origins: Ints | None = None,
     documents: Ints | None = None,
-    annotations: Mapping[str, Ints] | None = None,
     side_columns: pa.RecordBatch | None = None,
 ) -> Shard:
     """Writes rows of a dataset, and returns their entry for the manifest. `label` sorts the shards.
 
     `origins` is each row's line in its input. `documents` has a number for each row, which is equal for
-    the consecutive rows that were made from one input row. `annotations` are for `read_annotation`.
+    the consecutive rows that were made from one input row.
     """
-    arrays = dict(annotations or {})
+    arrays = {}
     if origins is not None:
         arrays[_ORIGINS] = origins
     if documents is not None:
@@ -141,21 +139,3 @@ def read_document_starts(path: Path, tally: Tally) -> NDArray[np.bool_]:
         lengths = to_numpy(batch["length"])
         starts[1:] = (lines[1:] != lines[:-1]) | (lengths[:-1] < lengths.max())
     return starts
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def check_size(path: Path, expected: int) -> None:
-    """Refuses a file that is missing, cut short or grown."""
-    try:
-        size = path.stat().st_size
-    except FileNotFoundError:
-        raise DataError(f"{path} is missing. Restore it, or build again with --overwrite.") from None
-    if size != expected:
-        raise DataError(
-            f"{path} is damaged: it has {size:,} bytes and should have {expected:,}. "
-            "Restore it, or build again with --overwrite."
-        )

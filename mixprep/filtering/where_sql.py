@@ -183,7 +183,7 @@ def _is_stable(kind: str, stability: str | None, macro: str | None) -> bool:
     return not tree["error"] and not any(map(_objection, _descendants(_select_list(tree)[0])))
 
 
-class _Stream:
+class _ArrowStream:
     """Hands DuckDB a batch by Arrow's C interface. Given the batch itself, it would import pandas."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
@@ -283,7 +283,7 @@ class SqlExpression:
         aliases = {fold(name): f"column {number}" for number, name in enumerate(columns)}
         arrays = {aliases[fold(name)]: column for name, column in columns.items()}
         batch = pa.record_batch(arrays | {"any column": pa.nulls(rows)})
-        _connection().register("batch", _Stream(batch))
+        _connection().register("batch", _ArrowStream(batch))
         try:
             key = batch.schema, tuple(aliases)
             if key not in self._queries:

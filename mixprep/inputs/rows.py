@@ -191,6 +191,8 @@ class ReadSettings:
     """The lower-case names of the columns that are looked at, or None for all."""
     stored: Set[str] | None = frozenset()
     """The same for the columns that are kept."""
+    reviews_text: bool = False
+    """Whether unused columns of text and numbers are loaded too, so that a recipe can warn about them."""
 
     def uses(self, column: str) -> bool:
         return self.used is None or fold(column) in self.used
@@ -212,6 +214,15 @@ class ReadSettings:
                 f"{bad:,} of {bad + good:,} rows are bad, far over --max-errors {self.max_errors:g}. "
                 f"Mend them, or give --max-errors 1 to go on regardless. The first bad row: {first_bad}"
             )
+
+    def may_stop(self, name: str, unreadable: Sequence[Unreadable], good: int) -> bool:
+        """Whether a parser can leave the rest of its chunk, since the run will fail. It may raise instead."""
+        if unreadable and len(unreadable) % 1000 == 0:
+            self.stop_if_hopeless(
+                len(unreadable), good, f"{name}, line {unreadable[0].line}: {unreadable[0].cause}."
+            )
+        # A lone bad row may turn out to be the last of a file that is cut short.
+        return len(unreadable) > 1 and not self.skip_bad
 
     def too_large(self, name: str, line: int, *, unit: str = "line", fatal: bool = False) -> Unreadable:
         """Raises at once unless bad rows are skipped, so that the rest of the row is never read."""

@@ -7,6 +7,7 @@ of `where` and `--min-length`.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ from mixprep.ragged import Ints, to_numpy
 from mixprep.recipes.accounting import Finding
 from mixprep.recipes.base import BadRow, TokenizedRows
 from mixprep.recipes.registry import RECIPES
-from mixprep.tokenizing.outcome import Notice, Outcome, Reject
+from mixprep.tokenizing.outcome import Outcome, PlacedFinding, Reject
 from mixprep.tokenizing.passthrough import KeptColumns
 from mixprep.tokenizing.planning import TokenizeSetup, for_recipe
 
@@ -86,15 +87,10 @@ class Converter:
         `schema` gives the kept columns' types, where other shards have a say in them. `where` is applied
         only if `filtered`.
         """
-        results = [
+        return [
             self._convert(origin.file.split + suffix, progress, origin, schema, filtered)
             for suffix, progress in self._by_split(self._mapped(batch))
         ]
-        rejects = [reject for result in results for reject in result.rejects]
-        if rejects and self.setup.options.on_error == "fail":
-            first = min(rejects, key=lambda reject: reject.line)
-            raise DataError(f"{first}\nMend that row, or add --on-error skip to list bad rows and go on.")
-        return results
 
     def _mapped(self, batch: RawRows) -> _Progress:
         progress = _Progress(batch, len(batch) + len(batch.unreadable))
@@ -152,9 +148,10 @@ class Converter:
         extra_rows = pieces + progress.counts.get("extra_rows_from_map", 0)
         if progress.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
-        columns = [*whole.names, *whole.skipped]
+        columns, place = [*whole.names, *whole.skipped], f"{origin.file.name}, {origin.layout.unit}"
         outcome = Outcome(
             split,
+            place,
             tally,
             {reason: pack_numbers(lines) for reason, lines in progress.dropped_lines.items()},
             rejects[0] if rejects else None,
@@ -162,7 +159,7 @@ class Converter:
             made.read,
             [name for name in made.unread if name not in set(columns)],
             [role for role in whole.roles if any(value is not None for value in whole.column(role))],
-            self._notices([*made.findings, *_other_splits(batch, origin)], batch, origin),
+            self._notices([*made.findings, *_other_splits(batch, origin)], batch, place),
         )
         return Converted(outcome, rejects, rows)
 
@@ -184,14 +181,15 @@ class Converter:
     def _rejects(
         self, unreadable: list[Unreadable], batch: RawRows, bad: list[BadRow], origin: OpenedInput | Piece
     ) -> list[Reject]:
-        """In the order of their lines."""
-        reading = self.setup.reading
-        if unreadable or bad:
-            first = unreadable[0] if unreadable else _explain(batch, bad[0])
-            reading.stop_if_hopeless(
-                len(unreadable) + len(bad), len(batch) - len(bad), Reject.of(origin, first)
-            )
-        rows = sorted(unreadable + [_explain(batch, row) for row in bad], key=lambda row: row.line)
+        """The bad rows in the order of their lines. Raises DataError unless they may be skipped."""
+        if not unreadable and not bad:
+            return []
+        explained = [_explain(batch, min(bad, key=attrgetter("position")))] if bad else []
+        first = Reject.of(origin, min(unreadable + explained, key=attrgetter("line")))
+        if not self.setup.reading.skip_bad:
+            raise DataError(f"{first}\nMend that row, or add --on-error skip to list bad rows and go on.")
+        self.setup.reading.stop_if_hopeless(len(unreadable) + len(bad), len(batch) - len(bad), first)
+        rows = sorted(unreadable + [_explain(batch, row) for row in bad], key=attrgetter("line"))
         return [Reject.of(origin, row) for row in rows]
 
     def _choose_by_length(
@@ -229,10 +227,9 @@ class Converter:
         rows = pa.record_batch(columns or {"": pa.nulls(len(chosen))})
         return StoredRows(rows, batch.lines[documents], documents, _side_columns(made, chosen), kept_schema)
 
-    def _notices(self, findings: list[Finding], batch: RawRows, origin: OpenedInput | Piece) -> list[Notice]:
-        place = f"{origin.file.name}, {origin.layout.unit}"
+    def _notices(self, findings: list[Finding], batch: RawRows, place: str) -> list[PlacedFinding]:
         return [
-            Notice(found.level, found.message, found.rows, f"{place} {batch.lines[found.position]}")
+            PlacedFinding(found.level, found.message, found.rows, f"{place} {batch.lines[found.position]}")
             for found in findings
             if not self._is_unread_on_purpose(found.unread)
         ]
@@ -246,7 +243,7 @@ class Converter:
 
 def _side_columns(made: TokenizedRows, chosen: Ints) -> pa.RecordBatch | None:
     """A document's text goes with the first of its rows that stays."""
-    texts = getattr(made, "plain_text", None)
+    texts = made.plain_text
     if texts is None:
         return None
     documents = made.kept[chosen]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from mixprep.dataset.manifest import REJECTS, SplitInfo, Tally
+from mixprep.dataset.shards import unpack_numbers
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS
 from mixprep.inputs.rows import fold
@@ -74,8 +75,15 @@ def run_warnings(
         elif (
             share := sum(lost.values()) / (split.rows + sum(split.tally.dropped.values()))
         ) > _NOTABLE_SHARE:
-            fix = _fix(max(lost, key=lost.__getitem__), setup.options)
-            yield f"{share:.1%} of the rows of {name} were dropped ({_reasons(lost)}). {fix}".strip()
+            reason = max(lost, key=lost.__getitem__)
+            first = next(
+                (each for each in outcomes if each.split == name and reason in each.dropped_lines), None
+            )
+            example = (
+                f", such as {first.place} {unpack_numbers(first.dropped_lines[reason])[0]}" if first else ""
+            )
+            fix = _fix(reason, setup.options)
+            yield f"{share:.1%} of the rows of {name} were dropped ({_reasons(lost)}){example}. {fix}".strip()
     for name, phrase in _COUNT_WARNINGS.items():
         if count := total.counts.get(name):
             yield f"{count:,} row(s) {phrase}"
@@ -102,7 +110,8 @@ def _fix(reason: str, options: TokenizeOptions) -> str:
         "too_short": "Lower --min-length.",
         "special_text": "They quote a control token, which --special-text escape would keep as text.",
         "map": "The function of --map must return the row to keep it.",
-        "where_null": "For them where is null, as when a value is missing. coalesce(NAME, 0) is a default.",
+        "where_null": "For them, where is null: a value is missing, or is text that is no number, such as "
+        "'4,5'. coalesce(NAME, 0) gives such values a default.",
     }
     return fixes.get(reason, "")
 

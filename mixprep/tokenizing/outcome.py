@@ -39,8 +39,8 @@ def encode_rejects(rejects: Iterable[Reject]) -> bytes:
 
 
 @dataclass(frozen=True)
-class Notice:
-    """A warning or a note about some rows."""
+class PlacedFinding:
+    """A recipe's finding, with its place in the input."""
 
     level: Literal["warning", "note"]
     message: str
@@ -58,6 +58,8 @@ class Outcome:
     """Of the rows that one chunk of an input has for one split."""
 
     split: str
+    place: str
+    """What comes before a line's number in a message, such as "a.jsonl, line"."""
     tally: Tally
     dropped_lines: dict[str, bytes]
     """For each reason but `bad_row`, what `pack_numbers` makes of the lines."""
@@ -69,7 +71,7 @@ class Outcome:
     """The keys within columns that were not read, as COLUMN.KEY."""
     roles_found: list[str] = field(default_factory=list)
     """The roles of `--columns` that some row has a value for."""
-    notices: list[Notice] = field(default_factory=list)
+    notices: list[PlacedFinding] = field(default_factory=list)
 
 
 def columns_seen(outcomes: Iterable[Outcome]) -> list[str]:
@@ -88,9 +90,9 @@ def column_use(outcomes: list[Outcome]) -> ColumnUse:
     return ColumnUse(read, [*(name for name in columns_seen(outcomes) if fold(name) not in used), *keys])
 
 
-def merged_notices(outcomes: Iterable[Outcome]) -> list[Notice]:
+def merged_notices(outcomes: Iterable[Outcome]) -> list[PlacedFinding]:
     """One for each message, with all its rows and the first place."""
-    merged: dict[str, Notice] = {}
+    merged: dict[str, PlacedFinding] = {}
     for notice in (notice for outcome in outcomes for notice in outcome.notices):
         first = merged.get(notice.message)
         merged[notice.message] = replace(first, rows=first.rows + notice.rows) if first else notice

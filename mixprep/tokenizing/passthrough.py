@@ -41,8 +41,10 @@ class KeptColumns:
         A column whose name mixprep uses gets the prefix `original_`. One that was `read` and comes back
         among `texts` is stored only there.
         """
-        taken = {*made, *texts, *TOKEN_COLUMNS, *SCALAR_COLUMNS, *MIXTURE_COLUMNS, "link"}
-        replaced, renamed = set(texts).intersection(read), {}
+        # `tools` is among the texts only in the shards that have some.
+        text_names = {*texts, "tools"} if texts else set()
+        taken = {*made, *text_names, *TOKEN_COLUMNS, *SCALAR_COLUMNS, *MIXTURE_COLUMNS, "link"}
+        replaced, renamed = text_names.intersection(read), {}
         for name, column in self.columns.items():
             if name in replaced:
                 continue

@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+
 from mixprep.dataset.manifest import Kind
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
@@ -168,6 +170,7 @@ def set_up(
     looked_at = frozenset(fold(part) for name in used for part in (name, name.partition(".")[0]))
     stored = kept or (None if keeps_all else frozenset())
     reading = _reading(options, None if row_function else looked_at, stored)
+    reading = replace(reading, reviews_text=not raw and "messages" in RECIPES[options.recipe].roles)
     return TokenizeSetup(options, spec, roles, row_filter, row_function, reading), inputs
 
 
@@ -228,6 +231,8 @@ def _first_rows(
             reading.stop_if_hopeless(bad, sum(map(len, samples.values())), first_bad)
         if len(samples) == _PEEK_FILES:
             break
+    # Parquet is unpacked a page at a time, and Arrow's pool would keep the memory of a huge one.
+    pa.default_memory_pool().release_unused()
     if first_bad and not samples:
         raise DataError(str(first_bad))
     if not samples:

@@ -115,3 +115,9 @@ def test_a_zip_archive_that_unpacks_too_far_is_refused(tokenize, tmp_path, monke
     assert "100 times its size" in tokenize(path, status=1).err
     path.write_bytes(path.read_bytes()[:-30])
     assert "cut short" in tokenize(path, status=1).err
+
+
+def test_endless_blank_lines_in_a_table_are_refused(tokenize, tmp_path, monkeypatch):
+    monkeypatch.setattr("mixprep.inputs.formats.delimited._MOST_BLANK_LINES", 50)
+    (path := tmp_path / "in.csv").write_text("id,text\n" + ("1,a\n" + "\n" * 50) * 2 + "\n")
+    assert "over 50 blank lines follow line 53" in tokenize(path, status=1).err

@@ -1,6 +1,7 @@
 """What a run says about the columns that it read and left, and about what it lost."""
 
 import json
+import re
 
 import pytest
 
@@ -20,6 +21,23 @@ def test_columns_are_read_by_role_or_unread(tokenize, tmp_path, format):
     columns = {"read": {"text": "Body"}, "unread": ["id", "url"]}
     assert made.json["columns"] == columns and made.json["warnings"] == []
     assert json.loads((made.path / "mixprep.json").read_text())["columns"] == columns
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "value", [{"is_good": False}, {"passages": ["c"]}, {"other": [{"role": "user", "content": "c"}]}], ids=str
+)
+def test_unread_data_gets_a_warning_that_can_be_silenced(tokenize, tmp_path, format, value):
+    [name], path = value, tmp_path / f"in.{format}"
+    path.write_bytes(
+        FORMATS[format](
+            [{"prompt": "a", "completion": "b", name: None}, {"prompt": "a", "completion": "b"} | value]
+        )
+    )
+    [warning] = tokenize(path, *PLAIN).json["warnings"]
+    assert re.match(rf".*in.{format}, (line|row) 2: '{name}' is not read", warning)
+    made = tokenize(path, *PLAIN, "--ignore-columns", name, out="quiet")
+    assert made.json["warnings"] == [] and made.json["columns"]["unread"] == [name]
 
 
 def test_a_column_of_a_late_row_is_named(tokenize, tmp_path):
@@ -53,7 +71,7 @@ def test_a_needed_column_that_is_misspelt_gets_the_nearest_name(tokenize, tmp_pa
 def test_a_large_share_of_drops_gets_a_warning_with_the_fix(tokenize, tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in ("a", "b", "too long")])
     [warning] = tokenize(path, "--max-length", 4, "--overlong", "drop").json["warnings"]
-    assert "33.3%" in warning and "--max-length" in warning
+    assert "33.3%" in warning and "in.jsonl, line 3" in warning and "--max-length" in warning
 
 
 def test_notes_on_wrapped_text_and_on_a_split_column(tokenize, tmp_path):

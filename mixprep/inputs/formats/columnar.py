@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mixprep.arrow_types import from_arrow
+from mixprep.arrow_types import JSON, from_arrow, holds_json
 from mixprep.errors import DataError
 from mixprep.inputs.rows import Chunk, RawRows, ReadSettings
 from mixprep.ragged import is_list, to_arrow
@@ -17,6 +17,7 @@ from mixprep.ragged import is_list, to_arrow
 _MOST_ROWS_AT_ONCE, _MOST_BATCH_BYTES = 256, 256_000_000
 # Skipping a row means reading it, and a tiny file can repeat a huge value without end.
 _MOST_OVERSIZED_ROWS = 4
+_TOKEN_LISTS = ("input_ids", "labels", "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,26 @@ class ColumnarChunk(Chunk):
 
 
 def _is_used(field: pa.Field, reading: ReadSettings) -> bool:
-    """Flags and lists of messages are looked at even if no role names them, for the warnings about them."""
-    item = field.type.value_type if is_list(field.type) else None
-    holds_messages = item is not None and (pa.types.is_struct(item) or isinstance(item, pa.JsonType))
-    return reading.uses(field.name) or pa.bool_() in (field.type, item) or holds_messages
+    """A column that no role names is looked at too, if it could deserve a warning for being unread."""
+    if reading.uses(field.name):
+        return True
+    if field.name in _TOKEN_LISTS or not _is_plain(field.type):
+        return False
+    item = field.type.value_type if is_list(field.type) else pa.null()
+    return reading.reviews_text or field.type == pa.bool_() or pa.types.is_struct(item) or holds_json(item)
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    """Whether it could be text, messages or flags. Images, times and embeddings could not."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return _is_plain(kind.value_type)
+    if is_list(kind):
+        return not types.is_floating(kind.value_type) and _is_plain(kind.value_type)
+    if types.is_struct(kind):
+        return all(_is_plain(field.type) for field in kind)
+    scalars = (pa.null(), pa.bool_(), pa.string(), pa.large_string(), pa.string_view(), JSON)
+    return kind in scalars or bool(types.is_integer(kind) or types.is_floating(kind))
 
 
 def _needed(schema: pa.Schema, reading: ReadSettings) -> list[str]:

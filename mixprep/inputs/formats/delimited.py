@@ -20,6 +20,8 @@ from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Row, Unrea
 
 _MOST_TITLE_RECORDS = 20
 _SAMPLE_RECORDS = 100
+# Twice what a spreadsheet can have. Each costs a step of Python, and they compress to nothing.
+_MOST_BLANK_LINES = 2_100_000
 
 # The line on which a record starts, and its cells.
 Record = tuple[int, list[str]]
@@ -115,7 +117,7 @@ def cut_table(stream: IO[bytes], name: str, dialect: Dialect, reading: ReadSetti
             rows.append({column: cell for column, cell in zip(names, cells, strict=False) if column})
             lines.append(line)
         size += len(text)
-        if size >= reading.options.shard_bytes:
+        if size >= reading.options.shard_bytes or reading.may_stop(name, unreadable, len(rows)):
             yield Parsed(RawRows(rows, np.array(lines, np.int64), unreadable, all_text=True))
             rows, lines, unreadable, size = [], [], [], 0
     yield Parsed(RawRows(rows, np.array(lines, np.int64), unreadable, all_text=True))
@@ -161,7 +163,7 @@ def _records(
     csv.field_size_limit(max(csv.field_size_limit(), limit + 1))
     file = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
     parts: list[str] = []
-    line, size = dialect.line, 0
+    line, size, last_filled = dialect.line, 0, dialect.line
 
     def lines() -> Iterator[str]:
         nonlocal size
@@ -190,6 +192,11 @@ def _records(
                 raise DataError(f"{name}, line {line}: the file is cut short, or {cells}.") from error
         text = "".join(parts)
         if line > dialect.line and text.replace(dialect.delimiter, "").strip(" \t\r\n\x1a"):
+            last_filled = line
             yield line, text, cells
+        elif line - last_filled > _MOST_BLANK_LINES:
+            raise DataError(
+                f"{name}: over {_MOST_BLANK_LINES:,} blank lines follow line {last_filled}. Remove them."
+            )
         line, size = line + len(parts), 0
         parts.clear()

@@ -59,13 +59,8 @@ def parse_rows(
         starts.tolist(), stops.tolist(), lines.tolist(), maybe_deep.tolist(), strict=True
     )
     for start, stop, line, suspect in spans:
-        if unreadable:
-            # The first bad row will stop the run. A second shows that the file is not just cut short.
-            if len(unreadable) > 1 and not reading.skip_bad:
-                break
-            if len(unreadable) % 1000 == 0:
-                first = f"{name}, line {unreadable[0].line}: {unreadable[0].cause}."
-                reading.stop_if_hopeless(len(unreadable), len(rows), first)
+        if unreadable and reading.may_stop(name, unreadable, len(rows)):
+            break
         if suspect and structure(data[start:stop])[2].max(initial=0) > limit:
             cause = f"it nests deeper than {limit} levels. Raise --max-depth if it is real"
             unreadable.append(Unreadable(line, cause, _excerpt(data[start:stop])))
@@ -139,9 +134,9 @@ def cut_values(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[
     data, line = stream.read(max(reading.options.shard_bytes, 3)).removeprefix(codecs.BOM_UTF8), 1
     in_array = False
     while True:
-        if not in_array and data.lstrip().startswith(b"["):
-            blank, _, data = data.partition(b"[")
-            line, in_array = line + blank.count(b"\n"), True
+        line, data = _past_blanks(line, data)
+        if not in_array and data.startswith(b"["):
+            data, in_array = data[1:], True
         starts, stops, used, closed = _array_items(data) if in_array else _objects(data)
         if used:
             yield JsonChunk(name, data[:used], starts, stops, line)
@@ -149,19 +144,24 @@ def cut_values(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[
             in_array = in_array and not closed
             if closed:
                 continue
-        value_line = line + data.count(b"\n", 0, len(data) - len(data.lstrip()))
+        line, data = _past_blanks(line, data)
         if len(data) > reading.options.max_row_bytes + reading.options.shard_bytes:
-            reading.too_large(name, value_line, fatal=True)
+            reading.too_large(name, line, fatal=True)
         wanted = min(max(reading.options.shard_bytes, len(data)), reading.options.max_row_bytes + 1)
         if more := stream.read(wanted):
             data += more
-        elif in_array or data.strip():
+        elif in_array or data:
             raise DataError(
-                f"{name}, line {value_line}: the JSON that starts here is never closed. The file is "
+                f"{name}, line {line}: the JSON that starts here is never closed. The file is "
                 "cut short, or has a stray quote or bracket. Fetch it again, or mend it there."
             )
         else:
             return
+
+
+def _past_blanks(line: int, data: bytes) -> tuple[int, bytes]:
+    rest = data.lstrip()
+    return line + data.count(b"\n", 0, len(data) - len(rest)), rest
 
 
 def _array_items(data: bytes) -> tuple[Ints, Ints, int, bool]:

@@ -17,7 +17,7 @@ from mixprep.ragged import Ints
 _SPACES = np.isin(np.arange(256), list(b" \t\r\n"))
 
 
-def text_batch(texts: Iterable[tuple[int, bytes]]) -> RawRows:
+def text_batch(texts: Iterable[tuple[int, bytes]], name: str, reading: ReadSettings) -> RawRows:
     """Rows with the one column `text`, from pairs of a line number and UTF-8."""
     rows, lines, unreadable = [], [], []
     for line, data in texts:
@@ -27,6 +27,8 @@ def text_batch(texts: Iterable[tuple[int, bytes]]) -> RawRows:
         except UnicodeDecodeError as error:
             excerpt = data[:2000].decode("utf-8", "backslashreplace")
             unreadable.append(Unreadable(line + data.count(b"\n", 0, error.start), NOT_UTF8, excerpt))
+            if reading.may_stop(name, unreadable, len(rows)):
+                break
     return RawRows(rows, np.array(lines, np.int64), unreadable)
 
 
@@ -38,7 +40,11 @@ def cut_whole(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[C
     if size > reading.options.max_row_bytes:
         yield _only(reading.too_large(name, 1))
     else:
-        yield Parsed(text_batch([(1, b"".join(parts).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))]))
+        yield Parsed(
+            text_batch(
+                [(1, b"".join(parts).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))], name, reading
+            )
+        )
 
 
 def cut_paragraphs(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[Chunk]:
@@ -50,9 +56,9 @@ def cut_paragraphs(stream: IO[bytes], name: str, reading: ReadSettings) -> Itera
         found.append((line, paragraph))
         size += len(paragraph)
         if size >= reading.options.shard_bytes:
-            yield Parsed(text_batch(found))
+            yield Parsed(text_batch(found, name, reading))
             found, size = [], 0
-    yield Parsed(text_batch(found))
+    yield Parsed(text_batch(found, name, reading))
 
 
 def _only(row: Unreadable) -> Chunk:
@@ -131,11 +137,11 @@ class LineChunk(Chunk):
             batch = parse_rows(data, starts, stops, lines, self.name, reading)
         else:
             texts = (
-                data[a:b].removesuffix(b"\r") for a, b in zip(starts.tolist(), stops.tolist(), strict=True)
+                data[start:stop].removesuffix(b"\r")
+                for start, stop in zip(starts.data, stops.data, strict=True)
             )
-            batch = text_batch(
-                (line, text) for line, text in zip(lines.tolist(), texts, strict=True) if text.strip()
-            )
+            filled = ((line, text) for line, text in zip(lines.data, texts, strict=True) if text.strip())
+            batch = text_batch(filled, self.name, reading)
         if self.is_json and batch.unreadable and batch.unreadable[-1].line == last_line:
             self._refuse_if_cut(batch.unreadable, reading)
         return replace(batch, unreadable=batch.unreadable + large)
