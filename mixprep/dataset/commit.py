@@ -21,6 +21,7 @@ from mixprep.dataset.manifest import (
     read_manifest,
 )
 from mixprep.dataset.mixture import read_record
+from mixprep.dataset.origins import ORIGINS
 from mixprep.dataset.visuals import MARKER, VISUALS
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import log
@@ -125,7 +126,7 @@ def made_files(folder: Folder) -> set[str]:
         made = {name for name in present if PART.search(name) or name.startswith("tokenizer/")}
         splits = {name.split("/")[0] for name in made}
         made |= {f"{split}/{name}" for split in splits for name in ("state.json", "dataset_info.json")}
-        made |= {MANIFEST, "dataset_dict.json", REJECTS, LEDGER, "origins.arrow"}
+        made |= {MANIFEST, "dataset_dict.json", REJECTS, LEDGER, ORIGINS}
     for name in present:
         if name == f"{VISUALS}/{MARKER}" or INDEX_MARKER.fullmatch(name):
             parent, _, marker = name.rpartition("/")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mixprep.dataset.columns import TOKEN_COLUMNS, hash_rows
 from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.errors import DataError
 from mixprep.hashing import digest, scramble, stream
 from mixprep.ragged import Ragged, to_numpy
 
@@ -77,7 +78,11 @@ def join_content(shards: Iterable[Shard]) -> str:
     """What `hash_batch` would give for the rows of all `shards`."""
     total, power = 0, 1
     for shard in shards:
-        total = (total + int(shard.content, 16) * power) % _MODULUS
+        try:
+            content = int(shard.content, 16)
+        except ValueError:
+            raise DataError(f"the manifest is damaged: {shard.file} has no valid hash. Restore it.") from None
+        total = (total + content * power) % _MODULUS
         power = power * pow(_BASE, shard.rows, _MODULUS) % _MODULUS
     return f"{total:016x}"
 

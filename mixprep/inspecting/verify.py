@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
-import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import IGNORE, count_tokens, pair_columns, sequence_columns, unpaired_columns
@@ -19,12 +18,10 @@ from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import MANIFEST, Manifest, Shard, matches_checksum
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.errors import DataError, MixprepError
-from mixprep.indexing.counting import EpochCounter, step_tokens
-from mixprep.indexing.row_table import RowTable, predicted_tokens, read_table
-from mixprep.indexing.steps import Steps
-from mixprep.indexing.stored import Index, SplitIndex, list_indexes, read_index
+from mixprep.indexing.checking import misfits
+from mixprep.indexing.stored import Index, list_indexes, read_index
 from mixprep.progress import log, track
-from mixprep.ragged import Ints, Ragged, offsets_of, to_numpy
+from mixprep.ragged import Ragged, to_numpy
 from mixprep.remote.opening import open_dataset, open_files
 from mixprep.remote.pushed import PushedManifest
 from mixprep.storage.download import sha256_of
@@ -189,7 +186,7 @@ def check_index(dataset: Dataset, name: str) -> list[str]:
             return problems
         if set(index.record.splits) != set(dataset.splits):
             return [f"{dataset.home}/index/{name}/{RECORD} does not list the dataset's splits. {_FIX}"]
-        return [problem for split in dataset.splits for problem in _misfits(dataset, index, split)]
+        return [problem for split in dataset.splits for problem in misfits(dataset, index, split)]
     except MixprepError as error:
         return [str(error)]
 
@@ -203,60 +200,6 @@ def _damaged_index_files(dataset: Dataset, index: Index) -> Iterator[str]:
             yield str(error)
         if index.record.files.get(shard.file) != shard.sha256:
             yield f"{dataset.home}/{folder}/{RECORD} is damaged: it has two hashes for {shard.file}. {_FIX}"
-
-
-def _misfits(dataset: Dataset, index: Index, name: str) -> Iterator[str]:
-    split, stored = dataset.split(name), index.split(name)
-    table, predicted = read_table(dataset, split), predicted_tokens(split)
-    if stored.sources != table.source_names or len(stored.stage_starts[0]) != len(table.borders) - 1:
-        yield f"{index.root / RECORD} does not list the sources and stages of {name!r}. {_FIX}"
-        return
-    numbers, first = iter(range(len(stored.shards))), 1
-    for epoch in stored.record.epochs:
-        counter = EpochCounter(table.lengths, stored.options.pack_length)
-        for shard, number in zip(epoch.shards, numbers, strict=False):
-            steps, tokens = stored.shard(number)
-            fault = _fault(stored, table, steps, first, shard.steps)
-            if not fault and (tokens != step_tokens(steps, table.lengths, predicted)).any():
-                fault = "its step_tokens are not those of its rows"
-            if fault:
-                yield f"{index.root / shard.file} does not fit the dataset: {fault}. {_FIX}"
-                return
-            counter.add(steps, tokens)
-            first += shard.steps
-        if counter.counts() != epoch.counts:
-            yield f"{index.root / RECORD} has counts for {name!r} that its shards don't bear out. {_FIX}"
-            return
-
-
-def _fault(stored: SplitIndex, table: RowTable, steps: Steps, first: int, count: int) -> str | None:
-    """Why these are not `count` sound steps of one stage, from step `first`."""
-    options, stage = stored.options, stored.epoch_and_stage(first)[1]
-    if len(steps) != count:
-        return f"it has {len(steps):,} steps, and {RECORD} says {count:,}"
-    if ("packs" in steps.columns) != bool(options.pack_length):
-        return f"it lacks the columns of strategy {options.strategy}"
-    rows = steps["rows"]
-    if not table.borders[stage - 1] <= rows.min() <= rows.max() < table.borders[stage]:
-        return "it names rows outside its split or stage"
-    lengths: Ints = table.lengths[rows]
-    firsts, borders = steps.units()
-    if options.pack_length:
-        if (steps["starts"] % options.pack_length).any() or (steps["lengths"] < 0).any():
-            return "a text is split at the wrong place"
-        lengths = np.minimum(lengths - steps["starts"], options.pack_length)
-        if np.diff(offsets_of(lengths)[firsts]).max() > options.pack_length:
-            return f"a pack has more than {options.pack_length:,} tokens"
-    if (steps["lengths"] != lengths).any():
-        return "its lengths are not those of its rows"
-    if table.sources is not None and not np.array_equal(
-        steps.columns.get("sources", []), table.sources[rows]
-    ):
-        return "its sources are not those of its rows"
-    fewest = 1 if stored.record.tail == "keep" else options.batch_size
-    if not fewest <= np.diff(borders).min() <= np.diff(borders).max() <= options.batch_size:
-        return f"a step's size is not the batch size, {options.batch_size:,}"
-    return None
 
 
 def _tokenizer_problems(manifest: Manifest, name: str, trust_remote_code: bool) -> Iterator[str]:

@@ -11,6 +11,7 @@ from mixprep.dataset.commit import DATASET, publish_dataset
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.index_record import RECORD, parse_record
 from mixprep.dataset.manifest import LEDGER, REJECTS, Kind, Manifest, Shard, read_manifest
+from mixprep.dataset.origins import ORIGINS
 from mixprep.dataset.shards import write_shard
 from mixprep.dataset.summary import Summary, summarize_manifest
 from mixprep.dataset.visuals import MARKER, VISUALS, read_visuals
@@ -27,7 +28,7 @@ from mixprep.storage.location import Location, PathOrUrl, parse_address, prefix_
 from mixprep.storage.output import PART, Output, StagingDir, claim, unfinished_commit
 from mixprep.storage.up_to_date import is_up_to_date
 
-_SIDE_FILES = (REJECTS, LEDGER, "origins.arrow")
+_SIDE_FILES = (REJECTS, LEDGER, ORIGINS)
 
 
 class PullResult(Summary):
