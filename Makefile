@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint reference
 
 demo: .venv/installed
 	$(BIN)/mixprep mix examples/configs/main_replay.yaml --out out/demo --visualize --overwrite
@@ -14,6 +14,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
+
+reference: .venv/installed
+	$(BIN)/python docs/reference/generate.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mixprep.indexing.run import index as index
     from mixprep.inspecting.diff import diff as diff
     from mixprep.inspecting.run import inspect as inspect
+    from mixprep.inspecting.search import table as table
     from mixprep.inspecting.verify import verify as verify
     from mixprep.mixing.options import MixOptions as MixOptions
     from mixprep.mixing.run import mix as mix
@@ -46,6 +47,7 @@ _HOMES = {
     "index": "indexing.run",
     "inspect": "inspecting.run",
     "diff": "inspecting.diff",
+    "table": "inspecting.search",
     "visualize": "plots.run",
     "ExportOptions": "exporting.options",
     "PushOptions": "publishing.options",

@@ -24,6 +24,7 @@ OPEN, CLOSE, NEWLINE = "⟦", "⟧", "↵"
 # Neighbouring tokens take turns, so that their borders show.
 _STYLES = {True: ("black on color(157)", "black on color(114)"), False: ("not dim", "dim")}
 _MOST_CHARACTERS = 100
+_MOST_COLUMNS = 30
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -115,7 +116,6 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
     """The first column is aligned left and the others right. Whole numbers get separators."""
     from rich import box
     from rich.table import Table
-    from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):
@@ -125,12 +125,23 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
     console.print(table, soft_wrap=False)
 
 
+def print_columns(console: "Console", columns: Result) -> None:
+    """The input's columns that were read, each after its role if that has another name, and the others."""
+    read = [role if role == column else f"{role} ({column})" for role, column in columns["read"].items()]
+    for label, names in (("read", read), ("unread", columns["unread"])):
+        more = f" and {len(names) - _MOST_COLUMNS:,} more" if len(names) > _MOST_COLUMNS else ""
+        if names:
+            console.print(printable(f"{label}: {', '.join(names[:_MOST_COLUMNS])}{more}"))
+
+
 def print_summary(console: "Console", summary: Result) -> None:
-    """Prints what `store.summary.summarize` gives, with a column for each split."""
+    """Prints a dataset's `Summary`, with a column for each split."""
     splits = summary["splits"]
     facts = [f"{key} {summary[key]}" for key in ("recipe", "tokenizer", "encoder") if summary.get(key)]
     console.print(summary["path"], style="bold")
     console.print(", ".join([*facts, f"identity {summary['identity']}"]))
+    if "columns" in summary:
+        print_columns(console, summary["columns"])
     lines: dict[str, list[Any]] = {"rows read": [split["rows_read"] for split in splits.values()]}
     for group, prefix in (("dropped", "dropped: "), ("counts", "")):
         for name in sorted({name for split in splits.values() for name in split[group]}):
@@ -146,7 +157,7 @@ def print_summary(console: "Console", summary: Result) -> None:
 
 
 def print_row(console: "Console", row: Result) -> None:
-    """Prints what `inspecting.rows.describe_row` gives."""
+    """Prints a `RowDescription`, with its trained tokens coloured and marked."""
     console.print(printable(row["origin"]), style="bold")
     for name, side in row["sides"].items():
         label = "" if name == "input" else f"{name}: "
@@ -162,14 +173,14 @@ def print_row(console: "Console", row: Result) -> None:
         console.print(printable(f"{name}: {text}"))
 
 
-def _tokens(side: dict[str, Any]) -> "Text":
-    from rich.text import Text
-
+def _tokens(side: Result) -> "Text":
     line = Text()
     for trained, positions in groupby(range(len(side["ids"])), side["trained"].__getitem__):
-        line.append(OPEN * trained, "bold green")
+        line.append(OPEN if trained else "", "bold green")
         for position in positions:
-            style = _STYLES[trained][position % 2] + " bold" * side["control"][position]
+            style = _STYLES[trained][position % 2]
+            if side["control"][position]:
+                style += " bold"
             line.append(printable(side["texts"][position]).replace("\n", f"{NEWLINE}\n"), style)
-        line.append(CLOSE * trained, "bold green")
+        line.append(CLOSE if trained else "", "bold green")
     return line

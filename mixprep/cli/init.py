@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class InitCommand(Command):
-    """Write a starter config with sample data."""
+    """Write a starter config with sample data.
+
+    Example: mixprep init demo
+    """
 
     path: Dir = "."
     """The folder to write them in."""

@@ -3,13 +3,16 @@
 import json
 import math
 import random
-from typing import Any
+from importlib import resources
+from typing import Any, TypedDict
 
 from mixprep.errors import MixprepError
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl
 
 Row = dict[str, Any]
+
+SCHEMA = "mixture.schema.json"
 
 TOPICS = {
     "gardening": ("the tomato bed", "the compost heap", "a young plum tree", "the seed trays", "the hedge"),
@@ -33,6 +36,7 @@ REASONS = ("small faults are cheap to mend", "the cause is often simple", "you c
 POLICIES = ("reference", "supervised_1b", "supervised_6b", "ppo_1b", "ppo_6b")
 
 _CONFIG = """\
+# yaml-language-server: $schema=mixture.schema.json
 # Build it:  mixprep mix mixture.yaml --out prepared --visualize
 # See the plan first with --dry-run. Paths are relative to this file.
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -156,12 +160,25 @@ def sample_files() -> dict[str, bytes]:
     }
 
 
-def init(path: PathOrUrl = ".") -> dict[str, Any]:
-    """Writes mixture.yaml and made-up data for every recipe. It replaces no file."""
+class InitResult(TypedDict):
+    path: str
+    files: list[str]
+    changed: bool
+
+
+def init(path: PathOrUrl = ".") -> InitResult:
+    """Writes mixture.yaml, its schema for editors, and made-up data for every recipe, and lists the files.
+
+    It replaces no file: one that exists with other content is an error.
+
+        init("demo")["files"]
+    """
     folder = Folder.at(path)
-    files = {"mixture.yaml": _CONFIG.encode()} | {
-        f"data/{name}": data for name, data in sample_files().items()
+    files = {
+        "mixture.yaml": _CONFIG.encode(),
+        SCHEMA: resources.files("mixprep.mixing.config").joinpath(SCHEMA).read_bytes(),
     }
+    files |= {f"data/{name}": data for name, data in sample_files().items()}
     missing = [name for name in files if folder.read(name) is None]
     for name, data in files.items():
         if name not in missing and folder.read(name) != data:
@@ -170,4 +187,4 @@ def init(path: PathOrUrl = ".") -> dict[str, Any]:
             )
     for name in missing:
         folder.write(name, [files[name]])
-    return {"path": folder.location, "files": list(files), "changed": bool(missing)}
+    return {"path": str(folder), "files": list(files), "changed": bool(missing)}

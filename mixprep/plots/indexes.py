@@ -1,13 +1,12 @@
 """`index_NAME.png`: what an index's steps hold, and what they waste."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.indexing.statistics import Loads, summarize_index
+from mixprep.indexing.statistics import IndexSummary, Loads, summarize_index
 from mixprep.indexing.stored import Index, SplitIndex, usable_indexes
 from mixprep.inspecting.lengths import Bins, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
@@ -29,10 +28,10 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     split = "train" if "train" in summary["splits"] else next(iter(summary["splits"]))
     steps = index.split(split)
     ours, random = measured[split]
-    unit = count_of(options.batch_size, "pack" if options.pack_length else "row")
-    caption = f"Strategy {options.strategy}, {unit} a step, on {count_of(ranks, 'rank')}."
+    caption = f"Strategy {options.strategy}, {options.describe_step()} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
-    caption += " Padding and idle time come from a sample of its steps." * summary["splits"][split]["sampled"]
+    if summary["splits"][split]["sampled"]:
+        caption += " Padding and idle time come from a sample of its steps."
     plot = Plot(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
     loads = {BLUE: ours}
     if options.strategy != "random":
@@ -46,7 +45,7 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     return plot
 
 
-def _table(summary: dict[str, Any]) -> NumberTable:
+def _table(summary: IndexSummary) -> NumberTable:
     header = [
         "split",
         "steps",
@@ -60,9 +59,14 @@ def _table(summary: dict[str, Any]) -> NumberTable:
         "pack fill",
     ]
     rows = [
-        [name, *(split[key] for key in ("steps", "rows", "dropped_rows", "repeated_rows"))]
-        + [percent(found[key]) for key in ("padding", "idle") for found in (split, split["random"])]
-        + ["" if split["fill"] is None else percent(split["fill"])]
+        [
+            *(name, split["steps"], split["rows"], split["dropped_rows"], split["repeated_rows"]),
+            *map(
+                percent,
+                (split["padding"], split["random"]["padding"], split["idle"], split["random"]["idle"]),
+            ),
+            "" if split["fill"] is None else percent(split["fill"]),
+        ]
         for name, split in summary["splits"].items()
     ]
     return NumberTable(header, rows)
@@ -76,7 +80,7 @@ def _histogram(title: str, headline: str, subtitle: str, x_label: str, bins: Bin
         subtitle=subtitle,
         x=bin_scale(bins),
         y=Scale.up_to(counts.max()),
-        x_label=x_label + ", on a log scale" * bins.log,
+        x_label=f"{x_label}, on a log scale" if bins.log else x_label,
         draw=lambda axes: draw_histogram(axes, bin_borders(bins), counts, BLUE),
     )
 
@@ -116,7 +120,9 @@ def _pack_panels(steps: SplitIndex) -> list[Panel]:
         subtitle=f"packs, by the share of their {size:,} slots that hold tokens",
         x=Scale(low, 1, "share"),
         y=Scale.up_to(counts.max()),
-        x_label="filled" + f"; the first bar has the {count_of(below, 'pack')} below {low:.0%}" * bool(below),
+        x_label=f"filled; the first bar has the {count_of(below, 'pack')} below {low:.0%}"
+        if below
+        else "filled",
         draw=lambda axes: draw_histogram(axes, borders, counts, BLUE),
     )
     return [panel, _counts("rows per pack", "packs, by the rows or pieces in them", "rows", rows)]

@@ -83,7 +83,7 @@ def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
         limit=limit + 0.5 if limit and limit <= bins.edges[-1] else None,
         notes=[
             f"{count_of(len(lengths.values), 'row')}, median {stats['p50']:,}, mean {stats['mean']:,.0f}.",
-            f"Limit to keep 95 / 99 / 100%{' of them' * bool(lengths.cut)}: {keeps}.",
+            f"Limit to keep 95 / 99 / 100%{' of them' if lengths.cut else ''}: {keeps}.",
             *([f"No row is over the limit of {limit:,}."] if limit and not alarms else []),
         ],
         alarm=" ".join(alarms),

@@ -1,15 +1,19 @@
-"""Plots of a mixture by source: shares, epochs, lengths, and shares along the run."""
+"""Plots of a mixture by source: shares, epochs, drops, lengths, and shares along the run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import UNITS, MixtureRecord, SourceRecord, Unit, unit_name
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.summary import percentiles
+from mixprep.indexing.stored import usable_indexes
+from mixprep.indexing.usage import source_amounts
 from mixprep.inspecting.lengths import Bins, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.plots.charts import (
@@ -27,11 +31,13 @@ from mixprep.plots.charts import (
     draw_boxes,
     largest,
 )
-from mixprep.plots.figure import BLUE, INK, MUTED, PALE, PALETTE, NumberTable, Plot
+from mixprep.plots.figure import BLUE, GREY, INK, MUTED, PALE, PALETTE, NumberTable, Plot
 from mixprep.ragged import Array, Ints
 
 _STATS = ("min", "p50", "p90", "p99", "max")
 _MOST_WINDOWS = 100
+_MOST_STEPS = 400
+_FATE_COLORS = {"taken": BLUE, "not needed": PALE, "held out": GREY}
 
 
 def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Plot]:
@@ -40,6 +46,7 @@ def mixture_plots(record: MixtureRecord, raw: bool) -> Iterator[Plot]:
     note = f" Only the {MOST} largest sources are drawn." if len(drawn) < len(sizes) else ""
     yield _shares(record, drawn, ("rows",) if raw else UNITS, note)
     yield _epochs(record, drawn, note)
+    yield _rows_read(record)
 
 
 def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequence[Unit], note: str) -> Plot:
@@ -77,7 +84,7 @@ def _share_measure(sources: Sequence[SourceRecord], unit: Unit, asked: bool, sca
 
 def _against(achieved: float, requested: float) -> str:
     missed = abs(achieved - requested) > requested / 50 and percent(achieved) != percent(requested)
-    return percent(achieved) + f", not {percent(requested)}" * bool(missed)
+    return f"{percent(achieved)}, not {percent(requested)}" if missed else percent(achieved)
 
 
 def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> Plot:
@@ -103,6 +110,50 @@ def _epochs(record: MixtureRecord, drawn: Sequence[SourceRecord], note: str) -> 
     return plot
 
 
+def _fates(source: SourceRecord) -> dict[str, int]:
+    """What became of a source's rows. One that was taken several times counts once."""
+    taken = min(source.taken["rows"], source.available["rows"])
+    fates = {"taken": taken, "not needed": source.available["rows"] - taken, "held out": source.held_out}
+    return fates | {reason.replace("_", " "): count for reason, count in source.tally.dropped.items()}
+
+
+def _rows_read(record: MixtureRecord) -> Plot:
+    sources = record.as_read()
+    counts = pd.DataFrame([_fates(source) for source in sources]).fillna(0).astype(int)
+    counts = counts.loc[:, counts.any()]
+    rows = [
+        [each.name, each.tally.rows_read, *row]
+        for each, row in zip(sources, counts.to_numpy().tolist(), strict=True)
+    ]
+    caption = (
+        "What became of each source's rows, as shares of them all: taken, left over, or dropped for a reason."
+    )
+    if any(each.tally.rows_read != sum(row[2:]) for each, row in zip(sources, rows, strict=True)):
+        caption += " A document that became several rows counts as several."
+    table = NumberTable(["source", "rows read", *counts.columns], rows)
+    plot = Plot("rows_read.png", "From rows read to rows taken", caption, table)
+    drop_colors = cycle(PALETTE[1:])
+    colors = [_FATE_COLORS.get(fate) or next(drop_colors) for fate in counts.columns]
+    plot.legend(list(counts.columns), colors)
+
+    drawn = largest(counts.sum(axis=1).to_numpy(), MOST)
+    totals = counts.sum(axis=1).to_numpy()[drawn]
+    ends = counts.to_numpy()[drawn].cumsum(axis=1) / np.maximum(totals, 1)[:, None]
+
+    def draw(axes: Axes, part: slice) -> None:
+        # Each bar starts at zero, so the longer ones are drawn first.
+        for fate in reversed(range(len(colors))):
+            draw_bars(axes, ends[part, fate], colors[fate])
+
+    texts = [
+        f"{taken:,} of {total:,}"
+        for taken, total in zip(counts["taken"].to_numpy()[drawn], totals, strict=True)
+    ]
+    measure = Measure(title="rows", scale=Scale(0, 1, "share"), texts=texts, draw=draw)
+    add_list(plot, [sources[at].name for at in drawn], [measure])
+    return plot
+
+
 def _times(epochs: float) -> str:
     return f"{epochs:.2g}" if 0 < epochs < 0.01 else f"{epochs:,.2f}"
 
@@ -112,7 +163,7 @@ def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Plot]:
     if dataset.manifest.kind != "raw":
         yield _lengths({name: _lengths_by_source(split) for name, split in dataset.splits.items()}, order)
     if "train" in dataset.splits:
-        yield _along_the_run(dataset.splits["train"], record, order)
+        yield _along_the_run(dataset, record)
 
 
 def _lengths_by_source(split: Split) -> dict[str, Array]:
@@ -137,8 +188,10 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) ->
     bins = choose_bins(int(every.min()), typical, int(every.max()), 70 if len(names) <= FEW else 30)
     caption = "Tokens in a row, as a histogram for each source, scaled to its own peak."
     caption += " The line is the median." if len(names) <= FEW else " The number and the line are the median."
-    caption += " The axis has a log scale." * bins.log
-    caption += f" Only the {MOST} largest sources are drawn." * (len(names) < len(sizes))
+    if bins.log:
+        caption += " The axis has a log scale."
+    if len(names) < len(sizes):
+        caption += f" Only the {MOST} largest sources are drawn."
     table = NumberTable(["source", "split", "rows", *_STATS], rows)
     plot = Plot("source_len.png", "Lengths by source", caption, table)
     for split in drawn:
@@ -169,7 +222,7 @@ def _length_measure(
     return Measure(title=split, scale=bin_scale(bins), texts=texts, draw=draw)
 
 
-def window_borders(record: MixtureRecord, rows: int) -> Ints:
+def _window_borders(record: MixtureRecord, rows: int) -> Ints:
     """Runs of rows that are long enough for shares to show, and that cross no stage's border."""
     size = max(rows / _MOST_WINDOWS, min(rows / 10, 100), 1)
     cuts = [
@@ -179,37 +232,81 @@ def window_borders(record: MixtureRecord, rows: int) -> Ints:
     return np.unique(np.rint(np.concatenate(cuts)).astype(np.int64))
 
 
-def _along_the_run(split: Split, record: MixtureRecord, order: Sequence[str]) -> Plot:
+def _stored_shares(split: Split, record: MixtureRecord, borders: Ints) -> pd.DataFrame:
+    """Each source's share of each window of rows."""
     names, codes = split.sources()
     sizes = None
     if record.unit != "rows":
         sizes = split.token_counts() if record.unit == "tokens" else split.column("trained_length")
-    borders = window_borders(record, len(split))
     windows = [
-        np.bincount(codes[a:b], None if sizes is None else sizes[a:b], len(names))
-        for a, b in pairwise(borders)
+        np.bincount(codes[start:stop], None if sizes is None else sizes[start:stop], len(names))
+        for start, stop in pairwise(borders)
     ]
-    present = [name for name in order if name in names]
-    amounts = np.array(windows).T[[names.index(name) for name in present]]  # [sources, windows]
-    shares = amounts / np.maximum(amounts.sum(axis=0), 1)
+    return _as_shares(np.array(windows), names)
 
-    unit, series = unit_name(record.unit), Series.of(present, amounts.sum(axis=1))
-    caption = f"Each source's share of {unit} from the start of the train split to its end, in stored order."
-    spans = zip(present, shares.min(axis=1), shares.max(axis=1), strict=True)
-    table = NumberTable(
-        ["source", "lowest share", "highest share"], [[n, percent(a), percent(b)] for n, a, b in spans]
+
+def _as_shares(amounts: Array, names: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame(amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1), columns=list(names))
+
+
+def _along_the_run(dataset: Dataset, record: MixtureRecord) -> Plot:
+    """The stored order, and the steps of each index, which differ from it if they group rows."""
+    split, unit = dataset.splits["train"], unit_name(record.unit)
+    borders = _window_borders(record, len(split))
+    stored = _stored_shares(split, record, borders)
+    names = [source.name for source in record.sources if source.name in stored.columns]
+    series = Series.of(names, stored[names].sum().to_numpy())
+
+    def panel(title: str, subtitle: str, x_label: str, at: Ints, shares: pd.DataFrame, **marks: Any) -> Panel:
+        values = shares.reindex(columns=names, fill_value=0).to_numpy().T
+        return Panel(
+            title=title,
+            subtitle=subtitle,
+            x=Scale(at[0], at[-1]),
+            y=Scale(0, 1, "share"),
+            x_label=x_label,
+            draw=lambda axes: series.draw_stack(axes, at, values),
+            **marks,
+        )
+
+    window = count_of(round(len(split) / len(stored)), "row")
+    stages = {f"stage {number}": stage.start for number, stage in enumerate(record.stages[1:], 2)}
+    panels = [
+        panel(
+            "stored order",
+            f"in windows of about {window}",
+            "row",
+            borders,
+            stored,
+            marks=stages,
+            every_line=True,
+        )
+    ]
+    orders = {"": stored}
+    for index in usable_indexes(dataset):
+        if "train" in index.record.splits:
+            found = source_amounts(dataset, index)
+            orders[f", index {index.name}"] = shares = _as_shares(found.amounts, found.names)
+            # Steps are skipped and not averaged, since a mean would hide how much they vary.
+            stride = -(-len(shares) // _MOST_STEPS)
+            subtitle = (
+                "each step of the first epoch"
+                if stride == 1
+                else f"one step in {stride:,} of the first epoch"
+            )
+            steps = np.append(np.arange(0, len(shares), stride), len(shares))
+            panels.append(panel(f"index {index.name}", subtitle, "step", steps, shares[::stride]))
+
+    extremes = pd.concat(
+        {
+            order: shares.reindex(columns=names, fill_value=0).agg(["min", "max"])
+            for order, shares in orders.items()
+        }
     )
+    header = [f"{end} share{order}" for order in orders for end in ("lowest", "highest")]
+    table = NumberTable(["source", *header], [[name, *map(percent, extremes[name])] for name in names])
+    caption = f"Each source's share of {unit}, from the start of the train split to its end."
     plot = Plot("shares_along_run.png", "Shares along the run", caption, table)
     series.add_legend(plot)
-    panel = Panel(
-        title=f"share of {unit}",
-        subtitle=f"in windows of about {count_of(round(len(split) / len(windows)), 'row')}",
-        x=Scale(0, len(split)),
-        y=Scale(0, 1, "share"),
-        x_label="row",
-        draw=lambda axes: series.draw_stack(axes, borders, shares),
-        every_line=True,
-        marks={f"stage {n}": stage.start for n, stage in enumerate(record.stages, 1) if n > 1},
-    )
-    add_panels(plot, [panel], 1)
+    add_panels(plot, panels, 1, height=190 if len(panels) == 1 else 130)
     return plot

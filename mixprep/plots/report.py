@@ -14,6 +14,7 @@ from mixprep.dataset.manifest import Manifest, Tally
 from mixprep.dataset.mixture import read_record
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.plots.figure import NumberTable, Plot
+from mixprep.storage.location import scrub_text
 
 REPORT = "report.html"
 _TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
@@ -65,11 +66,18 @@ def _head(manifest: Manifest) -> dict[str, Any]:
         header, [[name, *(getattr(split, size) for size in sizes)] for name, split in splits.items()]
     )
     if record:
-        tallies = [source.tally for source in record.sources]
+        tallies = list(record.tallies().values())
         sources = NumberTable(
-            ["source", "rows in train"], [[s.name, s.taken["rows"]] for s in record.sources]
+            ["source", "rows in train"], [[s.name, s.taken["rows"]] for s in record.as_read()]
         )
         tables = {"Splits": table, count_of(len(tallies), "source"): _with_tallies(sources, tallies)}
+        matches = [
+            [source.name, scrub_text(name), rows]
+            for source in record.as_read()
+            for name, rows in source.contaminated.items()
+        ]
+        if matches:
+            tables["Contamination"] = NumberTable(["source", "evaluation set", "rows dropped"], matches)
     else:
         tallies = [split.tally for split in splits.values()]
         tables = {"Splits": _with_tallies(table, tallies)}

@@ -18,6 +18,7 @@ from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import Input, Manifest, Shard
 from mixprep.dataset.mixture import SEEN
+from mixprep.dataset.origins import ORIGINS
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
 from mixprep.exporting.files import plan_files, write_files
@@ -68,16 +69,16 @@ def _checked(path: Path, sha256: str) -> Upload:
 
 
 def listed_files(dataset: Dataset) -> dict[str, Upload]:
-    """The tokenizer, and what `after` needs. The other files beside the shards name local paths, and stay."""
+    """The tokenizer, and the files that hold only numbers. The lists of dropped rows name paths, and stay."""
     return {
         name: Upload(scrub_tokenizer_file(name, _checked(dataset.file(name), sha256).read()))
         for name, sha256 in dataset.manifest.files.items()
-        if name.startswith("tokenizer/") or name == SEEN
+        if name.startswith("tokenizer/") or name in (SEEN, ORIGINS)
     }
 
 
 def index_files(index: Index) -> dict[str, Upload]:
-    files = {name: _checked(index.root / name, sha256) for name, sha256 in index.record.files.items()}
+    files = {shard.file: _checked(index.path(shard), shard.sha256) for shard in index.record.shards}
     files[RECORD] = Upload(to_json(index.record))
     return {f"index/{index.name}/{name}": upload for name, upload in files.items()}
 

@@ -9,11 +9,14 @@ from typing import Any
 import pyarrow as pa
 from jinja2 import Environment, StrictUndefined
 
-from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.manifest import Manifest, Tally
 from mixprep.dataset.mixture import read_record
+from mixprep.encoding.loading import stored_tokenizer
 from mixprep.progress import human_bytes, log
 from mixprep.publishing.bundle import Bundle, hub_commits
 from mixprep.publishing.front_matter import Section
+from mixprep.recipes.options import TldrOptions
 from mixprep.storage.location import DEFAULT, URL, Address, prefix_of
 
 _MEANINGS = {
@@ -25,6 +28,16 @@ _MEANINGS = {
     "length": "The row's tokens; for a pair, those of its longer side.",
     "trained_length": "How many of its tokens are trained; for a pair, on both sides.",
     "row_hash": "A hash of the ids and the mask. Equal rows have equal hashes.",
+}
+_MEANINGS_BY_KIND = {
+    "unpaired": {
+        "label": "Whether the answer is a good one.",
+        "prompt_length": "How many leading tokens are the prompt.",
+    },
+    "prompts": {
+        "input_ids": "Token ids of the prompt, ending where the model starts to answer.",
+        "prompt": "The prompt, as messages.",
+    },
 }
 _MIXTURE_MEANINGS = {"source": "The name of the row's source.", "source_row": "Its row number there, from 0."}
 _TLDR_MEANINGS = {
@@ -40,15 +53,21 @@ _TLDR_MEANINGS = {
 }
 
 
+def _is_tldr(manifest: Manifest) -> bool:
+    record = read_record(manifest)
+    recipes = {source.recipe for source in record.sources} if record else {manifest.options.get("recipe")}
+    return recipes <= {"tldr", "comparisons"}
+
+
 def meaning_of(column: str, manifest: Manifest) -> str:
     """A sentence in Markdown."""
     known = _MEANINGS if manifest.kind != "raw" else {}
+    known = known | _MEANINGS_BY_KIND.get(manifest.kind, {})
     if manifest.mixture:
         known = known | _MIXTURE_MEANINGS
     if column in known:
         return known[column]
-    recipes = {source.get("recipe") for source in (manifest.mixture or {}).get("sources", [manifest.options])}
-    if recipes <= {"tldr", "comparisons"} and column.isidentifier():
+    if _is_tldr(manifest) and column.isidentifier():
         for pattern, meaning in _TLDR_MEANINGS.items():
             if found := re.fullmatch(pattern, column):
                 return found.expand(meaning)
@@ -110,6 +129,23 @@ def _type_name(kind: pa.DataType) -> str:
     return re.sub(r"large_|(?<=list<)\w+: ", "", str(kind)).replace("extension<arrow.json>", "json")
 
 
+def _tallies(manifest: Manifest) -> dict[str, Tally]:
+    """By split. A mixture's train split drops nothing itself, so it gets the counts of its sources."""
+    tallies = {name: split.tally for name, split in manifest.splits.items()}
+    if record := read_record(manifest):
+        tallies["train"] = Tally.sum(record.tallies().values())
+    return tallies
+
+
+def _columns_pad(dataset: Dataset) -> tuple[str, int] | None:
+    """The token and the id that pad the `_token` columns of `tldr` and `comparisons`, if there are any."""
+    if not _is_tldr(dataset.manifest):
+        return None
+    token = dataset.manifest.options.get("pad_token", TldrOptions.pad_token)
+    found = stored_tokenizer(dataset).token_to_id(token)
+    return None if found is None else (token, found)
+
+
 def card_section(bundle: Bundle, address: Address, license: str | None) -> Section:
     manifest, splits, config = bundle.manifest, bundle.dataset.splits, address.config or DEFAULT
     mixture, prefix = read_record(manifest), prefix_of(config)
@@ -130,6 +166,8 @@ def card_section(bundle: Bundle, address: Address, license: str | None) -> Secti
         noun={"prompts": "tokenized prompts", "pairs": "tokenized pairs", "raw": "rows"}.get(
             manifest.kind, "tokenized rows"
         ),
+        tallies=_tallies(manifest),
+        columns_pad=_columns_pad(bundle.dataset),
         rows=sum(split.rows for split in manifest.splits.values()),
         tokens=sum(split.tokens for split in manifest.splits.values()),
         load_arguments=_arguments(address.repo, name=config),

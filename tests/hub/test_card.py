@@ -1,13 +1,16 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 
+from mixprep import mix
 from mixprep.errors import DataError
 from mixprep.publishing.front_matter import Section, merge_card, split_card
 from mixprep.remote.pushed import scrub_tokenizer_file
 from mixprep.storage.location import scrub
-from tests.factories import write_jsonl
+from tests.conftest import ROOT
+from tests.factories import PYTHIA, write_jsonl
 from tests.hub.client import load
 
 
@@ -94,3 +97,20 @@ def test_text_that_only_looks_like_a_path_stays():
     assert scrub_tokenizer_file(name, config) == config
     leaky = b'{"sep_token": "/s/", "vocab_file": "/home/ann/vocab.txt", "token": "secret"}'
     assert scrub_tokenizer_file(name, leaky).split() == [b"{", b'"sep_token":', b'"/s/"', b"}"]
+
+
+def test_a_mixture_s_card_counts_the_drops_of_its_sources(cli, data, tmp_path):
+    sources = [
+        {"name": "short", "path": data, "where": "length <= 10"},
+        {"name": "long", "path": data, "where": "length > 10"},
+    ]
+    mix({"sources": sources}, tmp_path / "mixed")
+    card = cli("push", tmp_path / "mixed", "me/mixed", "--dry-run", "--no-plots", "--json").json["card"]
+    assert "| `train` | 120 | `where` 60 | 60 |" in Path(card).read_text()
+
+
+def test_both_pad_ids_are_named(cli, tokenize):
+    path = tokenize(ROOT / "examples/data/posts.jsonl", "--preset", "cleanrl-pythia", tokenizer=PYTHIA).path
+    card = Path(cli("push", path, "me/tldr", "--dry-run", "--no-plots", "--json").json["card"]).read_text()
+    assert "Batches are padded with id 1," in card
+    assert "padded already, with `[PAD]`, id 50277" in card

@@ -6,9 +6,10 @@ import math
 import pytest
 
 from mixprep.errors import OptionError
+from mixprep.mixing.config.loading import load_config
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.run import mix
-from tests.factories import SMOL
+from tests.factories import SMOL, stored_rows, stored_texts
 from tests.mixing.conftest import read
 from tests.needs import need
 
@@ -123,8 +124,68 @@ def test_entries_of_dataset_info(bench, shared):
     assert bench.mix({"name": "dpo_en_demo", "rows": 5} | info, tokenizer=SMOL)["kind"] == "pairs"
     with pytest.raises(OptionError, match="Did you mean 'identity'"):
         bench.mix({"name": "identiy"} | info)
-    with pytest.raises(OptionError, match="KTO labels"):
-        bench.mix({"name": "kto_en_demo"} | info, tokenizer=SMOL)
+    with pytest.raises(OptionError, match="answers marked bad"):
+        bench.mix({"name": "kto_en_demo", "recipe": "chat"} | info, tokenizer=SMOL)
+    labels = [row["label"] for row in read(bench.mix({"name": "kto_en_demo"} | info, tokenizer=SMOL))]
+    rows = json.loads((shared / "data" / "llamafactory" / "kto_en_demo.json").read_text())
+    assert sorted(labels) == sorted(row["label"] for row in rows)
+
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
+CHAT = [{"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}]
+ALPACA = {
+    "instruction": "Add.",
+    "input": "1 and 2",
+    "output": "3",
+    "system": "Be brief.",
+    "history": [["a", "b"]],
+}
+
+
+def test_the_handbook_s_template_and_dataset_name(bench, tiny, caplog):
+    caplog.set_level("INFO", "mixprep")
+    for split in ("train_sft", "test_sft"):
+        bench.raw(f"chats/data/{split}-00000-of-00001.jsonl", [{"messages": CHAT}])
+    config = {"dataset_name": "chats", "dataset_train_split": "train_sft", "dataset_test_split": "test_sft"}
+    result = mix(config | {"chat_template": TEMPLATE}, "out", MixOptions(tokenizer=str(tiny)))
+    assert stored_texts("out") == stored_texts("out", "test") == ["<user>Tea?<assistant>Yes."]
+    assert result["unused_keys"] == []
+    assert "TRL would train all" in caplog.text
+    mix(config | {"chat_template": TEMPLATE}, "all", MixOptions(tokenizer=str(tiny), set=("train_on=all",)))
+    assert stored_rows("all")[0]["trained_length"] > stored_rows("out")[0]["trained_length"]
+
+
+@pytest.mark.parametrize("form", ["trl", "handbook", "llamafactory"])
+def test_columns_that_a_config_leaves_out_are_not_trained(bench, tiny, form):
+    bench.raw("rows.jsonl", [ALPACA])
+    entry = {"file_name": "rows.jsonl", "columns": {"prompt": "instruction", "response": "output"}}
+    (bench.folder / "dataset_info.json").write_text(json.dumps({"rows": entry}))
+    columns = {"columns": ["instruction", "output"]}
+    config = {
+        "trl": {"datasets": [{"path": "json", "data_files": "rows.jsonl"} | columns]},
+        "handbook": {"dataset_mixture": {"datasets": [{"id": "rows.jsonl"} | columns]}},
+        "llamafactory": {"sources": [{"name": "rows", "dataset_info": "."}]},
+    }[form]
+    mix(config | {"chat_template": TEMPLATE}, "out", MixOptions(tokenizer=str(tiny)))
+    assert stored_texts("out") == ["<user>Add.<assistant>3"]
+
+
+def test_an_alpaca_entry_trains_the_alpaca_columns_of_every_file(bench, tiny):
+    for name in ("sums", "unit_test_writing"):
+        bench.raw(f"rows/{name}.jsonl", [{"instruction": name, "output": "3", "messages": CHAT}])
+    entry = {"file_name": "rows", "formatting": "alpaca"}
+    (bench.folder / "dataset_info.json").write_text(json.dumps({"rows": entry}))
+    source = {"name": "rows", "dataset_info": ".", "chat_template": TEMPLATE}
+    mix({"sources": [source], "tokenizer": str(tiny)}, "out")
+    assert sorted(stored_texts("out")) == ["<user>sums<assistant>3", "<user>unit_test_writing<assistant>3"]
+
+
+def test_a_hub_folder_keeps_its_split(bench):
+    entry = {"hf_hub_url": "owner/name", "folder": "python", "split": "test"}
+    (bench.folder / "dataset_info.json").write_text(json.dumps({"code": entry}))
+    [source] = load_config({"sources": [{"name": "code", "dataset_info": "."}]}, MixOptions()).config.sources
+    assert (source.path, source.split) == (("hf://datasets/owner/name/python",), "test")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,14 @@ from tests.factories import make_dataset, write_jsonl
 from tests.plots.layout import HARD_NAMES
 from tests.plots.pages import Page
 
-PLOTS = {"token_len.png", "shares.png", "epochs.png", "source_len.png", "shares_along_run.png"}
+PLOTS = {
+    "token_len.png",
+    "shares.png",
+    "epochs.png",
+    "rows_read.png",
+    "source_len.png",
+    "shares_along_run.png",
+}
 
 
 @pytest.fixture
@@ -59,6 +66,26 @@ def test_stages_show_along_the_run(plot, drawn):
     )
     assert "stage 2" in drawn["shares_along_run.png"]
     assert page.rows[-2:] == [["short", "0%", "100%"], ["long", "0%", "100%"]]
+
+
+def test_an_index_s_shares_are_those_of_its_steps(plot, drawn):
+    sources = [{"name": name, "path": name} for name in ("short", "long")]
+    page = plot(sources=sources, index={"strategy": "bins", "batch_size": 10, "bin_size": 16})
+    assert ["short", "50.0%", "50.0%", "0%", "100%"] in page.rows
+    assert "index default" in drawn["shares_along_run.png"]
+
+
+def test_rows_from_read_to_taken(plot, drawn):
+    sources = [{"name": "short", "path": "short", "rows": 30}, {"name": "again", "path": "short", "rows": 1}]
+    sources[0]["where"] = "row_hash % 2 = 0"
+    page = plot(sources=sources, dedup=True, holdout_rows=5)
+    header = next(row for row in page.rows if "not needed" in row)
+    short, again = (
+        dict(zip(header, row, strict=True)) for row in page.rows[page.rows.index(header) + 1 :][:2]
+    )
+    assert (short["taken"], short["held out"], again["taken"], again["where"]) == ("30", "5", "1", "0")
+    assert int(short["where"]) + int(again["duplicate"]) == 100
+    assert {"30 of 100", "1 of 100", "duplicate"} <= set(drawn["rows_read.png"])
 
 
 def test_many_short_stages_keep_their_labels_apart(plot, drawn):

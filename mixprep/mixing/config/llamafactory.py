@@ -16,6 +16,13 @@ INFO_FILE = "dataset_info.json"
 _ROLES = {"prompt": "instruction", "query": "input", "response": "output"}
 _ROLES |= {role: role for role in ("history", "system", "tools", "messages", "chosen", "rejected")}
 _ROLES |= {role: role for role in ("images", "audios", "videos")}
+_ROLES |= {"kto_tag": "label"}
+# What LLaMA-Factory reads of an entry that has no `columns`, by its `formatting`.
+_USUAL_COLUMNS = {
+    "alpaca": ["instruction", "input", "output"],
+    "sharegpt": ["conversations"],
+    "openai": ["conversations", "messages"],
+}
 _MESSAGE_KEYS = {"role_tag": "role", "content_tag": "content"}
 _SPEAKERS = {"user_tag": "user", "assistant_tag": "assistant", "system_tag": "system"}
 _SPEAKERS |= {"observation_tag": "tool", "function_tag": "function_call"}
@@ -50,33 +57,43 @@ class DatasetInfos:
 def _location(entry: Node, folder: str) -> dict[str, Any]:
     keys = entry.entries()
     if "hf_hub_url" in keys and "folder" in keys:
-        return {"path": f"hf://datasets/{keys['hf_hub_url'].text()}/{keys['folder'].text()}"}
+        path = f"hf://datasets/{keys['hf_hub_url'].text()}/{keys['folder'].text()}"
+        return {"path": path, "split": keys.get("split")}
     if "hf_hub_url" in keys:
         return {"path": keys["hf_hub_url"], "config": keys.get("subset"), "split": keys.get("split")}
     if "file_name" not in keys:
         entry.fail("mixprep reads entries with file_name or hf_hub_url. Download the data and name its file.")
-    return {"path": beside(folder or ".", keys["file_name"].text())}
+    # LLaMA-Factory trains on every file of a folder, even one with `test` in its name.
+    return {"path": "train=" + beside(folder or ".", keys["file_name"].text())}
 
 
 def _recipe(entry: Node, chosen: str | None) -> dict[str, Any]:
     keys = entry.entries()
-    if "formatting" in keys and keys["formatting"].word() not in ("alpaca", "sharegpt", "openai"):
+    formatting = keys["formatting"].word() if "formatting" in keys else "alpaca"
+    if formatting not in _USUAL_COLUMNS:
         keys["formatting"].refuse("alpaca, sharegpt or openai")
-    columns = keys["columns"].entries([*_ROLES, "kto_tag"]) if "columns" in keys else {}
-    if "kto_tag" in columns:
-        columns["kto_tag"].fail(
-            "no recipe reads KTO labels, so bad answers would be trained on. Mix without a tokenizer, "
-            "or name the file as `path` and keep the good answers with `where`."
-        )
-    ranking = "ranking" in keys and keys["ranking"].flag()
-    # An entry that names only a prompt is one for pre-training.
-    recipe = chosen or ("preference" if ranking else "text" if set(columns) == {"prompt"} else "chat")
+    columns = keys["columns"].entries(_ROLES) if "columns" in keys else {}
+    only_columns = [column.text() for column in columns.values()] or _USUAL_COLUMNS[formatting]
+    if "ranking" in keys and keys["ranking"].flag():
+        recipe, only_columns = "preference", list(dict.fromkeys([*only_columns, "chosen", "rejected"]))
+    elif "kto_tag" in columns:
+        recipe = "unpaired"
+    else:
+        # An entry that names only a prompt is one for pre-training.
+        recipe = "text" if set(columns) == {"prompt"} else "chat"
+    if recipe == "text" and chosen:
+        # The source says that it has answers, so the entry can't have named all of its columns.
+        only_columns = []
+    recipe = chosen or recipe
+    if recipe != "unpaired" and "kto_tag" in columns:
+        columns["kto_tag"].fail(f"recipe {recipe} would train on the answers marked bad. Remove `recipe`.")
     if recipe == "text":
         return {"recipe": recipe, "columns": {"text": columns.get("prompt", "instruction")}}
     tags = keys["tags"].entries([*_MESSAGE_KEYS, *_SPEAKERS]) if "tags" in keys else {}
     return {
         "recipe": recipe,
         "columns": {_ROLES[key]: column for key, column in columns.items()},
+        "only_columns": only_columns,
         "message_keys": {ours: tags[tag] for tag, ours in _MESSAGE_KEYS.items() if tag in tags},
         "role_names": {ours: tags[tag] for tag, ours in _SPEAKERS.items() if tag in tags},
     }

@@ -1,14 +1,18 @@
-"""Other tools' mixture configs, translated to mixprep's with their own meanings and row counts."""
+"""Other tools' mixture configs, translated to mixprep's with their own meanings and row counts.
+
+`translate` finds the form, and hands it to one of the `from_...` functions below. Each pops the keys that it
+understands from the config, so that what is left can be reported as not used.
+"""
 
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mixprep.errors import suggest
+from mixprep.errors import OptionError, suggest
 from mixprep.mixing.config.llamafactory import INFO_FILE
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import beside, default_name, exists, is_hub_id
@@ -47,21 +51,17 @@ class Translation:
         return path
 
     def columns(self, entries: dict[str, Node], key: str) -> Keys:
-        """The keys for a list of columns to keep. With a tokenizer, they choose the recipe if they can."""
+        """The keys for a list of columns to keep. With a tokenizer, only those are read."""
         if key not in entries:
             return {}
-        names = [item.text() for item in entries[key].items()]
         if not self.options.tokenizer:
             return {"keep_columns": entries.pop(key)}
+        names = [item.text() for item in entries.pop(key).items()]
+        keys: Keys = {"only_columns": names}
         if "chosen" in names:
-            keys: Keys = {"recipe": "preference"}
-        elif chats := [name for name in names if name in _CHAT_COLUMNS]:
-            keys = self.one_column(chats[0], chats[0])
-        elif len(names) == 1:
-            keys = self.one_column(names[0], names[0])
-        else:
-            return {}
-        del entries[key]
+            return keys | {"recipe": "preference"}
+        if len(names) == 1:
+            return keys | self.one_column(names[0], names[0])
         return keys
 
     def one_column(self, column: str, name: str) -> Keys:
@@ -69,7 +69,53 @@ class Translation:
         if not self.options.tokenizer:
             return {"keep_columns": [column], "rename": {column: name} if column != name else None}
         recipe, role = ("chat", "messages") if name in _CHAT_COLUMNS else ("text", "text")
-        return {"recipe": recipe, "columns": {role: column} if column != role else None}
+        columns = {role: column} if column != role else None
+        return {"recipe": recipe, "columns": columns, "only_columns": [column]}
+
+
+def translate(root: Node, translation: Translation) -> tuple[str, Node]:
+    """The name of the config's form, and the same config in mixprep's own form."""
+    form = _form_of(root)
+    if translation.options.task and form != "HeteroFusion":
+        raise OptionError("--task chooses among a HeteroFusion config's tasks, and this is none. Remove it.")
+    if form == "mixprep":
+        return form, root
+    log.info(f"read as: {form}. --print-config shows mixprep's equivalent.")
+    keys = {"rounding": "float"} | _FORMS[form](root, translation)
+    if translation.options.tokenizer and form != "HeteroFusion" and isinstance(root.value, dict):
+        keys |= _trainer_settings(translation.opened[0])
+    return form, root.wrap(without_nulls(keys))
+
+
+def _form_of(root: Node) -> str:
+    if isinstance(root.value, list):
+        return "TRL mixer list"
+    top = root.entries()
+    if "sources" in top:
+        return "mixprep"
+    if "data_global" in top:
+        return "HeteroFusion"
+    if "dataset_mixture" in top:
+        return "alignment-handbook dataset_mixture"
+    if "dataset_mixer" in top:
+        if isinstance(top["dataset_mixer"].value, list):
+            return "TRL mixer list"
+        if "dataset_splits" not in top and {"splits", "configs", "columns_to_keep", "shuffle"} & set(top):
+            return "TRL mixer mapping"
+        return "alignment-handbook dataset_mixer"
+    if "datasets" in top:
+        return "TRL datasets"
+    return "TRL or alignment-handbook dataset_name" if "dataset_name" in top else "mixprep"
+
+
+def _trainer_settings(top: dict[str, Node]) -> Keys:
+    """The keys beside the data that decide what is tokenized. The handbook trains through TRL."""
+    if not ("assistant_only_loss" in top and top.pop("assistant_only_loss").flag()):
+        log.info(
+            "of a conversation, only the assistant's turns are trained. Under this config TRL would "
+            "train all its tokens: for that, add --set train_on=all."
+        )
+    return {"chat_template": top.pop("chat_template", None)}
 
 
 def required(node: Node, entries: dict[str, Node], key: str) -> Node:
@@ -107,6 +153,20 @@ def _short_name(path: str) -> str:
     """A Hub id as it is, and a path by its last part."""
     plain = path.count("/") <= 1 and not path.startswith((".", "/"))
     return path if plain else default_name(path)
+
+
+def from_dataset_name(root: Node, translation: Translation) -> Keys:
+    """One dataset, whole. Its test split is carried along, as these tools evaluate on it."""
+    top = translation.open(root)
+    name = top.pop("dataset_name")
+    keys: Keys = {"name": name.text(), "path": translation.locate(name.text())}
+    keys |= {
+        "config": top.pop("dataset_config", None),
+        "split": split_of(top.pop("dataset_train_split", None)),
+    }
+    if "dataset_test_split" in top:
+        keys["carry"] = {top.pop("dataset_test_split").text(): "test"}
+    return {"sources": finish([(name, keys)])}
 
 
 def from_dataset_mixer(root: Node, translation: Translation) -> Keys:
@@ -195,9 +255,8 @@ def _task(node: Node, translation: Translation) -> Node:
     """The `datasets` of the task that the options choose."""
     tasks = {}
     for number, task in enumerate(node.items()):
-        tasks[task.entries()["task_name"].text() if "task_name" in task.entries() else f"Task_{number}"] = (
-            task
-        )
+        name = task.entries().get("task_name")
+        tasks[name.text() if name else f"Task_{number}"] = task
     chosen = translation.options.task or (next(iter(tasks)) if len(tasks) == 1 else None)
     if chosen is None:
         node.fail(f"each task is a mixture of its own. Name one with --task. {suggest('', tasks)}")
@@ -294,3 +353,14 @@ def _proposed(rows: list[list[Node | None]], shuffle: bool, translation: Transla
         "shuffle": shuffle,
         "sources": finish(sources),
     }
+
+
+_FORMS: dict[str, Callable[[Node, Translation], Keys]] = {
+    "TRL or alignment-handbook dataset_name": from_dataset_name,
+    "alignment-handbook dataset_mixer": from_dataset_mixer,
+    "alignment-handbook dataset_mixture": from_dataset_mixture,
+    "TRL datasets": from_datasets,
+    "TRL mixer mapping": from_proposed_mapping,
+    "TRL mixer list": from_proposed_list,
+    "HeteroFusion": from_data_global,
+}
