@@ -66,7 +66,7 @@ def option_row(name, hint, default, meaning):
     choices = [
         f"`{each}`" for part in alternatives(hint) if get_origin(part) is Literal for each in get_args(part)
     ]
-    if choices:
+    if choices and len(alternatives(hint)) == 1:
         meaning += f" Choices: {', '.join(choices)}."
     if default in (MISSING, None, ()) or default is False or is_dataclass(default):
         return [f"`{name}`", "", meaning]
@@ -88,9 +88,7 @@ def flag_rows(kind):
 
 
 def commands_page():
-    page = (
-        "# Commands\n\nEvery command takes `--json`, which prints its result as one object, "
-    )
+    page = "# Commands\n\nEvery command takes `--json`, which prints its result as one object, "
     page += "and `--debug`. Numbers may be written as `8K`, `1.5B` or `5%`.\n"
     for name in COMMANDS:
         summary, _, example = inspect.getdoc(command_class(name)).partition("Example: ")
@@ -102,7 +100,7 @@ def commands_page():
 
 
 def config_options():
-    """Those of the top and those of a source. A key that both have takes its meaning from the nearer class."""
+    """The keys of the top and those of a source. A key such as `alpha` means something else in each."""
     source = options_of(mixprep.TokenizeOptions) | options_of(keys.SourceConfig)
     source["dataset_info"] = (str, None, DATASET_INFO)
     top = source | options_of(keys.MixConfig)
@@ -115,7 +113,7 @@ def config_page():
     own = options_of(keys.MixConfig)
     sections = {
         "At the top": {key: top[key] for key in top if key in own},
-        "In a source": {key: source[key] for key in source if key in own or key not in top},
+        "In a source": {key: source[key] for key in source if key == "alpha" or key not in top},
         "In a source, or at the top for all sources": {key: top[key] for key in top if key not in own},
         "In a stage": options_of(keys.Stage),
         "In `decontaminate`": options_of(keys.Decontaminate),
