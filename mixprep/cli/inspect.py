@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
@@ -21,6 +22,8 @@ _FINDINGS = {
     "quoted_control_tokens": "quoted control tokens",
 }
 _ROWS_SHOWN, _STEPS_SHOWN = 50, 5
+# A longer folder that all files share is printed once, to leave room for the text.
+_LONGEST_FOLDER = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,6 +230,11 @@ def _print_lines(
     """
     from rich.cells import cell_len
 
+    files = [row["file"] for row in rows if row["file"]]
+    folder = "".join(commonprefix(files).rpartition("/")[:2])  # noqa: RUF071
+    if len(folder) > _LONGEST_FOLDER:
+        console.print(printable(f"files in {folder}"))
+        rows = [row | {"file": row["file"] and row["file"].removeprefix(folder)} for row in rows]
     keys = [key for key in keys if any(row.get(key) not in (None, "") for row in rows)]
     columns = []
     for key in keys:

@@ -24,6 +24,7 @@ from mixprep.errors import DataError
 from mixprep.filtering.words import split_words
 from mixprep.inputs.rows import RawRows, Row, fold, lookup
 from mixprep.ragged import Ints, Ragged, offsets_of, ranges, to_arrow, to_numpy
+from mixprep.recipes.options import RecipeOptions
 from mixprep.remote.opening import open_dataset
 
 # About this many bytes of text are worked on at a time.
@@ -193,22 +194,22 @@ def rows_of(split: StoredSplit, rows: Ints, columns: Mapping[str, str]) -> list[
 def text_of_rows(rows: Sequence[Row]) -> list[PlainText | None]:
     """The text of each raw row as the recipe that `auto` chooses would read it, or None if none would."""
     # Mixing prepared sources needs no recipe, and starts sooner without them.
-    from mixprep.recipes.registry import plain_text_of
+    from mixprep.recipes.registry import choose_recipe, plain_text_of
 
-    conversations = plain_text_of(RawRows.of(rows))
-    return [
-        _summary_text(row) or text or _plain_text(row) for row, text in zip(rows, conversations, strict=True)
-    ]
+    batch = RawRows.of(rows)
+    recipe = choose_recipe(batch, RecipeOptions())
+    if recipe == "text":
+        return list(map(_plain_text, rows))
+    if recipe in ("tldr", "comparisons"):
+        return list(map(_summary_text, rows))
+    return [text or _plain_text(row) for text, row in zip(plain_text_of(batch), rows, strict=True)]
 
 
-def _summary_text(row: Row) -> PlainText | None:
-    if "summary" in row and "post" in row:
-        post, summaries = row, row["summary"]
-    elif isinstance(row.get("info"), dict) and isinstance(row.get("summaries"), list):
-        post = row["info"]
-        summaries = [lookup(summary, "text") for summary in row["summaries"] if isinstance(summary, dict)]
-    else:
-        return None
+def _summary_text(row: Row) -> PlainText:
+    """The post and its summaries, without the labels that the query's format adds."""
+    post, summaries = row, lookup(row, "summary")
+    if isinstance(lookup(row, "info"), dict) and isinstance(pair := lookup(row, "summaries"), list):
+        post, summaries = lookup(row, "info"), [lookup(s, "text") for s in pair if isinstance(s, dict)]
     return strings_in([lookup(post, name) for name in ("title", "post", "article")]), strings_in(summaries)
 
 

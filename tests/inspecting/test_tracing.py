@@ -104,6 +104,13 @@ def test_where_finds_rows_by_text_and_origin_with_their_steps(cli, copied):
     assert shown[0] == "14 rows of train" and shown[-1].startswith("and 12 more")
 
 
+def test_a_long_folder_is_printed_once(cli, config, tmp_path):
+    folder = tmp_path / "a"
+    tokenize(folder, "rows", TokenizeOptions(tokenizer=config["tokenizer"]))
+    shown = cli("inspect", "rows", "--where", "line = 1").out.splitlines()
+    assert shown[1] == f"files in {folder}/" and shown[3].split() == ["0", "1.jsonl", "1"]
+
+
 def test_a_row_is_in_a_step_of_each_epoch(config):
     tokenize("b.jsonl", "rows", TokenizeOptions(tokenizer=config["tokenizer"]))
     assert inspect("rows", where="line = 6")["rows"] == [
@@ -174,6 +181,7 @@ def test_bad_options(cli, copied, arguments, message):
 
 def test_at_a_url_only_what_is_asked_for_is_fetched(cli, tmp_path, monkeypatch, tiny, traffic):
     monkeypatch.setenv("MIXPREP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("mixprep.remote.streaming.FETCHED_WHOLE", 0)
     rows = [{"text": f"{n:04} " * 1000 if n else ""} for n in range(1201)]
     path, options = tmp_path / "rows", TokenizeOptions(tokenizer=str(tiny), shard_bytes=200_000)
     tokenize(write_jsonl(tmp_path / "a.jsonl", rows), path, options, RunOptions(workers=1))
