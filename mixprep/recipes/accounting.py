@@ -29,7 +29,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Notice:
+class Remark:
     """What a `Finding` says, about one row. With no message, it only names something as unread."""
 
     message: str
@@ -45,15 +45,15 @@ class Notice:
         return [Finding(self.level, self.message, len(positions), positions[0], self.unread)]
 
 
-QUOTED_TOKEN = Notice(
+QUOTED_TOKEN = Remark(
     "The text quotes a control token, which the model will see as that token. "
     "--special-text escape or drop changes that."
 )
-DOUBLED_MARKER = Notice(
+DOUBLED_MARKER = Remark(
     "The text starts with BOS or ends with EOS, and the tokenizer adds its own, so the model sees it twice. "
     "Remove it from the text with --map."
 )
-JSON_SOURCE = Notice(
+JSON_SOURCE = Remark(
     "A text is the JSON source of messages or of a row, and is taken as text, with its braces and quotes. "
     "If it is meant as messages, parse it with --map."
 )
@@ -73,9 +73,9 @@ def is_json_source(text: str) -> bool:
     return is_row or looks_like_messages(value)
 
 
-def unread_notice(name: str, why: str, fix: str) -> Notice:
+def unread_remark(name: str, why: str, fix: str) -> Remark:
     """A warning that `name`, a column or COLUMN.KEY, is not read though `why`."""
-    return Notice(f"{name!r} is not read, though {why}. {fix}, or add --ignore-columns {name}.", unread=name)
+    return Remark(f"{name!r} is not read, though {why}. {fix}, or add --ignore-columns {name}.", unread=name)
 
 
 def columns_read(batch: RawRows, roles: Iterable[str]) -> dict[str, str]:
@@ -133,12 +133,12 @@ def unread_warnings(batch: RawRows, unread: Iterable[str], roles: Collection[str
             continue
         values = [row.get(name) for row in batch.rows]
         first = next(filter(has_value, values), None)
-        if first is not None and (notice := _judge(name, first, values, conversational="messages" in roles)):
-            findings += notice.at([position for position, value in enumerate(values) if has_value(value)])
+        if first is not None and (remark := _judge(name, first, values, conversational="messages" in roles)):
+            findings += remark.at([position for position, value in enumerate(values) if has_value(value)])
     return findings
 
 
-def _judge(name: str, first: Any, values: list[Any], conversational: bool) -> Notice | None:
+def _judge(name: str, first: Any, values: list[Any], conversational: bool) -> Remark | None:
     """The warning for an unread column, by its name and by `first`, its first value."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
     value = _parsed(first)
@@ -146,19 +146,19 @@ def _judge(name: str, first: Any, values: list[Any], conversational: bool) -> No
         fix = "Keep only some rows with --where"
         if conversational:
             fix += f", or train on good and bad answers with --recipe unpaired --columns label={name}"
-        return unread_notice(name, "it holds a flag", fix)
+        return unread_remark(name, "it holds a flag", fix)
     if looks_like_messages(value):
-        return unread_notice(name, "it holds messages", f"Read it with --columns messages={name}")
+        return unread_remark(name, "it holds messages", f"Read it with --columns messages={name}")
     if not conversational:
         return None
     if isinstance(value, list) and value and all(as_flag(item) is not None for item in value):
         fix = f"If they say which messages to train, read it with --columns {COLUMNS['weights'][0]}={name}"
-        return unread_notice(name, "it holds a list of flags", fix)
+        return unread_remark(name, "it holds a list of flags", fix)
     if isinstance(value, dict):
         for key, inner in value.items():
             if fold(str(key)) in columns_for("conversation", "system", "tools") and has_value(inner):
                 fix = f"Read that with --columns {fold(key)}={name}.{key}"
-                return unread_notice(name, f"it holds {key!r}", fix)
+                return unread_remark(name, f"it holds {key!r}", fix)
     role = next((_TELLING_WORDS[word] for word in words if word in _TELLING_WORDS), None)
     if role is None or words[-1] in _DESCRIBING_WORDS or not isinstance(value, str | list | dict):
         return None
@@ -169,7 +169,7 @@ def _judge(name: str, first: Any, values: list[Any], conversational: bool) -> No
         fix = f"Read it with --recipe preference --columns rejected={name}"
     elif role in ("context", "reasoning") and not isinstance(first, str):
         fix = "Put it into the conversation with --map"
-    return unread_notice(name, "its name suggests a part of the conversation", fix)
+    return unread_remark(name, "its name suggests a part of the conversation", fix)
 
 
 def _parsed(value: Any) -> Any:

@@ -14,7 +14,7 @@ from mixprep.recipes.accounting import (
     JSON_SOURCE,
     QUOTED_TOKEN,
     Finding,
-    Notice,
+    Remark,
     is_json_source,
 )
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_faults
@@ -60,11 +60,18 @@ class TextRecipe(Recipe):
             rows = np.flatnonzero(keep)
             ids, kept, texts = ids.take(rows), kept[rows], [texts[row] for row in rows.tolist()]
         findings += self._findings(texts, ids, kept)
+        text_of = dict(zip(kept.tolist(), texts, strict=True)) if self._loses_text else None
         ids, kept = self._limit(self._with_special_tokens(ids), kept, drops, counts)
         columns = sequence_columns(ids, None, self.encoder.spec.info.size)
-        # Filters decode a document from its ids, unless those lose some of it.
-        plain = [("", text) for text in texts] if self.options.overlong == "truncate" else None
+        # The pieces of a split document share its text, which only the first needs.
+        plain = None if text_of is None else [("", text_of.pop(position, "")) for position in kept.tolist()]
         return TokenizedRows(columns, kept, bad, drops, counts, plain_text=plain, findings=findings)
+
+    @property
+    def _loses_text(self) -> bool:
+        """Whether decoding a row's ids may not give its text back, so that filters need it stored."""
+        pipeline = self.encoder.pipeline
+        return pipeline is None or pipeline.table is None or self.options.overlong == "truncate"
 
     def _id_of(self, token: str) -> int | None:
         spec = self.encoder.spec
@@ -117,7 +124,7 @@ class TextRecipe(Recipe):
                 f"Documents end with {eos}, which ends a turn of a chat. To end them as in pretraining, "
                 f"add --end-token '{usual}'."
             )
-            findings += Notice(message, "note").at(kept.tolist())
+            findings += Remark(message, "note").at(kept.tolist())
         return findings
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 from datasets import load_from_disk
 
-from tests.factories import BERT, GPT2, ROBERTA, T5, stored_rows, stored_texts, write_jsonl
+from tests.factories import BERT, GPT2, ROBERTA, SMOL, T5, stored_rows, stored_texts, write_jsonl
 from tests.tokenizers_made import auto
 
 
@@ -61,3 +63,57 @@ def test_an_option_of_another_recipe_is_refused(tokenize, texts):
     assert (
         "query_length is for comparisons and tldr" in tokenize(texts("a"), "--query-length", 9, status=2).err
     )
+
+
+def warnings_of(made):
+    return " ".join(made.json["warnings"])
+
+
+def test_text_from_several_columns(tokenize, tmp_path):
+    rows = [{"Question": "Six?", "answer": 6, "id": "a"}, {"Question": "{Ten}?", "answer": "10", "id": "b"}]
+    made = tokenize(write_jsonl(tmp_path / "in.jsonl", rows), "--text-format", "{question}\\n{{{answer}}}")
+    assert stored_texts(made.path) == ["Six?\n{6}", "{Ten}?\n{10}"]
+    assert made.json["columns"] == {"read": {"question": "Question", "answer": "answer"}, "unread": ["id"]}
+    assert "field 'reply'" in tokenize(tmp_path / "in.jsonl", "--text-format", "{reply}", out="b", status=1).err
+    assert "text_format names no column" in tokenize(tmp_path / "in.jsonl", "--text-format", "a", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "ending"),
+    [(SMOL, "<|endoftext|>", [0]), (SMOL, "none", []), (GPT2, "\\n", [198]), (T5, "<extra_id_0>", [32099])],
+)
+def test_the_end_token_takes_the_place_of_eos(tokenize, texts, name, token, ending):
+    made = tokenize(texts("Hello."), "--end-token", token, tokenizer=name)
+    [row] = stored_rows(made.path)
+    assert row["input_ids"] == auto(name).encode("Hello.", add_special_tokens=False) + ending
+    assert "--end-token" not in made.err
+
+
+def test_an_end_token_must_be_one_token(tokenize, texts):
+    assert "Did you mean '<eos>'" in tokenize(texts("a"), "--end-token", "<eo>", status=2).err
+
+
+def test_documents_that_end_as_a_turn_does_get_a_note(tokenize, texts):
+    made = tokenize(texts("Hello."), tokenizer=SMOL)
+    assert "--end-token '<|endoftext|>'" in " ".join(made.err.split())
+    assert made.json["warnings"] == []
+
+
+def test_markers_that_the_tokenizer_doubles_get_a_warning(tokenize):
+    made = tokenize(Path(__file__).with_name("cases") / "preformatted_bos.jsonl", tokenizer=ROBERTA)
+    assert "the model sees it twice" in warnings_of(made)
+
+
+def test_json_source_and_unread_flags_get_a_warning(tokenize, tmp_path):
+    rows = [
+        {"text": '{"a": 1}', "id": 0, "score": 1},
+        {"text": '[{"role": "user", "content": "Hi"}]', "id": 1, "score": 0, "toxic": True},
+    ]
+    made = tokenize(write_jsonl(tmp_path / "in.jsonl", rows))
+    flag, source = made.json["warnings"]
+    assert "line 2: 'toxic' is not read" in flag
+    assert "line 2: A text is the JSON source" in source
+
+
+def test_a_length_that_every_row_is_padded_to_has_a_limit(tokenize, texts):
+    assert "The limit is 131,072" in tokenize(texts("a"), "--query-length", 10**9, status=2).err

@@ -5,60 +5,60 @@ from collections.abc import Iterator
 from functools import cache
 
 from mixprep.encoding.spec import TokenizerSpec
-from mixprep.recipes.accounting import DOUBLED_MARKER, JSON_SOURCE, QUOTED_TOKEN, Notice, is_json_source
+from mixprep.recipes.accounting import DOUBLED_MARKER, JSON_SOURCE, QUOTED_TOKEN, Remark, is_json_source
 from mixprep.recipes.chat.conversation import Conversation, Message, any_of, content_text
 from mixprep.recipes.chat.masking import Rendered
 from mixprep.recipes.chat.messages import unread_key
 from mixprep.recipes.chat.rendering import Printer
 from mixprep.recipes.forms import has_value
 
-NO_PROMPT = Notice(
+NO_PROMPT = Remark(
     "The pair has no prompt, so its answers are compared out of context. "
     "Name the prompt's column with --columns prompt=NAME.",
     counted_as="empty_prompt",
 )
-_EMPTY_PROMPT = Notice(
+_EMPTY_PROMPT = Remark(
     "A message of the user is empty, and the answer to it is kept. Check the input, or leave such rows out "
     "with --where.",
     counted_as="empty_prompt",
 )
-_EMPTY_ANSWER = Notice(
+_EMPTY_ANSWER = Remark(
     "An answer is empty, which teaches the model to say nothing. Check the input, or leave such rows out "
     "with --where.",
     counted_as="empty_answer",
 )
-_TWO_ANSWERS = Notice(
+_TWO_ANSWERS = Remark(
     "The assistant speaks twice in a row, so the model learns to stop after the first message. "
     "If they are one turn, join them with --map."
 )
-_NO_DEFINITIONS = Notice(
+_NO_DEFINITIONS = Remark(
     "The assistant calls a tool that the row doesn't define. Name the definitions with --columns tools=NAME, "
     "where NAME may be a path such as metadata.tools."
 )
-_TEMPLATED_PROMPT = Notice(
+_TEMPLATED_PROMPT = Remark(
     "The text already has a chat template's markers, and the template adds its own around them. "
     "Add --chat-template none to take the text as it is."
 )
-_TEMPLATED_MESSAGE = Notice(
+_TEMPLATED_MESSAGE = Remark(
     "A message already has a chat template's markers, and the template adds its own around them. "
     "Remove them with --map."
 )
-_LOST_TOOLS = Notice(
+_LOST_TOOLS = Remark(
     "The template has no place for the tools' definitions, so the model never sees them. "
     "Write them into the system message with --map, or give another --chat-template."
 )
-_LOST_TEXT = Notice(
+_LOST_TEXT = Remark(
     "The template leaves out some of a message's text, such as the text beside a tool call. "
     "Give another --chat-template to keep it."
 )
-_LOST_REASONING = Notice(
+_LOST_REASONING = Remark(
     "The template leaves out the reasoning. Give a --chat-template that prints it, if it is to be trained."
 )
 _EACH = "--train-on each makes a row of each turn, with its reasoning."
-_LOST_EARLIER_REASONING = Notice(
+_LOST_EARLIER_REASONING = Remark(
     f"The template leaves out the reasoning of earlier turns, so they are trained without it. {_EACH}"
 )
-_EMPTIED_REASONING = Notice(
+_EMPTIED_REASONING = Remark(
     f"The template leaves out the reasoning of earlier turns, so they are trained as <think></think>. {_EACH}"
 )
 
@@ -76,7 +76,7 @@ class Checks:
         self._closing = (*_CLOSING_MARKERS, eos) if eos else _CLOSING_MARKERS
         fix = "If the model should answer without reasoning, put the block in the prompt with "
         fix += "--template-vars enable_thinking=false."
-        self._empty_think = Notice(
+        self._empty_think = Remark(
             "The answer has no reasoning, so the template adds an empty think block, which is trained. "
             + (
                 fix if "enable_thinking" in printer.variable_names else "Another --chat-template avoids that."
@@ -84,23 +84,23 @@ class Checks:
             "note",
         )
 
-    def of_template(self) -> Notice | None:
+    def of_template(self) -> Remark | None:
         """A warning for every row that it prints, if the template is not this tokenizer's."""
         text = self._printer.default.adapter.after_answer.lstrip() if self._printer.default else ""
         end = _TAG.match(text)
         if end is None or end[0] in self._spec.added_tokens:
             return None
         lacking = [tag for tag in dict.fromkeys(_TAG.findall(text)) if tag not in self._spec.added_tokens]
-        return Notice(
+        return Remark(
             f"This tokenizer lacks the chat template's markers {', '.join(lacking)}, so each is several "
             "ordinary tokens, and no one token ends a turn. Use the tokenizer that the template belongs to."
         )
 
     def of_row(
         self, conversation: Conversation, rendered: Rendered, trained: list[int], quotes: bool, column: str
-    ) -> Iterator[Notice]:
+    ) -> Iterator[Remark]:
         """`trained` lists the assistant's trained messages; `quotes` says if any text has a control token."""
-        yield from conversation.notices
+        yield from conversation.remarks
         yield from self._of_messages(conversation, trained, quotes)
         yield from self.of_omissions(conversation, rendered, trained)
         for key, value in rendered.omissions.keys.items():
@@ -114,7 +114,7 @@ class Checks:
         text = text.strip()
         return text.endswith(self._closing) or self._opening.match(text) is not None
 
-    def _of_messages(self, conversation: Conversation, trained: list[int], quotes: bool) -> Iterator[Notice]:
+    def _of_messages(self, conversation: Conversation, trained: list[int], quotes: bool) -> Iterator[Remark]:
         messages, has_markers = conversation.messages, False
         for position, message in enumerate(messages):
             text = content_text(message)
@@ -145,7 +145,7 @@ class Checks:
 
     def of_omissions(
         self, conversation: Conversation, rendered: Rendered, trained: list[int]
-    ) -> Iterator[Notice]:
+    ) -> Iterator[Remark]:
         omissions, messages = rendered.omissions, conversation.messages
         if omissions.tools:
             yield _LOST_TOOLS
@@ -192,17 +192,17 @@ def _has_definitions(conversation: Conversation, position: int) -> bool:
 
 
 @cache
-def _lost_system_message(role: str) -> Notice:
+def _lost_system_message(role: str) -> Remark:
     fix = "Move its text into the user's message with --map, or give another --chat-template"
     if role != "system":
         fix = f"Read it as the system message with --role-names system={role}"
-    return Notice(f"The template leaves out a message of the role {role!r}. {fix}.")
+    return Remark(f"The template leaves out a message of the role {role!r}. {fix}.")
 
 
-def _unread_variable(name: str, warns: bool) -> Notice:
+def _unread_variable(name: str, warns: bool) -> Remark:
     path = f"chat_template_kwargs.{name}"
     message = (
         f"The row sets the variable {name!r}, which this template never reads. Give the --chat-template "
         f"that the data was made for, or add --ignore-columns {path}."
     )
-    return Notice(message if warns else "", unread=path)
+    return Remark(message if warns else "", unread=path)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mixprep.recipes.accounting import Notice
+from mixprep.recipes.accounting import Remark
 from mixprep.recipes.forms import MESSAGE_KEYS
 
 Message = dict[str, Any]
@@ -18,6 +18,8 @@ REASONING_KEYS = MESSAGE_KEYS["reasoning"]
 
 class Dropped(Exception):
     """A sound row that is left out. The argument is the reason, as it is counted."""
+
+    role: str | None = None
 
 
 class Refusal(Exception):
@@ -43,8 +45,11 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     joinable: bool = False
     """Whether it is a prompt, a completion or both, each one text, and so needs no template."""
-    notices: Sequence[Notice] = ()
+    remarks: Sequence[Remark] = ()
     """What the parser found in the row."""
+
+    def is_only_messages(self) -> bool:
+        return not (self.untrained or self.untrained_parts or self.tools or self.variables or self.remarks)
 
     def answers(self) -> list[int]:
         """The positions of the assistant's messages that may be trained."""

@@ -167,10 +167,14 @@ class TurnLocator:
         return _learn_delimiters(adapter.render, self._markup, adapter.opening)
 
     @cached_property
-    def keywords(self) -> re.Pattern[str]:
+    def tags(self) -> set[str]:
         """The tags that the template looks for, and those of its generation prompt."""
         prompted = self._markup.marker.findall(self.delimiters.prompt) if self._finds_turns else []
-        return re.compile(f"({any_of(self._renderer.template.keywords | {tag.strip() for tag in prompted})})")
+        return self._renderer.template.keywords | {tag.strip() for tag in prompted}
+
+    @cached_property
+    def _keywords(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of(self.tags)})")
 
     def locate(self, messages: list[Message], tools: list[Any] | None, text: str) -> Rendered:
         """The turns of `messages` in `text`, which is their render."""
@@ -188,7 +192,7 @@ class TurnLocator:
         messages = list(conversation.messages)
         parts = list(messages[position]["content"])
         own = parts[part]["text"]
-        marked = Outline([{"role": "", "content": own}], self.keywords, blanks=False, filled=True)
+        marked = Outline([{"role": "", "content": own}], self._keywords, blanks=False, filled=True)
         parts[part] = parts[part] | {"text": marked.messages[0]["content"]}
         messages[position] = messages[position] | {"content": parts}
         pieces = _FILLED.split(self._renderer(replace(conversation, messages=messages))[1])
@@ -204,17 +208,17 @@ class TurnLocator:
         return start, len(text) - len(pieces[-1].removeprefix(after))
 
     def _locate(self, messages: list[Message], tools: list[Any] | None, text: str, blanks: bool) -> Rendered:
-        outline = Outline(messages, self.keywords, blanks=blanks)
+        outline = Outline(messages, self._keywords, blanks=blanks)
         texts = outline.texts
         blank = [number for number, core in enumerate(texts) if not core] if "" in texts else []
         key = repr((outline.messages, tools, blank))
-        layout = remembered(self._layouts, key, lambda: self.lay_out(outline.messages, tools, blank))
+        layout = remembered(self._layouts, key, lambda: self._lay_out(outline.messages, tools, blank))
         turns: Turns | None = []
         if self._finds_turns:
             turns = layout.fill([texts[number] for number in layout.order if number < len(texts)], text)
         if turns is None:
             # The template changes text as it prints it, say by escaping it as JSON.
-            filled = Outline(messages, self.keywords, blanks=blanks, filled=True)
+            filled = Outline(messages, self._keywords, blanks=blanks, filled=True)
             turns = layout.fill(_printed_texts(self._renderer.render(filled.messages, tools)), text)
         if turns is None:
             raise Refusal(
@@ -224,7 +228,7 @@ class TurnLocator:
         unended = not self._renderer.adapter.ends_bare_calls and any("content" not in m for m in messages)
         return Rendered(messages, text, turns, layout.omissions, unended)
 
-    def lay_out(self, messages: list[Message], tools: list[Any] | None, blank: list[int]) -> "TurnLayout":
+    def _lay_out(self, messages: list[Message], tools: list[Any] | None, blank: list[int]) -> "TurnLayout":
         """The layout of an outline. `blank` lists the holes that stand for no text."""
 
         def render(messages: list[Message], prompt: bool) -> str:

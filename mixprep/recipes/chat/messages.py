@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from mixprep.inputs.rows import fold, parse_cell
-from mixprep.recipes.accounting import Notice, unread_notice
+from mixprep.recipes.accounting import Remark, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Refusal, content_text
 from mixprep.recipes.forms import (
@@ -35,7 +35,7 @@ _EXCHANGE_KEYS = {
     "assistant": SPEAKERS["assistant"] + COLUMNS["answer"],
 }
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
-_OTHERS_MARKED = Notice(
+_OTHERS_MARKED = Remark(
     "A message that is not the assistant's is marked to be trained, and it is not trained. "
     "--train-on all trains every token."
 )
@@ -62,23 +62,23 @@ class Extras:
 
     column: str = ""
     """The column that is being read."""
-    notices: list[Notice] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
     tools: Any = None
 
     def leave_unread(self, keys: dict[str, Any]) -> None:
-        self.notices += [unread_key(self.column, key, value) for key, value in keys.items()]
+        self.remarks += [unread_key(self.column, key, value) for key, value in keys.items()]
 
 
-def unread_key(column: str, key: str, value: Any) -> Notice:
-    """The notice for a key of a message or a part that changes nothing in the row's tokens."""
+def unread_key(column: str, key: str, value: Any) -> Remark:
+    """The remark for a key of a message or a part that changes nothing in the row's tokens."""
     if not has_value(value) or fold(str(key)) in METADATA:
-        return Notice("", unread=f"{column}.{key}")
+        return Remark("", unread=f"{column}.{key}")
     fix = "Put it into the conversation with --map"
     if as_flag(value) is not None:
         fix = f"If it says whether to train the message, read it with --message-keys weight={key}"
     elif isinstance(value, str):
         fix = f"If it is the reasoning, read it with --message-keys reasoning={key}; otherwise use --map"
-    return unread_notice(f"{column}.{key}", "it has a value inside a message", fix)
+    return unread_remark(f"{column}.{key}", "it has a value inside a message", fix)
 
 
 def checked_text(value: Any, what: str) -> str:
@@ -109,6 +109,16 @@ class MessageReader:
 
     def is_message(self, item: Any) -> bool:
         return isinstance(item, dict) and not present(item).keys().isdisjoint(self.keys["role"])
+
+    def plain_keys(self, chats: Iterable[Any]) -> tuple[str, str]:
+        """The keys of the role and of the content, as the first message of `chats` spells them."""
+        first = next((chat[0] for chat in chats if isinstance(chat, list) and chat), None)
+        keys = first if isinstance(first, dict) else {}
+        role, content = (
+            next((key for key in self.keys[meaning] if key in keys), self.keys[meaning][0])
+            for meaning in ("role", "content")
+        )
+        return role, content
 
     def read(self, item: Any, extras: Extras) -> list[FlaggedMessage]:
         """The messages that one item of a conversation stands for. Most items are one message."""
@@ -196,7 +206,7 @@ class MessageReader:
             if as_flag(given.get(key)) is not None
         ]
         if role != "assistant" and any(verdicts) and not self._trains_all:
-            extras.notices.append(_OTHERS_MARKED)
+            extras.remarks.append(_OTHERS_MARKED)
         return all(verdicts)
 
     def _read_reasoning(self, message: Message, given: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
-from mixprep.recipes.accounting import SWITCHES, Notice, columns_read, unread_notice
+from mixprep.recipes.accounting import SWITCHES, Remark, columns_read, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
 from mixprep.recipes.chat.messages import (
@@ -46,29 +46,33 @@ _PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
 # How a list of messages starts when it is written as JSON, or by Python's `str`.
 _SPELLED_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 
-_NO_INSTRUCTION = Notice(
+_NO_INSTRUCTION = Remark(
     "The instruction is missing, so the prompt is only the input. "
     "To leave such rows out, add --where 'instruction IS NOT NULL'.",
     counted_as="empty_prompt",
 )
-_TOOLS_IN_SYSTEM = Notice(
+_TOOLS_IN_SYSTEM = Remark(
     "The system message already defines the row's tools, so the template is not given them again.", "note"
 )
 
 
-def cells_of(batch: RawRows, roles: Iterable[str]) -> Iterator[Cells]:
-    """The cells of each row. A column that the user has mapped plays only that role."""
+def columns_of(batch: RawRows, roles: Iterable[str]) -> dict[str, list[Any]]:
+    """The batch's values for each role that it has. A mapped column plays only the role it was given."""
     taken = {fold(name) for name in batch.roles.values()}
     free = [role for role in roles if role not in batch.roles and role not in taken]
+    return {role: batch.column(role) for role in columns_read(batch, [*batch.roles, *free])}
+
+
+def cells_of(batch: RawRows, roles: Iterable[str], positions: Iterable[int] | None = None) -> Iterator[Cells]:
+    """The cells of each row, or of the rows at `positions`."""
+    columns = columns_of(batch, roles)
     types = {} if batch.table is None else {fold(field.name): field.type for field in batch.table.schema}
-    columns = {}
-    for role in columns_read(batch, [*batch.roles, *free]):
-        values, kind = batch.column(role), types.get(fold(batch.name(role)))
-        if kind is not None and pa.types.is_nested(kind):
-            values = [_without_filling(value, kind) for value in values]
-        columns[role] = values
-    for row in range(len(batch)):
-        yield {role: values[row] for role, values in columns.items() if values[row] is not None}
+    nested = {role: types[fold(batch.name(role))] for role in columns if fold(batch.name(role)) in types}
+    for row in range(len(batch)) if positions is None else positions:
+        cells = {role: values[row] for role, values in columns.items() if values[row] is not None}
+        for role in cells.keys() & nested.keys():
+            cells[role] = _without_filling(cells[role], nested[role])
+        yield cells
 
 
 def _without_filling(value: Any, kind: pa.DataType) -> Any:
@@ -156,7 +160,7 @@ class RowParser:
         messages = self._prompt(role)
         if _ends_with_answer(messages):
             message = "The conversation ends with an answer, which is left out of the prompt."
-            self._extras.notices.append(Notice(message, "note"))
+            self._extras.remarks.append(Remark(message, "note"))
         return self._finish([self._complete(_without_answer(messages), role)])[0]
 
     def pair(self) -> list[Conversation]:
@@ -287,7 +291,7 @@ class RowParser:
             return self._messages(items, role)
         texts = [_text(self._cells[role], role)]
         if role == "input" and "instruction" in map(fold, self._batch.names):
-            self._extras.notices.append(_NO_INSTRUCTION)
+            self._extras.remarks.append(_NO_INSTRUCTION)
         for extra in COLUMNS["context"]:
             value = self._cells.get(extra)
             if extra == role or value is None:
@@ -410,7 +414,7 @@ class RowParser:
         tools = read_definitions(tools, wrap)
         names = [lookup(tool, "function.name") or tool.get("name") for tool in tools]
         if _system_defines(conversation, names):
-            self._extras.notices.append(_TOOLS_IN_SYSTEM)
+            self._extras.remarks.append(_TOOLS_IN_SYSTEM)
             return None
         return tools
 
@@ -429,12 +433,12 @@ class RowParser:
                 for message in conversation.messages
                 for text in (content_text(message), message.get("reasoning_content", ""))
             }
-            self._extras.notices += filter(None, (self._left_over(role, texts) for role in left))
+            self._extras.remarks += filter(None, (self._left_over(role, texts) for role in left))
         for conversation in conversations:
-            conversation.notices = self._extras.notices
+            conversation.remarks = self._extras.remarks
         return conversations
 
-    def _left_over(self, role: str, texts: Collection[str]) -> Notice | None:
+    def _left_over(self, role: str, texts: Collection[str]) -> Remark | None:
         meaning, value, name = _MEANINGS[role], self._cells[role], self._batch.name(role)
         rival = next((other for other in COLUMNS[meaning] if other in self.read), None)
         if meaning in ("answer", "chosen", "rejected"):
@@ -442,7 +446,7 @@ class RowParser:
             if rival is None or value == self._cells.get(rival):
                 return None
             why = f"it may be the answer: {self._batch.name(rival)!r} is trained instead"
-            return unread_notice(name, why, f"Choose it with --columns {role}={name}")
+            return unread_remark(name, why, f"Choose it with --columns {role}={name}")
         if meaning in ("label", "media") or isinstance(value, int | float) or value in SWITCHES:
             return None
         if self._is_copy(role, texts) or (meaning == "question" and not self._listed.isdisjoint(self.read)):
@@ -455,7 +459,7 @@ class RowParser:
                 fix = f"Add it to the prompt with --columns context={name}"
             elif meaning == "context" and not self._listed and looks_like_messages(value):
                 fix = f"Put it before the prompt with --columns history={name}"
-        return unread_notice(name, "it holds a part of a conversation", fix)
+        return unread_remark(name, "it holds a part of a conversation", fix)
 
     def _is_copy(self, role: str, texts: Collection[str]) -> bool:
         """Whether the cell only repeats the conversation, or is the conversation put into a prompt format."""

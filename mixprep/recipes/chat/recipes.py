@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import attrgetter
 from os.path import commonprefix
 from typing import Any, ClassVar
 
@@ -15,13 +17,15 @@ from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
-from mixprep.recipes.accounting import QUOTED_TOKEN, Notice, columns_read
+from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
 from mixprep.recipes.chat.checks import NO_PROMPT, Checks, lost_messages
 from mixprep.recipes.chat.conversation import Conversation, Dropped, Refusal, Span, content_text, plain_text
+from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import Masker, Rendered
 from mixprep.recipes.chat.messages import MessageReader
-from mixprep.recipes.chat.parsing import Cells, RowParser, cells_of
+from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
+from mixprep.recipes.chat.plain import ROLES, PlainChats
 from mixprep.recipes.chat.rendering import Printer, Quotes
 from mixprep.recipes.chat.tokens import Marked, Mask, MaskedIds, SpanEncoder
 from mixprep.recipes.forms import AMBIGUOUS_COLUMNS, COLUMNS, columns_for
@@ -36,33 +40,30 @@ _PROMPT_ROLES = columns_for(
 )
 _CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights"))
 
-_TURNS_DROPPED = Notice(
+_TURNS_DROPPED = Remark(
     "Some turns of the conversation were dropped, for instance as too long, while its others are kept."
 )
-_MAY_HAVE_ANSWERS = Notice(
+_MAY_HAVE_ANSWERS = Remark(
     "The rows are read as prompts for RL, and nothing in them is trained. If a column holds answers to "
     "train on, give --recipe chat --columns completion=NAME.",
     "note",
 )
 
 
-@dataclass(slots=True)
-class Example:
-    """An output row on its way. Each list has one entry for a sequence, and two for a pair."""
+@dataclass
+class _Losses:
+    """The rows of a batch that give no example."""
 
-    position: int
-    """That of its input row in the batch."""
-    conversations: list[Conversation]
-    label: bool = True
-    rendered: list[Rendered] = field(default_factory=list)
-    texts: list[Marked] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
-    joined: bool = False
-    """Whether it was printed with no template, and so still needs BOS and EOS."""
-    quotes: bool = False
-    turns_lost_text: int = 0
-    lost_end_marker: bool = False
-    shortened: bool = False
+    bad: list[BadRow] = field(default_factory=list)
+    reasons: dict[int, str] = field(default_factory=dict)
+    """By position, why a row was dropped, or one of its turns under `--train-on each`."""
+
+    def add(self, position: int, column: str, error: Dropped | Refusal) -> None:
+        if isinstance(error, Dropped):
+            self.reasons.setdefault(position, str(error))
+        else:
+            self.bad.append(BadRow(position, column, str(error)))
+            self.reasons.pop(position, None)
 
 
 class ConversationRecipe(Recipe):
@@ -109,7 +110,7 @@ class ConversationRecipe(Recipe):
         return self._masker.trained_spans(conversation, rendered)
 
     def check(self, example: Example) -> None:
-        """May refuse a row once it is rendered, or add notices to it."""
+        """May refuse a row once it is rendered, or add remarks to it."""
 
     def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
         """The rows to drop, by reason, once they have been cut to length."""
@@ -119,52 +120,59 @@ class ConversationRecipe(Recipe):
         """Gives the rows that had no template their special tokens."""
         return side.enclosed(rows, self.encoder.spec, self.options.train_on == "all")
 
+    def examples(self, batch: RawRows, losses: _Losses, roles: set[str]) -> list[Example]:
+        """The batch's rendered rows, in order. Adds the roles that were read to `roles`."""
+        return self._rendered(self._parsed(batch, range(len(batch)), losses, roles), batch, losses)
+
     def __call__(self, batch: RawRows) -> TokenizedRows:
-        examples: list[Example] = []
-        bad, roles = [], set[str]()
-        plain: dict[int, tuple[str, str]] = {}
-        # Why a row, or one of its turns under `--train-on each`, was left out.
-        reasons: dict[int, str] = {}
-        for position, cells in enumerate(cells_of(batch, self.roles)):
-            parser, role = RowParser(cells, batch, self._reader), "messages"
-            try:
-                example = self.parse(position, parser)
-                role, plain[position] = example.conversations[0].role, plain_text(example.conversations)
-                examples += self._rendered_rows(example, batch.name(role), reasons)
-            except Dropped as reason:
-                reasons[position] = str(reason)
-            except Refusal as refusal:
-                bad.append(BadRow(position, batch.name(refusal.role or role), str(refusal)))
-                reasons.pop(position, None)
-            roles |= parser.read
+        losses, roles = _Losses(), set[str]()
+        examples = self.examples(batch, losses, roles)
         sides = self._sides(examples)
         if self.options.overlong == "drop-oldest-turns" and self._too_long(sides).any():
             for row in np.flatnonzero(self._too_long(sides)).tolist():
                 examples[row] = self._shortened(examples[row], batch)
             sides = self._sides(examples)
-        examples, sides = self._within_limit(examples, sides, reasons)
-        kept = [example.position for example in examples]
+        examples, sides = self._within_limit(examples, sides, losses.reasons)
         made = TokenizedRows(
             self.columns(examples, sides),
-            np.array(kept, np.int64),
-            bad,
+            np.array([example.position for example in examples], np.int64),
+            sorted(losses.bad, key=attrgetter("position")),
             text_columns=self._text_columns(examples),
-            # Only the first row of a document needs its text.
-            plain_text=[plain.pop(position, ("", "")) for position in kept],
+            plain_text=[example.plain_text for example in examples],
             read=columns_read(batch, [role for role in self.roles if role in roles]),
         )
-        return self._accounted(made, examples, reasons)
+        return self._accounted(made, examples, losses.reasons)
 
-    def _rendered_rows(self, example: Example, column: str, reasons: dict[int, str]) -> list[Example]:
-        rows = []
-        for row in self.split(example):
+    def _parsed(
+        self, batch: RawRows, positions: Sequence[int], losses: _Losses, roles: set[str]
+    ) -> list[Example]:
+        examples = []
+        for position, cells in zip(positions, cells_of(batch, self.roles, positions), strict=True):
+            parser = RowParser(cells, batch, self._reader)
             try:
-                rows.append(self._render(row, column))
-            except Dropped as reason:
-                reasons.setdefault(row.position, str(reason))
-        return rows
+                examples.append(self.parse(position, parser))
+            except (Dropped, Refusal) as error:
+                losses.add(position, batch.name(error.role or "messages"), error)
+            roles |= parser.read
+        return examples
 
-    def _render(self, example: Example, column: str) -> Example:
+    def _rendered(self, parsed: list[Example], batch: RawRows, losses: _Losses) -> list[Example]:
+        examples = []
+        for example in parsed:
+            role, rows = example.conversations[0].role, []
+            example.plain_text = plain_text(example.conversations)
+            for row in self.split(example):
+                try:
+                    rows.append(self._render(row, batch.name(role)))
+                except (Dropped, Refusal) as error:
+                    losses.add(row.position, batch.name(error.role or role), error)
+                    if isinstance(error, Refusal):
+                        rows = []
+                        break
+            examples += rows
+        return examples
+
+    def _render(self, example: Example, column: str = "messages") -> Example:
         example.joined = self._printer.joins(example.conversations[0])
         for conversation in example.conversations:
             if not any(len(message) > 2 or message.get("content") != "" for message in conversation.messages):
@@ -180,9 +188,9 @@ class ConversationRecipe(Recipe):
                 marked.controls = self._quotes.real_controls(conversation, marked.text, self._printer.text)
             trained = self._masker.trained_messages(conversation)
             lost = len(lost_messages(rendered, trained)) + rendered.omissions.tools
-            example.rendered.append(rendered)
-            example.texts.append(marked)
-            example.notices += self._checks.of_row(conversation, rendered, trained, quotes, column)
+            remarks = self._checks.of_row(conversation, rendered, trained, quotes, column)
+            example.rendered, example.texts = (*example.rendered, rendered), (*example.texts, marked)
+            example.remarks = (*example.remarks, *remarks)
             example.quotes |= quotes
             example.lost_end_marker |= rendered.lost_end_marker
             example.turns_lost_text = max(example.turns_lost_text, lost)
@@ -205,7 +213,9 @@ class ConversationRecipe(Recipe):
 
         def fits(start: int) -> bool:
             endings = [conversation.starting_at(start) for conversation in example.conversations]
-            shorter = Example(example.position, endings, example.label, shortened=True)
+            shorter = Example(
+                example.position, endings, example.plain_text, label=example.label, shortened=True
+            )
             try:
                 tried[start] = self._render(shorter, batch.name(endings[0].role))
             except (Dropped, Refusal):
@@ -233,6 +243,8 @@ class ConversationRecipe(Recipe):
             for row in np.flatnonzero(keep & faulty).tolist():
                 reasons.setdefault(examples[row].position, reason)
             keep &= ~faulty
+        if keep.all():
+            return examples, sides
         rows = np.flatnonzero(keep)
         return [examples[row] for row in rows.tolist()], [side.take(rows) for side in sides]
 
@@ -249,27 +261,27 @@ class ConversationRecipe(Recipe):
         self, made: TokenizedRows, examples: list[Example], reasons: dict[int, str]
     ) -> TokenizedRows:
         """`made`, with its drops, counts and findings."""
-        rows_of = Counter(made.kept.tolist())
-        drops, found = defaultdict[str, list[int]](list), defaultdict[Notice, set[int]](set)
+        kept = set(made.kept.tolist())
+        drops, found = defaultdict[str, list[int]](list), defaultdict[Remark, set[int]](set)
         for position, reason in sorted(reasons.items()):
-            if position in rows_of:
+            if position in kept:
                 found[_TURNS_DROPPED].add(position)
             else:
                 drops[reason].append(position)
         for example in examples:
-            for notice in example.notices:
-                found[notice].add(example.position)
+            for remark in example.remarks:
+                found[remark].add(example.position)
         if self._escapes:
             found.pop(QUOTED_TOKEN, None)
         if foreign := self._checks.of_template():
             found[foreign] = {example.position for example in examples if not example.joined}
         counts = Counter(
-            truncated=sum(example.shortened for example in examples),
-            lost_end_marker=sum(example.lost_end_marker for example in examples),
-            quoted_control_tokens=sum(example.quotes for example in examples),
-            turns_lost_text=sum(example.turns_lost_text for example in examples),
-            split_documents=sum(rows > 1 for rows in rows_of.values()),
-            extra_rows_from_splitting=len(examples) - len(rows_of),
+            truncated=sum(map(attrgetter("shortened"), examples)),
+            lost_end_marker=sum(map(attrgetter("lost_end_marker"), examples)),
+            quoted_control_tokens=sum(map(attrgetter("quotes"), examples)),
+            turns_lost_text=sum(map(attrgetter("turns_lost_text"), examples)),
+            split_documents=len(set(made.kept[1:][made.kept[1:] == made.kept[:-1]].tolist())),
+            extra_rows_from_splitting=len(examples) - len(kept),
         )
         counted = {(n.counted_as, at) for n, positions in found.items() if n.counted_as for at in positions}
         counts.update(name for name, _ in sorted(counted))
@@ -277,9 +289,9 @@ class ConversationRecipe(Recipe):
             made,
             drops=dict(drops),
             counts=dict(+counts),
-            unread=list(dict.fromkeys(notice.unread for notice in found if "." in notice.unread)),
+            unread=list(dict.fromkeys(remark.unread for remark in found if "." in remark.unread)),
             findings=[
-                finding for notice, positions in found.items() for finding in notice.at(sorted(positions))
+                finding for remark, positions in found.items() for finding in remark.at(sorted(positions))
             ],
         )
 
@@ -299,11 +311,9 @@ def _has_any(columns: Set[str], *meanings: str) -> bool:
 
 
 def _values(batch: RawRows, meaning: str) -> list[Any]:
-    return [value for cells in cells_of(batch, COLUMNS[meaning]) for value in _among(cells, COLUMNS[meaning])]
-
-
-def _among(cells: Cells, roles: Sequence[str]) -> list[Any]:
-    return [value for role, value in cells.items() if role in roles]
+    """All values but nulls, of the columns that have this meaning."""
+    columns = columns_of(batch, COLUMNS[meaning])
+    return [value for role in COLUMNS[meaning] for value in columns.get(role, ()) if value is not None]
 
 
 class ChatRecipe(ConversationRecipe):
@@ -336,12 +346,46 @@ class ChatRecipe(ConversationRecipe):
     def parse(position: int, parser: RowParser) -> Example:
         return Example(position, [parser.conversation()])
 
+    def examples(self, batch: RawRows, losses: _Losses, roles: set[str]) -> list[Example]:
+        """As for the other recipes, but plain chats take a short cut."""
+        if self._plain is None:
+            return super().examples(batch, losses, roles)
+        columns = columns_of(batch, self.roles)
+        if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]):
+            # With no other column to consider, a plain chat needs no parsing either.
+            [(role, chats)] = columns.items()
+            plain = self._plain.examples(chats, *self._reader.plain_keys(chats), self._reader.speakers)
+            roles.add(role)
+            done = {example.position for example in plain}
+            parsed = self._parsed(batch, [n for n in range(len(batch)) if n not in done], losses, roles)
+        else:
+            parsed = self._parsed(batch, range(len(batch)), losses, roles)
+            chats = [None] * len(batch)
+            for example in parsed:
+                [conversation] = example.conversations
+                chats[example.position] = conversation.messages if conversation.is_only_messages() else None
+            plain = self._plain.examples(chats, "role", "content", {role: role for role in ROLES})
+            done = {example.position for example in plain}
+            parsed = [example for example in parsed if example.position not in done]
+        return sorted(plain + self._rendered(parsed, batch, losses), key=attrgetter("position"))
+
+    @cached_property
+    def _plain(self) -> PlainChats | None:
+        """None where the options need each row's messages, which the short cut doesn't keep."""
+        options, renderer = self.options, self._printer.default
+        if options.keep_text or options.train_on == "each" or options.overlong == "drop-oldest-turns":
+            return None
+        if renderer is None:
+            return None
+        return PlainChats(renderer, self._render, self._masker.locator(renderer).tags | self._quotes.tokens)
+
     def split(self, example: Example) -> list[Example]:
         [conversation] = example.conversations
         answers = conversation.answers() if self.options.train_on == "each" else []
-        return [Example(example.position, [conversation.answering_at(n, n + 1)]) for n in answers] or [
-            example
-        ]
+        return [
+            Example(example.position, [conversation.answering_at(n, n + 1)], example.plain_text)
+            for n in answers
+        ] or [example]
 
     def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
@@ -375,7 +419,7 @@ class UnpairedRecipe(ConversationRecipe):
             raise Refusal("it must end with the answer that the label is about", conversation.role)
         if start is None:
             start = max((n + 1 for n, m in enumerate(messages) if m["role"] != "assistant"), default=0)
-        return Example(position, [conversation.answering_at(start)], parser.label())
+        return Example(position, [conversation.answering_at(start)], label=parser.label())
 
     def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         label = np.array([example.label for example in examples], bool)
@@ -418,7 +462,7 @@ class PromptRecipe(ConversationRecipe):
 
     def check(self, example: Example) -> None:
         if example.conversations[0].joinable:
-            example.notices.append(_MAY_HAVE_ANSWERS)
+            example.remarks = (*example.remarks, _MAY_HAVE_ANSWERS)
 
     def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
         return {}
@@ -487,7 +531,7 @@ class PreferenceRecipe(ConversationRecipe):
             # Two answers often start with the same few words by chance.
             prompt = [shared] if len(shared.split()) > 3 or "\n" in shared else []
         if not prompt:
-            example.notices.append(NO_PROMPT)
+            example.remarks = (*example.remarks, NO_PROMPT)
         start = min(side.spans[0][0] for side in example.texts)
         if chosen.text[:start] != rejected.text[:start]:
             cause = "the chat template prints the prompt differently for the two sides"

@@ -264,7 +264,8 @@ class Quotes:
     """Finds the control tokens that a row's own text holds, as against those that the template prints."""
 
     def __init__(self, control_tokens: Collection[str]) -> None:
-        self._pattern = re.compile(any_of(token for token in control_tokens if token.strip()))
+        self.tokens = {token for token in control_tokens if token.strip()}
+        self._pattern = re.compile(any_of(self.tokens))
 
     def found_in(self, conversation: Conversation) -> bool:
         search = self._pattern.search

@@ -44,29 +44,53 @@ def _size(value: Any) -> int:
     return len(value) if isinstance(value, str) else 8 * len(value) if isinstance(value, list | tuple) else 0
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's rules, with limits on time and memory, and short cuts for the most frequent lookups."""
 
     intercepted_binops = frozenset(["*", "**"])
     steps_left = _MOST_STEPS
 
-    def spend(self, steps: int) -> None:
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols])
+        self.globals.update(raise_exception=_raise, namespace=_Namespace, dict=_Dict())
+        self.filters.update(
+            tojson=_to_json,
+            # With the context, so that Jinja doesn't run it once, when it compiles.
+            _counted_loop=pass_context(lambda _, items: self._counted_loop(items)),
+            _checked_value=self._checked_value,
+        )
+
+    def instrument(self, tree: nodes.Template) -> nodes.Template:
+        """Passes what each loop runs over, and each value that is assigned, through the sandbox's checks."""
+
+        def filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+            return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = filtered(loop.iter, "_counted_loop")
+        for assignment in list(tree.find_all(nodes.Assign)):
+            if isinstance(assignment.target, nodes.NSRef):
+                # Only a namespace carries a value from one round of a loop to the next, where it can grow.
+                assignment.node = filtered(assignment.node, "_checked_value")
+        return tree
+
+    def _spend(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
             raise _OverLimit(f"takes over {_MOST_STEPS:,} steps")
 
-    def counted_loop(self, items: Any) -> Any:
+    def _counted_loop(self, items: Any) -> Any:
         if isinstance(items, Sized):
-            self.spend(len(items))
+            self._spend(len(items))
         return items
 
-    def checked_value(self, value: Any) -> Any:
+    def _checked_value(self, value: Any) -> Any:
         _check_size(_size(value))
         return value
 
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         # A call takes as long as ten rounds of a loop.
-        self.spend(10)
+        self._spend(10)
         return super().call(context, function, *args, **keywords)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -141,21 +165,6 @@ def _to_json(
     return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _add_limits(tree: nodes.Template) -> nodes.Template:
-    """Passes what each loop runs over, and each value that is assigned, through the sandbox's checks."""
-
-    def filtered(node: nodes.Expr, name: str) -> nodes.Filter:
-        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
-
-    for loop in list(tree.find_all(nodes.For)):
-        loop.iter = filtered(loop.iter, "_counted_loop")
-    for assignment in list(tree.find_all(nodes.Assign)):
-        if isinstance(assignment.target, nodes.NSRef):
-            # Only a namespace carries a value from one round of a loop to the next, where it can grow.
-            assignment.node = filtered(assignment.node, "_checked_value")
-    return tree
-
-
 def _keys_looked_up(tree: nodes.Template) -> set[str]:
     """The names in `a.key`, `a['key']`, `a.get('key')`, `'key' in a` and `a | selectattr('key')`."""
     lookups = tree.find_all((nodes.Getitem, nodes.Call, nodes.Compare, nodes.Filter))
@@ -164,36 +173,29 @@ def _keys_looked_up(tree: nodes.Template) -> set[str]:
 
 
 class Template:
-    def __init__(self, source: str, today: datetime, variables: Mapping[str, Any]) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationMarks, loopcontrols])
-        sandbox.filters.update(
-            tojson=_to_json,
-            # With the context, so that Jinja doesn't run them once, when it compiles.
-            _counted_loop=pass_context(lambda _, items: sandbox.counted_loop(items)),
-            _checked_value=sandbox.checked_value,
-        )
-        self._sandbox = sandbox
-        sandbox.globals.update(
-            raise_exception=_raise,
-            strftime_now=lambda format: today.strftime(format),
-            namespace=_Namespace,
-            dict=_Dict(),
-        )
+    def __init__(
+        self, source: str, today: datetime, variables: Mapping[str, Any], sandbox: Sandbox | None = None
+    ) -> None:
+        self._made_from, self._sandbox = (source, today, variables), sandbox or Sandbox()
+        self._sandbox.globals["strftime_now"] = lambda format: today.strftime(format)
         try:
-            tree = sandbox.parse(source)
-            self._compiled = sandbox.from_string(_add_limits(sandbox.parse(source)))
+            tree = self._sandbox.parse(source)
+            self.names = meta.find_undeclared_variables(tree)
+            """The variables that it takes from outside."""
+            self.keys = _keys_looked_up(tree)
+            """The names of the keys that it may look up, in a message or in anything else."""
+            constants = {str(constant.value).strip() for constant in tree.find_all(nodes.Const)}
+            self._compiled = self._sandbox.from_string(self._sandbox.instrument(tree))
         except TemplateSyntaxError as error:
             raise OptionError(
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
-        self._variables = {**sandbox.globals, "documents": None, **variables}
-        self.names = meta.find_undeclared_variables(tree)
-        """The variables that it takes from outside."""
-        self.keys = _keys_looked_up(tree)
-        """The names of the keys that it may look up, in a message or in anything else."""
-        constants = {str(constant.value).strip() for constant in tree.find_all(nodes.Const)}
+        self._variables = {**self._sandbox.globals, "documents": None, **variables}
         self.keywords = {text for text in constants if re.fullmatch(r"[<\[/◁]\S{2,40}", text)}
         """The tags, such as `</think>`, that it may look for in a message."""
+
+    def in_sandbox(self, sandbox: Sandbox) -> "Template":
+        return Template(*self._made_from, sandbox)
 
     def render(
         self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any], prompt: bool

@@ -1,0 +1,166 @@
+"""A short cut for plain chats, whose messages are each just a role and a text. It changes no result.
+
+Chats with the same roles in the same order have one shape. A shape is rendered and masked once, by the usual
+steps, with stand-ins for its texts, and each chat's texts are then put into that result. Any chat whose text
+could make a difference, to the template or to a warning, is left to the usual steps.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import chain, compress, repeat
+from operator import contains, itemgetter
+from typing import Any
+
+import numpy as np
+
+from mixprep.ragged import Ints, offsets_of
+from mixprep.recipes.base import text_fault
+from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
+from mixprep.recipes.chat.example import Example
+from mixprep.recipes.chat.masking import HOLE, hole
+from mixprep.recipes.chat.rendering import Renderer, remembered
+from mixprep.recipes.chat.tokens import Marked, Mask
+from mixprep.recipes.chat.tracing import Tracer
+
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+# A shape costs about as much as this many chats do by the usual steps.
+_FEWEST_CHATS = 4
+# Markers and JSON source, which get warnings, start and end with brackets.
+_OPENING, _CLOSING = frozenset("<[{"), frozenset(">]")
+
+
+@dataclass(frozen=True)
+class _Shape:
+    example: Example
+    """The usual steps' result for the stand-ins."""
+    searched: Set[str]
+    """What the template looks for in a text."""
+    form: str
+    """The text, with a numbered field for each message."""
+    border_bases: Ints
+    border_terms: Ints
+    """The borders of the trained spans are at `border_bases + lengths of the texts @ border_terms`."""
+    prompt: slice
+    rest: slice
+    """The texts that make `Example.plain_text`."""
+
+
+class PlainChats:
+    def __init__(self, renderer: Renderer, render: Callable[[Example], Example], tags: Set[str]) -> None:
+        """`render` is the usual steps, and `tags` are the strings that they treat specially in a text."""
+        self._renderer, self._render, self._tags = renderer, render, frozenset(tags)
+        self._shapes: dict[bytes, list[_Shape]] = {}
+
+    def examples(
+        self, chats: Sequence[Any], role_key: str, content_key: str, speakers: Mapping[str, str]
+    ) -> list[Example]:
+        """A rendered example for each of `chats` that is plain, with its position among them, in no order."""
+        lists = [chat if type(chat) is list else () for chat in chats]
+        messages = [m if type(m) is dict and len(m) == 2 else {} for m in chain.from_iterable(lists)]
+        texts = [text if type(text) is str else "" for text in map(dict.get, messages, repeat(content_key))]
+        numbers = {name: ROLES.index(role) for name, role in speakers.items() if role in ROLES}
+        names = map(str, map(dict.get, messages, repeat(role_key)))
+        roles = bytes(map(numbers.get, names, repeat(len(ROLES))))
+        starts = offsets_of(list(map(len, lists)))
+
+        by_roles, borders = defaultdict(list), starts.tolist()
+        for position, key in enumerate(map(roles.__getitem__, map(slice, borders, borders[1:]))):
+            by_roles[key].append(position)
+        groups = [
+            (shape, np.array(positions))
+            for key, positions in by_roles.items()
+            if len(positions) >= _FEWEST_CHATS and key and len(ROLES) not in key
+            for shape in remembered(self._shapes, key, lambda key=key: self._shape(key))  # type: ignore[misc]
+        ]
+        if not groups:
+            return []
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        special = _special_texts(texts, lengths, self._tags.union(*(shape.searched for shape, _ in groups)))
+        is_plain = np.diff(offsets_of(special)[starts]) == 0
+        examples: list[Example] = []
+        for shape, positions in groups:
+            plain = positions[is_plain[positions]]
+            examples += self._filled(shape, plain.tolist(), starts[plain], texts, lengths)
+        return examples
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self._renderer.template, HOLE)
+
+    def _shape(self, key: bytes) -> list[_Shape]:
+        """The shape of chats with these roles, or none if they need the usual steps."""
+        roles = [ROLES[number] for number in key]
+        messages = [{"role": role, "content": hole(n)} for n, role in enumerate(roles)]
+        try:
+            example = self._render(Example(0, [Conversation(messages)]))
+        except (Dropped, Refusal):
+            return []
+        searched = self._tracer.searched_for(example.rendered[0].messages, self._renderer.variables)
+        first = sum(role in SYSTEM_ROLES for role in roles)
+        if searched is None or not set(roles[first:]).isdisjoint(SYSTEM_ROLES):
+            return []
+        text, borders = example.texts[0].text, np.array(example.texts[0].spans, np.int64).reshape(-1)
+        bases, terms = borders.copy(), np.zeros((len(roles), len(borders)), np.int64)
+        for match in HOLE.finditer(text):
+            if int(match[1]) >= len(roles):
+                return []
+            is_after = borders >= match.end()
+            bases[is_after] -= len(match[0])
+            terms[int(match[1]), is_after] += 1
+        form = HOLE.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
+        answer = roles.index("assistant") if "assistant" in roles else len(roles)
+        return [_Shape(example, searched, form, bases, terms, slice(first, answer), slice(answer, None))]
+
+    def _filled(
+        self, shape: _Shape, positions: list[int], starts: Ints, texts: list[str], lengths: Ints
+    ) -> Iterator[Example]:
+        model, count = shape.example, len(shape.border_terms)
+        borders = shape.border_bases + lengths[starts[:, None] + np.arange(count)] @ shape.border_terms
+        spans = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
+        fill, prompt, rest, join = shape.form.format, shape.prompt, shape.rest, "\n".join
+        for position, start, its_spans in zip(positions, starts.tolist(), spans, strict=True):
+            own = texts[start : start + count]
+            text = fill(*own)
+            if position == positions[0] and text != self._rendered(model, own):
+                # The tracer should make this impossible, and one render for each batch and shape is cheap.
+                return
+            if text.isascii() or not text_fault(text):
+                yield Example(
+                    position,
+                    (),
+                    (join(own[prompt]), join(own[rest])),
+                    (Marked(text, its_spans),),
+                    model.remarks,
+                    model.turns_lost_text,
+                )
+
+    def _rendered(self, model: Example, texts: list[str]) -> str | None:
+        messages = [
+            m | {"content": text} for m, text in zip(model.conversations[0].messages, texts, strict=True)
+        ]
+        try:
+            return self._renderer(Conversation(messages))[1]
+        except Refusal:
+            return None
+
+
+def _special_texts(texts: list[str], lengths: Ints, tags: frozenset[str]) -> Mask:
+    """Which texts are empty, have a space or a bracket at either end, or hold one of `tags`."""
+    cores = list(map(str.strip, texts))
+    special: Mask = (np.fromiter(map(len, cores), np.int64, len(texts)) != lengths) | (lengths == 0)
+    for brackets, end in ((_OPENING, slice(1)), (_CLOSING, slice(-1, None))):
+        special |= np.fromiter(map(brackets.__contains__, map(itemgetter(end), texts)), bool, len(texts))
+    # Searching for hundreds of tags is slow, so a text must first have the start of one.
+    starts, whole = _patterns(tags)
+    for initial in {tag[0] for tag in tags}:
+        having = compress(enumerate(texts), map(contains, texts, repeat(initial)))
+        special[[number for number, text in having if starts.search(text) and whole.search(text)]] = True
+    return special
+
+
+@lru_cache(maxsize=8)
+def _patterns(tags: frozenset[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    return re.compile(any_of({tag[:2] for tag in tags})), re.compile(any_of(tags))
