@@ -129,13 +129,16 @@ class TextRecipe(Recipe):
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:
         controls = self.encoder.spec.control_tokens
-        if not controls:
+        if not controls or ids.values.max(initial=0) < min(controls.values()):
             return np.empty(0, np.int64)
-        numbers = np.array(list(controls.values()))
-        near = np.flatnonzero((ids.values >= int(numbers.min())) & (ids.values <= int(numbers.max())))
-        rows = np.searchsorted(ids.offsets, near[np.isin(ids.values[near], numbers)], side="right") - 1
+        is_control = np.zeros(self.encoder.spec.info.size, bool)
+        is_control[list(controls.values())] = True
+        near = np.flatnonzero((ids.values >= min(controls.values())) & (ids.values <= max(controls.values())))
+        rows = np.searchsorted(ids.offsets, near[is_control[ids.values[near]]], side="right") - 1
         # The unknown token is a control token too, and comes up without being quoted.
-        quoting = [row for row in np.unique(rows).tolist() if any(token in texts[row] for token in controls)]
+        quoting = [
+            row for row in sorted(set(rows.tolist())) if any(token in texts[row] for token in controls)
+        ]
         return np.array(quoting, np.int64)
 
     def _suffix(self) -> list[int]:
@@ -144,10 +147,13 @@ class TextRecipe(Recipe):
         return [token for token in spec.suffix if token != spec.info.eos_id or token == self._end_id]
 
     def _with_special_tokens(self, ids: Ragged) -> Ragged:
-        ids = ids.wrap(self.encoder.spec.prefix, self._suffix())
-        if self._end_id is None:
-            return ids
+        prefix, suffix = self.encoder.spec.prefix, self._suffix()
+        if self._end_id is None or suffix[-1:] == [self._end_id]:
+            return ids.wrap(prefix, suffix)
         lacks = ids.values[ids.offsets[1:] - 1] != self._end_id
+        if suffix or lacks.all():
+            return ids.wrap(prefix, [*suffix, self._end_id])
+        ids = ids.wrap(prefix, ())
         return Ragged(
             np.insert(ids.values, ids.offsets[1:][lacks], self._end_id), offsets_of(ids.lengths + lacks)
         )

@@ -74,8 +74,12 @@ def test_text_from_several_columns(tokenize, tmp_path):
     made = tokenize(write_jsonl(tmp_path / "in.jsonl", rows), "--text-format", "{question}\\n{{{answer}}}")
     assert stored_texts(made.path) == ["Six?\n{6}", "{Ten}?\n{10}"]
     assert made.json["columns"] == {"read": {"question": "Question", "answer": "answer"}, "unread": ["id"]}
-    assert "field 'reply'" in tokenize(tmp_path / "in.jsonl", "--text-format", "{reply}", out="b", status=1).err
-    assert "text_format names no column" in tokenize(tmp_path / "in.jsonl", "--text-format", "a", status=2).err
+    assert (
+        "field 'reply'" in tokenize(tmp_path / "in.jsonl", "--text-format", "{reply}", out="b", status=1).err
+    )
+    assert (
+        "text_format names no column" in tokenize(tmp_path / "in.jsonl", "--text-format", "a", status=2).err
+    )
 
 
 @pytest.mark.parametrize(

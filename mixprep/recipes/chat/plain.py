@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, compress, repeat
 from operator import contains, itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,7 +23,9 @@ from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import HOLE, hole
 from mixprep.recipes.chat.rendering import Renderer, remembered
 from mixprep.recipes.chat.tokens import Marked, Mask
-from mixprep.recipes.chat.tracing import Tracer
+
+if TYPE_CHECKING:
+    from mixprep.recipes.chat.tracing import Tracer
 
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # A shape costs about as much as this many chats do by the usual steps.
@@ -87,7 +89,9 @@ class PlainChats:
         return examples
 
     @cached_property
-    def _tracer(self) -> Tracer:
+    def _tracer(self) -> "Tracer":
+        from mixprep.recipes.chat.tracing import Tracer
+
         return Tracer(self._renderer.template, HOLE)
 
     def _shape(self, key: bytes) -> list[_Shape]:

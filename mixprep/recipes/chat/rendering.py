@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
 from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Span, any_of, map_texts
-from mixprep.recipes.chat.template import Template
 from mixprep.recipes.options import ChatOptions, template_date, template_variables
+
+if TYPE_CHECKING:
+    from mixprep.recipes.chat.template import Template
 
 Render = Callable[[list[Message], bool], str]
 """The text of some messages, with or without the generation prompt."""
@@ -187,7 +189,7 @@ class MessageAdapter:
 class Renderer:
     """One template with one set of variables."""
 
-    def __init__(self, template: Template, variables: dict[str, Any]) -> None:
+    def __init__(self, template: "Template", variables: dict[str, Any]) -> None:
         self.template, self.variables = template, variables
         self.adapter = MessageAdapter(lambda messages, prompt: self.render(messages, None, prompt))
 
@@ -211,6 +213,9 @@ class Printer:
     """A tokenizer's chat templates, and the choice of one, with its variables, for each conversation."""
 
     def __init__(self, options: ChatOptions, spec: TokenizerSpec, generation_prompt: bool = False) -> None:
+        # Imported here, so that plain text doesn't wait for Jinja.
+        from mixprep.recipes.chat.template import Template
+
         self.generation_prompt = generation_prompt
         today, self._name = template_date(options.template_date), spec.info.name
         sources = {

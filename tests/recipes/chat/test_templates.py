@@ -37,7 +37,7 @@ def test_renders_as_transformers_does(authority, source):
 def test_the_recipes_import_no_transformers():
     code = "import sys, mixprep.recipes.registry; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"transformers", "pandas", "datasets"} & set(modules.split())
+    assert not {"transformers", "pandas", "datasets", "jinja2"} & set(modules.split())
 
 
 @pytest.mark.parametrize(
