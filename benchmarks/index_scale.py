@@ -21,7 +21,7 @@ from mixprep.ragged import Ragged, offsets_of
 from mixprep.storage.output import claim
 
 SHARD_ROWS = 50_000
-STRATEGIES = {"random": [], "bins": [], "pack": ["--pack-length", 2048]}
+STRATEGIES = {"random": [], "bins": [], "pack": ["--pack-length", 2048], "concat": ["--pack-length", 2048]}
 FIRST_BATCH = """
 import sys, time
 from mixprep import Reader
@@ -66,8 +66,8 @@ def main() -> bool:
                 ]
                 print(f"{rows:,} rows, {name}: {run}")
                 print(f"  first batch in {firsts[0]:.3f} s at step 1, {firsts[1]:.3f} s at step {steps[1]:,}")
-                peaks, waits = [*peaks, run.peak], waits + firsts
-        met.append(verdict(f"{rows:,} rows, GB", max(peaks) / 1e9, at_most=8))
+                peaks, waits = [*peaks, run.peak_unmapped], waits + firsts
+        met.append(verdict(f"{rows:,} rows, GB, mapped files aside", max(peaks) / 1e9, at_most=2.5))
         met.append(verdict(f"{rows:,} rows, seconds to the first batch", max(waits), at_most=1))
     return all(met)
 

@@ -21,6 +21,14 @@ STRATEGIES = {
     "bins": {"strategy": "bins", "window": 5},
     "pack": {"strategy": "pack", "pack_length": 64, "window": 5},
 }
+SHAPES = {
+    "budget": {"strategy": "balanced", "batch_tokens": 300},
+    "bins by budget": {"strategy": "bins", "batch_tokens": 300, "window": 3},
+    "aligned bins": {"strategy": "bins", "batch_size": 7, "pad_to_multiple": 8},
+    "aligned packs": {"strategy": "pack", "pack_length": 64, "batch_tokens": 300, "pad_to_multiple": 4},
+    "concat": {"strategy": "concat", "pack_length": 50, "batch_size": 4},
+    "aligned concat": {"strategy": "concat", "pack_length": 48, "batch_size": 5, "pad_to_multiple": 4},
+}
 
 
 def some_lengths(count, seed=0, longest=60):

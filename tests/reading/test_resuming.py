@@ -6,10 +6,10 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from mixprep import DataError, Reader
+from mixprep import DataError, OptionError, Reader
 from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
-from tests.indexing.helpers import STRATEGIES, build, some_lengths
+from tests.indexing.helpers import SHAPES, STRATEGIES, build, some_lengths
 
 
 @pytest.fixture
@@ -25,10 +25,10 @@ def resumed(path, state, **arguments):
     return reader
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
+@pytest.mark.parametrize("strategy", (STRATEGIES | SHAPES).values(), ids=STRATEGIES | SHAPES)
 def test_stopped_on_8_ranks_and_resumed_on_6_then_on_1(tmp_path, strategy):
     path = make_dataset(tmp_path / "d", some_lengths(700))
-    build(path, batch_size=16, epochs=2, **strategy)
+    build(path, epochs=2, **strategy if strategy in SHAPES.values() else {"batch_size": 16} | strategy)
     unbroken = [(batch["step"], sorted(batch["rows"])) for batch in Reader(path)]
     state, joined = Reader(path).state_dict(), []
     for world_size, count in ((8, 5), (6, len(unbroken) // 2), (1, None)):
@@ -137,3 +137,58 @@ def test_a_state_of_another_split_or_index_is_refused(data):
 def test_a_bad_state_is_refused(data, change, message):
     with pytest.raises(DataError, match=message):
         resumed(data, Reader(data).state_dict() | change)
+
+
+def test_a_state_on_an_index_with_twice_the_batch_gets_no_advice_that_repeats_rows(data):
+    state = Reader(data).state_dict(after_step=2)
+    build(data, batch_size=16, epochs=2)
+    with pytest.raises(DataError, match="mix with `after") as refusal:
+        resumed(data, state)
+    assert "start_step" not in str(refusal.value)
+
+
+def test_start_step_and_a_state_of_another_step_are_refused_together(data):
+    state = Reader(data).state_dict(after_step=2)
+    with pytest.raises(OptionError, match="start_step=7, and the state goes on at step 3"):
+        resumed(data, state, start_step=7)
+    assert next(iter(resumed(data, state, start_step=3)))["step"] == 3
+    moved_on = Reader(data, start_step=2)
+    assert len(list(moved_on)) == 9
+    moved_on.load_state_dict(state)
+    assert moved_on.steps_left == 8
+
+
+def test_skipped_steps_are_left_out_and_stay_so_after_any_stop(data):
+    skips, whole = [1, 4, 5, 10], {batch["step"]: sorted(batch["rows"]) for batch in Reader(data)}
+    kept = [step for step in whole if step not in skips]
+    for stop in range(len(kept) + 1):
+        reader = Reader(data, skip_steps=skips, micro_batches=2)
+        assert [batch["step"] for batch in islice(reader, 2 * stop)][::2] == kept[:stop]
+        assert (len(reader), reader.steps_done, reader.steps_left) == (12, stop, 6 - stop)
+        ranks = [resumed(data, reader.state_dict(), rank=rank, world_size=3) for rank in range(3)]
+        rest = {
+            parts[0]["step"]: sorted(row for b in parts for row in b["rows"])
+            for parts in zip(*ranks, strict=True)
+        }
+        assert rest == {step: whole[step] for step in kept[stop:]}
+
+
+def test_steps_to_skip_are_added_to_those_of_a_state_unless_they_were_trained_on(data):
+    state = Reader(data, skip_steps=[2, 9]).state_dict(after_step=4)
+    reader = resumed(data, state, skip_steps=range(4, 7))
+    assert (reader.skip_steps, reader.steps_done) == ([2, 5, 6, 9], 3)
+    assert [batch["step"] for batch in reader.for_rank(1, 2)] == [7, 8, 10]
+
+
+@pytest.mark.parametrize("skips", [[0], [11], range(1, 10**12), 3, ["3"], [2.0]], ids=str)
+def test_steps_that_cannot_be_skipped_are_refused(data, skips):
+    with pytest.raises(OptionError, match="skip"):
+        Reader(data, skip_steps=skips)
+
+
+def test_an_index_that_is_replaced_under_a_running_reader_is_named(data):
+    batches = iter(Reader(data))
+    next(batches)
+    build(data, batch_size=4)
+    with pytest.raises(DataError, match=r"step 6 .*the index .*default was replaced"):
+        list(batches)

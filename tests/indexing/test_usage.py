@@ -1,0 +1,138 @@
+"""Planning with nothing written, the rows that steps used, and what they take to stream."""
+
+import json
+import uuid
+from collections import Counter
+from dataclasses import replace
+
+import fsspec
+import numpy as np
+import pytest
+
+from mixprep import DataError, IndexOptions, OptionError, Reader
+from mixprep.indexing.order import stage_order
+from mixprep.indexing.row_table import read_table
+from mixprep.indexing.run import plan_index
+from mixprep.indexing.usage import times_used
+from mixprep.remote.opening import open_dataset
+from tests.factories import make_dataset
+from tests.indexing.helpers import (
+    SHAPES,
+    STRATEGIES,
+    build,
+    files_of,
+    make_mixture,
+    rows_of,
+    some_lengths,
+    stored_steps,
+)
+
+ALL = {name: {"batch_size": 4} | options for name, options in STRATEGIES.items()} | SHAPES
+each_index = pytest.mark.parametrize("options", ALL.values(), ids=ALL)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    lengths = {"train": some_lengths(200, longest=100), "test": some_lengths(20)}
+    return make_dataset(tmp_path_factory.mktemp("data") / "d", lengths)
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    """40 shards of one size."""
+    return make_dataset(tmp_path_factory.mktemp("sharded") / "d", [800] * 800, shard_rows=20)
+
+
+def tables_of(path):
+    dataset = open_dataset(path)
+    return {name: read_table(dataset, split) for name, split in dataset.splits.items()}
+
+
+@each_index
+def test_a_plan_has_the_steps_of_the_index_and_writes_nothing(data, options):
+    before = files_of(data)
+    planned = plan_index(tables_of(data), IndexOptions(epochs=2, **options))
+    assert files_of(data) == before
+    built = build(data, epochs=2, **options)["splits"]
+    assert planned == {name: split["steps"] for name, split in built.items()}
+
+
+def test_a_plan_fails_where_the_index_would(tmp_path):
+    tables = tables_of(make_dataset(tmp_path / "d", [9, 41, 7], prompt=2))
+    with pytest.raises(DataError, match="longer than a pack of 16"):
+        plan_index(tables, IndexOptions(strategy="pack", pack_length=16, batch_size=1))
+    with pytest.raises(DataError, match="too few for one step"):
+        plan_index(tables, IndexOptions(batch_size=4))
+
+
+@each_index
+def test_a_row_counts_as_used_once_in_each_epoch_that_has_read_any_of_it(data, options):
+    build(data, epochs=2, tail="keep", **options)
+    dataset, batches = open_dataset(data), list(Reader(data))
+    for step in (0, 1, len(batches) // 3, len(batches) * 3 // 4, len(batches)):
+        uses = Counter(row for _, row in {(b["epoch"], row) for b in batches[:step] for row in b["rows"]})
+        assert times_used(dataset, step).tolist() == [uses[row] for row in range(200)]
+    with pytest.raises(OptionError, match=f"has {len(batches)} steps"):
+        times_used(dataset, len(batches) + 1)
+
+
+def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded, cli):
+    size = open_dataset(sharded).manifest.shards[0].bytes
+    assert build(sharded, batch_size=4)["splits"]["train"]["streaming"]["first_epoch"] == 40 * size
+    assert "--shard-window" in cli("index", sharded, "--batch-size", 4).out
+    cost = build(sharded, batch_size=4, epochs=2, shard_window=3)["splits"]["train"]["streaming"]
+    assert cost == {"first_epoch": 3 * size, "later_epochs": 3 * size, "dataset": 40 * size}
+    rows = rows_of(stored_steps(sharded))
+    assert sorted(rows[:800]) == sorted(rows[800:]) == list(range(800))
+    assert {row // 20 for row in rows[:60]} != {row // 20 for row in rows[800:860]}
+
+
+def test_a_shard_window_keeps_the_pattern_and_the_passes_of_a_mixture(tmp_path):
+    make_dataset(tmp_path / "a", [5] * 300)
+    make_dataset(tmp_path / "b", [5] * 50, first=9000)
+    table = tables_of(make_mixture(tmp_path, {"a": {}, "b": {"epochs": 2}}))["train"]
+    table = replace(table, shard_starts=np.arange(0, 401, 20))
+    rows = stage_order(table, IndexOptions(batch_size=4, shard_window=2), epoch=2, stage=1)
+    assert sorted(rows) == list(range(400)) != rows.tolist()
+    assert (rows // 40 == np.arange(400) // 40).all() and (table.sources[rows] == table.sources).all()
+    assert len(set(table.column("source_row")[rows][table.sources == 1][:50])) == 50
+
+
+def test_a_cache_that_is_too_small_is_reported_at_once_and_the_fix_works(sharded, caplog):
+    url, limit = f"memory://{uuid.uuid4().hex}", open_dataset(sharded).manifest.shards[0].bytes * 8
+    build(sharded, batch_size=4)
+    fsspec.get_mapper(url).update(files_of(sharded))
+    Reader(url, cache_limit=limit)
+    assert "from epoch 1 on" in caplog.text and "--shard-window 4" in caplog.text
+    caplog.clear()
+    for path in (url, sharded):
+        build(path, batch_size=4, shard_window=4, epochs=2)
+    np.testing.assert_equal(list(Reader(url, cache_limit=limit)), list(Reader(sharded)))
+    assert "cache_limit" not in caplog.text
+
+
+def test_an_index_and_a_state_of_the_first_release_stay_valid(tmp_path, cli):
+    path = make_dataset(tmp_path / "d", [3, 4, 5, 6] * 4)
+    build(path, strategy="bins", batch_size=4)
+    file = path / "index/default/index.json"
+    record = json.loads(file.read_text())
+    assert record["options"] == {
+        "strategy": "bins",
+        "batch_size": 4,
+        "bin_size": None,
+        "order": "shuffled",
+        "pack_length": None,
+        "window": 100,
+        "by_source": False,
+        "epochs": 1,
+        "tail": None,
+        "seed": 0,
+    }
+    del record["splits"]["train"]["epochs"][0]["cache_bytes"]
+    file.write_text(json.dumps(record))
+    arguments = "index", path, "--strategy", "bins", "--batch-size", 4
+    assert not cli(*arguments, "--pad-to-multiple", 1, "--json").json["changed"]
+    assert "pad_to_multiple" in cli(*arguments, "--pad-to-multiple", 8, status=1).err
+    state = Reader(path).state_dict()
+    assert set(state) == {"format_version", "dataset", "split", "index", "step"}
+    assert state["index"] == "4bd2f34fcdccc11d612c630dec533507"
