@@ -20,16 +20,20 @@ def token_budget(path: Path, budget: int) -> list[bool]:
     for strategy in ("random", "bins"):
         index(path, IndexOptions(strategy=strategy, batch_tokens=budget), overwrite=True)
         readers = [Reader(path, rank=rank, world_size=RANKS) for rank in range(RANKS)]
+        # A rank that is left with no row gets a dummy of two slots, which is no part of the step.
         tokens, slots = np.array(
             [
-                (sum(b["lengths"].sum() for b in step), sum(b["input_ids"].size for b in step))
+                (
+                    sum(b["lengths"].sum() for b in step),
+                    sum(b["input_ids"].size for b in step if len(b["rows"])),
+                )
                 for step in zip(*readers, strict=True)
             ]
         ).T
         figures[strategy] = 100 * (1 - tokens.sum() / slots.sum()), slots.max() / budget
         print(
-            f"{strategy}, {budget:,} tokens a step: {len(slots):,} steps, {figures[strategy][0]:.2f}% padding, "
-            f"{slots.mean() / budget:.1%} of the budget used"
+            f"{strategy}, {budget:,} tokens a step: {len(slots):,} steps, "
+            f"{figures[strategy][0]:.2f}% padding, {slots.mean() / budget:.1%} of the budget used"
         )
     return [
         verdict("bins, % padding", figures["bins"][0], at_most=3),
@@ -48,7 +52,9 @@ def three_sources(folder: Path, tokens: int) -> Path:
         limit = [] if name == "prose" else ["--max-length", PACK_LENGTH]
         tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct"
         measure(*MIXPREP, "tokenize", file, "--out", folder / name, "--tokenizer", tokenizer, *limit)
-    sources = [{"path": str(folder / name), "weight": share, "max_epochs": 100} for name, share in SHARES.items()]
+    sources = [
+        {"path": str(folder / name), "weight": share, "max_epochs": 100} for name, share in SHARES.items()
+    ]
     mix({"unit": "tokens", "total": tokens, "sources": sources}, folder / "mixture")
     return folder / "mixture"
 
@@ -59,8 +65,13 @@ def even_sources(path: Path) -> list[bool]:
             strategy="pack", pack_length=PACK_LENGTH, batch_size=PACKS, epochs=2, even_sources=even
         )
         fill = 100 * index(path, options, overwrite=True)["splits"]["train"]["fill"]
-        tokens = np.array([[b["lengths"][b["sources"] == name].sum() for name in SHARES] for b in Reader(path)])
-        off = np.abs(tokens - tokens.sum(axis=1, keepdims=True) * list(SHARES.values())).max(axis=1) / PACK_LENGTH
+        tokens = np.array(
+            [[b["lengths"][b["sources"] == name].sum() for name in SHARES] for b in Reader(path)]
+        )
+        off = (
+            np.abs(tokens - tokens.sum(axis=1, keepdims=True) * list(SHARES.values())).max(axis=1)
+            / PACK_LENGTH
+        )
         within = 100 * (off <= 2).mean()
         print(
             f"pack, even_sources={even}: {within:.1f}% of {len(off):,} steps within two packs of each share, "

@@ -38,15 +38,19 @@ def some_lengths(count, seed=0, longest=60):
 def write_rows(path, rows, trained=None, cuts=(), **extra):
     """A dataset of these very ids, in which 9 is both pad and EOS. New shards start at the rows `cuts`."""
     mask = trained and np.concatenate(trained).astype(bool)
-    batch = pa.record_batch(sequence_columns(Ragged.from_lists(rows), mask, 10) | extra)
+    return write_columns(path, sequence_columns(Ragged.from_lists(rows), mask, 10) | extra, "sequences", cuts)
+
+
+def write_columns(path, columns, kind, cuts=()):
+    batch = pa.record_batch(columns)
     with claim(path) as output:
-        folder, borders = output.begin("test").data, pairwise([0, *cuts, len(rows)])
-        shards = [write_shard(folder, "train", f"{a:05}", batch[a:b], "sequences") for a, b in borders]
+        folder, borders = output.begin("test").data, pairwise([0, *cuts, len(batch)])
+        shards = [write_shard(folder, "train", f"{a:05}", batch[a:b], kind) for a, b in borders]
         splits, tokenizer = (
-            {"train": SplitInfo(shards, Tally(len(rows)))},
+            {"train": SplitInfo(shards, Tally(len(batch)))},
             TokenizerInfo("", "", "", 10, 9, 9),
         )
-        manifest = Manifest(command="tokenize", kind="sequences", tokenizer=tokenizer, splits=splits)
+        manifest = Manifest(command="tokenize", kind=kind, tokenizer=tokenizer, splits=splits)
         publish_dataset(output, manifest, {})
     return path
 

@@ -1,10 +1,13 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from mixprep import DataError, Reader
+from mixprep import DataError, IndexOptions, Reader
 from mixprep.indexing import strategies
+from mixprep.indexing.row_table import Passes, read_table
+from mixprep.indexing.steps import Steps
 from mixprep.inspecting.verify import check_index
 from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
@@ -143,3 +146,43 @@ def test_an_unmaterialized_mixture_reads_as_its_materialized_twin(folder, mixed,
         for path in (mixed, linked)
     ]
     np.testing.assert_equal(list(readers[0]), list(readers[1]))
+
+
+@pytest.mark.parametrize("inner", [["web"], ["web", "math"]], ids=str)
+def test_long_text_in_a_nested_mixture_is_packed_beside_chat(folder, inner):
+    nested = make_mixture(folder, {name: {} for name in inner}, f"inner{len(inner)}")
+    path = make_mixture(folder, {nested.name: {}, "chat": {}}, f"outer{len(inner)}")
+    counts = build(path, strategy="pack", pack_length=20, batch_size=4, tail="keep")["splits"]["train"]
+    assert counts["split_rows"] == 300
+    assert all((batch["labels"] != -100).sum() == batch["step_tokens"] for batch in Reader(path))
+
+
+def test_a_long_chat_in_a_nested_mixture_is_not_split(folder):
+    make_mixture(folder, {"web": {}, "chat": {}}, "with_chat")
+    path = make_mixture(folder, {"with_chat": {}, "math": {}}, "around_chat")
+    with pytest.raises(DataError, match="only plain text is split"):
+        build(path, strategy="pack", pack_length=19, batch_size=4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strategy": "bins", "batch_size": 7},
+        {"strategy": "bins", "batch_size": 7, "even_sources": True, "seed": 3},
+        {"strategy": "bins", "batch_tokens": 200},
+        {"strategy": "pack", "pack_length": 64, "batch_size": 3},
+        {"strategy": "pack", "pack_length": 64, "batch_size": 3, "even_sources": True},
+        {"strategy": "pack", "pack_length": 64, "batch_size": 3, "by_source": True, "seed": 3},
+    ],
+    ids=str,
+)
+def test_no_window_regroups_unseen_rows_with_those_that_an_earlier_run_has_seen(mixed, options):
+    dataset, unseen = open_dataset(mixed), [20, 45, 70]
+    table = read_table(dataset, dataset.split("train"))
+    table = replace(table, passes=[Passes(1000, [count]) for count in unseen])
+    steps = Steps.join(list(strategies.plan_stage(table, IndexOptions(**options), "keep", 1, 1)))
+    assert sorted(steps["rows"]) == list(range(256))
+    step_of_row = steps.step_of_entries()[np.argsort(steps["rows"])]
+    for source, count in enumerate(unseen):
+        own = step_of_row[table.sources == source]
+        assert own[:count].max() <= own[count:].min()

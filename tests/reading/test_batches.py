@@ -2,9 +2,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from mixprep import DataError, OptionError, Reader
+from mixprep import DataError, OnlineReader, OptionError, Reader
+from mixprep.dataset.columns import sequence_columns, unpaired_columns
+from mixprep.ragged import Ragged
 from tests.factories import make_dataset
-from tests.indexing.helpers import STRATEGIES, build, some_lengths, write_rows
+from tests.indexing.helpers import STRATEGIES, build, some_lengths, write_columns, write_rows
 
 X = -100
 
@@ -131,6 +133,7 @@ def test_extra_columns(tmp_path):
         ({"start_step": 4}, OptionError, "steps are 1 to 2"),
         ({"micro_batches": 0}, OptionError, "micro_batches is 0"),
         ({"rank": 2, "world_size": 2}, OptionError, "rank is 2"),
+        ({"rank": 0, "world_size": 10**9}, OptionError, "The limit is 65,536"),
     ],
 )
 def test_bad_arguments_are_named(tmp_path, arguments, error, message):
@@ -138,3 +141,31 @@ def test_bad_arguments_are_named(tmp_path, arguments, error, message):
     build(path, batch_size=1)
     with pytest.raises(error, match=message):
         Reader(path, **arguments)
+
+
+LAYOUTS = [{"strategy": "bins"}, {"strategy": "pack", "pack_length": 4}]
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+def test_unpaired_rows_come_with_their_label(tmp_path, options):
+    ids, trained = Ragged.from_lists([[1, 2, 3], [4, 5, 6, 7]]), np.array([0, 0, 1, 0, 1, 1, 1], bool)
+    path = write_columns(
+        tmp_path / "d", unpaired_columns(ids, trained, np.array([False, True]), 10), "unpaired"
+    )
+    batch = only_batch(path, 2, **options)
+    order = np.argsort(batch["rows"])
+    assert batch["label"][order].tolist() == [False, True] and batch["label"].dtype == bool
+    assert batch["labels"][order].tolist() == [[X, X, 3, X], [X, 5, 6, 7]] and batch["step_tokens"] == 4
+    online = next(iter(OnlineReader({"kto": path}, 2, pack_length=options.get("pack_length"))))
+    assert online["label"].tolist() == (online["rows"] == 1).tolist()
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+def test_prompts_train_nothing_and_bring_their_columns(tmp_path, options):
+    columns = sequence_columns(Ragged.from_lists([[1, 2, 3], [4, 5, 6, 7]]), np.zeros(7, bool), 10)
+    path = write_columns(tmp_path / "d", columns | {"answer": pa.array(["a", "b"])}, "prompts")
+    batch = only_batch(path, 2, {"columns": ["answer"]}, **options)
+    order = np.argsort(batch["rows"])
+    assert batch["input_ids"][order].tolist() == [[1, 2, 3, 9], [4, 5, 6, 7]]
+    assert batch["answer"][order].tolist() == ["a", "b"]
+    assert (batch["labels"] == X).all() and batch["step_tokens"] == 0

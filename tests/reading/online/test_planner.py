@@ -185,3 +185,10 @@ def test_rank_0_writes_the_history_of_the_run_that_counts(folders, tmp_path):
     assert sum(entries[-1].drawn.values()) == 7 * 8
     assert entries[-1].weights == {name: metrics[f"weight/{name}"] for name in folders}
     assert entries[-1].epochs["web"] == entries[-1].drawn["web"] / 70
+
+
+def test_a_history_at_a_url_is_refused_before_the_first_step(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OptionError, match="only to a local file"):
+        OnlineReader(folders, 4, history="memory://run/weights.jsonl")
+    assert list(tmp_path.iterdir()) == []
