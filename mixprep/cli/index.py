@@ -68,10 +68,10 @@ def print_index(console: "Console", summary: Result) -> None:
             console.print(f"the stages of {name} start at steps {', '.join(map(str, starts))}")
         if split["sampled"]:
             console.print(f"padding and idle time of {name} are measured on a sample of its steps")
-        _print_streaming(console, name, split["streaming"], options)
+        _print_streaming(console, name, split["streaming"])
 
 
-def _print_streaming(console: "Console", split: str, cost: Result, options: IndexOptions) -> None:
+def _print_streaming(console: "Console", split: str, cost: Result) -> None:
     """Says what cache a reader of a URL needs. For a split that any cache holds, that is of no interest."""
     if cost["dataset"] < _WORTH_STREAMING:
         return
@@ -79,6 +79,6 @@ def _print_streaming(console: "Console", split: str, cost: Result, options: Inde
     line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of about {human_bytes(first)}"
     if later > 2 * first:
         line += f", and {human_bytes(later)} from epoch 2 on"
-    if max(first, later) > cost["dataset"] / 2 and not options.shard_window:
-        line += "; for less, use --shard-window"
+    if cost["to_lessen"]:
+        line += f"; for less, {cost['to_lessen']}"
     console.print(line)

@@ -21,7 +21,7 @@ _MOST_ROUNDS = 40
 
 def count_pieces(lengths: Array, pack_length: int) -> Array:
     """How many packs of that length each row would need alone. An empty row needs one too."""
-    return np.asarray(np.maximum(-(-lengths // pack_length), 1))
+    return np.asarray(np.maximum(lengths if pack_length == 1 else -(-lengths // pack_length), 1))
 
 
 def pack_rows(lengths: Array, pack_length: int, key: int, multiple: int = 1) -> Steps:

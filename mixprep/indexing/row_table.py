@@ -15,7 +15,7 @@ from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
 from mixprep.indexing.steps import StepShape, ranges
-from mixprep.ragged import Array, Ints, Ragged
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_numpy
 
 _SAMPLE_RUN = 256
 
@@ -84,10 +84,14 @@ class RowTable:
         )
 
 
+def read_tables(dataset: Dataset) -> dict[str, RowTable]:
+    return {name: read_table(dataset, split) for name, split in dataset.splits.items()}
+
+
 def read_table(dataset: Dataset, split: Split) -> RowTable:
     plain_text = split.kind == "sequences" and "labels" not in split.schema.names
     if dataset.is_mixture:
-        table = mixture_table(
+        table = _mixture_table(
             split.name, split.kind, read_record(dataset.manifest), *split.sources(), split.column
         )
         return replace(table, shard_starts=split.starts, plain_text=plain_text)
@@ -118,6 +122,12 @@ def mixture_table(
         positions = {name: position for position, name in enumerate(names)}
         codes = [positions.get(name, 0) for name in source_names]
         sources = np.array(codes, np.min_scalar_type(len(names)))[sources]
+    return _mixture_table(split, kind, record, names, sources, column)
+
+
+def _mixture_table(
+    split: str, kind: Kind, record: MixtureRecord | None, names: list[str], sources: Array, column: ColumnReader
+) -> RowTable:
     borders, passes = [0, len(sources)], dict.fromkeys(names, Passes(len(sources)))
     if record and split == "train":
         borders = [*(stage.start for stage in record.stages), len(sources)]
@@ -161,11 +171,10 @@ def _starts_trained(split: Split, trained: Array) -> Array:
     if "labels" not in split.schema.names:
         return np.asarray(trained > 0)
     if isinstance(split, LinkedSplit):
-        found, source_rows = np.empty(len(split), bool), split.column("source_row")
-        for number, at in groups(split.column(LINK)):
-            source = split.parts[number]
-            found[at] = _starts_trained(source, source.column("trained_length"))[source_rows[at]]
-        return found
+        by_source = [_starts_trained(source, source.column("trained_length")) for source in split.parts]
+        joined, firsts = np.concatenate(by_source), offsets_of(list(map(len, by_source)))
+        links = split.batches([LINK, "source_row"])
+        return np.concatenate([joined[firsts[to_numpy(b[LINK])] + to_numpy(b["source_row"])] for b in links])
     starts: Array = (trained == split.column("length")) & (trained > 0)
     # Only for a row that is partly trained do the labels have to say, and most shards record that none does.
     for number, shard in enumerate(split.info.shards):

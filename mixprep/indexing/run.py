@@ -15,7 +15,7 @@ from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
 from mixprep.hashing import digest
 from mixprep.indexing.counting import EpochCounter, step_tokens
-from mixprep.indexing.row_table import RowTable, predicted_tokens, read_table, refuse_overlong
+from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
 from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index
@@ -50,15 +50,16 @@ def index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) ->
     _check_options(options, dataset.manifest.kind, dataset.is_mixture, str(dataset.home))
     with claim_inside(dataset, f"index/{options.name}") as output:
         changed = not is_up_to_date(output, _INDEX, _request(dataset.identity, options), overwrite=overwrite)
+        tables = read_tables(dataset)
         if changed:
             build = digest([__version__, dataset.identity, dataset.manifest.mixture, options.request()])
-            record = write_index(output.begin(build), dataset, options)
+            record = _write_index(output.begin(build), dataset, tables, options)
             output.publish(record.files, {RECORD: to_json(record)}, _made_files(output))
         else:
             log.info(f"{output.target} is up to date")
     if dataset.home.remote and changed:
         dataset = open_dataset(path)
-    summary, _ = summarize_index(dataset, open_index(dataset, options.name), options.world_size)
+    summary, _ = summarize_index(dataset, open_index(dataset, options.name), options.world_size, tables)
     return {"path": str(output.target), "changed": changed, **summary}
 
 
@@ -76,7 +77,15 @@ def plan_index(tables: Mapping[str, RowTable], options: IndexOptions) -> dict[st
 def write_index(staging: StagingDir, dataset: Dataset, options: IndexOptions) -> IndexRecord:
     """Writes the shards of steps, less those that a stopped run has finished, and returns their record."""
     _check_options(options, dataset.manifest.kind, dataset.is_mixture, str(dataset.home))
-    splits = {name: _write_split(staging, dataset, name, options) for name in dataset.splits}
+    return _write_index(staging, dataset, read_tables(dataset), options)
+
+
+def _write_index(
+    staging: StagingDir, dataset: Dataset, tables: Mapping[str, RowTable], options: IndexOptions
+) -> IndexRecord:
+    for table in tables.values():
+        refuse_overlong(table, options)
+    splits = {name: _write_split(staging, dataset, table, options) for name, table in tables.items()}
     shards = [shard for split in splits.values() for epoch in split.epochs for shard in epoch.shards]
     files = {shard.file: shard.sha256 for shard in shards}
     return IndexRecord(dataset=dataset.identity, options=options.request(), splits=splits, files=files)
@@ -123,10 +132,8 @@ def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[
         )
 
 
-def _write_split(staging: StagingDir, dataset: Dataset, name: str, options: IndexOptions) -> SplitRecord:
-    split = dataset.split(name)
-    table = read_table(dataset, split)
-    refuse_overlong(table, options)
+def _write_split(staging: StagingDir, dataset: Dataset, table: RowTable, options: IndexOptions) -> SplitRecord:
+    name, split = table.split, dataset.split(table.split)
     count = _count_epochs(options, name, has_train="train" in dataset.splits)
     writer = _EpochWriter(staging, split, table, predicted_tokens(split), options)
     with track(f"index {name}", count * len(table)) as advance:

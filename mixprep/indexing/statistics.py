@@ -1,7 +1,7 @@
 """An index's figures: its counts, and what it wastes on padding and on waiting, beside a random order."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -11,7 +11,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.dataset.index_record import EpochCounts
 from mixprep.hashing import permutation, stream
-from mixprep.indexing.row_table import RowTable, read_table
+from mixprep.indexing.row_table import RowTable, read_tables
 from mixprep.indexing.sharding import deal
 from mixprep.indexing.steps import Steps, StepShape
 from mixprep.indexing.stored import Index, SplitIndex
@@ -71,18 +71,20 @@ class Loads:
 
 
 def summarize_index(
-    dataset: Dataset, index: Index, world_size: int | None = None
+    dataset: Dataset, index: Index, world_size: int | None = None, tables: Mapping[str, RowTable] | None = None
 ) -> tuple[IndexSummary, dict[str, tuple[Loads, Loads]]]:
     """The options and, for each split, its counts over all epochs and its waste on `world_size` ranks.
 
-    Also gives the loads behind that waste, by split: the index's, and those of a random order.
+    Also gives the loads behind that waste, by split: the index's, and those of a random order. A caller that
+    has read the splits' `tables` already saves time by giving them.
     """
+    tables = tables or read_tables(dataset)
     size = StepShape.of(index.options, dataset.manifest.kind).size
     world_size = world_size or min(_USUAL_WORLD_SIZE, size or _USUAL_WORLD_SIZE)
     splits: dict[str, SplitFigures] = {}
     loads = {}
     for name in index.record.splits:
-        steps, table = index.split(name), read_table(dataset, dataset.split(name))
+        steps, table = index.split(name), tables[name]
         totals = Counter[str]()
         for epoch in steps.record.epochs:
             totals.update(cast(dict[str, int], epoch.counts))

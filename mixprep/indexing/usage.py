@@ -17,6 +17,9 @@ from mixprep.indexing.stored import Index, SplitIndex, open_index
 from mixprep.progress import human_bytes, log
 from mixprep.ragged import Array, Ints
 
+_FEW_SHARDS = 16
+_MATERIALIZE = "mix again with materialize: true"
+
 
 def times_used(dataset: Dataset, step: int, index: str = "default") -> Array:
     """For each row of `train`, how often the first `step` steps used it.
@@ -73,6 +76,8 @@ class StreamingCost(TypedDict):
     later_epochs: int | None
     dataset: int
     """All shards of the split, for comparison."""
+    to_lessen: str | None
+    """What to do for a smaller cache, if it takes most of the dataset and anything helps."""
 
 
 def streaming_cost(split: Split, index: SplitIndex) -> StreamingCost:
@@ -81,8 +86,17 @@ def streaming_cost(split: Split, index: SplitIndex) -> StreamingCost:
         epoch.cache_bytes or bytes_in_use(split, index.shard(index.locate(first)[0])[0])
         for epoch, first in zip(index.record.epochs[:2], index.epoch_starts, strict=False)
     ]
-    later = costs[1] if len(costs) > 1 else None
-    return {"first_epoch": costs[0], "later_epochs": later, "dataset": split.stored_bytes}
+    to_lessen = None
+    if isinstance(split, LinkedSplit):
+        to_lessen = _MATERIALIZE
+    elif max(costs) > split.stored_bytes / 2 and len(split.info.shards) > _FEW_SHARDS:
+        to_lessen = f"index with --shard-window {_FEW_SHARDS // 2}"
+    return {
+        "first_epoch": costs[0],
+        "later_epochs": costs[1] if len(costs) > 1 else None,
+        "dataset": split.stored_bytes,
+        "to_lessen": to_lessen,
+    }
 
 
 def bytes_in_use(split: Split, steps: Steps) -> int:
@@ -114,7 +128,7 @@ def warn_if_cache_is_small(split: StoredSplit, index: SplitIndex) -> None:
     fix = f"Raise cache_limit to {human_bytes(min(max(first, later), split.stored_bytes) * 1.05)}"
     window = limit // largest // 2
     if isinstance(split, LinkedSplit):
-        fix += ", or mix again with materialize: true"
+        fix += f", or {_MATERIALIZE}"
     elif window and window < (index.options.shard_window or len(split.info.shards)):
         fix += f", or index again with --shard-window {window}"
     log.warning(
