@@ -1,6 +1,7 @@
 """The options of `index`. They are stored in the index's record, so they live beside it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,11 +12,22 @@ from mixprep.storage.up_to_date import Request, settings_of
 Tail = Literal["drop", "repeat", "keep"]
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 MOST_RANKS = 1 << 16
+MOST_PACK_TOKENS = 1 << 24
+MOST_REPEATED_ROWS = 1 << 20
+"""The largest step that may be filled by repeating rows. Other steps are no larger than their dataset."""
 
-_LIMITS = {"epochs": 100_000, "world_size": MOST_RANKS} | dict.fromkeys(
-    ["batch_size", "batch_tokens", "bin_size", "pack_length", "pad_to_multiple", "shard_window"],
-    (1 << 31) - 1,
-)
+_LARGEST_INT32 = (1 << 31) - 1
+_LIMITS = {
+    "epochs": 100_000,
+    "world_size": MOST_RANKS,
+    "pack_length": MOST_PACK_TOKENS,
+    "pad_to_multiple": MOST_PACK_TOKENS,
+    "batch_size": _LARGEST_INT32,
+    "batch_tokens": _LARGEST_INT32,
+    "bin_size": _LARGEST_INT32,
+    "shard_window": _LARGEST_INT32,
+}
+_LIMITS_WHEN_REPEATING = {"batch_size": MOST_REPEATED_ROWS, "batch_tokens": 1 << 26}
 
 # The options that only some strategies use.
 _USED_BY = {
@@ -37,6 +49,12 @@ def check_index_name(name: str) -> str:
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise OptionError(f"{name!r} can't name an index. Use letters, digits, dots, dashes and underscores.")
     return name
+
+
+def check_limits(options: object, limits: Mapping[str, int], when: str = "") -> None:
+    for name, limit in limits.items():
+        if (getattr(options, name) or 0) > limit:
+            raise OptionError(f"{name} is {getattr(options, name):,}. The limit is {limit:,}{when}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +98,9 @@ class IndexOptions:
         check_positive(self, *_LIMITS)
         check_index_name(self.name)
         check_whole(self, "epochs", "seed", "pad_to_multiple")
-        for name, limit in _LIMITS.items():
-            if (getattr(self, name) or 0) > limit:
-                raise OptionError(f"{name} is {getattr(self, name):,}. The limit is {limit:,}.")
+        check_limits(self, _LIMITS)
+        if self.tail == "repeat":
+            check_limits(self, _LIMITS_WHEN_REPEATING, " with tail repeat")
         if self.window != "all" and (type(self.window) is not int or self.window < 1):
             raise OptionError(f"window is {self.window!r}. Give a number of steps, 1 or more, or all.")
         for name, strategies in _USED_BY.items():

@@ -11,7 +11,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.manifest import Kind
 from mixprep.dataset.mixture import MixtureRecord, Unit, read_record
-from mixprep.dataset.split import Split, groups
+from mixprep.dataset.split import Split
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
 from mixprep.indexing.steps import StepShape, ranges
@@ -126,7 +126,12 @@ def mixture_table(
 
 
 def _mixture_table(
-    split: str, kind: Kind, record: MixtureRecord | None, names: list[str], sources: Array, column: ColumnReader
+    split: str,
+    kind: Kind,
+    record: MixtureRecord | None,
+    names: list[str],
+    sources: Array,
+    column: ColumnReader,
 ) -> RowTable:
     borders, passes = [0, len(sources)], dict.fromkeys(names, Passes(len(sources)))
     if record and split == "train":

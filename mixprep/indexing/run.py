@@ -132,7 +132,9 @@ def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[
         )
 
 
-def _write_split(staging: StagingDir, dataset: Dataset, table: RowTable, options: IndexOptions) -> SplitRecord:
+def _write_split(
+    staging: StagingDir, dataset: Dataset, table: RowTable, options: IndexOptions
+) -> SplitRecord:
     name, split = table.split, dataset.split(table.split)
     count = _count_epochs(options, name, has_train="train" in dataset.splits)
     writer = _EpochWriter(staging, split, table, predicted_tokens(split), options)

@@ -71,7 +71,10 @@ class Loads:
 
 
 def summarize_index(
-    dataset: Dataset, index: Index, world_size: int | None = None, tables: Mapping[str, RowTable] | None = None
+    dataset: Dataset,
+    index: Index,
+    world_size: int | None = None,
+    tables: Mapping[str, RowTable] | None = None,
 ) -> tuple[IndexSummary, dict[str, tuple[Loads, Loads]]]:
     """The options and, for each split, its counts over all epochs and its waste on `world_size` ranks.
 

@@ -23,6 +23,8 @@ from mixprep.records import FORMAT_VERSION, from_json
 from mixprep.remote.opening import open_tokenized
 from mixprep.storage.location import PathOrUrl
 
+_MOST_MICRO_BATCHES = 1 << 16
+
 
 class Reader(BaseReader):
     """This rank's part of each step of an index, as dicts of NumPy arrays.
@@ -73,8 +75,10 @@ class Reader(BaseReader):
             warn_if_cache_is_small(rows, stored)
 
     def _place(self, rank: int, world_size: int, micro_batches: int) -> None:
-        if type(micro_batches) is not int or micro_batches < 1:
-            raise OptionError(f"micro_batches is {micro_batches!r}. Give a whole number, 1 or more.")
+        if type(micro_batches) is not int or not 1 <= micro_batches <= _MOST_MICRO_BATCHES:
+            raise OptionError(
+                f"micro_batches is {micro_batches!r}. Give a whole number from 1 to {_MOST_MICRO_BATCHES:,}."
+            )
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
         sharder = RankSharder(self._index, world_size, micro_batches)
         read_ahead = ReadAhead(self._dataset.split(self.split), self._index.rows_from)

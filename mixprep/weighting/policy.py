@@ -12,7 +12,7 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.progress import log
 from mixprep.records import FORMAT_VERSION
 from mixprep.weighting import rules
-from mixprep.weighting.weights import Weights, check_step, check_weights, finite_losses, flat, normalize
+from mixprep.weighting.weights import Weights, as_metrics, check_step, check_weights, finite_losses, normalize
 
 Method = Literal["static", "ema", "exp3", "smoothed_mean", "smoothed_softmax", "validation"]
 
@@ -82,7 +82,7 @@ class Policy(Protocol):
 
 
 @dataclass(kw_only=True, slots=True)
-class _State:
+class _PolicyState:
     """Replaced at each change, never changed in place."""
 
     format_version: int = FORMAT_VERSION
@@ -99,50 +99,56 @@ class RulePolicy:
 
     def __init__(self, weights: Mapping[str, float], options: PolicyOptions) -> None:
         self.options, self._rule = options, rules.RULES.get(options.method)
-        self._now = _State(method=options.method, weights=check_weights(weights, None, "weights"))
+        self._state = _PolicyState(method=options.method, weights=check_weights(weights, None, "weights"))
         self._warned = False
         self.set_weights(weights)
 
     @property
     def weights(self) -> Weights:
-        return dict(self._now.weights)
+        return dict(self._state.weights)
 
     def metrics(self) -> dict[str, float]:
         """`weight/SOURCE` and `score/SOURCE`, for a logger."""
-        return flat(weight=self._now.weights, score=dict.fromkeys(self._now.weights, 0.0) | self._now.scores)
+        return as_metrics(
+            weight=self._state.weights, score=dict.fromkeys(self._state.weights, 0.0) | self._state.scores
+        )
 
     def update(self, step: int, losses: Mapping[str, float]) -> Weights:
-        return self.learn(check_step(step), finite_losses(step, losses, self._now.weights))
+        return self.learn(check_step(step), finite_losses(step, losses, self._state.weights))
 
     def learn(self, step: int, losses: Weights) -> Weights:
         """`update`, for losses that have been checked."""
-        now, options = self._now, self.options
+        now, options = self._state, self.options
         usable = losses
         if len(now.scores) < len(now.weights):
             usable = {name: loss for name, loss in losses.items() if name in now.scores}
         due = step > options.warmup_steps and step % options.update_every == 0
         if self._rule and usable and (due or options.accumulate):
             self._warn_if_partial(step, losses)
-            moved = self._rule.score(usable, rules.Before(step, now.scores, now.weights, options.smoothing))
+            moved = self._rule.score(
+                usable, rules.RuleInput(step, now.scores, now.weights, options.smoothing)
+            )
             scores = now.scores | _finite(moved)
             weights, floor = self._weigh(self._rule, scores, step) if due else (now.weights, now.floor)
-            self._now = _State(method=now.method, weights=weights, scores=scores, floor=floor, learned=True)
+            self._state = _PolicyState(
+                method=now.method, weights=weights, scores=scores, floor=floor, learned=True
+            )
         return self.weights
 
     def _weigh(self, rule: rules.Rule, scores: Weights, step: int) -> tuple[Weights, float]:
         floor = rules.floor(len(scores), step)
-        sizes = rule.weigh(scores, self._now.floor)
+        sizes = rule.weigh(scores, self._state.floor)
         if not (total := math.fsum(sizes.values())):
-            return self._now.weights, floor
+            return self._state.weights, floor
         least = floor if rule.explores else 0.0
         rest = max(1 - len(scores) * least, 0.0)
         weights = {name: rest * (size / total) + least for name, size in sizes.items()}
-        return self._now.weights | weights, floor
+        return self._state.weights | weights, floor
 
     def _warn_if_partial(self, step: int, losses: Mapping[str, float]) -> None:
         if self.options.method != "validation" or self._warned:
             return
-        if missing := [name for name in self._now.scores if name not in losses]:
+        if missing := [name for name in self._state.scores if name not in losses]:
             self._warned = True
             log.warning(
                 f"step {step}: the method 'validation' compares the held-out losses of all sources, "
@@ -151,9 +157,9 @@ class RulePolicy:
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """Replaces the weights until the next update. A source set to 0 stays there until set again."""
-        self._start(check_weights(weights, self._now.weights, "weights"), self._now)
+        self._start(check_weights(weights, self._state.weights, "weights"), self._state)
 
-    def _start(self, given: Weights, old: _State) -> None:
+    def _start(self, given: Weights, old: _PolicyState) -> None:
         weights = normalize(given)
         scores = {name: given[name] if old.method == "ema" else 0.0 for name in weights if weights[name]}
         floor = 1 / len(scores)
@@ -161,25 +167,25 @@ class RulePolicy:
             # Scores grow with time, so a newcomer that started at 0 would never catch up.
             mean = math.fsum(old.scores.values()) / len(old.scores)
             scores, floor = {name: old.scores.get(name, mean) for name in scores}, min(floor, old.floor)
-        self._now = _State(
+        self._state = _PolicyState(
             method=old.method, weights=weights, scores=scores, floor=floor, learned=old.learned
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return to_state(self._now)
+        return to_state(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """With other sources than the state's, this policy keeps its weights and takes the scores."""
-        old = from_state(state, _State, "the policy's state")
+        old = from_state(state, _PolicyState, "the policy's state")
         if old.method != self.options.method:
             raise DataError(
                 f"the state is of the method {old.method!r}, and this policy is {self.options.method!r}. "
                 f"Make the policy with {old.method!r}."
             )
-        if old.weights.keys() == self._now.weights.keys():
-            self._now = replace(old, weights={name: old.weights[name] for name in self._now.weights})
+        if old.weights.keys() == self._state.weights.keys():
+            self._state = replace(old, weights={name: old.weights[name] for name in self._state.weights})
         else:
-            self._start(self._now.weights, old)
+            self._start(self._state.weights, old)
 
 
 def _finite(scores: Weights) -> Weights:
@@ -190,5 +196,11 @@ def _finite(scores: Weights) -> Weights:
 
 
 def make_policy(method: str, weights: Mapping[str, float], **options: Any) -> RulePolicy:
-    """A built-in policy that starts at `weights`. For the options, see `PolicyOptions`."""
+    """A built-in policy that starts at `weights`. For the options, see `PolicyOptions`.
+
+    Its weights always sum to 1, and depend only on the calls that it has had.
+
+        policy = make_policy("ema", {"web": 0.6, "code": 0.4})
+        policy.update(1, {"web": 1.6})  # {"web": 0.8, "code": 0.2}
+    """
     return RulePolicy(weights, policy_options(method, options))

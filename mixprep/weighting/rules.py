@@ -14,7 +14,7 @@ _LARGEST_EXPONENT = 600.0
 LARGEST_SCORE = 1e300
 
 
-class Before(NamedTuple):
+class RuleInput(NamedTuple):
     """A policy as an update finds it."""
 
     step: int
@@ -23,23 +23,23 @@ class Before(NamedTuple):
     smoothing: float
 
 
-def _moving_average(losses: Weights, old: Before) -> Weights:
+def _moving_average(losses: Weights, old: RuleInput) -> Weights:
     rate = 2 / (1 + old.step)
     return {name: rate * loss + (1 - rate) * old.scores[name] for name, loss in losses.items()}
 
 
-def _importance_sum(losses: Weights, old: Before) -> Weights:
+def _importance_sum(losses: Weights, old: RuleInput) -> Weights:
     return {name: old.scores[name] + loss / 10 / old.weights[name] for name, loss in losses.items()}
 
 
-def _smoothed_perplexity(losses: Weights, old: Before) -> Weights:
+def _smoothed_perplexity(losses: Weights, old: RuleInput) -> Weights:
     return {
         name: old.smoothing * old.scores[name] + (1 - old.smoothing) * math.exp(min(loss, _LARGEST_EXPONENT))
         for name, loss in losses.items()
     }
 
 
-def _scaled_sum(losses: Weights, old: Before) -> Weights:
+def _scaled_sum(losses: Weights, old: RuleInput) -> Weights:
     low, high = min(losses.values()), max(losses.values())
     spread = min(high - low, LARGEST_SCORE) or 1.0
     return {name: old.scores[name] + (loss - low) / spread for name, loss in losses.items()}
@@ -55,7 +55,7 @@ def _softmax(scores: Weights, previous_floor: float) -> Weights:
 
 
 class Rule(NamedTuple):
-    score: Callable[[Weights, Before], Weights]
+    score: Callable[[Weights, RuleInput], Weights]
     weigh: Callable[[Weights, float], Weights]
     explores: bool = True
     """Whether every source keeps at least the `floor`."""

@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from mixprep.errors import OptionError
-from mixprep.weighting.weights import Weights, check_step, check_weights, finite_losses, flat, normalize
+from mixprep.weighting.weights import Weights, as_metrics, check_step, check_weights, finite_losses, normalize
 
 
 class Schedule:
-    """Each set of weights holds from its step to the next, or with `interpolate` moves evenly towards it."""
+    """Each set of weights holds from its step to the next, or with `interpolate` moves evenly towards it.
+
+    Schedule({1: {"web": 1, "math": 0}, 1001: {"web": 1, "math": 1}}, interpolate=True).at(501)
+    # {"web": 0.75, "math": 0.25}
+    """
 
     def __init__(self, weights: Mapping[int, Mapping[str, float]], *, interpolate: bool = False) -> None:
         self._steps = sorted(check_step(step) for step in weights)
@@ -41,7 +45,7 @@ class Schedule:
 
     def metrics(self) -> dict[str, float]:
         """`weight/SOURCE`, for a logger."""
-        return flat(weight=self.weights)
+        return as_metrics(weight=self.weights)
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step}

@@ -82,7 +82,8 @@ def within_bounds(weights: Weights, bounds: Bounds) -> Weights:
         moves = {name: share - shares[name] for name, share in clipped.items() if share != shares[name]}
         if not moves:
             return fixed | shares
-        # The side that is further out in total stays at its bounds, however the others are then scaled.
+        # Some shares are too low and some too high. Fix only those of the kind that is further out in total:
+        # rescaling the others can't bring these back within their bounds, though it may the other kind.
         raised = math.fsum(moves.values()) > 0
         for name in [name for name, move in moves.items() if (move > 0) == raised]:
             fixed[name] = clipped[name]
@@ -90,6 +91,6 @@ def within_bounds(weights: Weights, bounds: Bounds) -> Weights:
     return normalize(fixed)
 
 
-def flat(**groups: Mapping[str, float]) -> dict[str, float]:
+def as_metrics(**groups: Mapping[str, float]) -> dict[str, float]:
     """Each group's numbers under the key `GROUP/SOURCE`, as loggers take them."""
     return {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}

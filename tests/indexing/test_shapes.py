@@ -1,6 +1,7 @@
 """Token budgets, alignment, concat and even sources, as the ranks of a run get them."""
 
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
@@ -32,6 +33,15 @@ def sources(tmp_path_factory):
     make_dataset(folder / "chat", some_lengths(5000, 2), prompt=2)
     make_dataset(folder / "math", some_lengths(6000, 3, longest=12), prompt=1)
     return folder
+
+
+@pytest.fixture(scope="module")
+def staged_text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("staged")
+    for number, (name, rows) in enumerate({"a": 200, "b": 20, "c": 3}.items()):
+        make_dataset(folder / name, some_lengths(rows, number, longest=150), first=1 + 10_000 * number)
+    stages = [{"total": 70, "weights": {"a": 2, "b": 1}}, {"total": 60, "weights": {"a": 20, "b": 9, "c": 1}}]
+    return make_mixture(folder, {name: {"max_epochs": 9} for name in "abc"}, stages=stages, unit="rows")
 
 
 def ids_of(batches):
@@ -169,6 +179,22 @@ def test_with_even_sources_each_step_of_each_epoch_holds_the_ratios(sources, uni
     assert even <= 2 * largest and even < worst_step() / 2
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_any_options_together_give_an_index_that_fits_its_rows(staged_text, seed):
+    random = Random(seed)
+    options = dict(
+        random.choice(list(SHAPES.values())), tail=random.choice(["keep", "repeat"]), seed=seed % 2
+    )
+    can_even = options["strategy"] in ("bins", "pack")
+    options |= random.choice([{}, {"by_source": True}, {"even_sources": can_even}, {"shard_window": 1}])
+    counts = build(staged_text, epochs=2, **options)["splits"]["train"]
+    dataset, batches = open_dataset(staged_text), list(Reader(staged_text))
+    assert list(misfits(dataset, open_index(dataset), "train")) == []
+    assert (counts["rows"], counts["dropped_tokens"]) == (2 * 130, 0)
+    assert all({1 + (row >= 70) for row in batch["rows"]} == {batch["stage"]} for batch in batches)
+    assert all((batch["labels"] != X).sum() == batch["step_tokens"] for batch in batches)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -182,6 +208,8 @@ def test_with_even_sources_each_step_of_each_epoch_holds_the_ratios(sources, uni
         ({"batch_size": 4, "strategy": "bins", "even_sources": True, "by_source": True}, "Choose one"),
         ({"batch_size": 4, "epochs": 10**9}, "The limit is 100,000"),
         ({"batch_size": 4, "world_size": 10**9}, "The limit is 65,536"),
+        ({"batch_size": 10**9, "tail": "repeat"}, "The limit is 1,048,576 with tail repeat"),
+        ({"batch_size": 4, "pad_to_multiple": 10**9}, "The limit is 16,777,216"),
     ],
 )
 def test_a_shape_that_makes_no_sense_is_refused(text, options, message):

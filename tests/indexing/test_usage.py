@@ -80,7 +80,12 @@ def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded, cli):
     assert build(sharded, batch_size=4)["splits"]["train"]["streaming"]["first_epoch"] == 40 * size
     assert "--shard-window" in cli("index", sharded, "--batch-size", 4).out
     cost = build(sharded, batch_size=4, epochs=2, shard_window=3)["splits"]["train"]["streaming"]
-    assert cost == {"first_epoch": 3 * size, "later_epochs": 3 * size, "dataset": 40 * size, "to_lessen": None}
+    assert cost == {
+        "first_epoch": 3 * size,
+        "later_epochs": 3 * size,
+        "dataset": 40 * size,
+        "to_lessen": None,
+    }
     rows = rows_of(stored_steps(sharded))
     assert sorted(rows[:800]) == sorted(rows[800:]) == list(range(800))
     assert {row // 20 for row in rows[:60]} != {row // 20 for row in rows[800:860]}

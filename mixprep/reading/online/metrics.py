@@ -4,7 +4,7 @@ from mixprep.progress import log
 from mixprep.reading.online.planner import OnlinePlanner, Pending, Position
 from mixprep.storage.location import PathOrUrl
 from mixprep.weighting.history import Entry, append_entry, drop_torn_line, history_path
-from mixprep.weighting.weights import Weights, flat
+from mixprep.weighting.weights import Weights, as_metrics
 
 # The history has a line this often even while the weights stand still, to show what was drawn.
 _QUIET_STEPS = 100
@@ -50,7 +50,7 @@ class WeightLogger:
         now, drawn = self._planner.now, self._drawn()
         total = sum(drawn.values()) or 1
         shares = {name: amount / total for name, amount in drawn.items()}
-        return self._planner.driver.metrics(now.snapshot) | flat(
+        return self._planner.driver.metrics(now.snapshot) | as_metrics(
             weight=now.shares, share=shares, epochs=self._epochs()
         )
 

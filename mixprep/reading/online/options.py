@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
+from mixprep.dataset.index_options import MOST_PACK_TOKENS, MOST_REPEATED_ROWS, check_limits
 from mixprep.errors import OptionError
 
 
@@ -35,6 +36,7 @@ class OnlineOptions:
         check_choices(self)
         check_positive(self, "batch_size", "pack_length", "micro_batches", "delay")
         check_whole(self, "batch_size", "micro_batches", "delay", "seed")
+        check_limits(self, {"batch_size": MOST_REPEATED_ROWS, "pack_length": MOST_PACK_TOKENS})
         if self.pack_length == 1:
             raise OptionError("pack_length is 1. Give 2 or more, such as 2048.")
         if self.micro_batches > self.batch_size or (self.by_source and self.batch_size % self.micro_batches):
