@@ -13,6 +13,7 @@ from mixprep.dataset.manifest import Manifest
 from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.summary import percentiles
+from mixprep.mixing.config.paths import default_name
 from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.remote.opening import open_dataset
@@ -127,10 +128,13 @@ def _options(manifest: Manifest) -> dict[str, Any]:
     """With sources by name, so that one put in front of the others changes nothing about them."""
     if "sources" not in manifest.options:
         return manifest.options
-    entries = manifest.options["sources"]
-    return manifest.options | {
-        "sources": {str(each.get("name") or each.get("path")): each for each in entries}
-    }
+    entries = {_entry_name(entry): entry for entry in manifest.options["sources"]}
+    return manifest.options | {"sources": entries}
+
+
+def _entry_name(entry: dict[str, Any]) -> str:
+    path = entry.get("path", "")
+    return str(entry.get("name") or default_name(str(path[0] if isinstance(path, list) else path)))
 
 
 def _tokenizer_changes(old: Manifest, new: Manifest) -> list[str]:

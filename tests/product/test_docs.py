@@ -1,4 +1,7 @@
-"""Runs the `bash` and `python` blocks of each page, in order, in a fresh folder."""
+"""Runs the `bash` and `python` blocks of each page, in order, in a fresh folder.
+
+In a guide, each line of a `text` block must be in what they print. `...` stands for anything.
+"""
 
 import os
 import re
@@ -13,11 +16,11 @@ import yaml
 from tests.conftest import ROOT
 from tests.needs import need
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```(bash|python)\n(.*?)^```$", page.read_text(), re.M | re.S)
+def blocks(page, languages="bash|python"):
+    return re.findall(rf"^```({languages})\n(.*?)^```$", page.read_text(), re.M | re.S)
 
 
 def run(command, folder):
@@ -26,17 +29,22 @@ def run(command, folder):
         command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
     for module in ("torch", "accelerate"):
-        if any(re.search(rf"\b{module}\b", code) for _, code in blocks(page)):
+        if any(re.search(rf"\b{module}\b|train\.py", code) for _, code in blocks(page)):
             need(module)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)\n"
     script = "".join(code if language == "python" else shell.format(code) for language, code in blocks(page))
-    run([sys.executable, "-c", script], tmp_path)
+    printed = run([sys.executable, "-c", script], tmp_path)
+    for _, shown in blocks(page, "text") if page.parent.name == "guides" else ():
+        for line in shown.splitlines():
+            pattern = ".*".join(" +".join(map(re.escape, part.split())) for part in line.split("..."))
+            assert re.search(pattern, printed), f"{line!r} is not in:\n{printed}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
