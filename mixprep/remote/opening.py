@@ -108,14 +108,22 @@ def _assemble(files: DatasetFiles, manifest: Manifest, home: Folder, budget: Cac
     filled = {name: info for name, info in manifest.splits.items() if info.shards}
     splits: dict[str, StoredSplit]
     if manifest.links and manifest.tokenizer:
-        parts, size = [_follow(home, link, budget) for link in manifest.links], manifest.tokenizer.size
+        # Many sources may be subsets of one dataset, which is opened once.
+        opened: dict[str, Dataset] = {}
+        for link in manifest.links:
+            if link.path not in opened:
+                opened[link.path] = _follow(home, link, budget)
+        parts, size = (
+            [opened[link.path].split(link.split) for link in manifest.links],
+            manifest.tokenizer.size,
+        )
         splits = {name: LinkedSplit(files, name, filled[name], manifest.kind, parts, size) for name in filled}
     else:
         splits = {name: StoredSplit(files, name, filled[name], manifest.kind) for name in filled}
     return Dataset(files, manifest, splits)
 
 
-def _follow(home: Folder, link: Link, budget: CacheBudget) -> StoredSplit:
+def _follow(home: Folder, link: Link, budget: CacheBudget) -> Dataset:
     place = Location.of(link_location(home, link))
     if home.remote and not place.remote:
         raise DataError(f"{home} points to the local path {place}. Mix again with materialize: true.")
@@ -134,4 +142,4 @@ def _follow(home: Folder, link: Link, budget: CacheBudget) -> StoredSplit:
         )
     # Also here, for a mixture that was moved, or built by a release that left no note.
     note_dependent(source.home, home)
-    return source.split(link.split)
+    return source
