@@ -76,7 +76,7 @@ def announce_room(what: str, needed: int, folder: Path, fix: str) -> None:
     if needed > free:
         raise MixprepError(f"{message}. {fix}")
     # A warning, so that a training script with no logging set up shows it too.
-    log.warning(message)
+    log.warning(message, extra={"about_machine": True})
 
 
 class Lease:

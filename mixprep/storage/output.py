@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 WORK = ".mixprep-partial"
 WAITING = f"{WORK}/waiting"
-PART = re.compile(r"-[0-9a-f]{12}\.(arrow|parquet|jsonl|bin|idx|npy)$")
+PART = re.compile(r"-[0-9a-f]{12}(-tokens|-mask)?\.(arrow|parquet|jsonl|bin|idx|npy|csv\.gz)$")
 """How the name of a file that a task wrote ends: with a hash of its content."""
 
 _BUILD, _COMMIT = "build.json", "commit.json"

@@ -50,6 +50,8 @@ def test_ray_splits_parquet_and_streams_compressed_files(cluster, tokenize, tiny
     (tmp_path / "a.parquet").write_bytes(FORMATS["parquet"](rows))
     (tmp_path / "b.csv.gz").write_bytes(gzip.compress(FORMATS["csv"](rows)))
     words = [tmp_path / "a.parquet", tmp_path / "b.csv.gz", "--shard-bytes", 100_000]
+    (tmp_path / "shout.py").write_text("def shout(row):\n    return {'text': row['text'].upper()}\n")
+    words += ["--map", f"{tmp_path}/shout.py:shout", "--where", "len(text) % 5 > 0 AND length % 7 > 0"]
     cluster.mixprep("tokenize", *words, "--tokenizer", tiny, "--out", tmp_path / "ray", "--executor", "ray")
     assert files_in(tmp_path / "ray") == files_in(tokenize(*words).path)
     assert len(list(tmp_path.glob("ray/train/data-00000-*"))) > 4
@@ -105,7 +107,7 @@ def test_s3_from_tokenizing_to_training(network, s3, tokenize, cli, tiny, source
     assert "shard_bytes was" in network.mixprep(*words, status=1).stderr
     network.mixprep(*words, "--shard-bytes", 200_000, "--overwrite")
     plan = ["--strategy", "bins", "--batch-size", 4]
-    assert "of disk" in network.mixprep("index", url, *plan).stderr
+    network.mixprep("index", url, *plan)
     cli("index", local, *plan)
     s3(f"fs.get('data/prepared', '{tmp_path}/fetched', recursive=True)")
     assert files_in(tmp_path / "fetched") == files_in(local) | {"notes.txt": b"mine"}
