@@ -52,17 +52,20 @@ def split_words(texts: Sequence[str]) -> Ragged:
 
 def _hash_block(text: str) -> tuple[Ints, Hashes]:
     """Where each word starts, and its hash: a polynomial of its characters."""
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32).astype(np.int64)
     classes = _classify(codes)
     in_word = classes != _SEPARATOR
     opens = in_word.copy()
     opens[1:] &= (classes[1:] != _LETTER) | (classes[:-1] != _LETTER)
     starts = np.flatnonzero(opens)
     powers, inverse_powers = _powers()
-    terms = (codes * in_word).astype(np.uint64)
+    terms = codes.view(np.uint64)
+    terms *= in_word
     terms *= powers[: len(terms)]
+    sums = np.zeros(len(terms) + 1, np.uint64)
+    np.cumsum(terms, out=sums[1:])
     # Dividing by the power at its start makes a word's sum the same wherever the word stands.
-    return starts, scramble(np.add.reduceat(terms, starts) * inverse_powers[starts])
+    return starts, scramble(np.diff(sums[starts], append=sums[-1:]) * inverse_powers[starts])
 
 
 @cache

@@ -138,14 +138,14 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
     rows, tracer = np.array([row]), RowTracer(dataset)
     batch, [origin] = split.take(rows), tracer(split, rows).to_pylist()
     values = {name: from_arrow(batch[name])[0] for name in batch.schema.names}
-    phrase = f"row {row} of {split.name}"
-    if record := read_record(dataset.manifest):
+    phrase, record = f"row {row} of {split.name}", read_record(dataset.manifest)
+    if origin["file"] is not None:
+        source = f"source {origin['source']!r}: " if record else ""
+        phrase += f", from {source}{origin['file']}, {origin['unit']} {origin['line']}"
+    elif record:
         link = record.origin(split.name, row, values["source"])
         phrase += f", from source {values['source']!r}, row {values['source_row']} of its {link.split}"
-    if origin["file"] is None:
-        tracer.explain_gaps(1)
-    else:
-        phrase += f", from {origin['file']}, {origin['unit']} {origin['line']}"
+    tracer.explain_gaps(int(origin["file"] is None))
     if split.kind == "raw":
         description = describe_raw_row(values, phrase)
     else:

@@ -17,7 +17,7 @@ from mixprep.inspecting.numbers import count_of
 from mixprep.progress import log
 from mixprep.ragged import Ints, to_arrow
 from mixprep.remote.opening import open_dataset
-from mixprep.storage.location import is_url
+from mixprep.storage.location import Location
 
 
 class RowOrigin(TypedDict):
@@ -79,7 +79,7 @@ class RowTracer:
     def _open(self, link: Link) -> "RowTracer | None":
         """The prepared source, unless it is gone, has changed, or would have to be downloaded."""
         location = link_location(self.dataset.home, link)
-        if is_url(location) and not self.dataset.manifest.links:
+        if Location.of(location).remote and not self.dataset.manifest.links:
             return None
         try:
             source = open_dataset(location)
