@@ -29,7 +29,7 @@ class RowChanges(TypedDict):
     kept: int
 
 
-class Size(TypedDict):
+class RowTotals(TypedDict):
     """One side of a split or of a source."""
 
     rows: int
@@ -41,8 +41,8 @@ class Size(TypedDict):
 
 
 class SourceDiff(RowChanges):
-    a: Size
-    b: Size
+    a: RowTotals
+    b: RowTotals
 
 
 class SplitDiff(SourceDiff):
@@ -50,7 +50,7 @@ class SplitDiff(SourceDiff):
     """Empty unless both datasets are mixtures."""
 
 
-class Side(TypedDict):
+class ComparedDataset(TypedDict):
     path: str
     identity: str
     tokenizer: str | None
@@ -59,8 +59,8 @@ class Side(TypedDict):
 class DiffResult(RowChanges):
     """The row counts are those of all splits together."""
 
-    a: Side
-    b: Side
+    a: ComparedDataset
+    b: ComparedDataset
     same: bool
     """Whether both have the same rows in the same order."""
     options: list[str]
@@ -81,9 +81,9 @@ class _Rows:
     def __getitem__(self, rows: Array) -> "_Rows":
         return _Rows(self.hashes[rows], self.lengths[rows], self.tokens[rows], self.amounts[rows])
 
-    def size(self, whole: "_Rows") -> Size:
+    def size(self, whole: "_Rows") -> RowTotals:
         tokens = int(self.tokens.sum(dtype=np.int64))
-        return Size(
+        return RowTotals(
             rows=len(self.hashes),
             tokens=tokens,
             share=int(self.amounts.sum(dtype=np.int64)) / (int(whole.amounts.sum(dtype=np.int64)) or 1),
@@ -117,9 +117,9 @@ def diff(a: PathOrUrl, b: PathOrUrl) -> DiffResult:
     )
 
 
-def _side(dataset: Dataset) -> Side:
+def _side(dataset: Dataset) -> ComparedDataset:
     tokenizer = dataset.manifest.tokenizer
-    return Side(
+    return ComparedDataset(
         path=str(dataset.home), identity=dataset.identity, tokenizer=tokenizer.name if tokenizer else None
     )
 

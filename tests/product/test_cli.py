@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 
 import pytest
 
@@ -68,6 +69,17 @@ def test_init_writes_the_example_data_and_replaces_nothing(cli, tmp_path):
     (tmp_path / "mixture.yaml").write_text("mine")
     cli("init", tmp_path, status=1)
     assert (tmp_path / "mixture.yaml").read_text() == "mine"
+
+
+def test_no_two_classes_share_a_name():
+    source = "".join(path.read_text() for path in (ROOT / "mixprep").rglob("*.py"))
+    names = Counter(re.findall(r"^class (\w+)", source, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_files_that_contributing_names_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert names and [name for name in names if not any((ROOT / "mixprep").rglob(name))] == []
 
 
 def test_the_map_in_contributing_lists_the_packages_in_the_order_that_lint_holds():

@@ -9,6 +9,7 @@ from mixprep.mixing.config.document import read_document
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import beside
 from mixprep.mixing.options import MixOptions
+from mixprep.storage.location import URL
 
 INFO_FILE = "dataset_info.json"
 
@@ -57,7 +58,7 @@ class DatasetInfos:
 def _location(entry: Node, folder: str) -> dict[str, Any]:
     keys = entry.entries()
     if "hf_hub_url" in keys and "folder" in keys:
-        path = f"hf://datasets/{keys['hf_hub_url'].text()}/{keys['folder'].text()}"
+        path = f"{URL}{keys['hf_hub_url'].text()}/{keys['folder'].text()}"
         return {"path": path, "split": keys.get("split")}
     if "hf_hub_url" in keys:
         return {"path": keys["hf_hub_url"], "config": keys.get("subset"), "split": keys.get("split")}

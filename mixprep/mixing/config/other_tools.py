@@ -18,7 +18,7 @@ from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import beside, default_name, exists, is_hub_id
 from mixprep.mixing.options import MixOptions
 from mixprep.progress import log
-from mixprep.storage.location import is_url
+from mixprep.storage.location import URL, Location
 
 Keys = dict[str, Any]
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -42,7 +42,7 @@ class Translation:
 
     def locate(self, path: str) -> str:
         """`path` as seen from the config. Other tools start theirs in the working folder."""
-        if is_url(self.base) or is_url(path) or exists(beside(self.base, path)):
+        if Location.of(self.base).remote or Location.of(path).remote or exists(beside(self.base, path)):
             return path
         for folder in (Path.cwd(), *Path(self.base).resolve().parents):
             # Further up, only a folder of LLaMA-Factory data is sure to be the one that was meant.
@@ -299,7 +299,7 @@ def _location(item: Node, entry: dict[str, Node], translation: Translation) -> K
         }
     root = "" if path in _LOADERS else translation.locate(path)
     if root and is_hub_id(translation.base, root):
-        root = f"hf://datasets/{root}"
+        root = URL + root
     if "data_files" not in entry:
         found = translation.locate(posixpath.join(root, folder))
         return {"name": folder, "path": found, "split": split}
