@@ -6,7 +6,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mixprep.inputs.rows import RawRows, fold, parse_cell
-from mixprep.recipes.forms import COLUMNS, METADATA, as_flag, columns_for, has_value, looks_like_messages
+from mixprep.recipes.forms import (
+    COLUMNS,
+    DESCRIBING_WORDS,
+    FLAG_WORDS,
+    METADATA,
+    SWITCHES,
+    TELLING_WORDS,
+    as_flag,
+    columns_for,
+    has_value,
+    looks_like_messages,
+    meanings,
+    words_of,
+)
 
 Level = Literal["warning", "note"]
 
@@ -45,6 +58,7 @@ class Remark:
         return [Finding(self.level, self.message, len(positions), positions[0], self.unread)]
 
 
+USE_MAP = "Put it into the conversation with --map"
 QUOTED_TOKEN = Remark(
     "The text quotes a control token, which the model will see as that token. "
     "--special-text escape or drop changes that."
@@ -57,6 +71,7 @@ JSON_SOURCE = Remark(
     "A text is the JSON source of messages or of a row, and is taken as text, with its braces and quotes. "
     "If it is meant as messages, parse it with --map."
 )
+_SUGGESTED_ROLES = meanings(TELLING_WORDS)
 _SOURCE_START = re.compile(
     r"""\s*(?:\[\s*)?\{\s*["'](?:role|from|content|messages|conversations|text)["']\s*:"""
 )
@@ -97,78 +112,70 @@ def columns_unread(batch: RawRows, read: Mapping[str, str]) -> list[str]:
     return [name for name in dict.fromkeys([*batch.names, *batch.skipped]) if fold(name) not in used]
 
 
-# A column with one of these words in its name probably belongs in a conversation, in this role.
-_TELLING_WORDS = {
-    word: role
-    for role, words in {
-        "context": "context contexts passage passages document documents article schema choices options",
-        "system": "system sys",
-        "reasoning": "reasoning thinking thought thoughts cot rationale",
-        "tools": "tools functions",
-        "history": "history",
-        "rejected": "rejected",
-    }.items()
-    for word in words.split()
-}
-# ... unless its name ends with one of these, as `rejected_model` does.
-_DESCRIBING_WORDS = frozenset(
-    "id ids url model score rating length len count source type name title effort mode".split()  # noqa: SIM905
-)
-# 0 and 1 are flags only in a column with one of these words, since they also start every numbering.
-_FLAG_WORDS = frozenset(
-    "label tag is train loss mask weight correct keep good bad valid reward".split()  # noqa: SIM905
-)
-SWITCHES = ("on", "off", "low", "medium", "high")
-"""What a column called `reasoning` holds when it is a setting, and no reasoning."""
-
-
-def unread_warnings(batch: RawRows, unread: Iterable[str], roles: Collection[str]) -> list[Finding]:
+def unread_warnings(
+    batch: RawRows, unread: Iterable[str], roles: Collection[str], read: Collection[str], kept: bool
+) -> list[Finding]:
     """A warning for each unread column that could change what is trained.
 
-    `roles` are the recipe's. It judges the columns with those names itself, row by row.
+    `roles` are the recipe's, which judges the columns of those names itself, and `read` are those that it
+    read. With `kept`, the columns are stored, so only a missing part of the prompt is worth a warning.
     """
     findings = []
     for name in unread:
         if fold(name) in METADATA or (fold(name) in roles and fold(name) not in batch.roles):
             continue
-        values = [row.get(name) for row in batch.rows]
-        first = next(filter(has_value, values), None)
-        if first is not None and (remark := _judge(name, first, values, conversational="messages" in roles)):
+        values = batch.values(name)
+        first = _parsed(next(filter(has_value, values), None))
+        remark = None if kept else _by_value(name, first, values, roles)
+        if remark is None and first is not None and "messages" in roles:
+            remark = _by_name(name, first, roles, read)
+        if remark:
             findings += remark.at([position for position, value in enumerate(values) if has_value(value)])
     return findings
 
 
-def _judge(name: str, first: Any, values: list[Any], conversational: bool) -> Remark | None:
-    """The warning for an unread column, by its name and by `first`, its first value."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
-    value = _parsed(first)
-    if _is_flag(value, values, named_as_flag=conversational and not _FLAG_WORDS.isdisjoint(words)):
+def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) -> Remark | None:
+    """The warning for a column of flags, of messages, or of a flag for each message."""
+    is_conversation, weights = "messages" in roles, COLUMNS["weights"][0]
+    if _is_flag(first, values, named_as_flag=is_conversation and not FLAG_WORDS.isdisjoint(words_of(name))):
         fix = "Keep only some rows with --where"
-        if conversational:
-            fix += f", or train on good and bad answers with --recipe unpaired --columns label={name}"
+        if weights in roles and "label" not in roles:
+            fix += f", train on good and bad answers with --recipe unpaired --columns label={name}"
         return unread_remark(name, "it holds a flag", fix)
-    if looks_like_messages(value):
+    if looks_like_messages(first):
         return unread_remark(name, "it holds messages", f"Read it with --columns messages={name}")
-    if not conversational:
+    if is_conversation and isinstance(first, list) and all(as_flag(item) is not None for item in first):
+        fix = f"If they say which messages to train, read it with --columns {weights}={name}"
+        return unread_remark(name, "it holds a list of flags", fix if weights in roles else USE_MAP)
+    return None
+
+
+def _by_name(name: str, first: Any, roles: Collection[str], read: Collection[str]) -> Remark | None:
+    """The warning for a column whose name, or a key inside it, suggests a part of the conversation."""
+    for key, inner in first.items() if isinstance(first, dict) else ():
+        if fold(str(key)) in columns_for("conversation", "system", "tools") and has_value(inner):
+            return unread_remark(
+                name, f"it holds {key!r}", f"Read that with --columns {fold(key)}={name}.{key}"
+            )
+    words = words_of(name)
+    role = next((_SUGGESTED_ROLES[word] for word in words if word in _SUGGESTED_ROLES), None)
+    if role is None or words[-1] in DESCRIBING_WORDS or first in SWITCHES:
         return None
-    if isinstance(value, list) and value and all(as_flag(item) is not None for item in value):
-        fix = f"If they say which messages to train, read it with --columns {COLUMNS['weights'][0]}={name}"
-        return unread_remark(name, "it holds a list of flags", fix)
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            if fold(str(key)) in columns_for("conversation", "system", "tools") and has_value(inner):
-                fix = f"Read that with --columns {fold(key)}={name}.{key}"
-                return unread_remark(name, f"it holds {key!r}", fix)
-    role = next((_TELLING_WORDS[word] for word in words if word in _TELLING_WORDS), None)
-    if role is None or words[-1] in _DESCRIBING_WORDS or not isinstance(value, str | list | dict):
-        return None
-    if value in SWITCHES:
+    if not isinstance(first, str | list | dict) or (
+        isinstance(first, str) and not re.search(r"[^\W\d]", first)
+    ):
         return None
     fix = f"Read it with --columns {role}={name}"
+    # A context is added only to a question, and it and reasoning must be text.
+    has_no_question = role == "context" and set(read).isdisjoint(COLUMNS["question"])
     if role == "rejected":
         fix = f"Read it with --recipe preference --columns rejected={name}"
-    elif role in ("context", "reasoning") and not isinstance(first, str):
-        fix = "Put it into the conversation with --map"
+    elif (
+        role not in roles
+        or has_no_question
+        or (role in ("context", "reasoning") and not isinstance(first, str))
+    ):
+        fix = USE_MAP
     return unread_remark(name, "its name suggests a part of the conversation", fix)
 
 

@@ -86,7 +86,7 @@ class Recipe(ABC):
         made = self(batch)
         read = made.read or columns_read(batch, self.reads())
         unread = columns_unread(batch, read)
-        warnings = [] if self.keeps_input else unread_warnings(batch, unread, self.reads())
+        warnings = unread_warnings(batch, unread, self.reads(), read, self.keeps_input)
         return replace(made, read=read, unread=unread + made.unread, findings=warnings + made.findings)
 
     def reads(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ To read a new form, add its names here. docs/chat.md shows this table, and a tes
 All names are in lower case. Where a row has several names for one thing, the first in the table is read.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,16 +18,20 @@ def _names(table: Mapping[str, str]) -> Names:
     return {meaning: tuple(names.split()) for meaning, names in table.items()}
 
 
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 COLUMNS = _names(
     {
         "conversation": "messages conversations conversation contents",
-        "question": "instruction prompt question query problem",
+        "question": "instruction prompt question query problem inputs",
         "context": "input context",
         "history": "history",
         "system": "system system_prompt system_instruction systeminstruction",
         "tools": "tools functions",
         "variables": "chat_template_kwargs",
-        "answer": "output completion response solution answer canonical_solution answers",
+        "answer": "output completion response solution answer canonical_solution answers targets",
         "reasoning": "reasoning_content reasoning thinking",
         "weights": "message_loss_mask",
         "chosen": "chosen chosen_messages chosen_response preferred_output",
@@ -81,13 +86,33 @@ FORMS: Mapping[str, Names] = {
     "tool key": TOOL_KEYS,
 }
 
-AMBIGUOUS_COLUMNS = frozenset(["contents", "query", "problem", "context", "solution", "answers"])
+AMBIGUOUS_COLUMNS = _words("contents query problem inputs context solution answers targets")
 """Names that corpora of plain text use for other things. A `text` column outranks them."""
-METADATA = frozenset(
-    """id uuid url index type timestamp created_at create_time model status signature cache_control is_error
-    parallel_tool_calls stream store""".split()  # noqa: SIM905
+SWITCHES = ("on", "off", "low", "medium", "high")
+"""What a column called `reasoning` holds when it is a setting, and no reasoning."""
+METADATA = _words(
+    "id uuid url index type timestamp created_at create_time model status signature cache_control is_error "
+    "parallel_tool_calls stream store"
 )
 """Columns and keys that can't change what is trained, and so get no warning for being unread."""
+
+# A column with a name that is not in the table is never read unasked. Its words say whether to warn of it.
+TELLING_WORDS = _names(
+    {
+        "context": "context contexts passage passages document documents article schema choices options",
+        "system": "system sys",
+        "reasoning": "reasoning thinking thought thoughts cot rationale",
+        "tools": "tools functions",
+        "history": "history",
+        "rejected": "rejected",
+    }
+)
+"""For each role, the words that suggest it, as in `sql_context`."""
+DESCRIBING_WORDS = _words("id ids url model score rating length len count source type name title effort mode")
+"""A name that ends with one of these only describes what it suggests, as `rejected_model` does."""
+FLAG_WORDS = _words("label tag is train loss mask weight correct keep good bad valid reward")
+"""0 and 1 are flags only in a column with one of these words, since they also start every numbering."""
+ANSWER_WORDS = _words("answer answers response responses solution output completion reply target generation")
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
@@ -99,6 +124,11 @@ def columns_for(*meanings: str) -> tuple[str, ...]:
 def meanings(names: Names) -> dict[str, str]:
     """The meaning of each name."""
     return {name: meaning for meaning, spellings in names.items() for name in spellings}
+
+
+def words_of(name: str) -> list[str]:
+    """The words of `sql_context` or `sqlContext`, in lower case."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
 
 
 def as_flag(value: Any) -> bool | None:

@@ -65,10 +65,13 @@ _EMPTIED_REASONING = Remark(
 # The markers of well-known templates, which this tokenizer may not have as tokens.
 _OPENING_MARKERS = r"<[|｜][^<>\s]+[|｜]>|<start_of_turn>|(?:<s> ?)?\[INST\]"
 _CLOSING_MARKERS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<|endoftext|>", "<end_of_turn>", "[/INST]")
+_OTHER_OUTPUT = ("tool_calls", "function_calls", "reasoning_content")
 _TAG = re.compile(r"<[^<>\s]+>")
 
 
 class Checks:
+    """Looks at each rendered row, for one tokenizer and its template."""
+
     def __init__(self, printer: Printer, spec: TokenizerSpec) -> None:
         self._printer, self._spec = printer, spec
         eos = spec.special_tokens.get("eos_token")
@@ -102,34 +105,27 @@ class Checks:
         """`trained` lists the assistant's trained messages; `quotes` says if any text has a control token."""
         yield from conversation.remarks
         yield from self._of_messages(conversation, trained, quotes)
-        yield from self.of_omissions(conversation, rendered, trained)
+        if rendered.omissions.lost or rendered.omissions.tools or rendered.omissions.empty_think:
+            yield from self._of_omissions(conversation, rendered, trained)
         for key, value in rendered.omissions.keys.items():
             yield unread_key(column, key, value)
         for name, value in conversation.variables.items():
             if name not in self._printer.variable_names:
                 yield _unread_variable(name, has_value(value))
 
-    def has_markers(self, text: str) -> bool:
-        """Whether `text` starts or ends as the output of a chat template does."""
-        text = text.strip()
-        return text.endswith(self._closing) or self._opening.match(text) is not None
-
     def _of_messages(self, conversation: Conversation, trained: list[int], quotes: bool) -> Iterator[Remark]:
         messages, has_markers = conversation.messages, False
         for position, message in enumerate(messages):
-            text = content_text(message)
-            has_markers = has_markers or self.has_markers(text)
-            if message["role"] == "user":
-                if not text.strip():
-                    yield _EMPTY_PROMPT
-                elif is_json_source(text):
-                    yield JSON_SOURCE
-            elif position in trained:
-                if not text.strip() and not any(map(message.get, _OTHER_OUTPUT)):
+            text, is_trained = content_text(message).strip(), position in trained
+            has_markers = has_markers or text.endswith(self._closing) or bool(self._opening.match(text))
+            if (is_trained or message["role"] == "user") and is_json_source(text):
+                yield JSON_SOURCE
+            if message["role"] == "user" and not text:
+                yield _EMPTY_PROMPT
+            if is_trained:
+                if not text and not any(map(message.get, _OTHER_OUTPUT)):
                     yield _EMPTY_ANSWER
-                elif is_json_source(text):
-                    yield JSON_SOURCE
-                if position + 1 in trained:
+                if position and messages[position - 1]["role"] == "assistant":
                     yield _TWO_ANSWERS
                 if "tool_calls" in message and not _has_definitions(conversation, position):
                     yield _NO_DEFINITIONS
@@ -143,7 +139,7 @@ class Checks:
             if bos and messages[0]["content"].startswith(bos):
                 yield DOUBLED_MARKER
 
-    def of_omissions(
+    def _of_omissions(
         self, conversation: Conversation, rendered: Rendered, trained: list[int]
     ) -> Iterator[Remark]:
         omissions, messages = rendered.omissions, conversation.messages
@@ -170,9 +166,6 @@ class Checks:
         return adapter.prints_key("assistant", "reasoning_content") or adapter.prints_key(
             "assistant", "thinking"
         )
-
-
-_OTHER_OUTPUT = ("tool_calls", "function_calls", "reasoning_content")
 
 
 def lost_messages(rendered: Rendered, trained: list[int]) -> list[int]:

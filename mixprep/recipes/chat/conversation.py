@@ -1,7 +1,7 @@
 """A conversation, as the parser gives it to the template, and the two ways in which a row is left out."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ class Conversation:
     """The role of the column that it came from."""
     untrained: frozenset[int] = frozenset()
     """The positions of the assistant's messages that are only context."""
-    untrained_parts: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    untrained_parts: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For a message of which only some text is context, the positions of those parts in its content."""
     answer_start: int | None = None
     """The position of the answer's first message, where the row sets an answer apart from its prompt."""
@@ -86,9 +86,9 @@ class Conversation:
 
 def content_text(message: Message) -> str:
     content = message.get("content") or ""
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content)
-    return content if isinstance(content, str) else str(content)
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content) if isinstance(content, list) else str(content)
 
 
 def plain_text(sides: Sequence[Conversation]) -> tuple[str, str]:

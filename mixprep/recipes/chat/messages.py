@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from mixprep.inputs.rows import fold, parse_cell
-from mixprep.recipes.accounting import Remark, unread_remark
+from mixprep.recipes.accounting import USE_MAP, Remark, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Refusal, content_text
 from mixprep.recipes.forms import (
@@ -73,7 +73,7 @@ def unread_key(column: str, key: str, value: Any) -> Remark:
     """The remark for a key of a message or a part that changes nothing in the row's tokens."""
     if not has_value(value) or fold(str(key)) in METADATA:
         return Remark("", unread=f"{column}.{key}")
-    fix = "Put it into the conversation with --map"
+    fix = USE_MAP
     if as_flag(value) is not None:
         fix = f"If it says whether to train the message, read it with --message-keys weight={key}"
     elif isinstance(value, str):

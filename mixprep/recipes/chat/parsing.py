@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
-from mixprep.recipes.accounting import SWITCHES, Remark, columns_read, unread_remark
+from mixprep.recipes.accounting import USE_MAP, Remark, columns_read, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
 from mixprep.recipes.chat.messages import (
@@ -24,6 +24,7 @@ from mixprep.recipes.chat.messages import (
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
     COLUMNS,
+    SWITCHES,
     as_flag,
     columns_for,
     has_value,
@@ -40,6 +41,7 @@ _MEANINGS = meanings(COLUMNS)
 _CONVERSATIONS = COLUMNS["conversation"]
 # The columns that a conversation can start from, the likeliest first.
 _OPENINGS = sorted(columns_for("conversation", "question", "context"), key=AMBIGUOUS_COLUMNS.__contains__)
+_SETTINGS = frozenset(columns_for("system", "tools", "variables", "media"))
 # The column to name when a row has only the other.
 _PARTNERS = {"prompt": "completion", "question": "answer", "instruction": "output"}
 _PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
@@ -167,11 +169,10 @@ class RowParser:
         """The chosen and the rejected side, each with its prompt. Two texts alone are a message each."""
         chosen, rejected = self._first(COLUMNS["chosen"]), self._first(COLUMNS["rejected"]) or "rejected"
         role = self._opening(answered=chosen is not None)
-        if chosen is None and role in _CONVERSATIONS and _ends_with_answer(whole := self._prompt(role)):
+        prompt = self._prompt(role) if role in _CONVERSATIONS and chosen is None else []
+        if role and _ends_with_answer(prompt):
             # ms-swift's form: the conversation is the chosen side, and only its answer is replaced.
-            return self._finish(
-                [self._complete(whole, role), self._side(rejected, role, _without_answer(whole))]
-            )
+            return self._finish([self._complete(prompt, role), self._side(rejected, role)])
         chosen = chosen or self._answer_role() or "chosen"
         return self._finish([self._side(chosen, role), self._side(rejected, role)])
 
@@ -183,7 +184,7 @@ class RowParser:
             raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
         return flag
 
-    def _side(self, side: str, role: str | None, prompt: Messages | None = None) -> Conversation:
+    def _side(self, side: str, role: str | None) -> Conversation:
         messages = self._answer(side, spelled_out=True)
         if not messages:
             raise Refusal("it has no messages", side)
@@ -191,7 +192,9 @@ class RowParser:
             return self._complete(messages, side)
         # A side that starts with the user or the system repeats the prompt.
         if messages[0].message["role"] == "assistant":
-            messages = (self._prompt(role) if prompt is None else prompt) + messages
+            prompt = self._prompt(role)
+            # A whole conversation beside the two sides ends with a copy of one of them.
+            messages = (_without_answer(prompt) if role in _CONVERSATIONS else prompt) + messages
         return self._complete(messages, side, role)
 
     def _take(self, role: str) -> Any:
@@ -200,21 +203,36 @@ class RowParser:
 
     def _first(self, roles: Iterable[str]) -> str | None:
         """The first of `roles` that the row has. One that the user has mapped comes before all others."""
-        found = [role for role in roles if role in self._cells]
-        return min(found, key=lambda role: role not in self._mapped, default=None)
+        first = None
+        for role in roles:
+            if role in self._cells:
+                if role in self._mapped:
+                    return role
+                first = first or role
+        return first
 
     def _answer_role(self) -> str | None:
+        """An answer that is empty or a number gives way to a later column, unless it is mapped."""
         role = self._first(COLUMNS["answer"])
-        if role in self._mapped:
+        if role is None or role in self._mapped:
             return role
-        texts = (name for name in COLUMNS["answer"] if isinstance(self._cells.get(name), str | list | dict))
-        return next((name for name in texts if has_value(self._cells[name])), role)
+        for name in COLUMNS["answer"]:
+            value = self._cells.get(name)
+            if value and isinstance(value, str | list | dict):
+                return name
+        return role
 
     def _opening(self, answered: bool) -> str | None:
         """The column to start from. Where the answer has its own, `messages` is usually a copy of both."""
-        # A mapped context goes after the question, if there is one.
-        openings = (role for role in _OPENINGS if role not in COLUMNS["context"] or role not in self._mapped)
-        role = self._first(openings) or self._first(COLUMNS["context"])
+        role = self._first(_OPENINGS)
+        if role in self._mapped and role in COLUMNS["context"]:
+            # A mapped context goes after the question, if there is one.
+            role = (
+                self._first(
+                    name for name in _OPENINGS if name not in self._mapped or name not in COLUMNS["context"]
+                )
+                or role
+            )
         if answered and role in _CONVERSATIONS and role not in self._mapped:
             return self._first(name for name in COLUMNS["question"] if name not in AMBIGUOUS_COLUMNS) or role
         return role
@@ -224,7 +242,9 @@ class RowParser:
         value = self._take(role)
         if role in _CONVERSATIONS:
             value = _structure(value, role)
-        elif isinstance(value, str) and (spelled_out or self._batch.all_text) and _SPELLED_OUT.match(value):
+        elif isinstance(value, str):
+            if not (spelled_out or self._batch.all_text) or not _SPELLED_OUT.match(value):
+                return None
             with suppress(Refusal):
                 parsed = _structure(value, role)
                 if self._holds_messages(parsed):
@@ -354,16 +374,17 @@ class RowParser:
     def _complete(self, messages: Messages, *roles: str) -> Conversation:
         """Adds the row's system prompt, tools and variables to the `messages` of the columns `roles`."""
         conversation = Conversation([], roles[0])
-        has_more = len(self._cells) > len(roles) or self._extras.tools is not None
+        has_more = not _SETTINGS.isdisjoint(self._cells) or self._extras.tools is not None
         if has_more:
             self._refuse_media()
             messages = self._system(messages) + messages
             conversation.variables = self._variables()
-        conversation.messages = [flagged.message for flagged in messages]
-        conversation.untrained = frozenset([n for n, flagged in enumerate(messages) if not flagged.trained])
-        conversation.untrained_parts = {
-            n: m.untrained_parts for n, m in enumerate(messages) if m.untrained_parts
-        }
+        for position, flagged in enumerate(messages):
+            conversation.messages.append(flagged.message)
+            if not flagged.trained:
+                conversation.untrained |= {position}
+            if flagged.untrained_parts:
+                conversation.untrained_parts[position] = flagged.untrained_parts
         if has_more:
             conversation.tools = self._tools(conversation)
         conversation.joinable = (
@@ -425,7 +446,11 @@ class RowParser:
 
     def _finish(self, conversations: list[Conversation]) -> list[Conversation]:
         """Warns of each cell that has a role in the table, and yet found no place in the conversations."""
-        left = [role for role in self._cells if role not in self.read and has_value(self._cells[role])]
+        left = [
+            role
+            for role, value in self._cells.items()
+            if role not in self.read and role in _MEANINGS and has_value(value)
+        ]
         if left:
             texts = {
                 text.strip()
@@ -451,7 +476,7 @@ class RowParser:
             return None
         if self._is_copy(role, texts) or (meaning == "question" and not self._listed.isdisjoint(self.read)):
             return None
-        fix = "Put it into the conversation with --map"
+        fix = USE_MAP
         if role not in self._mapped:
             if meaning == "conversation" or (meaning == "reasoning" and rival is None):
                 fix = f"Read it with --columns {role}={name}"

@@ -25,7 +25,7 @@ from mixprep.recipes.chat.rendering import Renderer, remembered
 from mixprep.recipes.chat.tokens import Marked, Mask
 
 if TYPE_CHECKING:
-    from mixprep.recipes.chat.tracing import Tracer
+    from mixprep.recipes.chat.tracing import TemplateTracer
 
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # A shape costs about as much as this many chats do by the usual steps.
@@ -89,10 +89,10 @@ class PlainChats:
         return examples
 
     @cached_property
-    def _tracer(self) -> "Tracer":
-        from mixprep.recipes.chat.tracing import Tracer
+    def _tracer(self) -> "TemplateTracer":
+        from mixprep.recipes.chat.tracing import TemplateTracer
 
-        return Tracer(self._renderer.template, HOLE)
+        return TemplateTracer(self._renderer.template, HOLE)
 
     def _shape(self, key: bytes) -> list[_Shape]:
         """The shape of chats with these roles, or none if they need the usual steps."""

@@ -28,7 +28,14 @@ from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
 from mixprep.recipes.chat.plain import ROLES, PlainChats
 from mixprep.recipes.chat.rendering import Printer, Quotes
 from mixprep.recipes.chat.tokens import Marked, Mask, MaskedIds, SpanEncoder
-from mixprep.recipes.forms import AMBIGUOUS_COLUMNS, COLUMNS, columns_for
+from mixprep.recipes.forms import (
+    AMBIGUOUS_COLUMNS,
+    ANSWER_WORDS,
+    COLUMNS,
+    columns_for,
+    looks_like_messages,
+    words_of,
+)
 from mixprep.recipes.options import RecipeOptions
 
 _OPTIONS = (
@@ -42,11 +49,6 @@ _CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights"))
 
 _TURNS_DROPPED = Remark(
     "Some turns of the conversation were dropped, for instance as too long, while its others are kept."
-)
-_MAY_HAVE_ANSWERS = Remark(
-    "The rows are read as prompts for RL, and nothing in them is trained. If a column holds answers to "
-    "train on, give --recipe chat --columns completion=NAME.",
-    "note",
 )
 
 
@@ -450,8 +452,15 @@ class PromptRecipe(ConversationRecipe):
 
     @staticmethod
     def suits(batch: RawRows, options: RecipeOptions) -> bool:
-        """The rows must hold no answer, even where the user has mapped only the prompt."""
-        return not any(_values(batch, meaning) for meaning in ("answer", "chosen", "rejected"))
+        """The rows must hold no answer, even where the user has mapped only the prompt.
+
+        A question beside a column such as `best_answer` may be meant for SFT, so the user must say.
+        """
+        if any(_values(batch, meaning) for meaning in ("answer", "chosen", "rejected")):
+            return False
+        prompts = _values(batch, "conversation") or _values(batch, "question")
+        is_text = not _values(batch, "conversation") and not any(map(looks_like_messages, prompts))
+        return not (is_text and any(not ANSWER_WORDS.isdisjoint(words_of(name)) for name in batch.names))
 
     @staticmethod
     def parse(position: int, parser: RowParser) -> Example:
@@ -459,10 +468,6 @@ class PromptRecipe(ConversationRecipe):
 
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
         return []
-
-    def check(self, example: Example) -> None:
-        if example.conversations[0].joinable:
-            example.remarks = (*example.remarks, _MAY_HAVE_ANSWERS)
 
     def faults(self, sides: list[MaskedIds]) -> dict[str, Mask]:
         return {}

@@ -25,7 +25,7 @@ _CONTAINER_FILTERS |= {"select", "reject", "selectattr", "rejectattr"}
 _SEARCHES = {"startswith", "endswith", "split", "rsplit", "partition", "rpartition", "replace"}
 
 
-class Tracer:
+class TemplateTracer:
     def __init__(self, template: Template, stand_in: re.Pattern[str]) -> None:
         """`stand_in` matches the texts of the messages that will be traced."""
         self._sandbox = _TracingSandbox(stand_in)

@@ -39,6 +39,8 @@ EXCHANGE = {"prompt": "Fruit?", "completion": "Plum."}
         ({"messages": [ASK, SAY], "rejected": False}, {}, "chat"),
         ({"prompt": "Write.", "text": "Plums."}, {}, "text"),
         ({"query": "Fruit?", "response": "Plum.", "text": "Plums."}, {}, "text"),
+        ({"question": "Fruit?", "best_answer": "Plum."}, {}, None),
+        ({"messages": [ASK, SAY], "body": "Plums."}, {"txt": "body"}, "chat"),
         ({"body": "Plums."}, {}, None),
     ],
 )

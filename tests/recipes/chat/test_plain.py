@@ -8,7 +8,7 @@ import pytest
 from mixprep.recipes.chat import plain
 from mixprep.recipes.chat.masking import HOLE, hole
 from mixprep.recipes.chat.template import Template
-from mixprep.recipes.chat.tracing import Tracer
+from mixprep.recipes.chat.tracing import TemplateTracer
 from tests.recipes.chat.samples import assistant, chatml, system, user
 from tests.recipes.chat.stock import SOURCES
 
@@ -82,7 +82,7 @@ def test_other_forms_take_it(compare):
 
 
 def searched(body, setup=""):
-    tracer = Tracer(Template(setup + chatml(body=body), datetime(2025, 1, 1), {}), HOLE)
+    tracer = TemplateTracer(Template(setup + chatml(body=body), datetime(2025, 1, 1), {}), HOLE)
     return tracer.searched_for([user(hole(0)), assistant(hole(1))], {})
 
 

@@ -313,6 +313,7 @@ PAIRS = [
     ({"query": "Name a metal.", "response": "Tin.", "rejected_response": "Cheese."}, None, *METAL),
     ({"context": "Name a metal.", "chosen": "Tin.", "rejected": "Cheese."}, None, *METAL),
     ({"messages": [*METAL[0], METAL[1]], "rejected_messages": [*METAL[0], METAL[2]]}, None, *METAL),
+    ({"messages": [*METAL[0], METAL[1]], "chosen": "Tin.", "rejected": "Cheese."}, None, *METAL),
     ("openai_dpo_tools", "qwen2_5", [ASKED], calls("Oslo"), assistant("No idea.")),
 ]
 
@@ -394,6 +395,9 @@ WARNED = [
     (EXCHANGE | {"dialog": BIRDS}, None, ["--columns messages=dialog"]),
     ({"messages": SAID, "conversations": BIRDS}, None, ["--columns conversations=conversations"]),
     ({"messages": [system("Be kind."), *SAID], "system": "Be brief."}, None, ["'system' is not read"]),
+    ({"prompt": SAID, "completion": [assistant(" More.")]}, None, ["twice in a row"]),
+    ({"prompt": SAID[:1], "system_text": "Be brief."}, None, ["--columns system=system_text"]),
+    ({"messages": SAID, "passage": "Birds sing."}, None, ["'passage' is not read", "--map"]),
     (EXCHANGE | {"input": "1 2"}, None, ["--columns context=input"]),
     (EXCHANGE | {"sql_context": "CREATE TABLE a"}, None, ["--columns context=sql_context"]),
     (EXCHANGE | {"Complex_CoT": "Hm."}, None, ["--columns reasoning=Complex_CoT"]),
