@@ -1,5 +1,6 @@
 """The encoder that recipes use: fast where that gives AutoTokenizer's ids, and checked as it goes."""
 
+import atexit
 import threading
 import unicodedata
 from collections.abc import Sequence
@@ -55,10 +56,15 @@ class _Engines:
         if self.pipeline is None:
             raise NotExact("the fast encoder doesn't support tokenizers written in Python")
         if escape not in self._guarded:
-            self._guarded[escape] = GuardedEncoder(
-                self.pipeline, self._spec.info.size, escape, self.reference
-            )
+            self._guarded[escape] = GuardedEncoder(self._spec, self.pipeline, escape, self.reference)
         return self._guarded[escape]
+
+
+@atexit.register
+def _leave_engines_to_the_system() -> None:
+    """Freeing Llama 3's token by token takes 0.1 s. In a cycle, they outlast the command line's exit."""
+    kept = vars(_Engines._of_thread).get("kept", {})
+    kept[None] = kept
 
 
 class Encoder:

@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mixprep.encoding.pipeline import BYTE_OF, Pipeline, Step
+from mixprep.encoding.pipeline import Pipeline, Step
+from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import MixprepError
 from mixprep.ragged import Ragged
 
@@ -27,15 +28,15 @@ class NotExact(MixprepError):
 
 
 class FastEncoder:
-    """Adds no special tokens. An id of `size` or more marks a byte that the vocabulary lacks.
+    """Adds no special tokens. An id past the vocabulary's size marks a byte that it lacks.
 
     With `escape`, it encodes control tokens as text.
     """
 
-    def __init__(self, pipeline: Pipeline, size: int, escape: bool) -> None:
+    def __init__(self, spec: TokenizerSpec, pipeline: Pipeline, escape: bool) -> None:
         if pipeline.model.type != "BPE":
             raise NotExact(f"the fast encoder doesn't support {pipeline.model.type} tokenizers")
-        serialised = _with_every_byte(pipeline, size)
+        serialised = _with_every_byte(spec, pipeline)
         self._encode: Callable[[list[str]], Ragged]
         if _suits_gigatoken(pipeline):
             # It refuses a split pattern that it doesn't know.
@@ -130,14 +131,11 @@ def _isolates_matches(step: Step) -> bool:
     )
 
 
-def _with_every_byte(pipeline: Pipeline, size: int) -> bytes:
+def _with_every_byte(spec: TokenizerSpec, pipeline: Pipeline) -> bytes:
     """Both engines refuse a vocabulary that lacks a byte, as SmolLM2's does. Such bytes get spare ids."""
-    if not any(step["type"] == "ByteLevel" for step in pipeline.pre_tokenizers):
+    if not spec.lacking_bytes:
         return pipeline.serialised
-    lacking = [character for character in BYTE_OF if character not in pipeline.vocabulary]
-    if not lacking:
-        return pipeline.serialised
-    spares = {character: size + number for number, character in enumerate(lacking)}
+    spares = {character: spec.info.size + number for number, character in enumerate(spec.lacking_bytes)}
     added = {token.content: token.id for token in pipeline.added_tokens}
     model = _changed(_parts(pipeline.serialised)["model"], vocab=added | pipeline.vocabulary | spares)
     return _changed(pipeline.serialised, model=msgspec.Raw(model))

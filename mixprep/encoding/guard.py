@@ -16,6 +16,7 @@ from mixprep.encoding.fast import FastEncoder, NotExact
 from mixprep.encoding.pipeline import Pipeline
 from mixprep.encoding.probes import probes
 from mixprep.encoding.reference import ReferenceEncoder
+from mixprep.encoding.spec import TokenizerSpec
 from mixprep.ragged import Ragged
 
 # The reference encoder is a hundred times slower, so each call checks only this many characters.
@@ -32,10 +33,12 @@ _NEVER_TRIED = (slice(0x80), slice(0x4E00, 0x9FA6), slice(0xAC00, 0xD7A4))
 class GuardedEncoder:
     """A fast engine under the guard. Its verdicts depend on the texts alone, not on who encodes them."""
 
-    def __init__(self, pipeline: Pipeline, size: int, escape: bool, reference: ReferenceEncoder) -> None:
-        self._fast, self._reference = FastEncoder(pipeline, size, escape), reference
-        self._size, self._escape = size, escape
-        self._probes_left = probes(token.content for token in pipeline.added_tokens)
+    def __init__(
+        self, spec: TokenizerSpec, pipeline: Pipeline, escape: bool, reference: ReferenceEncoder
+    ) -> None:
+        self._fast, self._reference = FastEncoder(spec, pipeline, escape), reference
+        self._size, self._escape = spec.info.size, escape
+        self._probes_left = probes(spec.added_tokens)
         # Such a token is looked for after NFC, which may have joined its last character to a mark after it.
         self._needs_nfc = {"type": "NFC"} in pipeline.normalizers and any(
             token.normalized for token in pipeline.added_tokens

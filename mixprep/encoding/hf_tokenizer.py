@@ -135,6 +135,7 @@ def describe(request: TokenizerRequest) -> TokenizerSpec:
         info=info,
         files=files,
         backend=backend,
+        lacking_bytes=Pipeline(backend).lacking_bytes if backend else "",
         chat_templates=templates,
         special_tokens=special,
         added_tokens={token.content: number for number, token in sorted(added.items())},

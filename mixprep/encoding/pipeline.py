@@ -22,7 +22,7 @@ SPACE = "▁"
 
 _SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _SHOWN]
-BYTE_OF = {chr(byte): byte for byte in _SHOWN} | {chr(256 + n): byte for n, byte in enumerate(_HIDDEN)}
+_BYTE_OF = {chr(byte): byte for byte in _SHOWN} | {chr(256 + n): byte for n, byte in enumerate(_HIDDEN)}
 """The byte that each character of a byte-level token stands for."""
 
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
@@ -124,6 +124,13 @@ class Pipeline:
         """A BPE model's tokens, without the added ones."""
         return msgspec.json.decode(self.model.vocab, type=dict[str, int])
 
+    @property
+    def lacking_bytes(self) -> str:
+        """The characters that stand for bytes, and are missing from a byte-level BPE model's vocabulary."""
+        if self.model.type != "BPE" or not any(step["type"] == "ByteLevel" for step in self.pre_tokenizers):
+            return ""
+        return "".join(character for character in _BYTE_OF if character not in self.vocabulary)
+
     @cached_property
     def table(self) -> "TokenTable | None":
         return TokenTable(self) if self.is_byte_level or self.is_sentencepiece else None
@@ -187,7 +194,7 @@ class TokenTable:
 
 def _byte_level_bytes(token: str) -> bytes:
     try:
-        return bytes(map(BYTE_OF.__getitem__, token))
+        return bytes(map(_BYTE_OF.__getitem__, token))
     except KeyError:
         return token.encode()
 
@@ -234,7 +241,11 @@ def without_unused_merges(model: dict[str, Any]) -> dict[str, Any]:
         for token, count in ways.items()
         if count > 1 and stand_ins[0] not in token and stand_ins[1] not in token
     }
-    return model | {"merges": [pair for pair in merges if used.get(pair[0] + pair[1], pair) == pair]}
+    kept = [pair for pair in merges if used.get(pair[0] + pair[1], pair) == pair]
+    # The older form, "a b", loads faster. It can't hold a space, and takes "#version" for a comment.
+    lines = [" ".join(pair) for pair in kept]
+    fits_lines = all(line.count(" ") == 1 and not line.startswith("#version") for line in lines)
+    return model | {"merges": lines if fits_lines else kept}
 
 
 def _last_merge(token: str, ranks: dict[tuple[str, str], int]) -> tuple[str, str] | None:

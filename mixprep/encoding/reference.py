@@ -1,5 +1,6 @@
 """The reference encoder: the one inside AutoTokenizer. It is a hundred times slower than a fast one."""
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -60,10 +61,10 @@ class ReferenceEncoder:
 
     def encodings(self, texts: list[str], *, offsets: bool = True) -> Iterator[Any]:
         """The `tokenizers.Encoding` of each text."""
-        tokenizer = self.tokenizer
+        tokenizer, would_start_threads = self.tokenizer, os.environ.get("TOKENIZERS_PARALLELISM") != "false"
         for start in range(0, len(texts), _BATCH_ROWS):
             batch = texts[start : start + _BATCH_ROWS]
-            if sum(map(len, batch)) < _LEAST_BATCH_CHARACTERS:
+            if would_start_threads and sum(map(len, batch)) < _LEAST_BATCH_CHARACTERS:
                 yield from map(tokenizer.encode, batch)
             else:
                 yield from tokenizer.encode_batch(batch) if offsets else tokenizer.encode_batch_fast(batch)

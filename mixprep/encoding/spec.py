@@ -32,6 +32,8 @@ class TokenizerSpec(SentOnce):
     """What `save_pretrained` writes, by name within a prepared dataset."""
     backend: bytes | None
     """The pipeline that AutoTokenizer built, as JSON. None if only Python code gives its ids."""
+    lacking_bytes: str
+    """`Pipeline.lacking_bytes`, which is kept here because it takes parsing the whole vocabulary."""
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
     added_tokens: dict[str, int]

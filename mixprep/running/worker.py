@@ -16,7 +16,7 @@ from typing import Any
 # Each worker has one core, so its libraries must not start a thread for every core.
 ONE_THREAD = dict.fromkeys(
     ["FASTOKENS_BPE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"
-)
+) | {"TOKENIZERS_PARALLELISM": "false"}
 
 # The numbers of glibc's `mallopt` settings.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
