@@ -14,7 +14,7 @@ from mixprep.encoding.guard import GuardedEncoder
 from mixprep.encoding.pipeline import Pipeline, TokenTable
 from mixprep.encoding.reference import ReferenceEncoder
 from mixprep.encoding.spec import TokenizerSpec
-from mixprep.ragged import Ints, Ragged
+from mixprep.ragged import Ragged
 
 # Up to this many tokens, a fast encoder loads in about a tenth of a second.
 _QUICK_VOCABULARY = 1 << 16
@@ -87,7 +87,7 @@ class Encoder:
         """The ids that AutoTokenizer gives for each text.
 
         `special` adds the tokenizer's own BOS and the like, and `escape` encodes control tokens as text.
-        `sample=False` spares the guard's sample, for trial encodings whose ids are not stored.
+        `sample=False` spares the guard's sample, for ids that are not stored, or are sampled later.
         """
         texts, escape = list(texts), escape or self.spec.always_escapes
         needs_second_engine = escape != self.spec.always_escapes
@@ -124,40 +124,30 @@ class Encoder:
         """The bytes of each id, if the encoder is fast and its tokens spell out their text."""
         return self.pipeline.table if self.fast and self.pipeline else None
 
-    @property
-    def token_sizes(self) -> Ints | None:
-        return self.table.sizes if self.table else None
-
     @cached_property
     def is_plain(self) -> bool:
-        """Whether `round_trip` and `encode_joined` can take their short cuts."""
+        """Whether it is fast, adds nothing to a text, and always splits one before the space after a word."""
         spec, pipeline = self.spec, self.pipeline
         adds_or_escapes = spec.prefix or spec.suffix or spec.always_escapes
         return bool(self.fast and not adds_or_escapes and pipeline and pipeline.splits_before_spaces)
 
     def round_trip(self, texts: list[str], ids: Ragged) -> list[str]:
         """`decode(ids, skip_special=True)`, given the `texts` that the ids encode."""
-        if not (self.is_plain and self.table and self.pipeline):
+        if not self.is_plain or self.spec.lacking_bytes:
             return self.decode(ids, skip_special=True)
-        # Decoding gives a normalised text back less some bytes, so if none is missing it gives the text.
-        sizes, filled = np.zeros(len(ids), np.int64), ids.lengths > 0
-        sizes[filled] = np.add.reduceat(self.table.decoded_sizes.take(ids.values), ids.offsets[:-1][filled])
-        decoded, normalises = list(texts), bool(self.pipeline.normalizers)
-        for row, (text, size) in enumerate(zip(texts, sizes.tolist(), strict=True)):
-            if text.isascii():
-                is_whole = len(text) == size
-            else:
-                is_whole = len(text.encode()) == size and (
-                    not normalises or unicodedata.is_normalized("NFC", text)
-                )
-            if not is_whole:
-                decoded[row] = self.reference.decode(ids[row].tolist(), skip_special_tokens=True)
+        # A byte-level text comes back as it was, unless it holds an added token or NFC changes it.
+        added = list(self.spec.added_tokens.values())
+        changed = np.zeros(len(ids), np.bool_)
+        if added and ids.values.max(initial=0) >= min(added):
+            changed |= ids.count(np.isin(ids.values, added)) > 0
+        if self.pipeline and self.pipeline.normalizers:
+            changed |= np.array([not unicodedata.is_normalized("NFC", text) for text in texts], np.bool_)
+        decoded, rows = list(texts), np.flatnonzero(changed)
+        if len(rows):
+            for row, text in zip(rows.tolist(), self.decode(ids.take(rows), skip_special=True), strict=True):
+                decoded[row] = text
         return decoded
 
-    def encode_joined(self, texts: list[str], heads: Ragged, tails: list[str], tail_ids: Ragged) -> Ragged:
-        """`encode(texts, special=True)`, where each text is a stripped head, given as ids, then its tail."""
-        if not self.is_plain or not all(tail.startswith(" ") for tail in tails):
-            return self.encode(texts, special=True)
-        ids = heads.join(tail_ids)
-        self._engines.guarded(escape=False).check_sample(texts, ids)
-        return ids
+    def check_sample(self, texts: list[str], ids: Ragged) -> None:
+        """Has the guard check ids that the caller has put together from the fast encoder's."""
+        self._engines.guarded(self.spec.always_escapes).check_sample(texts, ids)

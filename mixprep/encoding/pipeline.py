@@ -160,25 +160,14 @@ class TokenTable:
         return sizes
 
     @cached_property
-    def decoded_sizes(self) -> Ints:
-        """How many bytes each id decodes to, with special tokens skipped."""
-        sizes = self.sizes.copy()
-        for token in self._added:
-            sizes[token.id] = 0 if token.special else len(self._bytes_of(token.content))
-        return sizes
-
-    @cached_property
     def starts_with_space(self) -> NDArray[np.bool_]:
         """Which ids are ordinary SentencePiece tokens that start with a space."""
         return np.array([token.startswith(SPACE) for token in self._tokens]) & ~self.is_added
 
-    def _bytes_of(self, token: str) -> bytes:
-        return _byte_level_bytes(token) if self._byte_level else _sentencepiece_bytes(token)
-
     @cached_property
     def _pieces(self) -> tuple[pa.Array, pa.Array]:
         """The bytes of each id: as they are, and with none for a special token."""
-        pieces = list(map(self._bytes_of, self._tokens))
+        pieces = list(map(_byte_level_bytes if self._byte_level else _sentencepiece_bytes, self._tokens))
         special = {token.id for token in self._added if token.special}
         without_special = [b"" if number in special else piece for number, piece in enumerate(pieces)]
         return to_binary(pieces), to_binary(without_special)

@@ -16,17 +16,20 @@ from mixprep.inputs.rows import RawRows, lookup
 from mixprep.ragged import Array, Ints, Ragged, to_arrow
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault, text_faults
 from mixprep.recipes.options import RecipeOptions, TldrOptions
-from mixprep.recipes.tldr_query import Cutter, QueryFormat, unescape
+from mixprep.recipes.tldr_query import QueryFormat, QueryTruncator, unescape
 
 POST_FORMAT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
+# What `clean_up_tokenization_spaces` takes the first space out of.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 _NEWS_FORMAT = "Article:\n{article}\n\nTL;DR:\n"
 
 
 @dataclass(frozen=True)
-class Shape:
-    cutter: Cutter
+class RowLayout:
+    """How a row's query is made, and the most tokens of a response, alone and after its query."""
+
+    truncator: QueryTruncator
     response_limit: int
     joined_limit: int
 
@@ -47,15 +50,18 @@ class Responses:
     ids: Ragged
     """Query and response, cut at the limit."""
     prompt_length: Ints
-    facts: dict[str, Array]
-    """Masks of the rows to count."""
+    counted: dict[str, Array]
+    """For each count in the summary, a mask of the rows that it includes."""
 
 
 class SummaryRecipe(Recipe):
+    """What both recipes share: a query that is cut to fit, and responses that end with EOS."""
+
     option_names = tuple(TldrOptions.__dataclass_fields__)
     keeps_input = True
     adds_pad_token = True
     limits: tuple[int, int]
+    """The most tokens of a response, and of a query with its response."""
     preset_limits: tuple[int, int]
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
@@ -73,8 +79,8 @@ class SummaryRecipe(Recipe):
         if not query.fields:
             raise OptionError("query_format names no field. Put one in braces, as in {post}.")
         response, joined = self.preset_limits if options.preset else self.limits
-        self.shape = Shape(
-            Cutter(query, options.truncate_field, separator, options.query_length, encoder),
+        self.layout = RowLayout(
+            QueryTruncator(query, options.truncate_field, separator, options.query_length, encoder),
             options.max_response_length or response,
             options.max_query_response_length or joined,
         )
@@ -105,33 +111,33 @@ class SummaryRecipe(Recipe):
                 bad.setdefault(at, BadRow(at, names[name], fault))
 
     def queries(
-        self, shape: Shape, fields: dict[str, list[Any]], bad: dict[int, BadRow], counts: Counter[str]
+        self, layout: RowLayout, fields: dict[str, list[Any]], bad: dict[int, BadRow], counts: Counter[str]
     ) -> Queries:
         """The queries of the rows that aren't in `bad`, to which it adds those that can't be cut to fit."""
-        cutter, kept = shape.cutter, np.delete(np.arange(len(next(iter(fields.values())))), list(bad))
-        texts = cutter.format.fill_all(
+        truncator, kept = layout.truncator, np.delete(np.arange(len(next(iter(fields.values())))), list(bad))
+        texts = truncator.format.fill_all(
             {name: [values[at] for at in kept.tolist()] for name, values in fields.items()}
         )
         ids = self.encoder.encode(texts, special=True)
         cut = []
-        for row in np.flatnonzero(ids.lengths > cutter.limit).tolist():
+        for row in np.flatnonzero(ids.lengths > truncator.limit).tolist():
             at = int(kept[row])
             own = {name: values[at] for name, values in fields.items()}
-            shorter = cutter.cut(own) if cutter.field in own else None
+            shorter = truncator.cut(own) if truncator.field in own else None
             if shorter is None:
-                cause = f"the query has over {cutter.limit} tokens even without it. Raise --query-length"
-                bad[at] = BadRow(at, cutter.field, cause)
+                cause = f"the query has over {truncator.limit} tokens even without it. Raise --query-length"
+                bad[at] = BadRow(at, truncator.field, cause)
             else:
                 texts[row] = shorter
                 cut.append(row)
         if cut:
             ids = ids.replace(np.array(cut), self.encoder.encode([texts[row] for row in cut], special=True))
             counts["truncated"] += len(cut)
-        if len(fits := np.flatnonzero(ids.lengths <= cutter.limit)) < len(ids):
+        if len(fits := np.flatnonzero(ids.lengths <= truncator.limit)) < len(ids):
             ids, kept, texts = ids.take(fits), kept[fits], [texts[row] for row in fits]
 
         left = self.options.pad_side == "left"
-        padded = Ragged.from_matrix(ids.padded(cutter.limit, self._query_pad_id, self.dtype, left=left))
+        padded = Ragged.from_matrix(ids.padded(truncator.limit, self._query_pad_id, self.dtype, left=left))
         # Padding leaves no trace in the text if it is special, or is white space at the start.
         if self.encoder.is_plain and (left or self._query_pad_id == self.pad_id) and not self._cleans_up:
             decoded = [text.lstrip() for text in self.encoder.round_trip(texts, ids)]
@@ -154,26 +160,32 @@ class SummaryRecipe(Recipe):
                 texts = [text.replace(spaced, spaced.strip()) for text in texts]
         return [text.lstrip() for text in texts]
 
-    def responses(self, shape: Shape, name: str, texts: list[str], queries: Queries) -> Responses:
+    def responses(self, layout: RowLayout, name: str, texts: list[str], queries: Queries) -> Responses:
         """The columns NAME and query_NAME, each with its ids and their count."""
         texts = [text + self.eos for text in texts]
         joined = [prompt + text for prompt, text in zip(queries.prompts, texts, strict=True)]
-        alone = self.encoder.encode(texts)
-        whole = self.encoder.encode_joined(joined, queries.prompt_ids, texts, alone)
-        ids = whole.cut(shape.joined_limit)
+        # No token reaches across the space between a query and its response, so their ids can be joined.
+        is_joined = self.encoder.is_plain and all(text.startswith(" ") for text in texts)
+        alone = self.encoder.encode(texts, sample=not is_joined)
+        if is_joined:
+            whole = queries.prompt_ids.join(alone)
+            self.encoder.check_sample(joined, whole)
+        else:
+            whole = self.encoder.encode(joined, special=True)
+        ids = whole.cut(layout.joined_limit)
         prompt_length = ids.common_prefix(queries.prompt_ids)
-        columns = self._text_columns(name, texts, alone, shape.response_limit)
-        columns |= self._text_columns(f"query_{name}", joined, whole, shape.joined_limit)
+        columns = self._text_columns(name, texts, alone, layout.response_limit)
+        columns |= self._text_columns(f"query_{name}", joined, whole, layout.joined_limit)
         if self.options.preset:
-            labels = ids.padded(shape.joined_limit, self.pad_id, self.dtype)
-            labels[np.arange(shape.joined_limit) < prompt_length[:, None]] = self.pad_id
+            labels = ids.padded(layout.joined_limit, self.pad_id, self.dtype)
+            labels[np.arange(layout.joined_limit) < prompt_length[:, None]] = self.pad_id
             columns[f"query_{name}_token_response_label"] = Ragged.from_matrix(labels).to_arrow()
-        facts = {
-            "lost_end_marker": whole.lengths > shape.joined_limit,
-            "lone_response_lost_end_marker": alone.lengths > shape.response_limit,
+        counted = {
+            "lost_end_marker": whole.lengths > layout.joined_limit,
+            "lone_response_lost_end_marker": alone.lengths > layout.response_limit,
             "response_cut_away": prompt_length == ids.lengths,
         }
-        return Responses(columns, ids, prompt_length, facts)
+        return Responses(columns, ids, prompt_length, counted)
 
     def _text_columns(self, name: str, texts: list[str], ids: Ragged, limit: int) -> Columns:
         return {
@@ -195,18 +207,18 @@ class TldrRecipe(SummaryRecipe):
         return {"post", "summary"} <= columns
 
     def reads(self) -> tuple[str, ...]:
-        return (*self.shape.cutter.format.fields, "summary")
+        return (*self.layout.truncator.format.fields, "summary")
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
         summaries, counts = batch.column("summary"), Counter[str]()
         bad = {at: BadRow(at, batch.name("summary"), fault) for at, fault in text_faults(summaries).items()}
-        names = {field: batch.name(field) for field in self.shape.cutter.format.fields}
+        names = {field: batch.name(field) for field in self.layout.truncator.format.fields}
         fields = {field: batch.column(field) for field in names}
         self.check_fields(fields, names, bad)
-        queries = self.queries(self.shape, fields, bad, counts)
+        queries = self.queries(self.layout, fields, bad, counts)
         texts = [f" {summaries[at]}" for at in queries.kept.tolist()]
-        response = self.responses(self.shape, "reference_response", texts, queries)
-        counts.update({name: int(rows.sum()) for name, rows in response.facts.items()})
+        response = self.responses(self.layout, "reference_response", texts, queries)
+        counts.update({name: int(rows.sum()) for name, rows in response.counted.items()})
         trained = ~response.ids.leading(response.prompt_length)
         common = sequence_columns(response.ids, trained, self.encoder.spec.info.size)
         return TokenizedRows(
@@ -222,8 +234,10 @@ class ComparisonsRecipe(SummaryRecipe):
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
-        cutter = Cutter(QueryFormat.parse(_NEWS_FORMAT), "article", "\n", 1919, encoder)
-        self.news_shape = Shape(cutter, options.max_response_length or (155 if options.preset else 153), 2021)
+        truncator = QueryTruncator(QueryFormat.parse(_NEWS_FORMAT), "article", "\n", 1919, encoder)
+        self.news_layout = RowLayout(
+            truncator, options.max_response_length or (155 if options.preset else 153), 2021
+        )
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
@@ -234,28 +248,28 @@ class ComparisonsRecipe(SummaryRecipe):
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
         infos, pairs, choices = (batch.column(role) for role in self.roles)
-        shape, counts = self.news_shape if any(map(_is_news, infos[:1])) else self.shape, Counter[str]()
+        layout, counts = self.news_layout if any(map(_is_news, infos[:1])) else self.layout, Counter[str]()
         faults = enumerate(map(_fault, infos, pairs, choices))
         bad = {at: BadRow(at, batch.name(fault[0]) + fault[1], fault[2]) for at, fault in faults if fault}
-        names = {field: f"{batch.name('info')}.{field}" for field in shape.cutter.format.fields}
+        names = {field: f"{batch.name('info')}.{field}" for field in layout.truncator.format.fields}
         columns = {
             f: [None if at in bad else lookup(info, f) for at, info in enumerate(infos)] for f in names
         }
         self.check_fields(columns, names, bad)
-        queries = self.queries(shape, columns, bad, counts)
+        queries = self.queries(layout, columns, bad, counts)
         kept = queries.kept.tolist()
 
         sides, policies, made = [], [], dict(queries.columns)
         for side in (0, 1):
             texts = [lookup(pairs[at][side], "text") for at in kept]
-            sides.append(self.responses(shape, f"response{side}", texts, queries))
+            sides.append(self.responses(layout, f"response{side}", texts, queries))
             policies.append([lookup(pairs[at][side], "policy") for at in kept])
             made |= sides[side].columns | {f"response{side}_policy": pa.array(policies[side], pa.string())}
         made["policies"] = pa.array(
             ["--".join(sorted(pair)) for pair in zip(*policies, strict=True)], pa.string()
         )
         counts.update(
-            {name: int((rows | sides[1].facts[name]).sum()) for name, rows in sides[0].facts.items()}
+            {name: int((rows | sides[1].counted[name]).sum()) for name, rows in sides[0].counted.items()}
         )
 
         choice = np.array([int(choices[at]) for at in kept], np.int64)

@@ -66,7 +66,7 @@ class QueryFormat:
         )
 
 
-class Cutter:
+class QueryTruncator:
     """Gives what the literal loop gives (cut, encode, repeat), but skips the cuts that can't fit."""
 
     def __init__(self, format: QueryFormat, field: str, separator: str, limit: int, encoder: Encoder) -> None:

@@ -33,6 +33,8 @@ def tune_process() -> None:
     """Tunes a process that runs only mixprep: a worker, or the command line. Never call it in a user's."""
     # Otherwise NumPy starts threads as it is imported, and a process with threads can't fork its workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Then Arrow's buffers are among the pages that are kept, too.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # By default the collector scans a batch of parsed rows over and over, for a third of the time.
     gc.set_threshold(200_000)
     _keep_freed_pages()

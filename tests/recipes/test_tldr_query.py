@@ -4,7 +4,7 @@ import pytest
 
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
-from mixprep.recipes.tldr_query import Cutter, QueryFormat
+from mixprep.recipes.tldr_query import QueryFormat, QueryTruncator
 from tests.factories import BERT, GPT2, PYTHIA, T5
 from tests.tokenizers_made import auto, byte_backend, save
 
@@ -41,15 +41,20 @@ def test_the_fast_cut_equals_the_literal_loop(name, tmp_path):
         merges = [("t", "h"), ("th", "e"), ("the", "Ġ"), ("theĠ", "a"), ("x", "x"), ("xx", "xx")]
         name = str(save(byte_backend(merges, use_regex=False), tmp_path))
     encoder, rng, cut = Encoder(load_tokenizer(name), fast), random.Random(7), 0
-    formats = {text: Cutter(QueryFormat.parse(text), "post", "\n", 1, encoder) for text in FORMATS}
+    formats = {text: QueryTruncator(QueryFormat.parse(text), "post", "\n", 1, encoder) for text in FORMATS}
     for _ in range(120):
         gaps = rng.choice([GAPS, [" "], [""]])
         post = "".join(rng.choice(WORDS) + rng.choice(gaps) for _ in range(rng.choice([5, 15, 40])))
-        format, cutter = rng.choice(list(formats.items()))
-        cutter.separator, cutter.limit = rng.choice(["\n", "\n\n", ". ", "=="]), rng.randint(4, 40)
-        expected = literal_loop(encoder, format, post, cutter.separator, cutter.limit)
+        format, truncator = rng.choice(list(formats.items()))
+        truncator.separator, truncator.limit = rng.choice(["\n", "\n\n", ". ", "=="]), rng.randint(4, 40)
+        expected = literal_loop(encoder, format, post, truncator.separator, truncator.limit)
         if expected != format.format(post=post):
-            assert cutter.cut({"post": post}) == expected, (post, format, cutter.separator, cutter.limit)
+            assert truncator.cut({"post": post}) == expected, (
+                post,
+                format,
+                truncator.separator,
+                truncator.limit,
+            )
             cut += 1
     assert cut > 50
 
@@ -61,7 +66,7 @@ def test_the_work_does_not_grow_with_the_post(unit, monkeypatch):
     monkeypatch.setattr(
         encoder, "encode", lambda texts, **k: sizes.extend(map(len, texts)) or encode(texts, **k)
     )
-    cutter = Cutter(QueryFormat.parse(FORMATS[0]), "post", "\n", 512, encoder)
-    short, work = cutter.cut({"post": unit * 2000}), sum(sizes)
-    assert cutter.cut({"post": unit * 200_000}) == short
+    truncator = QueryTruncator(QueryFormat.parse(FORMATS[0]), "post", "\n", 512, encoder)
+    short, work = truncator.cut({"post": unit * 2000}), sum(sizes)
+    assert truncator.cut({"post": unit * 200_000}) == short
     assert sum(sizes) == 2 * work
