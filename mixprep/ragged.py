@@ -14,6 +14,7 @@ Ints = NDArray[np.int64]
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:
+    """Where each row starts, and the last one ends: [2, 1] gives [0, 2, 3]."""
     lengths = np.asarray(lengths, dtype=np.int64)
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
@@ -24,6 +25,13 @@ def ranges(starts: Array, counts: Array) -> Ints:
     """`counts[i]` numbers from `starts[i]` on, for each i, end to end: [5, 9], [2, 1] gives [5, 6, 9]."""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
+def true_runs(mask: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+    """Where each run of True starts and stops. A loss mask has far fewer runs than values."""
+    padded = np.concatenate([[False], mask, [False]])
+    changes = np.flatnonzero(padded[1:] != padded[:-1])
+    return changes[::2], changes[1::2]
 
 
 def to_numpy(array: pa.Array) -> Array:
@@ -146,7 +154,11 @@ class Ragged:
 
     def count(self, mask: NDArray[np.bool_]) -> Ints:
         """How many values of each row `mask` marks."""
-        return np.diff(np.searchsorted(np.flatnonzero(mask), self.offsets))
+        starts, stops = true_runs(mask)
+        # Before an offset lie all runs that have stopped, and perhaps the first part of the next.
+        stopped = np.searchsorted(stops, self.offsets, "right")
+        begun = np.maximum(self.offsets - np.append(starts, len(mask))[stopped], 0)
+        return np.diff(offsets_of(stops - starts)[stopped] + begun)
 
     def padded(self, width: int, fill: int, dtype: DTypeLike, *, left: bool = False) -> Array:
         """A matrix of [rows, width]. No row may be longer than `width`."""

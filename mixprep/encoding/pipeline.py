@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mixprep.ragged import Ints, Ragged, to_arrow, to_binary
+from mixprep.ragged import Ragged, to_arrow, to_binary
 
 Step = dict[str, Any]
 """A normalizer, pre-tokenizer or decoder, as tokenizer.json has it."""
@@ -151,10 +151,10 @@ class TokenTable:
         self.is_added[list(added)] = True
 
     @cached_property
-    def sizes(self) -> Ints:
+    def sizes(self) -> NDArray[np.int32]:
         """How many bytes of a text each id covers."""
         spelled = self._tokens if self._byte_level else map(_sentencepiece_bytes, self._tokens)
-        sizes = np.fromiter(map(len, spelled), np.int64)
+        sizes = np.fromiter(map(len, spelled), np.int32)
         for token in self._added:
             sizes[token.id] = len(token.content.encode())
         return sizes

@@ -9,6 +9,7 @@ from mixprep.encoding.encoder import Encoder, _Engines
 from mixprep.encoding.fast import FastEncoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.ragged import Ragged
+from mixprep.recipes.chat.tokens import MaskedIds
 from tests.factories import BERT, GPT2, PYTHIA, ROBERTA, SMOL, T5, stored_rows, stored_texts, write_jsonl
 from tests.tokenizers_made import auto, byte_backend, odd_strings, save
 
@@ -83,6 +84,9 @@ def test_ragged_operations_equal_those_on_lists():
     assert ragged.wrap([7], [8, 9]).to_arrow().to_pylist() == [[7, *row, 8, 9] for row in rows]
     assert ragged.cut(2).to_arrow().to_pylist() == [row[:2] for row in rows]
     assert ragged.padded(4, 9, np.uint8, left=True).tolist() == [[9] * (4 - len(row)) + row for row in rows]
+    assert ragged.count(ragged.values == 1).tolist() == [sum(row) for row in rows]
+    first_ones = MaskedIds(ragged, ragged.values == 1).first_trained()
+    assert first_ones.tolist() == [[*row, 1].index(1) for row in rows]
     shared = [
         max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
         for a, b in zip(rows, others, strict=True)

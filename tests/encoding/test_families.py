@@ -155,7 +155,9 @@ def test_leaving_out_unused_merges_changes_no_id():
         vocabulary = {word: number for number, word in enumerate(sorted(words))}
         whole = {"type": "BPE", "vocab": vocabulary, "merges": merges}
         pruned = without_unused_merges(whole)
-        assert len({merge.replace(" ", "") for merge in pruned["merges"]}) == len(pruned["merges"]) < len(merges)
+        assert (
+            len({merge.replace(" ", "") for merge in pruned["merges"]}) == len(pruned["merges"]) < len(merges)
+        )
         first, second = (Tokenizer.from_str(json.dumps({"model": model})) for model in (whole, pruned))
         for text in ["".join(rng.choices("ab", k=12)) for _ in range(100)]:
             assert first.encode(text).ids == second.encode(text).ids

@@ -15,7 +15,7 @@ from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.pipeline import TokenTable
 from mixprep.encoding.reference import ReferenceEncoder
 from mixprep.encoding.spec import TokenizerSpec
-from mixprep.ragged import Ints, Ragged, offsets_of
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, true_runs
 from mixprep.recipes.chat.conversation import Span
 
 Mask = NDArray[np.bool_]
@@ -38,9 +38,10 @@ class MaskedIds:
 
     def first_trained(self) -> Ints:
         """For each row, how many tokens come before any that is trained."""
-        places, starts = np.append(np.flatnonzero(self.trained), len(self.trained)), self.ids.offsets[:-1]
-        distances: Ints = places[np.searchsorted(places, starts)] - starts
-        return np.minimum(distances, self.ids.lengths)
+        (run_starts, run_stops), starts = true_runs(self.trained), self.ids.offsets[:-1]
+        next_run = np.append(run_starts, len(self.trained))[np.searchsorted(run_stops, starts, "right")]
+        distances: Ints = np.clip(next_run - starts, 0, self.ids.lengths)
+        return distances
 
     def cut_within_turn(self, limit: int) -> Mask:
         """Which rows would lose the end of a trained stretch that they keep the start of."""
@@ -102,25 +103,28 @@ class SpanEncoder:
         masked = MaskedIds(ids, mask)
         return masked.replace(unsure, self._by_offsets([rows[n] for n in unsure])) if len(unsure) else masked
 
-    def _mask_by_sizes(self, rows: Sequence[Marked], ids: Ragged, sizes: Ints) -> tuple[Mask, Ints]:
+    def _mask_by_sizes(self, rows: Sequence[Marked], ids: Ragged, sizes: Array) -> tuple[Mask, Ints]:
         """The mask, from the bytes that each token covers, and the rows for which that doesn't hold."""
-        places = offsets_of(sizes)
-        row_starts = places[ids.offsets].tolist()
-        borders: list[int] = []
-        unsure = []
-        for number, row in enumerate(rows):
-            start, size = row_starts[number], len(row.text)
-            points, is_altered = list(chain.from_iterable(row.spans)), False
-            if not row.text.isascii():
-                *points, size = _in_bytes(row.text, [*points, size])
-                is_altered = self._is_altered(row.text)
-            if start + size != row_starts[number + 1] or row.controls is not None or is_altered:
-                unsure.append(number)
-            else:
-                borders += [start + point for point in points]
+        spans, texts = [row.spans for row in rows], [row.text for row in rows]
+        borders = Ragged(
+            np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int64),
+            2 * offsets_of(list(map(len, spans))),
+        )
+        text_sizes = np.array(list(map(len, texts)))
+        unsure = np.array([row.controls is not None for row in rows])
+        for row in [row for row, text in enumerate(texts) if not text.isascii()]:
+            *borders[row][:], text_sizes[row] = _in_bytes(
+                texts[row], [*borders[row].tolist(), len(texts[row])]
+            )
+            unsure[row] |= self._is_altered(texts[row])
+        places = _places(sizes)
+        row_starts = places[ids.offsets]
+        unsure |= np.diff(row_starts) != text_sizes
+        in_batch = borders.values + np.repeat(row_starts[:-1], borders.lengths)
+        in_batch = in_batch[np.repeat(~unsure, borders.lengths)].astype(places.dtype)
         # A token that is only an added space goes with the character after it, as in the reference.
         ends = places[1:] if sizes.all() else places[1:] + (sizes == 0)
-        return _overlapping(places[:-1], ends, borders), np.array(unsure, np.int64)
+        return _overlapping(places[:-1], ends, in_batch), np.flatnonzero(unsure)
 
     def _is_altered(self, text: str) -> bool:
         """A normaliser may lengthen one part of a text by as much as it shortens another."""
@@ -142,7 +146,7 @@ class SpanEncoder:
             else:
                 row_ids, offsets = _escaper(encoder)(row)
             ids.append(row_ids)
-            masks.append(_overlapping(offsets[:, 0], offsets[:, 1], [*chain.from_iterable(row.spans)]))
+            masks.append(_overlapping(offsets[:, 0], offsets[:, 1], np.array(row.spans, np.int64)))
         return MaskedIds(Ragged.from_arrays(ids), np.concatenate(masks))
 
     def _sanitized(self, row: Marked) -> tuple[Ints, Ints]:
@@ -165,7 +169,14 @@ class SpanEncoder:
         return np.concatenate([ids for ids, _ in parts]), np.concatenate([offsets for _, offsets in parts])
 
 
-def _added_spaces(texts: list[str], ids: Ragged, sizes: Ints, table: TokenTable, always: bool) -> Ints:
+def _places(sizes: Array) -> Array:
+    """Where each token starts, and the last one ends. It is `offsets_of`, in half the memory."""
+    places = np.zeros(len(sizes) + 1, np.int32 if sizes.sum(dtype=np.int64) < 1 << 30 else np.int64)
+    np.cumsum(sizes, dtype=places.dtype, out=places[1:])
+    return places
+
+
+def _added_spaces(texts: list[str], ids: Ragged, sizes: Array, table: TokenTable, always: bool) -> Ints:
     """The tokens that start with a space that SentencePiece added, at a row's start or after an added token.
 
     A token taken for one by mistake makes its row's sizes fall short, which sends it to the reference.
@@ -178,7 +189,7 @@ def _added_spaces(texts: list[str], ids: Ragged, sizes: Ints, table: TokenTable,
     if always:
         return tokens
     # A space was added only if the text has none there. Each one shifts the rest of its row by a byte.
-    rows, places = np.searchsorted(ids.offsets, tokens, "right") - 1, offsets_of(sizes)
+    rows, places = np.searchsorted(ids.offsets, tokens, "right") - 1, _places(sizes)
     within_row = places[tokens] - places[ids.offsets[rows]]
     added, current, data, shift = [], -1, b"", 0
     for token, row, place in zip(tokens.tolist(), rows.tolist(), within_row.tolist(), strict=True):
@@ -251,11 +262,14 @@ def _in_bytes(text: str, points: list[int]) -> list[int]:
     return found
 
 
-def _overlapping(starts: Ints, ends: Ints, borders: list[int]) -> Mask:
+def _overlapping(starts: Array, ends: Array, borders: Array) -> Mask:
     """Which tokens overlap a span. `borders` holds the start and the end of each span in turn."""
-    spans = np.array(borders, np.int64).reshape(-1, 2)
+    spans = borders.reshape(-1, 2)
     spans = spans[spans[:, 0] < spans[:, 1]]
-    steps = np.zeros(len(starts) + 1, np.int8)
-    np.add.at(steps, np.searchsorted(ends, spans[:, 0], "right"), 1)
-    np.add.at(steps, np.searchsorted(starts, spans[:, 1], "left"), -1)
-    return np.cumsum(steps[:-1], dtype=np.int8) > 0
+    runs = np.empty(spans.size + 2, np.int64)
+    runs[0], runs[-1] = 0, len(starts)
+    runs[1:-1:2] = np.searchsorted(ends, spans[:, 0], "right")
+    runs[2:-1:2] = np.searchsorted(starts, spans[:, 1], "left")
+    # One token may overlap two spans, and then belongs to the first one's run.
+    lengths = np.diff(np.maximum.accumulate(runs))
+    return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
