@@ -7,6 +7,7 @@ from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.display import print_table
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.progress import human_bytes
+from mixprep.storage.location import Location
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -21,7 +22,7 @@ _COUNTS = {
     "packs": "packs",
     "step_tokens": "trained tokens",
 }
-_WORTH_STREAMING = 1_000_000
+_WORTH_STREAMING = 100_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +69,12 @@ def print_index(console: "Console", summary: Result) -> None:
             console.print(f"the stages of {name} start at steps {', '.join(map(str, starts))}")
         if split["sampled"]:
             console.print(f"padding and idle time of {name} are measured on a sample of its steps")
-        _print_streaming(console, name, split["streaming"])
+        if split["streaming"]["dataset"] >= _WORTH_STREAMING or Location.of(summary.get("path", ".")).remote:
+            _print_streaming(console, name, split["streaming"])
 
 
 def _print_streaming(console: "Console", split: str, cost: Result) -> None:
-    """Says what cache a reader of a URL needs. For a split that any cache holds, that is of no interest."""
-    if cost["dataset"] < _WORTH_STREAMING:
-        return
+    """Says what cache a reader of a URL needs."""
     first, later = cost["first_epoch"], cost["later_epochs"] or 0
     line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of about {human_bytes(first)}"
     if later > 2 * first:

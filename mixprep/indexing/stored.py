@@ -108,10 +108,6 @@ class Index:
     def home(self) -> Folder:
         return self.dataset.home / self.folder
 
-    @property
-    def root(self) -> Path:
-        return self.dataset.root / self.folder
-
     def path(self, shard: IndexShard) -> Path:
         """A shard's file on the local disk. A remote one is fetched first."""
         return self.dataset.files.path(shard, under=self.folder)

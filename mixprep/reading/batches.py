@@ -105,7 +105,7 @@ class BatchBuilder:
         }
         return cast(Batch, batch)
 
-    def _padded(self, sides: list["_Side"]) -> dict[str, Any]:
+    def _padded(self, sides: list["_RowViews"]) -> dict[str, Any]:
         """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
         sizes, multiple = [list(map(len, side.ids)) for side in sides], self._shape.multiple
         count = len(sizes[0])
@@ -121,7 +121,7 @@ class BatchBuilder:
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
 
-    def _packed(self, sides: list["_Side"], entries: Mapping[str, Array]) -> dict[str, Any]:
+    def _packed(self, sides: list["_RowViews"], entries: Mapping[str, Array]) -> dict[str, Any]:
         """`input_ids`, `labels` and `position_ids` of [packs, pack_length], and where the rows lie.
 
         The padding that aligns a row belongs to that row's sequence. The rest of a pack is one of its own.
@@ -154,7 +154,7 @@ class BatchBuilder:
         return batch
 
 
-class _Side(NamedTuple):
+class _RowViews(NamedTuple):
     """The rows of sequences, or one side of the rows of pairs."""
 
     prefix: str
@@ -165,17 +165,20 @@ class _Side(NamedTuple):
     """How many labels at the start of each row are not trained."""
 
 
-def _sides(split: Split, rows: Ints) -> list[_Side]:
+def _sides(split: Split, rows: Ints) -> list[_RowViews]:
     if split.kind == "pairs":
         prompts = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
         return [
-            _Side(side, split.views(f"{side}ids", rows), None, prompts) for side in ("chosen_", "rejected_")
+            _RowViews(side, split.views(f"{side}ids", rows), None, prompts)
+            for side in ("chosen_", "rejected_")
         ]
     labels = split.views("labels", rows) if "labels" in split.schema.names else None
-    return [_Side("", split.views("input_ids", rows), labels, [1] * len(rows))]
+    return [_RowViews("", split.views("input_ids", rows), labels, [1] * len(rows))]
 
 
-def _lay_out(side: _Side, offsets: Sequence[int], shape: tuple[int, int], pad_id: int) -> tuple[Array, Array]:
+def _lay_out(
+    side: _RowViews, offsets: Sequence[int], shape: tuple[int, int], pad_id: int
+) -> tuple[Array, Array]:
     """Ids and labels of that shape, with each row at its offset in the flattened arrays."""
     ids, labels = np.empty(shape[0] * shape[1], np.int64), np.empty(shape[0] * shape[1], np.int64)
     ids.fill(pad_id)

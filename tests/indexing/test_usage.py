@@ -75,10 +75,9 @@ def test_a_row_counts_as_used_once_in_each_epoch_that_has_read_any_of_it(data, o
         times_used(dataset, len(batches) + 1)
 
 
-def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded, cli):
+def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded):
     size = open_dataset(sharded).manifest.shards[0].bytes
     assert build(sharded, batch_size=4)["splits"]["train"]["streaming"]["first_epoch"] == 40 * size
-    assert "--shard-window" in cli("index", sharded, "--batch-size", 4).out
     cost = build(sharded, batch_size=4, epochs=2, shard_window=3)["splits"]["train"]["streaming"]
     assert cost == {
         "first_epoch": 3 * size,
@@ -102,12 +101,14 @@ def test_a_shard_window_keeps_the_pattern_and_the_passes_of_a_mixture(tmp_path):
     assert len(set(table.column("source_row")[rows][table.sources == 1][:50])) == 50
 
 
-def test_a_cache_that_is_too_small_is_reported_at_once_and_the_fix_works(sharded, caplog):
+def test_a_cache_that_is_too_small_is_reported_at_once_and_the_fix_works(sharded, caplog, cli):
     url, limit = f"memory://{uuid.uuid4().hex}", open_dataset(sharded).manifest.shards[0].bytes * 8
     build(sharded, batch_size=4)
     fsspec.get_mapper(url).update(files_of(sharded))
     Reader(url, cache_limit=limit)
     assert "from epoch 1 on" in caplog.text and "--shard-window 4" in caplog.text
+    assert "streaming" not in cli("index", sharded, "--batch-size", 4).out
+    assert "for less, index with --shard-window" in cli("index", url, "--batch-size", 4).out
     caplog.clear()
     for path in (url, sharded):
         build(path, batch_size=4, shard_window=4, epochs=2)

@@ -50,7 +50,7 @@ class _Block:
     """The items within the cap on epochs."""
 
 
-class SourceStream:
+class ItemStream:
     """One source's items, epoch after epoch, each epoch in a new order. The caller keeps the cursor."""
 
     def __init__(self, name: str, rows: Ints, lengths: Array, options: OnlineOptions) -> None:
@@ -180,9 +180,7 @@ class MixtureSampler:
     def __init__(self, rows: SourceRows, unit: Unit, options: OnlineOptions) -> None:
         self.options, self._unit, self._predicted = options, unit, rows.predicted
         self.lengths, self._amounts, self._source_of = rows.lengths, rows.amounts(unit), rows.source_of_rows()
-        self.sources = [
-            SourceStream(name, own, self.lengths, options) for name, own in rows.by_source.items()
-        ]
+        self.sources = [ItemStream(name, own, self.lengths, options) for name, own in rows.by_source.items()]
         self.totals = {
             name: int(self._amounts[own].sum(dtype=np.int64)) for name, own in rows.by_source.items()
         }
