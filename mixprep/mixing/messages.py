@@ -18,7 +18,7 @@ _KEY_TYPES = {
     for field in (*fields(TokenizeOptions), *fields(IndexOptions))
     if field.name not in ("tokenizer", "trust_remote_code")
 }
-_WORD = r"[\w.<|>:-]*[\w>]"
+_WORD = r"""(?:'[^']*'|"[^"]*"|[\w.<|>:-]*[\w>])"""
 _FLAG = re.compile(rf"(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?:((?: \w+={_WORD})+)| ({_WORD}))?")
 
 
@@ -116,7 +116,8 @@ class WarningLog:
         log.setLevel(self._level)
 
     def _note(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
+        # A warning about this machine's disk, say, tells nothing about the mixture.
+        if record.levelno >= logging.WARNING and not hasattr(record, "about_machine"):
             self._records.append(record)
         return record.levelno >= self._shown_from
 

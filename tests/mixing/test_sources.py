@@ -293,6 +293,7 @@ def test_errors_name_keys_and_their_hints_work(bench):
         ("--max-length decides, or --overwrite.", "max_length decides, or --overwrite."),
         ("as in --columns prompt=NAME completion=NAME.", "as in columns: [prompt=NAME, completion=NAME]."),
         ("Give --chat-template none or --train-on each", "Give chat_template: none or train_on: each"),
+        ("add --end-token '<|end|>'.", "add end_token: '<|end|>'."),
         ("Add --keep-text to keep it", "Add keep_text: true to keep it"),
         ("over --max-errors 0.1. Mend", "over max_errors: 0.1. Mend"),
     ],
