@@ -30,7 +30,7 @@ from mixprep.storage.location import Location
 
 # A source has missed its amount if it is off by this share of it.
 _NOTICEABLE_MISS = Fraction(1, 100)
-# Shares by rows and by trained tokens differ widely if one is this many times the other, and by this much.
+# Two shares of a source differ widely if one is this many times the other, and by this much.
 _WIDE_RATIO, _WIDE_GAP = 2, 0.1
 
 
@@ -262,19 +262,16 @@ def _why_no_row(source: SourceRecord) -> str:
 
 
 def _warn_of_wide_shares(record: MixtureRecord) -> None:
+    """The loss counts trained tokens, so shares that were asked for in another unit may mislead."""
+
     def gap(source: SourceRecord) -> float:
-        low, high = sorted((source.shares["rows"], source.shares["trained_tokens"]))
+        low, high = sorted((source.shares[record.unit], source.shares["trained_tokens"]))
         return high - low if low and high >= _WIDE_RATIO * low else 0
 
     source = max(record.sources, key=gap)
-    if gap(source) < _WIDE_GAP:
-        return
-    message = (
-        f"{source.name!r} is {source.shares['rows']:.1%} of the rows but "
-        f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts."
-    )
-    if record.unit == "trained_tokens":
-        # Those are the shares that were asked for.
-        log.info(message)
-    else:
-        log.warning(f"{message} To ask for shares of those, set unit: trained_tokens.")
+    if gap(source) >= _WIDE_GAP:
+        log.warning(
+            f"{source.name!r} is {source.shares[record.unit]:.1%} of the {record.unit} but "
+            f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts. "
+            "To ask for shares of those, set unit: trained_tokens."
+        )

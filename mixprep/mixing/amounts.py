@@ -211,6 +211,7 @@ def _allot_own_amount(config: MixConfig, entry: _Entry, allotment: Allotment) ->
             fitting = value * capacities[name] / granted[name]
             smaller = show(floor(fitting) if key == unit else Fraction(floor(fitting * 1000), 1000))
             asked = f"{show(value)} {unit_name(unit)}" if key == unit else f"{key} {show(value)}"
+            asked = f"its share of {asked}" if stream.config.entry else asked
             _report_short(stream, asked, budgets[name], unit, f"Set {key} to {smaller} or less")
         if wanted[name] > capacities[name]:
             allotment.short.add(name)
@@ -382,8 +383,6 @@ def _report_short(stream: SourceStream, asked: str, needed: int, unit: Unit, fix
         has += " left after the earlier run"
     elif max_epochs != 1:
         has += f" in {show(max_epochs)} epochs"
-    if stream.config.entry:
-        asked = f"its part of {asked}"
     problem = f"{stream.name!r} is too small for {asked}: it has {has} and needs {needed:,}"
     if stream.config.on_short == "take_all":
         log.warning(f"{problem}. Taking all that it has.")
@@ -402,10 +401,10 @@ def _report_short(stream: SourceStream, asked: str, needed: int, unit: Unit, fix
 def _describe_weight(config: MixConfig, stream: SourceStream) -> str:
     total = f"{show(config.total or sum(stage.total for stage in config.stages))} {unit_name(config.unit)}"
     if config.stages:
-        return f"its weights in stages of {total}"
-    if stream.config.weight is not None:
+        return f"its share of the stages' {total}"
+    if stream.config.weight is not None and not stream.config.entry:
         return f"weight {show(stream.config.weight)} of {total}"
-    return total if stream.config.entry else f"its part of {total}"
+    return f"its share of {total}"
 
 
 def _smaller_total(config: MixConfig, share: Fraction) -> str:

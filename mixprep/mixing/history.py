@@ -109,7 +109,7 @@ class EarlierRun:
         that is gone, which may have been renamed, divided or merged into it.
         """
         own_names = source.member_names or [source.name]
-        times, by_hash = np.zeros(len(usable), np.uint32), []
+        times, by_hash, changed = np.zeros(len(usable), np.uint32), [], []
         for seen in self.seen:
             record = seen.record
             if record.source in all_names and record.source not in own_names:
@@ -122,10 +122,13 @@ class EarlierRun:
             else:
                 by_hash.append((seen.row_hash, seen.times))
                 if record.source in own_names:
-                    _report_change(source, seen)
+                    changed.append(seen.row_hash)
         if any(len(hashes) for hashes, _ in by_hash):
             hashes, counts = (np.concatenate(column) for column in zip(*by_hash, strict=True))
-            times += _match_by_hash(source.train.row_hashes(), usable, hashes, counts)
+            own_hashes = source.train.row_hashes()
+            times += _match_by_hash(own_hashes, usable, hashes, counts)
+            if changed:
+                _report_change(source.name, own_hashes, np.unique(np.concatenate(changed)))
         return times
 
     def record(self) -> AfterRecord:
@@ -159,10 +162,10 @@ def _match_by_hash(
     return uses.astype(np.uint32)
 
 
-def _report_change(source: MixSource, seen: SeenRows) -> None:
-    found, total = int(np.isin(seen.row_hash, source.train.row_hashes()).sum()), len(seen.row_hash)
+def _report_change(name: str, hashes: Hashes, seen: Hashes) -> None:
+    found, total = int(np.isin(seen, hashes).sum()), len(seen)
     message = (
-        f"{seen.record.source!r} has changed since an earlier run, so its rows are matched by content: "
+        f"{name!r} has changed since an earlier run, so its rows are matched by content: "
         f"{found:,} of the {total:,} that were used are still in it."
     )
     if 2 * found < total:

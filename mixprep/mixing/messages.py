@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
@@ -18,6 +19,7 @@ _KEY_TYPES = {
     for field in (*fields(TokenizeOptions), *fields(IndexOptions))
     if field.name not in ("tokenizer", "trust_remote_code")
 }
+_MOST_EQUAL_NOTES = 5
 _WORD = r"""(?:'[^']*'|"[^"]*"|[\w.<|>:-]*[\w>])"""
 _FLAG = re.compile(rf"(?<![\w-])--([a-z]+(?:-[a-z]+)*)(?:((?: \w+={_WORD})+)| ({_WORD}))?")
 
@@ -95,6 +97,26 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         log.removeFilter(hide)
+
+
+@contextmanager
+def fewer_notes() -> Iterator[None]:
+    """Shows a note that many sources give only for the first few. Warnings are all shown."""
+    counts = Counter[str]()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        # What comes before the last colon is the note's source, file or line.
+        gist = record.getMessage().rpartition(": ")[2]
+        counts[gist] += record.levelno < logging.WARNING
+        return record.levelno >= logging.WARNING or counts[gist] <= _MOST_EQUAL_NOTES
+
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
+    if hidden := sum(max(count - _MOST_EQUAL_NOTES, 0) for count in counts.values()):
+        log.info(f"{hidden:,} notes like those above, about other sources, were left out")
 
 
 class WarningLog:

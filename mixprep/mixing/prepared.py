@@ -161,7 +161,13 @@ def conform(config: MixConfig, sources: Sequence[MixSource]) -> list[MixSource]:
     else:
         schema = raw_schema(config, [(label, part.view().schema) for label, part in labelled])
     offered = dict.fromkeys(name for source in sources for name in source.train.columns)
-    if lost := [name for name in offered if name not in schema.names and name not in OWN_COLUMNS]:
+    # Nobody misses a column that was kept only to group rows by.
+    grouping = [
+        key for source in sources for key in (source.config.expand_by, source.config.holdout_by) if key
+    ]
+    unmissed = {*OWN_COLUMNS, *(key.partition(".")[0] for key in grouping)}
+    unmissed -= {name for source in sources for name in source.config.keep_columns}
+    if lost := [name for name in offered if name not in schema.names and name not in unmissed]:
         log.info(f"columns left out, since not all sources have them alike: {', '.join(lost)}")
     if not config.materialize:
         _check_linkable(sources)

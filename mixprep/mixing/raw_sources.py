@@ -51,7 +51,7 @@ class RawSource:
     def tokenizer(self) -> TokenizerInfo | None:
         return self.plan.spec.info if self.plan.spec else None
 
-    @property
+    @cached_property
     def home(self) -> str:
         return (self.cache / self.plan.cache_key).location
 
@@ -63,7 +63,7 @@ class RawSource:
     def request(self) -> dict[str, Any]:
         return self.plan.request
 
-    @property
+    @cached_property
     def inputs(self) -> list[Input]:
         return [
             Input(s.file.name, s.file.split, s.size, s.hash, s.layout.unit, s.file.revision)
@@ -156,10 +156,11 @@ def plan_raw_source(
     # `holdout_by: prompt` needs no such column, but uses it if there is one.
     certain = [name for name in needed if name != "prompt" or config.expand_by == "prompt"]
     plan = plan_keeping(certain)
-    if not raw and not options.keep_columns and RECIPES[plan.options.recipe].keeps_input:
-        plan = plan_keeping([]) if certain else plan
-    elif needed != certain and _has_column(plan, "prompt"):
-        plan = plan_keeping(needed)
+    with quietly():
+        if not raw and not options.keep_columns and RECIPES[plan.options.recipe].keeps_input:
+            plan = plan_keeping([]) if certain else plan
+        elif needed != certain and _has_column(plan, "prompt"):
+            plan = plan_keeping(needed)
     return RawSource(config, files, plan, cache)
 
 
@@ -171,15 +172,14 @@ def _has_column(plan: TokenizePlan, name: str) -> bool:
 def _tokenize_options(config: SourceConfig, base: str) -> TokenizeOptions:
     """With paths taken from the config's folder, and `rename` turned into what tokenizing understands."""
     options, old_names = config.tokenize, {new: old for old, new in config.rename.items()}
-    options = replace(options, keep_columns=tuple(old_names.get(name, name) for name in options.keep_columns))
+    kept = tuple(old_names.get(name, name) for name in options.keep_columns)
+    changes: dict[str, Any] = {"keep_columns": kept}
     if options.tokenizer:
-        roles = [f"{new}={old}" for old, new in config.rename.items() if old not in options.keep_columns]
-        options = replace(
-            options, tokenizer=tokenizer_at(base, options.tokenizer), columns=(*options.columns, *roles)
-        )
+        roles = [f"{new}={old}" for old, new in config.rename.items() if old not in kept]
+        changes |= {"tokenizer": tokenizer_at(base, options.tokenizer), "columns": (*options.columns, *roles)}
     template = options.chat_template
     if template and template.lower() != "none" and "{{" not in template and "{%" not in template:
-        options = replace(options, chat_template=beside(base, template))
+        changes["chat_template"] = beside(base, template)
     if options.map:
-        options = replace(options, map=beside(base, options.map))
-    return options
+        changes["map"] = beside(base, options.map)
+    return replace(options, **changes)

@@ -29,7 +29,7 @@ from mixprep.mixing.accounting import link_path, warn_of_surprises
 from mixprep.mixing.config.keys import MixConfig
 from mixprep.mixing.config.loading import LoadedConfig, load_config
 from mixprep.mixing.expectations import check_expectations
-from mixprep.mixing.messages import WarningLog, about_source, as_config_keys, quietly, rewording
+from mixprep.mixing.messages import WarningLog, about_source, as_config_keys, fewer_notes, quietly, rewording
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.planning import MixturePlan, plan_mixture
 from mixprep.mixing.result import MixResult, PlannedIndex, PlannedSplit, summarize_record
@@ -65,7 +65,7 @@ def mix(
         result["mixture"]["sources"][0]["shares"]
     """
     options, run = options or MixOptions(), run or RunOptions()
-    with one_pool(), WarningLog() as warnings:
+    with one_pool(), WarningLog() as warnings, fewer_notes():
         loaded = load_config(config, options)
         about = MixResult(form=loaded.form, unused_keys=loaded.unused_keys)
         if options.print_config:

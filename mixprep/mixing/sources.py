@@ -23,7 +23,15 @@ from mixprep.inputs.files import InputFile
 from mixprep.inputs.finding import find_inputs
 from mixprep.mixing import expansion
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig
-from mixprep.mixing.config.paths import beside, default_name, exists, is_hub_id, split_prefix, tokenizer_at
+from mixprep.mixing.config.paths import (
+    beside,
+    default_name,
+    exists,
+    is_hub_id,
+    shortened,
+    split_prefix,
+    tokenizer_at,
+)
 from mixprep.mixing.history import EarlierRun
 from mixprep.mixing.messages import about_source, naming, rewording
 from mixprep.mixing.options import MixOptions
@@ -192,7 +200,7 @@ def _locate(config: SourceConfig, base: str, splits: Collection[str] | None) -> 
         if dataset.manifest.kind != "raw" or not config.tokenize.tokenizer:
             return dataset
     files = [file for path in config.path for file in find_inputs([_as_input(config, base, path)], splits)]
-    return [replace(file, name=file.name.removeprefix("./")) for file in files]
+    return [replace(file, name=shortened(file.name)) for file in files]
 
 
 def _is_hub_repository(path: str) -> bool:

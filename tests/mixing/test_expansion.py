@@ -87,7 +87,7 @@ def test_a_short_member_is_named_and_each_fix_works(languages):
     with pytest.raises(OptionError) as caught:
         languages.taken(entry)
     assert str(caught.value) == (
-        "'web.sw' is too small for its part of 60 rows: it has 10 and needs 20.\nSet rows to 30 or less, "
+        "'web.sw' is too small for its share of 60 rows: it has 10 and needs 20.\nSet rows to 30 or less, "
         "give 'web' max_epochs: 2, or let the others make up for it with on_short: redistribute."
     )
     for fix in ({"rows": 30}, {"max_epochs": 2}, {"on_short": "redistribute"}):

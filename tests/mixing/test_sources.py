@@ -309,3 +309,12 @@ def test_mixing_prepared_sources_imports_no_recipe(ab):
     )
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert found.stdout.strip() == "['mixprep.recipes.options']"
+
+
+def test_a_note_that_many_sources_give_is_shown_for_a_few(bench, cli):
+    names = [bench.raw(f"data/{number}.jsonl", [{"text": f"Row {number}."}]).name for number in range(8)]
+    (bench.folder / "sub").mkdir()
+    (bench.folder / "sub/c.json").write_text(json.dumps({"sources": [f"../data/{name}" for name in names]}))
+    shown = cli("mix", "sub/c.json", "--dry-run", "--json", "--cache-dir", "cache")
+    assert shown.err.count(": reading") == 5 and "3 notes like those above" in shown.err
+    assert shown.json["mixture"]["sources"][0]["inputs"][0]["name"] == "data/0.jsonl"

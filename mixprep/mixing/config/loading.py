@@ -3,24 +3,23 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import OptionError, suggest
-from mixprep.mixing.config import other_tools
 from mixprep.mixing.config.document import read_document
 from mixprep.mixing.config.keys import AMOUNTS, Defaults, Expect, ExpectOfMixture, MixConfig, SourceConfig
 from mixprep.mixing.config.llamafactory import DatasetInfos
 from mixprep.mixing.config.node import Node, build, convert, field_names
-from mixprep.mixing.config.other_tools import Keys, Translation, without_nulls
+from mixprep.mixing.config.other_tools import Translation, translate
 from mixprep.mixing.config.overrides import apply_overrides, as_source
 from mixprep.mixing.config.paths import default_name
 from mixprep.mixing.options import MixOptions
 from mixprep.progress import log
 from mixprep.recipes.options import RecipeOptions
-from mixprep.storage.location import PathOrUrl
+from mixprep.storage.location import Location, PathOrUrl
 from mixprep.tokenizing.options import TokenizeOptions
 
 Entries = Mapping[str, Node]
@@ -35,15 +34,6 @@ SOURCE_KEYS += ["dataset_info", *(key for key in _TOKENIZE_KEYS if key not in SO
 _NEED_TOKENIZER = ("recipe", "columns", "encoder", *field_names(RecipeOptions))
 _NO_TOKENIZER = "this needs a tokenizer. Add `tokenizer:` at the top, or --tokenizer."
 _NO_HOLDOUT = "this needs a share to hold out, such as holdout: 0.02."
-
-_FORMS: dict[str, Callable[[Node, Translation], Keys]] = {
-    "alignment-handbook dataset_mixer": other_tools.from_dataset_mixer,
-    "alignment-handbook dataset_mixture": other_tools.from_dataset_mixture,
-    "TRL datasets": other_tools.from_datasets,
-    "TRL mixer mapping": other_tools.from_proposed_mapping,
-    "TRL mixer list": other_tools.from_proposed_list,
-    "HeteroFusion": other_tools.from_data_global,
-}
 
 
 @dataclass(frozen=True)
@@ -67,13 +57,9 @@ def load_config(given: PathOrUrl | Mapping[str, Any], options: MixOptions) -> Lo
         root, base = Node(None, "config").wrap(given), "."
     else:
         root, base = read_document(os.fspath(given), options), posixpath.dirname(os.fspath(given)) or "."
-        base = base.removeprefix("file://")
-    form, translation = _form_of(root), Translation(base, options)
-    if options.task and form != "HeteroFusion":
-        raise OptionError("--task chooses among a HeteroFusion config's tasks, and this is none. Remove it.")
-    if form != "mixprep":
-        root = root.wrap(without_nulls({"rounding": "float"} | _FORMS[form](root, translation)))
-        log.info(f"read as: {form}. --print-config shows mixprep's equivalent.")
+        base = Location.of(base).text
+    translation = Translation(base, options)
+    form, root = translate(root, translation)
     if unused := translation.unused():
         log.info(f"keys not used: {', '.join(unused)}")
     if options.tokenizer:
@@ -81,26 +67,6 @@ def load_config(given: PathOrUrl | Mapping[str, Any], options: MixOptions) -> Lo
         root = root.wrap({"tokenizer": translation.locate(options.tokenizer)} | rest)
     root = apply_overrides(root, options)
     return LoadedConfig(_parse(root, base, options), _written(root), base, form, unused)
-
-
-def _form_of(root: Node) -> str:
-    if isinstance(root.value, list):
-        return "TRL mixer list"
-    top = root.entries()
-    if "sources" in top:
-        return "mixprep"
-    if "data_global" in top:
-        return "HeteroFusion"
-    if "dataset_mixture" in top:
-        return "alignment-handbook dataset_mixture"
-    if "dataset_mixer" in top:
-        if isinstance(top["dataset_mixer"].value, list):
-            return "TRL mixer list"
-        proposed = "dataset_splits" not in top and {"splits", "configs", "columns_to_keep", "shuffle"} & set(
-            top
-        )
-        return "TRL mixer mapping" if proposed else "alignment-handbook dataset_mixer"
-    return "TRL datasets" if "datasets" in top else "mixprep"
 
 
 def _written(root: Node) -> dict[str, Any]:

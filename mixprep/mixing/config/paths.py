@@ -1,12 +1,13 @@
 """Where the paths in a config lead."""
 
 import glob
+import os
 import re
 
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.finding import HUB_ID
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import Location
+from mixprep.storage.location import URL, Location, without_credentials
 
 _EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 
@@ -14,6 +15,15 @@ _EXTENSIONS = re.compile(r"(\.[a-z]+)?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 def beside(base: str, path: str) -> str:
     """`path`, taken from the folder or URL `base` unless it is absolute."""
     return Location.of(base).join(path).text
+
+
+def shortened(path: str) -> str:
+    """`a/b/../c` as `a/c`, where that is the same file."""
+    place = Location.of(path)
+    if place.remote or ".." not in place.path.parts:
+        return path.removeprefix("./")
+    short = os.path.normpath(path)
+    return short if os.path.realpath(short) == os.path.realpath(path) else path
 
 
 def exists(location: str) -> bool:
@@ -42,8 +52,8 @@ def tokenizer_at(base: str, name: str) -> str:
 
 def default_name(entry: str) -> str:
     """The last part of a path that is no pattern, less its extensions, revision and credentials."""
-    path = re.sub(r"^\w[\w.]*=|(?<=://).*:.*@|\?[\w-]+=.*", "", entry)
-    if HUB_ID.fullmatch(path.removeprefix("hf://datasets/")):
+    path = without_credentials(re.sub(r"^\w[\w.]*=", "", entry))
+    if HUB_ID.fullmatch(path.removeprefix(URL)):
         path = path.partition("@")[0]
     parts = [part for part in path.split("/") if part.strip(".") and not glob.has_magic(part)]
     return without_extensions(parts[-1]) if parts else "data"
