@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import read_record
+from mixprep.errors import MixprepError
 from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_files
 from mixprep.exporting.formats import ExportFormat
 from mixprep.exporting.options import ExportOptions
@@ -131,6 +132,8 @@ _EXPORT = OutputKind("an export", RECORD, _parse)
 def _build(writer: ExportFormat, output: Output, request: Request, run: RunOptions) -> ExportRecord:
     dataset, options, key = writer.dataset, writer.options, digest(request)
     plans = plan_files(dataset, options.splits, options, key, by_stage=True)
+    if options.trainer == "nanogpt" and output.data.location == output.target.location:
+        _refuse_to_write_over(output, {f"{plan.stem}.bin" for plan in plans})
     staging = output.begin(digest([key, [plan.borders for plan in plans]]))
     written = {
         file.file: ExportedFile(plan.split, file.rows, file.bytes, file.sha256, plan.stage)
@@ -150,6 +153,15 @@ def _build(writer: ExportFormat, output: Output, request: Request, run: RunOptio
     record = ExportRecord(request=request, files=written | listed)
     output.publish(written, small | {RECORD: to_json(record)}, listed_files(output.target, RECORD))
     return record
+
+
+def _refuse_to_write_over(output: Output, names: set[str]) -> None:
+    """Where a folder can't be swapped whole, a file with no hash in its name would be lost at once."""
+    if clashes := sorted(names & output.existing()):
+        raise MixprepError(
+            f"{output.target}/{clashes[0]} can't be replaced safely in an object store, a mount point or the "
+            "working folder. Remove it, or choose another folder."
+        )
 
 
 def _stages(files: Mapping[str, ExportedFile]) -> list[int]:

@@ -135,7 +135,10 @@ class ReaderEvaluation:
         batch = to_device(inputs, self._trainer.args.device)
         given = {key: value for key, value in running.objective.inputs(batch).items() if key != "labels"}
         with torch.no_grad(), self._trainer.compute_loss_context_manager():
-            running.losses.add(batch, running.objective.losses(batch, model(**given)))
+            losses = running.objective.losses(batch, model(**given))
+        if losses is None:
+            raise OptionError("the model gives no logit for each label, so a reader can't evaluate it.")
+        running.losses.add(batch, losses)
         return None, None, None
 
 

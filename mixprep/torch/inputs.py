@@ -103,8 +103,9 @@ def check_packing(model: torch.nn.Module, pack_length: int = 2 * _PROBE_ROW) -> 
         alone, alone_again = (_logits_apart(model, before, second) for before in (first, other_first))
         try:
             packed, packed_again = (_logits_packed(model, before, second) for before in (first, other_first))
-        except (TypeError, ValueError) as error:
-            raise OptionError(f"{name} can't keep packed rows apart: {error} {_PADDED_ROWS}") from error
+        except (TypeError, ValueError, NotImplementedError) as error:
+            reason = str(error).rstrip(".")
+            raise OptionError(f"{name} can't keep packed rows apart: {reason}. {_PADDED_ROWS}") from error
 
     def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         """For each token, relative to the spread of the logits."""

@@ -29,8 +29,8 @@ class Objective(Protocol):
     def inputs(self, batch: TensorBatch) -> dict[str, Any]:
         """What the trainer's `compute_loss` gets."""
 
-    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
-        """What `SourceLosses.add` takes, from the model's output for those inputs."""
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
+        """What `SourceLosses.add` takes, if the model's output for those inputs tells it."""
 
 
 class NextToken:
@@ -43,16 +43,17 @@ class NextToken:
         columns = {key: value for key, value in batch.items() if key not in _NOT_FOR_MODELS}
         return columns | model_inputs(batch, flat=self._flat) if "input_ids" in batch else columns
 
-    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
+        if "labels" not in batch:
+            return None
         # TRL's SFTTrainer never builds the logits, and gives each label's log-probability.
         if (log_probs := getattr(output, "log_probs", None)) is not None:
-            return pad(-log_probs, (1, 0))
+            losses = pad(-log_probs, (1, 0))
+            return losses if losses.numel() == batch["labels"].numel() else None
         logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-        if "labels" not in batch or not isinstance(logits, torch.Tensor):
-            raise OptionError(
-                "a loss by source needs sequences and the model's logits, which a fused loss such as Liger's "
-                "doesn't give. Pass report_losses=False to feed_trainer, and report from a callback."
-            )
+        # A fused loss such as Liger's gives no logits, and prompt tuning gives more than there are labels.
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1].numel() != batch["labels"].numel():
+            return None
         return token_losses(logits, batch["labels"])
 
 

@@ -12,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from mixprep.errors import DataError, OptionError
+from mixprep.progress import log
 from mixprep.reading.core import BaseReader
 from mixprep.reading.online.reader import OnlineReader
 from mixprep.reading.reader import Reader
@@ -63,6 +64,7 @@ class LossReporter:
         self._reader, self._objective, self._sums = reader, objective, SourceLosses(reader.sources)
         self._waiting: tuple[int, dict[str, float]] | None = None
         self.latest: dict[str, float] = {}
+        self._has_warned = False
         options = reader.policy.options if isinstance(reader.policy, RulePolicy) else None
         self._held_out_every = options.update_every if options and options.method == "validation" else None
 
@@ -73,16 +75,19 @@ class LossReporter:
         return not static and not isinstance(policy, Schedule)
 
     def add(self, batch: TensorBatch, output: Any) -> None:
-        if not self._held_out_every:
-            with torch.no_grad():
-                self._sums.add(batch, self._objective.losses(batch, output))
+        if self._held_out_every:
+            return
+        with torch.no_grad():
+            if (losses := self._objective.losses(batch, output)) is not None:
+                self._sums.add(batch, losses)
 
     def end_step(self, step: int, model: Any) -> None:
         """Every rank must call it."""
         if not self._held_out_every:
             self.latest = self._sums.pop()
         elif step % self._held_out_every == 0:
-            self.latest = held_out_losses(model, self._reader, rows=_HELD_OUT_ROWS)
+            has_loss = self._reader.kind == "sequences"
+            self.latest = held_out_losses(model, self._reader, rows=_HELD_OUT_ROWS) if has_loss else {}
         else:
             return
         self._waiting = step, self.latest
@@ -93,8 +98,16 @@ class LossReporter:
             return
         (step, losses), self._waiting = self._waiting, None
         pending = self._reader.state_dict()["pending"]
-        if not any(entry["step"] == step and entry["losses"] is not None for entry in pending):
+        if any(entry["step"] == step and entry["losses"] is not None for entry in pending):
+            return
+        if losses:
             self._reader.report(step, losses)
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"step {step} gave no loss by source, so the weights learn nothing from it. That needs a "
+                "logit for each label, which a fused loss such as Liger's doesn't give. Use a callback."
+            )
 
 
 class TrainerFeed(TrainerCallback):  # type: ignore[misc]

@@ -219,3 +219,11 @@ def test_each_stage_gets_a_folder_and_a_config(export_for, staged, trainer):
         "stage2",
     }
     assert (result["splits"]["validation"]["rows"], result["config"]) == (2, None)
+
+
+def test_a_train_bin_in_the_working_folder_is_never_written_over(cli, tmp_path, monkeypatch):
+    data = make_dataset(tmp_path / "data", LENGTHS)
+    (tmp_path / "train.bin").write_text("mine")
+    monkeypatch.chdir(tmp_path)
+    refusal = cli("export", data, "--for", "nanogpt", "--out", ".", "--overwrite", status=1).err
+    assert "can't be replaced safely" in refusal and (tmp_path / "train.bin").read_text() == "mine"

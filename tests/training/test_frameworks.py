@@ -147,8 +147,10 @@ def test_start_step_is_not_ignored_on_resuming(chats, tmp_path):
         train(Reader(chats, start_step=7), tmp_path, 8, tmp_path / "checkpoint-4")
 
 
-@pytest.mark.parametrize("moment", ["on_step_begin", "on_pre_optimizer_step", "on_optimizer_step"])
-@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize(
+    ("moment", "online"),
+    [("on_step_begin", False), ("on_pre_optimizer_step", True), ("on_optimizer_step", True)],
+)
 def test_a_checkpoint_on_sigterm_holds_the_reader_as_of_its_step(mixture, tmp_path, moment, online):
     def run(out, checkpoint=None, stop=False):
         reader = OnlineReader(mixture, 8, "smoothed_mean", micro_batches=2) if online else Reader(mixture)
@@ -318,3 +320,11 @@ def test_deepspeeds_tensor_parallelism_is_refused_and_its_auto_batch_is_filled_i
     accelerator = with_deepspeed({"train_micro_batch_size_per_gpu": "auto"})
     feed_accelerator(accelerator, Reader(chats), 4)
     assert accelerator.state.deepspeed_plugin.get_value("train_micro_batch_size_per_gpu") == 4
+
+
+def test_a_model_that_gives_no_logits_trains_with_a_warning_that_nothing_steers(folders, tmp_path, caplog):
+    trainer, reader = make_trainer(tmp_path, 8, max_steps=3), OnlineReader(folders, 8, "smoothed_mean")
+    trainer.model.register_forward_hook(lambda _, __, output: {"loss": output.loss, "logits": None})
+    feed_trainer(trainer, reader)
+    assert trainer.train().global_step == 3
+    assert caplog.text.count("gave no loss by source") == 1

@@ -63,8 +63,8 @@ def architecture(name):
 def rows_are_as_if_alone(model, batch):
     try:
         packed = model.eval()(**model_inputs(batch)).logits[0]
-    except ValueError as error:
-        assert "can't keep packed sequences apart" in str(error)
+    except (ValueError, NotImplementedError) as error:
+        assert "causal_conv1d" in str(error)  # The kernel that reads seq_idx runs only on GPUs.
         return False
     ids = torch.from_numpy(batch["input_ids"]).flatten()
     rows = [
