@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_summary
+from mixprep.cli.display import print_columns, print_row, print_summary
 from mixprep.errors import OptionError
 from mixprep.running.options import RunOptions
 from mixprep.tokenizing.options import TokenizeOptions
@@ -44,9 +44,9 @@ class TokenizeCommand(Command):
         return dict(tokenize(self.inputs, self.out, self.tokenizing, self.running))
 
     def show(self, result: Result, console: "Console") -> None:
-        from mixprep.cli.display import print_row
-
         if self.preview is None:
             print_summary(console, result)
-        for row in result.get("rows", []):
+            return
+        print_columns(console, result["columns"])
+        for row in result["rows"]:
             print_row(console, row)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from mixprep.arrow_types import as_text, from_arrow, holds_json, infer, to_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS
 from mixprep.errors import OptionError, suggest
-from mixprep.filtering.where_sql import SqlExpression
+from mixprep.filtering.where_sql import NumberComparison, SqlExpression
 from mixprep.inputs.rows import fold, lookup
 from mixprep.ragged import to_numpy
 
@@ -124,15 +124,14 @@ class RowFilter:
 
     def __init__(self, where: Where) -> None:
         """Raises OptionError for SQL that is wrong or not allowed."""
-        self._sql = SqlExpression.parse(where) if isinstance(where, str) else None
+        self.is_sql = isinstance(where, str)
+        self._sql = (
+            (NumberComparison.match(where) or SqlExpression.parse(where)) if isinstance(where, str) else None
+        )
         self._wanted = {} if isinstance(where, str) else dict(where)
 
     def __bool__(self) -> bool:
-        return bool(self._sql.conditions if self._sql else self._wanted)
-
-    @property
-    def is_sql(self) -> bool:
-        return self._sql is not None
+        return bool(self._sql or self._wanted)
 
     @property
     def names(self) -> list[str]:
@@ -176,7 +175,7 @@ class RowFilter:
 
     def judge(self, columns: Mapping[str, Column], rows: int) -> Verdict:
         """As calling the filter, for columns that may be lists of raw values."""
-        if self._sql and self and rows:
+        if self._sql and rows:
             found = {name: self._find(columns, name) for name in self.names}
             arrays = {fold(name): _for_sql(columns[stored]) for name, stored in found.items() if stored}
             results = self._sql.evaluate(arrays, rows)

@@ -8,12 +8,12 @@ used as a number is read as one, as the cells of a CSV file must be.
 
 import copy
 import json
-import os
+import operator
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,10 +24,10 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.inputs.rows import fold
 from mixprep.ragged import to_numpy
 
-# A node of DuckDB's parse tree. Its keys differ between versions, so nodes are only ever made by parsing.
+# A node of DuckDB's parse tree. Its keys may change with the version, so nodes are only made by parsing.
 Node = dict[str, Any]
 
-MOST_CHARACTERS = 100_000
+_MOST_CHARACTERS = 100_000
 
 _SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
@@ -36,7 +36,9 @@ _SETTINGS: dict[str, Any] = {
     "allow_community_extensions": False,
     "python_enable_replacements": False,
     "memory_limit": "1GB",
+    # With no thread of DuckDB's, the process can still fork its workers.
     "threads": 1,
+    "async_threads": 0,
 }
 _ALLOWED_NODES = {
     *("BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"),
@@ -48,10 +50,23 @@ _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "lo
 _UNSTABLE = re.compile(r"age|version|getenv|getvariable|current_.*|json_(de)?serialize_.*")
 _TAKES_LAMBDA = re.compile(r"(list_|array_)?(transform|apply|filter|reduce)")
 _NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
+_OPERATORS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "=": operator.eq,
+}
+# With so few digits, a float compares as SQL's exact decimal does.
+_COMPARISON = re.compile(
+    rf"\s*([a-z_]\w*)\s*({'|'.join(_OPERATORS)})\s*(\d{{1,9}}(?:\.\d{{1,6}})?)\s*", re.A | re.I
+)
 _TEXT_TYPES, _NULL_TYPE = ("VARCHAR", "JSON"), '"NULL"'
 
 
-def _connect() -> Any:
+@cache
+def _connection_of(thread: int) -> Any:
     import duckdb
 
     connection = duckdb.connect(config=dict(_SETTINGS))
@@ -59,14 +74,8 @@ def _connect() -> Any:
     return connection
 
 
-@cache
-def _connection_of(process: int, thread: int) -> Any:
-    return _connect()
-
-
 def _connection() -> Any:
-    """This thread's own connection. One that was inherited through a fork is never used."""
-    return _connection_of(os.getpid(), threading.get_ident())
+    return _connection_of(threading.get_ident())
 
 
 def _rows(query: str) -> list[Any]:
@@ -226,8 +235,8 @@ class SqlExpression:
     @staticmethod
     def parse(text: str) -> "SqlExpression":
         """Raises OptionError, with the position, for anything but one expression about one row."""
-        if len(text) > MOST_CHARACTERS:
-            raise OptionError(f"where has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+        if len(text) > _MOST_CHARACTERS:
+            raise OptionError(f"where has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}.")
         unparsed = SqlExpression(text, [])
         try:
             tree = _parse("SELECT " + text.replace("\0", " ").encode("utf-8", "replace").decode())
@@ -243,6 +252,9 @@ class SqlExpression:
         except RecursionError:
             raise OptionError("where nests too deeply. Write it with fewer brackets.") from None
         return SqlExpression(text, list(_children(root)) if root["type"] == "CONJUNCTION_AND" else [root])
+
+    def __bool__(self) -> bool:
+        return bool(self.conditions)
 
     @property
     def names(self) -> list[str]:
@@ -263,18 +275,20 @@ class SqlExpression:
         self._fail(problem, self._position(next(node for node in nodes if node["column_names"][0] == name)))
 
     def _position(self, node: Node) -> int | None:
-        """In characters of the query, from the bytes that DuckDB gives."""
+        """In characters of the user's text. DuckDB counts the bytes of the whole query."""
         query, at = f"SELECT {self.text}".encode("utf-8", "replace"), node.get("query_location", -1)
-        return len(query[:at].decode(errors="ignore")) if 0 <= at <= len(query) else None
+        return len(query[len("SELECT ") : at].decode(errors="ignore")) if 0 <= at <= len(query) else None
 
     def _fail(self, problem: str, position: int | None) -> NoReturn:
         problem += "" if problem.endswith((".", "?")) else "."
         if position is None:
             raise OptionError(f"where {self.text[:200]!r}: {problem}")
-        at = max(position - len("SELECT "), 0)
-        start = max(at - 60, 0)
-        excerpt = re.sub(r"\s", " ", self.text[start : at + 40])
-        raise OptionError(f"where, at character {at + 1}: {problem}\n  {excerpt}\n  {' ' * (at - start)}^")
+        start = max(position - 60, 0)
+        excerpt, pointer = (
+            re.sub(r"\s", " ", self.text[start : position + 40]),
+            " " * (position - start) + "^",
+        )
+        raise OptionError(f"where, at character {position + 1}: {problem}\n  {excerpt}\n  {pointer}")
 
     def evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[np.int8]:
         """For each row 1 if it passes, 0 if not, and -1 for null. `columns` may lack some `names`."""
@@ -339,9 +353,56 @@ class SqlExpression:
         _become(index, "1::BIGINT")
         values = [item, item, index] if "reduce" in call["function_name"].lower() else [item, index]
         self._adapt(function["expr"], scope.with_parameters(parameters, values))
-        # Newer versions of DuckDB refuse the older spelling, `x -> ...`.
+        # DuckDB refuses the older spelling, `x -> ...`.
         function["syntax_type"] = "LAMBDA_KEYWORD"
         scope.types([call])
+
+
+@dataclass(frozen=True)
+class NumberComparison:
+    """The commonest expression, such as `score >= 4`. It gives what `SqlExpression` would.
+
+    Starting DuckDB takes as long as tokenizing tens of megabytes, so NumPy does this one where it can.
+    """
+
+    text: str
+    name: str
+    symbol: str
+    number: float
+
+    @staticmethod
+    def match(text: str) -> "NumberComparison | None":
+        found = _COMPARISON.fullmatch(text)
+        return NumberComparison(text, found[1], found[2], float(found[3])) if found else None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
+
+    @cached_property
+    def _in_sql(self) -> SqlExpression:
+        return SqlExpression.parse(self.text.replace(self.name, _quoted(self.name, '"'), 1))
+
+    def partition(
+        self, names: Collection[str]
+    ) -> tuple["NumberComparison | None", "NumberComparison | None"]:
+        return (None, self) if fold(self.name) in names else (self, None)
+
+    def fail_at_column(self, name: str, problem: str) -> NoReturn:
+        SqlExpression(self.text, [])._fail(problem, self.text.index(name))
+
+    def evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[np.int8]:
+        column = columns.get(fold(self.name))
+        if (
+            column is not None
+            and column.type in (pa.int32(), pa.int64(), pa.float64())
+            and not column.null_count
+        ):
+            values = to_numpy(column)
+            # SQL orders NaN above every number.
+            if not np.isnan(values).any():
+                return np.asarray(_OPERATORS[self.symbol](values, self.number), np.int8)
+        return self._in_sql.evaluate(columns, rows)
 
 
 def _is_one_expression(tree: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.manifest import Tally
@@ -11,7 +11,7 @@ from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.scanning import OpenedInput
-from mixprep.inspecting.rows import describe_row
+from mixprep.inspecting.rows import RowDescription, describe_row
 from mixprep.progress import log
 from mixprep.tokenizing.convert import Converted, Converter, StoredRows
 from mixprep.tokenizing.drop_checks import column_warnings, where_columns
@@ -23,15 +23,14 @@ from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
 class Preview(TypedDict):
     recipe: str
     columns: ColumnsSummary
-    rows: list[Any]
-    """As `describe_row` gives them."""
+    rows: list[RowDescription]
 
 
 def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Preview:
     """The first `count` rows that would be kept. Its warnings are about the rows that were read for that."""
     if count < 1:
         raise OptionError(f"--preview is {count}. Give the number of rows to show, 1 or more.")
-    rows: list[Any] = []
+    rows: list[RowDescription] = []
     outcomes = []
     with ExitStack() as spools:
         setup, opened = set_up(find_inputs(inputs), options, spools, where=options.where or {})
@@ -50,7 +49,7 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
         log.warning(warning)
     for notice in merged_notices(outcomes):
         (log.warning if notice.level == "warning" else log.info)(str(notice))
-    use = column_use(outcomes)
+    use = column_use(outcomes, setup.where)
     return Preview(recipe=setup.options.recipe, columns={"read": use.read, "unread": use.unread}, rows=rows)
 
 
@@ -61,7 +60,9 @@ def _converted(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[tupl
             yield from ((opened, converted) for converted in convert(batch, opened))
 
 
-def _described(setup: TokenizeSetup, origin: OpenedInput, stored: StoredRows, count: int) -> list[Any]:
+def _described(
+    setup: TokenizeSetup, origin: OpenedInput, stored: StoredRows, count: int
+) -> list[RowDescription]:
     assert setup.spec
     tokenizer, place = Encoder(setup.spec, fast=False).reference, f"{origin.file.name}, {origin.layout.unit}"
     names = [name for name in stored.batch.schema.names if name in (*TOKEN_COLUMNS, *SCALAR_COLUMNS, "label")]

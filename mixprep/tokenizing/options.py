@@ -24,7 +24,7 @@ class _MainOptions:
     keep_columns: tuple[str, ...] = ()
     """Input columns to store beside the tokens. tldr and comparisons keep all unless you name some."""
     ignore_columns: tuple[str, ...] = ()
-    """Columns and message keys that are unread on purpose, and so get no warning."""
+    """Columns and message keys that are unread on purpose: no warning, and no recipe sees the column."""
     only_columns: tuple[str, ...] = ()
     """Let the recipe see only these columns, and those that --columns maps. The others count as unread."""
     where: str | None = None

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from mixprep.dataset.manifest import ColumnUse, Tally
+from mixprep.filtering.where import RowFilter
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import Unreadable, fold
 from mixprep.inputs.scanning import OpenedInput
@@ -78,14 +79,19 @@ def columns_seen(outcomes: Iterable[Outcome]) -> list[str]:
     return list(dict.fromkeys(name for outcome in outcomes for name in outcome.columns))
 
 
-def column_use(outcomes: list[Outcome]) -> ColumnUse:
-    """A column counts as read if it was in any chunk."""
+def column_use(outcomes: list[Outcome], where: RowFilter) -> ColumnUse:
+    """A column counts as read if any chunk read it. Those that only `where` reads have that as their role."""
     read: dict[str, str] = {}
     for role, column in dict.fromkeys(pair for outcome in outcomes for pair in outcome.read.items()):
         # Where rows give one role two columns, the second is listed under its own name.
         if fold(read.setdefault(role, column)) != fold(column):
             read.setdefault(column, column)
     used = {fold(part) for column in read.values() for part in (column, column.partition(".")[0])}
+    chosen_by = [
+        name for name in where.columns_in(columns_seen(outcomes), must_exist=False) if fold(name) not in used
+    ]
+    read |= {"where" if number == 1 else f"where {number}": name for number, name in enumerate(chosen_by, 1)}
+    used |= set(map(fold, chosen_by))
     keys = dict.fromkeys(key for outcome in outcomes for key in outcome.unread_keys)
     return ColumnUse(read, [*(name for name in columns_seen(outcomes) if fold(name) not in used), *keys])
 

@@ -132,7 +132,7 @@ def _publish(
             Input(s.file.name, s.file.split, s.size, s.hash, s.layout.unit, s.file.revision)
             for s in plan.inputs
         ],
-        columns=column_use(outcomes) if spec else None,
+        columns=column_use(outcomes, plan.setup.where) if spec else None,
         warnings=list(run_warnings(plan.setup, splits, outcomes)),
         splits=splits,
     )

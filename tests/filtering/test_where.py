@@ -1,6 +1,8 @@
 """`where` on batches. tests/tokenizing/test_choosing_rows.py has it on files."""
 
 import pickle
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -75,6 +77,35 @@ def test_null_is_counted_apart():
     }
 
 
+@pytest.mark.parametrize("symbol", [">=", "<=", "!=", ">", "<", "="])
+def test_the_short_way_for_a_number_gives_what_duckdb_gives(symbol):
+    columns = [
+        [3, 4, 5, -(2**62)],
+        [4.0, 0.3, 0.1 + 0.2, float("inf")],
+        [float("nan"), 4.0],
+        [None, 4],
+        ["4", "x"],
+    ]
+    for batch in (pa.record_batch({"Score": values}) for values in columns):
+        for number in (4, 0.3):
+            short, long = (
+                RowFilter(form.format(f"score {symbol} {number}"))(batch) for form in ("{}", "({})")
+            )
+            assert (short.passed.tolist(), short.null.tolist()) == (long.passed.tolist(), long.null.tolist())
+
+
+def test_a_number_needs_no_duckdb_and_sql_no_pandas_or_thread():
+    script = """
+import os, sys
+from mixprep.filtering.where import RowFilter
+threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+assert RowFilter("n > 1").judge({"n": [1, 2]}, 2).passed.sum() == 1 and "duckdb" not in sys.modules
+assert RowFilter("n[1].a = 'x'").judge({"n": [[{"a": "x"}]]}, 1).passed.all() and "pandas" not in sys.modules
+assert not threads or len(os.listdir("/proc/self/task")) == threads
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_typed_columns_keep_their_precision():
     batch = pa.record_batch({"p": pa.array([0.9, 0.8], pa.float32()), "id": [2**60 + 1, 2**60]})
     assert RowFilter(f"p >= 0.9 AND id = {2**60 + 1}")(batch).passed.tolist() == [True, False]
@@ -116,6 +147,7 @@ def test_only_an_expression_about_one_row_is_taken(sql):
         ("lang = 'é' AND AND", "character 16: syntax error"),
         ("lang = 'é' AND lenght(lang)", "character 16: there is no function 'lenght'. Did you mean 'length'"),
         ("lang = 'é' AND scor > 1", "character 16: there is no column 'scor'. Did you mean 'score'. The col"),
+        (" scor > 1", "character 2: there is no column 'scor'"),
         ('lang = "en"', "Text goes in single quotes"),
         ("lang = 'é' AND lower(messages) = ''", "character 16: No function matches"),
         ("messages", "must be true or false"),

@@ -47,6 +47,7 @@ def test_a_number_is_compared_in_any_format(tokenize, tmp_path, format, header):
     assert lengths(made.path) == [1, 4, 5]
     assert drops(made.path) == [(2 + header, "where"), (3 + header, "where_null"), (6 + header, "where")]
     assert made.json["splits"]["train"]["dropped"] == {"where": 2, "where_null": 1}
+    assert made.json["columns"] == {"read": {"text": "text", "where": "score"}, "unread": []}
 
 
 @pytest.mark.parametrize(
