@@ -1,21 +1,31 @@
 """Checks that option dataclasses run on themselves, so that the CLI, configs and Python agree."""
 
 from dataclasses import fields
+from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 from mixprep.errors import OptionError, suggest
 
 
+@cache
+def _choices(kind: type) -> dict[str, tuple[Any, ...]]:
+    """The values that each `Literal` field of a dataclass allows, with None if it is optional."""
+    choices = {}
+    for field in fields(kind):
+        for part in (field.type, *get_args(field.type)):
+            if get_origin(part) is Literal:
+                optional = (None,) if type(None) in get_args(field.type) else ()
+                choices[field.name] = get_args(part) + optional
+    return choices
+
+
 def check_choices(options: Any) -> None:
     """Refuses a value outside the `Literal` of its field, which may be joined with None."""
-    for field in fields(options):
-        value = getattr(options, field.name)
-        if value is None and type(None) in get_args(field.type):
-            continue
-        for kind in (field.type, *get_args(field.type)):
-            if get_origin(kind) is Literal and value not in get_args(kind):
-                choices = [str(choice) for choice in get_args(kind)]
-                raise OptionError(f"{field.name} can't be {value!r}. {suggest(str(value), choices)}")
+    kind: type = type(options)
+    for name, allowed in _choices(kind).items():
+        if (value := getattr(options, name)) not in allowed:
+            choices = [str(choice) for choice in allowed if choice is not None]
+            raise OptionError(f"{name} can't be {value!r}. {suggest(str(value), choices)}")
 
 
 def check_positive(options: Any, *names: str) -> None:

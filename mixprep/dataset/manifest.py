@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+import msgspec
+
 from mixprep.errors import DataError, OptionError
 from mixprep.hashing import digest
 from mixprep.records import FORMAT_VERSION, from_json, to_json
@@ -170,7 +172,7 @@ def check_split_name(name: str) -> str:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """The manifest's file. It ends with `checksum`, a hash of all its other keys."""
-    content = json.loads(to_json(manifest))
+    content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
     return to_json(content | {"checksum": digest(content)})
 
 

@@ -39,6 +39,7 @@ _CACHE_VERSION = 2
 
 _PEEK_BYTES = 1 << 16
 _PEEK_FILES = 20
+_USUAL_COMPRESSION = 4
 
 # The request has the identities of the tokenizer and of the row function, which stand for these.
 _NOT_IN_REQUEST = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
@@ -100,6 +101,15 @@ class TokenizePlan:
     def file_names(self) -> dict[str, str]:
         """The inputs' names by their hashes, for messages about the request."""
         return {scanned.hash: scanned.file.name for scanned in self.inputs}
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """About how many bytes of text the inputs hold."""
+        return sum(
+            each.size
+            * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
+            for each in self.inputs
+        )
 
     @property
     def cache_key(self) -> str:
@@ -285,7 +295,8 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
         if recipe is None:
             raise DataError(
                 f"{name}: no recipe fits the columns {', '.join(batch.names[:20])}. Name their roles, as in "
-                "--columns text=NAME or --columns prompt=NAME completion=NAME, or reshape them with --map."
+                "--columns text=NAME or --columns prompt=NAME completion=NAME, or reshape them with --map. "
+                "For prompts with no answer to train, give --recipe prompt."
             )
         chosen.setdefault(recipe, name)
     (recipe, name), *others = chosen.items()
@@ -295,6 +306,11 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
             "them two sources of a mixture."
         )
     log.info(f"recipe {recipe}, chosen by the first rows")
+    if recipe == "prompt":
+        log.info(
+            "these rows have no answer, so they are read as prompts for RL, and nothing in them is trained. "
+            "If a column holds answers, add --columns completion=NAME."
+        )
     return recipe
 
 

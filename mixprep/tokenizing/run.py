@@ -35,7 +35,6 @@ from mixprep.version import __version__
 
 # Less input than this is done before a pool would have started.
 _SMALL_INPUT_BYTES = 2_000_000
-_USUAL_COMPRESSION = 4
 
 
 class TokenizeResult(Summary):
@@ -74,21 +73,28 @@ def tokenize(
 
 
 def build(
-    plan: TokenizePlan, out: PathOrUrl, run: RunOptions, *, wait: bool = False, tokenizer_files: bool = True
+    plan: TokenizePlan,
+    out: PathOrUrl,
+    run: RunOptions,
+    *,
+    wait: bool = False,
+    tokenizer_files: bool = True,
+    other_bytes: int = 0,
 ) -> bool:
     """Whether the dataset had to be built. Only a build logs the warnings, which the manifest keeps.
 
     `wait` waits for another run's lock. A cache leaves out the `tokenizer_files`, which its entries share.
+    `other_bytes` is the command's other input for this tokenizer, which helps to repay the fast encoder.
     """
     with claim(out, wait=wait) as output:
         if is_up_to_date(output, DATASET, plan.request, overwrite=run.overwrite, file_names=plan.file_names):
             return False
         protect_inputs(output, [scanned.file.location for scanned in plan.inputs])
-        size = _unpacked_size(plan)
-        if size < _SMALL_INPUT_BYTES:
+        if plan.unpacked_bytes < _SMALL_INPUT_BYTES:
             run = for_small_job(run)
         names = [scanned.file.name for scanned in plan.inputs]
         staging = output.begin(digest([plan.cache_key, names, __version__]))
+        size = plan.unpacked_bytes + other_bytes
         fast = plan.options.encoder == "auto" and (plan.spec is None or fast_encoder_repays(plan.spec, size))
         try:
             results = write_shards(plan, staging, fast, run)
@@ -101,14 +107,6 @@ def build(
             scanned.check_unchanged()
         _publish(plan, output, staging, results, fast, tokenizer_files)
     return True
-
-
-def _unpacked_size(plan: TokenizePlan) -> int:
-    """About how many bytes of text the inputs hold."""
-    return sum(
-        each.size * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
-        for each in plan.inputs
-    )
 
 
 def _publish(

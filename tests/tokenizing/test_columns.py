@@ -6,8 +6,10 @@ import re
 import pytest
 
 import mixprep
+from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.rows import lookup, parse_cell
 from mixprep.recipes.text import TextRecipe
+from mixprep.tokenizing.planning import make_plan
 from tests.factories import stored_texts, write_jsonl
 from tests.inputs.writers import FORMATS
 
@@ -123,3 +125,25 @@ def test_other_cells_stand_for_no_value(text):
 
 def test_a_path_reaches_into_json_text():
     assert lookup({"metadata": '{"tools": [1]}'}, "metadata.tools") == [1]
+
+
+def test_options_from_the_top_of_a_config_are_dropped_where_they_do_not_suit(tiny, tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"body": "a", "rules": "b"}])
+    given = {"train_on": "last", "overlong": "drop-oldest-turns", "max_length": 9}
+    given["columns"] = ("text=body", "system=rules", "messages=absent")
+    options = mixprep.TokenizeOptions(tokenizer=str(tiny), **given)
+    plan = make_plan(find_inputs([str(path)]), options, mixprep.RunOptions(), optional=given)
+    assert plan.options == mixprep.TokenizeOptions(
+        tokenizer=str(tiny), recipe="text", max_length=9, columns=("text=body",)
+    )
+
+
+def test_news_comparisons_alone_leave_no_empty_train_split(tokenize, tmp_path):
+    summaries = [{"text": " a", "policy": "p"}, {"text": " b", "policy": "q"}]
+    path = write_jsonl(
+        tmp_path / "in.jsonl", [{"info": {"article": "News."}, "summaries": summaries, "choice": 0}]
+    )
+    (empty := tmp_path / "empty.jsonl").touch()
+    made = tokenize(path, f"test={empty}").json
+    assert list(made["splits"]) == ["test", "train_cnndm"]
+    assert made["warnings"] == ["split test has no rows, and is left out"]
