@@ -26,12 +26,11 @@ from mixprep.dataset.visuals import MARKER, VISUALS
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import log
 from mixprep.records import to_json
-from mixprep.storage import up_to_date
 from mixprep.storage.cache import note_dependent
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import PART, Output, claim, listed_files
-from mixprep.storage.up_to_date import Built, OutputKind, Request
+from mixprep.storage.up_to_date import Built, OutputKind
 
 
 def _built(data: bytes, place: str) -> Built:
@@ -46,10 +45,6 @@ def _built(data: bytes, place: str) -> Built:
 
 
 DATASET = OutputKind("a prepared dataset", MANIFEST, _built)
-
-
-def is_up_to_date(output: Output, request: Request, *, overwrite: bool) -> bool:
-    return up_to_date.is_up_to_date(output, DATASET, request, overwrite=overwrite)
 
 
 def protect_inputs(output: Output, inputs: Iterable[PathOrUrl]) -> None:

@@ -24,10 +24,6 @@ class Dataset:
         return self.files.home
 
     @property
-    def root(self) -> Path:
-        return self.files.mirror() if hasattr(self.files, "mirror") else self.home.path()
-
-    @property
     def identity(self) -> str:
         return self.manifest.identity
 

@@ -72,10 +72,6 @@ class Split(Protocol):
         return int(self.starts[-1])
 
     @property
-    def root(self) -> Path:
-        return self.home.path()
-
-    @property
     def stored_bytes(self) -> int:
         """The size of all shards that are read for these rows."""
         return sum(shard.bytes for split in self.stored_splits() for shard in split.info.shards)

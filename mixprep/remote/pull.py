@@ -21,7 +21,7 @@ from mixprep.progress import track
 from mixprep.remote.pushed import COMPANIONS, HASHED, PushedManifest, detach, pin_commit, read_pushed
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
-from mixprep.storage.cache import announce_room, cache_home
+from mixprep.storage.cache import announce_room
 from mixprep.storage.download import download
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl, parse_address, prefix_of
@@ -67,14 +67,6 @@ def pull(
         )
     summary = summarize_manifest(str(output.target), read_manifest(output.target))
     return {**summary, "source": name, "commit": commit, "changed": changed}
-
-
-def cached_pull(url: str) -> Path:
-    origin = _find_origin(url, None, None)
-    root = cache_home() / "datasets" / f"hub-{hashlib.sha256(read_pushed(origin)[1]).hexdigest()[:24]}"
-    with claim(root, wait=True) as output:
-        _pull(origin, output, RunOptions(workers=1))
-    return root
 
 
 def _find_origin(source: PathOrUrl, config: str | None, revision: str | None) -> Folder:

@@ -56,12 +56,6 @@ class RemoteFiles(DatasetFiles):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_background": None}
 
-    def mirror(self) -> Path:
-        from mixprep.remote.mirror import mirror
-        from mixprep.remote.pull import cached_pull
-
-        return cached_pull(self.home.location) if self.home.place.hub else mirror(self.home)
-
     @property
     def cache_limit(self) -> int | None:
         return self._cache.budget.limit

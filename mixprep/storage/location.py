@@ -219,11 +219,3 @@ def _is_text(option: str, value: Any) -> bool:
 
 def is_url(location: PathOrUrl) -> bool:
     return Location.of(location).remote
-
-
-def local_path(location: PathOrUrl) -> Path:
-    return Location.of(location).path
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    return Location.of(url).filesystem()

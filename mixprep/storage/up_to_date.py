@@ -198,11 +198,3 @@ class _Comparison:
 
 def _name(described: str, names: Mapping[str, str]) -> str | None:
     return names.get(described.rpartition(" ")[2])
-
-
-def refuse_if_different(place: object, old: Any, new: Any) -> None:
-    if found := differences(old, new):
-        raise MixprepError(
-            f"{place} was built differently: {'; '.join(found[:5])}. "
-            "Add --overwrite to replace it, or choose another folder."
-        )
