@@ -1,4 +1,4 @@
-"""Stored JSON records: how they are written, versioned, checked and hashed."""
+"""Stored JSON records: how they are written, and checked for their version and their types."""
 
 import json
 from typing import Any, TypeVar
@@ -13,7 +13,9 @@ T = TypeVar("T")
 
 
 def to_json(value: Any) -> bytes:
-    return json.dumps(msgspec.to_builtins(value), indent=1).encode() + b"\n"
+    """A dataclass or a JSON value as an indented file."""
+    # Asked to indent, `json` falls back on its slow encoder.
+    return msgspec.json.format(json.dumps(msgspec.to_builtins(value)).encode(), indent=1) + b"\n"
 
 
 def from_json(data: bytes, kind: type[T], place: str) -> T:

@@ -185,13 +185,16 @@ class Output:
         self._finish(commit)
 
     def recover(self) -> None:
-        """Finishes a swap or a commit that a kill has cut short."""
+        """Finishes a swap, a commit or the tidying after it, if a kill has cut that short."""
         if not self._in_place:
             aside = self.work.path("old")
             if aside.exists() and not self.target.path().exists():
                 aside.rename(self.target.path())
-        elif commit := unfinished_commit(self.target):
+        if commit := _made_commit(self.work, self.target):
             self._finish(commit)
+        elif self.work.read(_BUILD) is None:
+            with suppress(AccessDenied):
+                self._clear()
 
     def abandon(self) -> None:
         """Removes what this run has written."""
@@ -289,14 +292,10 @@ def finished_files(folder: Folder) -> set[str]:
 def unfinished_commit(folder: Folder) -> CommitRecord | None:
     """The commit of a run that has written its marker in place, and has not tidied up after it."""
     try:
-        build = _read_record(folder / WORK, _BUILD, _BuildRecord)
+        return _made_commit(folder / WORK, folder)
     except AccessDenied:
         # This is how S3 says "no such file" to a user who may not list.
         return None
-    commit = _commit_of(folder / WORK, build) if build else None
-    if commit and hashlib.sha256(folder.read(commit.marker) or b"").hexdigest() == commit.marker_sha256:
-        return commit
-    return None
 
 
 def listed_files(folder: Folder, marker: str) -> set[str]:
@@ -326,6 +325,15 @@ def _read_record(folder: Folder, name: str, kind: type[T]) -> T | None:
 def _commit_of(work: Folder, build: _BuildRecord) -> CommitRecord | None:
     commit = _read_record(work, _COMMIT, CommitRecord)
     return commit if commit and commit.build == build.id else None
+
+
+def _made_commit(work: Folder, target: Folder) -> CommitRecord | None:
+    """The commit that `work` records, if its marker is the one in `target`."""
+    build = _read_record(work, _BUILD, _BuildRecord)
+    commit = _commit_of(work, build) if build else None
+    if commit and hashlib.sha256(target.read(commit.marker) or b"").hexdigest() == commit.marker_sha256:
+        return commit
+    return None
 
 
 def _remove_if_empty(path: Path) -> None:

@@ -35,16 +35,19 @@ def settings_of(options: Any, *left_out: str, always: Collection[str] = ()) -> R
     """
     settings = {}
     for each in fields(options):
-        if each.name not in left_out:
-            value = _as_json(getattr(options, each.name))
-            default = each.default if each.default_factory is MISSING else each.default_factory()
-            if each.name in always or default is MISSING or value != _as_json(default):
-                settings[each.name] = value
+        value = getattr(options, each.name)
+        default = each.default if each.default_factory is MISSING else each.default_factory()
+        if each.name not in left_out and (each.name in always or not _is_default(value, default)):
+            settings[each.name] = _as_json(value)
     return settings
 
 
+def _is_default(value: Any, default: Any) -> bool:
+    """Compared as JSON too, so that an empty list equals an empty tuple."""
+    return default is not MISSING and bool(value == default or _as_json(value) == _as_json(default))
+
+
 def _as_json(value: Any) -> Any:
-    """So that, for one, an empty list equals an empty tuple."""
     return json.loads(json.dumps(msgspec.to_builtins(value, enc_hook=_as_number)))
 
 

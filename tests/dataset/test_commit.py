@@ -74,7 +74,7 @@ def test_a_kill_at_any_moment_leaves_a_mixture_with_its_own_index(where, tmp_pat
                 pass
         seen.append(states.index(as_read(place)))
         mix(place, 1, overwrite=not seen[-1])
-        assert content(place) == content(tmp_path / "new")
+        assert content(place) == content(tmp_path / "new") and not list(tmp_path.glob(".*partial"))
     assert seen == sorted(seen) and set(seen) == {0, 1}
 
 
