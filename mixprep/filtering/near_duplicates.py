@@ -77,7 +77,7 @@ def band_keys(shingles: Ragged, banding: Banding) -> Hashes:
 
 
 @dataclass(frozen=True)
-class Candidates:
+class CandidateLinks:
     """The documents that share a bucket with another."""
 
     documents: Ints
@@ -85,7 +85,7 @@ class Candidates:
     """Of [candidates, bands]: the candidate before this one in its bucket, or -1."""
 
 
-def find_candidates(keys_of_band: Callable[[int], Hashes], bands: int, considered: Mask) -> Candidates:
+def find_candidates(keys_of_band: Callable[[int], Hashes], bands: int, considered: Mask) -> CandidateLinks:
     """Only one band's keys are in memory at a time."""
     proposed = np.zeros(len(considered), bool)
     for band in range(bands):
@@ -98,7 +98,7 @@ def find_candidates(keys_of_band: Callable[[int], Hashes], bands: int, considere
         order = np.argsort(keys, kind="stable")
         same_bucket = keys[order[1:]] == keys[order[:-1]]
         previous[order[1:][same_bucket], band] = order[:-1][same_bucket]
-    return Candidates(documents, previous)
+    return CandidateLinks(documents, previous)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,10 @@ class NearDuplicates:
 
 
 def confirm(
-    candidates: Candidates, shingle_set: Callable[[int], Hashes], threshold: Fraction, first_droppable: int
+    candidates: CandidateLinks,
+    shingle_set: Callable[[int], Hashes],
+    threshold: Fraction,
+    first_droppable: int,
 ) -> NearDuplicates:
     """The candidates whose exact similarity to an earlier, kept one reaches `threshold`.
 

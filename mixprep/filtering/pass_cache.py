@@ -68,7 +68,7 @@ class _Job:
 
 
 @dataclass(frozen=True)
-class CacheEntry:
+class PassResult:
     """An Arrow stream of one row, with a list for each array, and then a checksum of that stream."""
 
     path: Path
@@ -109,13 +109,13 @@ class PassCache:
         make_cache_folder(self._path)
         return Lease(Folder.at(self._path))
 
-    def entry(self, *key: object) -> CacheEntry:
+    def entry(self, *key: object) -> PassResult:
         """Where the result that this JSON value stands for is kept. It may not be there yet."""
-        return CacheEntry(self._lease.folder.path(f"{digest([_VERSION, *key])[:32]}.arrow"))
+        return PassResult(self._lease.folder.path(f"{digest([_VERSION, *key])[:32]}.arrow"))
 
     def results(
         self, shard_pass: ShardPass, splits: Sequence[TextSplit], tasks: Sequence[ShardTask] | None = None
-    ) -> list[CacheEntry]:
+    ) -> list[PassResult]:
         """The result of each task, or of each shard in turn. Only those missing or damaged are worked out."""
         if tasks is None:
             tasks = [
@@ -134,7 +134,7 @@ class PassCache:
             self._work_out(_Job(shard_pass, splits), missing)
         return entries
 
-    def _work_out(self, job: _Job, missing: Mapping[CacheEntry, ShardTask]) -> None:
+    def _work_out(self, job: _Job, missing: Mapping[PassResult, ShardTask]) -> None:
         shards = [job.splits[task.split].rows.info.shards[task.shard] for task in missing.values()]
         run = self.run
         if sum(shard.bytes for shard in shards) < _SMALL_JOB_BYTES:

@@ -19,14 +19,14 @@ from mixprep.filtering.duplicates import Mask, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet
 from mixprep.filtering.near_duplicates import (
     Banding,
-    Candidates,
+    CandidateLinks,
     NearDuplicates,
     band_keys,
     confirm,
     find_candidates,
     shingles_of,
 )
-from mixprep.filtering.pass_cache import Arrays, CacheEntry, PassCache, ShardPass, ShardTask
+from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardPass, ShardTask
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import LENGTHS, RowFilter, Where, column_texts
 from mixprep.filtering.words import split_words
@@ -35,7 +35,7 @@ from mixprep.ragged import Array, Ragged, offsets_of
 _MOST_MAPPED_ENTRIES = 4096
 
 
-def _joined(entries: Sequence[CacheEntry], name: str) -> Array:
+def _joined(entries: Sequence[PassResult], name: str) -> Array:
     """One array of all `entries`. Each is mapped only while it is copied."""
     ends = offsets_of([len(entry[name]) for entry in entries])
     joined = np.empty(ends[-1], entries[0][name].dtype)
@@ -242,8 +242,8 @@ def find_near_duplicates(
 
 def _compare(
     splits: Sequence[TextSplit],
-    signatures: Sequence[CacheEntry],
-    candidates: Candidates,
+    signatures: Sequence[PassResult],
+    candidates: CandidateLinks,
     first_droppable: int,
     threshold: Fraction,
     cache: PassCache,

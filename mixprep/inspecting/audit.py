@@ -1,6 +1,7 @@
 """The faults that a loss curve hides, counted for each source."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import NotRequired, TypedDict, cast
 
 import msgspec
@@ -8,7 +9,7 @@ import numpy as np
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Tally, TokenizerInfo
-from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.mixture import MixtureRecord, SourceRecord
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.inspecting.pairs import measure_pairs
@@ -105,11 +106,19 @@ def _histories(
             None: _History(split.info.tally, columns.unread if columns else [], dataset.manifest.warnings)
         }
     if split.name == "train":
-        # An entry with `expand_by` is listed too, with no rows: only it knows what tokenizing dropped.
-        sources = [*record.expanded, *record.sources]
+        sources = [*(_without_members(entry, record) for entry in record.expanded), *record.sources]
         return {s.name: _History(s.tally, s.unread_columns, s.warnings) for s in sources}
     # A mixture has its sources' tallies only for train.
     return {s.name: _History(None, s.unread_columns, s.warnings) for s in record.sources if s.name in present}
+
+
+def _without_members(entry: SourceRecord, record: MixtureRecord) -> SourceRecord:
+    """An entry with `expand_by`, with the drops that belong to none of its sources: those of tokenizing."""
+    dropped = Counter(entry.tally.dropped)
+    for source in record.sources:
+        if source.entry == entry.name:
+            dropped -= Counter(source.tally.dropped)
+    return replace(entry, tally=replace(entry.tally, dropped=dict(dropped)))
 
 
 def _entry(

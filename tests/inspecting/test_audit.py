@@ -178,3 +178,14 @@ def test_a_mixture_keeps_what_its_sources_left_unread_and_were_warned_of(cli, tm
     assert entry["unread_columns"] == ["url", "reply"] and "reply" in entry["warnings"][0]
     shown = cli("inspect", path).out
     assert "a - not read: url, reply" in shown and f"a - warning: {entry['warnings'][0]}" in shown
+
+
+def test_the_drops_of_an_expanded_entry_are_counted_once(cli, tmp_path, tiny):
+    rows = [("x", "de"), ("x", "de"), ("", "de"), ("y", "en")]
+    write_jsonl(tmp_path / "a.jsonl", [{"text": text, "lang": lang} for text, lang in rows])
+    path = mix(cli, tmp_path, [{"path": "a.jsonl", "expand_by": "lang"}], tokenizer=str(tiny), dedup=True)
+    dropped = {entry["source"]: entry["dropped"] for entry in inspect(path)["audit"]}
+    assert dropped == {"a": {"empty": 1}, "a.de": {"duplicate": 1}, "a.en": {}}
+    listed = [(row["source"], row["line"]) for row in inspect(path, dropped=True)["rows"]]
+    assert listed == [("a", 3), ("a.de", 2)]
+    assert [row["line"] for row in inspect(path, where="source = 'a.en'")["rows"]] == [4]

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from mixprep import IndexOptions, Reader, RunOptions, TokenizeOptions, index, inspect, mix, tokenize
+from mixprep import IndexOptions, Reader, RunOptions, TokenizeOptions, index, inspect, mix, table, tokenize
 from mixprep.dataset.manifest import LEDGER, MANIFEST, encode_manifest
 from mixprep.dataset.origins import ORIGINS
-from mixprep.inspecting.search import table
 from mixprep.remote.opening import open_dataset
 from tests.factories import GPT2, stored_texts, write_jsonl
 from tests.remote.conftest import traffic as traffic

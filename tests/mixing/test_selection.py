@@ -6,10 +6,9 @@ from collections import Counter
 
 import pytest
 
-from mixprep import TokenizeOptions, inspect, tokenize
+from mixprep import TokenizeOptions, inspect, table, tokenize
 from mixprep.dataset.mixture import read_record
 from mixprep.errors import DataError, OptionError
-from mixprep.inspecting.search import table
 from mixprep.remote.opening import open_dataset
 from tests.factories import GPT2, SMOL, stored_texts
 from tests.mixing.conftest import of, read

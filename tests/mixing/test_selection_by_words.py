@@ -7,10 +7,9 @@ from collections import Counter
 
 import pytest
 
-from mixprep import RunOptions, TokenizeOptions, inspect, tokenize
+from mixprep import RunOptions, TokenizeOptions, inspect, table, tokenize
 from mixprep.errors import DataError, OptionError
 from mixprep.filtering import pass_cache
-from mixprep.inspecting.search import table
 from tests.factories import GPT2, SMOL, files_in
 
 # As Gemma's and Mistral's do, it prints the system prompt inside the user's turn.
