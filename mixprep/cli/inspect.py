@@ -234,7 +234,7 @@ def _print_lines(
     folder = "".join(commonprefix(files).rpartition("/")[:2])  # noqa: RUF071
     if len(folder) > _LONGEST_FOLDER:
         console.print(printable(f"files in {folder}"))
-        rows = [row | {"file": row["file"] and row["file"].removeprefix(folder)} for row in rows]
+        rows = [{**row, "file": row["file"] and row["file"].removeprefix(folder)} for row in rows]
     keys = [key for key in keys if any(row.get(key) not in (None, "") for row in rows)]
     columns = []
     for key in keys:

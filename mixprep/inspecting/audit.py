@@ -217,7 +217,7 @@ def _rows_with_twice(ids: Ragged, token: int | None) -> Ints:
     """The rows that have `token` twice in a row, anywhere."""
     at = np.flatnonzero(ids.values == token)
     rows = np.searchsorted(ids.offsets, at, side="right") - 1
-    return rows[1:][(np.diff(at) == 1) & (np.diff(rows) == 0)]
+    return np.asarray(rows[1:][(np.diff(at) == 1) & (np.diff(rows) == 0)])
 
 
 def rows_with_doubled_marker(ids: Ragged, is_marker: Array, tokenizer: TokenizerInfo) -> Ints:
