@@ -141,6 +141,7 @@ def test_what_cannot_be_pulled_is_explained(hub, machine, data, repo, tmp_path):
     assert "mixprep tokenize" in machine.pull(repo, out, status=1)["error"]
     assert "hf auth login" in machine.pull(repo, out, token="", status=1)["error"]
     assert "no revision 'old'" in machine.pull(f"{repo}@old", out, status=1)["error"]
+    hub.repos[repo].commit({"train.jsonl": None})
     machine.push(data, repo, "--config-name", "short")
     assert "REPO:CONFIG: short" in machine.pull(repo, out, status=2)["error"]
     assert not out.exists()

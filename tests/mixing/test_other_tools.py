@@ -145,9 +145,9 @@ ALPACA = {
 
 def test_the_handbook_s_template_and_dataset_name(bench, tiny, caplog):
     caplog.set_level("INFO", "mixprep")
-    for split in ("train_sft", "test_sft"):
+    for split in ("train", "validation"):
         bench.raw(f"chats/data/{split}-00000-of-00001.jsonl", [{"messages": CHAT}])
-    config = {"dataset_name": "chats", "dataset_train_split": "train_sft", "dataset_test_split": "test_sft"}
+    config = {"dataset_name": "chats", "dataset_train_split": "train", "dataset_test_split": "validation"}
     result = mix(config | {"chat_template": TEMPLATE}, "out", MixOptions(tokenizer=str(tiny)))
     assert stored_texts("out") == stored_texts("out", "test") == ["<user>Tea?<assistant>Yes."]
     assert result["unused_keys"] == []
