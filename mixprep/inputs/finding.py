@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from mixprep.dataset.manifest import MANIFEST, check_split_name
-from mixprep.errors import DataError, OptionError, suggest
+from mixprep.errors import DataError, MixprepError, OptionError, suggest
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, zip_members
 from mixprep.progress import log
@@ -82,8 +82,8 @@ def _find(text: str) -> list[InputFile]:
     if _BARE_HUB_ID.fullmatch(text) and not hint.startswith("Did"):
         try:
             return _find_on_hub(parse_address(text), "")
-        except DataError as error:
-            raise DataError(f"{text} matches no file, and {error}") from error
+        except MixprepError as error:
+            raise type(error)(f"{text} matches no file, and {error}") from error
     raise DataError(f"{text} matches no file. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 

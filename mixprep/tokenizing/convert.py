@@ -60,11 +60,17 @@ class _Progress:
     batch: RawRows
     rows_read: int
     dropped_lines: dict[str, Ints] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
+    extra_rows: int = 0
+    """Those that `--map` has added."""
 
     def drop(self, reason: str, lines: Ints) -> None:
         if len(lines):
             self.dropped_lines[reason] = np.sort(np.append(lines, self.dropped_lines.get(reason, lines[:0])))
+
+    def tally(self, bad_rows: int, counts: dict[str, int]) -> Tally:
+        drops = {reason: len(lines) for reason, lines in self.dropped_lines.items()} | {"bad_row": bad_rows}
+        # The sum sorts the names, and leaves out zeros.
+        return Tally.sum([Tally(self.rows_read, drops, counts | {"extra_rows_from_map": self.extra_rows})])
 
 
 class Converter:
@@ -96,7 +102,7 @@ class Converter:
         progress = _Progress(batch, len(batch) + len(batch.unreadable))
         if self.setup.row_function:
             mapped = self.setup.row_function(batch)
-            progress.batch, progress.counts["extra_rows_from_map"] = mapped.batch, mapped.extra_rows
+            progress.batch, progress.extra_rows = mapped.batch, mapped.extra_rows
             progress.drop("map", mapped.dropped_lines)
         progress.batch = replace(progress.batch, roles=self.setup.roles)
         return progress
@@ -137,29 +143,26 @@ class Converter:
         chosen = self._choose_by_length(batch, made, progress, filtered)
         rows = self._stored(batch, made, chosen, schema, origin.file.name) if len(chosen) else None
 
-        drops = {reason: len(lines) for reason, lines in progress.dropped_lines.items()}
-        tally = Tally.sum(
-            [
-                Tally(progress.rows_read, drops, progress.counts),
-                Tally(0, {"bad_row": len(rejects)}, made.counts),
-            ]
-        )
+        tally = progress.tally(len(rejects), made.counts)
         pieces = int(np.count_nonzero(made.kept[1:] == made.kept[:-1]))
-        extra_rows = pieces + progress.counts.get("extra_rows_from_map", 0)
-        if progress.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
+        extra_rows = pieces + progress.extra_rows
+        if tally.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
         columns, place = [*whole.names, *whole.skipped], f"{origin.file.name}, {origin.layout.unit}"
+        known = set(columns)
         outcome = Outcome(
-            split,
-            place,
-            tally,
-            {reason: pack_numbers(lines) for reason, lines in progress.dropped_lines.items()},
-            rejects[0] if rejects else None,
-            columns,
-            made.read,
-            [name for name in made.unread if name not in set(columns)],
-            [role for role in whole.roles if any(value is not None for value in whole.column(role))],
-            self._notices([*made.findings, *_other_splits(batch, origin)], batch, place),
+            split=split,
+            place=place,
+            tally=tally,
+            dropped_lines={reason: pack_numbers(lines) for reason, lines in progress.dropped_lines.items()},
+            first_reject=rejects[0] if rejects else None,
+            columns=columns,
+            read=made.read,
+            unread_keys=[name for name in made.unread if name not in known],
+            roles_found=[
+                role for role in whole.roles if any(value is not None for value in whole.column(role))
+            ],
+            notices=self._notices([*made.findings, *_other_splits(batch, origin)], batch, place),
         )
         return Converted(outcome, rejects, rows)
 
