@@ -32,7 +32,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _TRASH = ".removed"
 
 
-class CacheEntry(TypedDict):
+class EntrySummary(TypedDict):
     kind: str
     path: str
     origin: str | None
@@ -48,9 +48,9 @@ class CacheEntry(TypedDict):
 class CacheResult(TypedDict):
     path: str
     bytes: int
-    entries: list[CacheEntry]
+    entries: list[EntrySummary]
     """Those that stay, the most recently used first."""
-    removed: list[CacheEntry]
+    removed: list[EntrySummary]
     dry_run: bool
 
 
@@ -67,12 +67,12 @@ def prune_cache(
     oldest = None if max_age is None else time.time() - _parse_age(max_age)
     found = sorted((*_last_use_and_size(path), path) for path in _entry_paths())
     total = sum(size for _, size, _ in found)
-    kept: list[CacheEntry] = []
-    removed: list[CacheEntry] = []
+    kept: list[EntrySummary] = []
+    removed: list[EntrySummary] = []
     for last_use, size, path in found:
         unwanted = (oldest is not None and last_use < oldest) or (limit is not None and total > limit)
         with _unless_in_use(path) as free:
-            entry: CacheEntry = {
+            entry: EntrySummary = {
                 "kind": path.parent.name,
                 "path": str(path),
                 "origin": _origin(path),

@@ -215,7 +215,3 @@ def scrub(value: Any) -> Any:
 
 def _is_text(option: str, value: Any) -> bool:
     return option in _TEXT_OPTIONS or (option == "chat_template" and bool(re.search(r"\{[{%]", str(value))))
-
-
-def is_url(location: PathOrUrl) -> bool:
-    return Location.of(location).remote
