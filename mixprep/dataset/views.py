@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.arrow_types import convert, holds_json, merge
-from mixprep.dataset.columns import MIXTURE_COLUMNS, label_dtype
+from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, label_dtype
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.manifest import Kind, SplitInfo, Tally
 from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
@@ -25,20 +25,27 @@ _TEXT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "tool
 
 def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
     """The columns that survive a mix of tokenized splits, less `source` and `source_row`."""
+    # Prompts keep every column, since a reward function reads them. The others keep those that all have.
+    keeps_all = parts[0].kind == "prompts"
+    names = dict.fromkeys(name for part in (parts if keeps_all else parts[:1]) for name in part.schema.names)
     fields = []
-    for field in parts[0].schema:
-        kinds = _types_of(parts, field.name)
-        if len(kinds) < len(parts) or field.name in (*MIXTURE_COLUMNS, "labels"):
+    for name in names:
+        kinds = _types_of(parts, name)
+        if name in (*MIXTURE_COLUMNS, "labels") or (len(kinds) < len(parts) and not keeps_all):
             continue
-        if (kind := _shared_type(field.name, kinds)) is not None:
-            fields.append(pa.field(field.name, kind))
-        if field.name == "input_ids" and _types_of(parts, "labels"):
+        is_text = name in _TEXT_COLUMNS and all(is_list(kind) or holds_json(kind) for kind in kinds)
+        if is_text or (keeps_all and name not in (*TOKEN_COLUMNS, *SCALAR_COLUMNS)):
+            # Objects whose keys differ are stored as JSON, so that none gains another's keys.
+            fields.append(pa.field(name, reduce(merge, kinds)))
+        elif (widest := _widest_type(kinds)) is not None:
+            fields.append(pa.field(name, widest))
+        if name == "input_ids" and _types_of(parts, "labels"):
             fields.append(
                 pa.field("labels", pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size))))
             )
     # A source stores `tools` only if some row has any. Kept text would be wrong without them.
-    tools = _types_of(parts, "tools")
-    if 0 < len(tools) < len(parts) and any(field.name in _TEXT_COLUMNS for field in fields):
+    tools, kept = _types_of(parts, "tools"), {field.name for field in fields}
+    if 0 < len(tools) < len(parts) and "tools" not in kept and kept.intersection(_TEXT_COLUMNS):
         fields.append(pa.field("tools", reduce(merge, tools)))
     return pa.schema(fields)
 
@@ -47,13 +54,10 @@ def _types_of(parts: Sequence[Split], name: str) -> list[pa.DataType]:
     return [part.schema.field(name).type for part in parts if part.schema.get_field_index(name) >= 0]
 
 
-def _shared_type(name: str, kinds: Sequence[pa.DataType]) -> pa.DataType | None:
-    if name in _TEXT_COLUMNS and all(is_list(kind) or holds_json(kind) for kind in kinds):
-        # Messages whose keys differ are stored as JSON, so that none gains another's keys.
-        return reduce(merge, kinds)
+def _widest_type(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
+    """None if they disagree. Ids may differ in width, since an added pad token may need more bits."""
     try:
-        # Widens ids, since an added pad token may need more bits.
-        schemas = [pa.schema([(name, kind)]) for kind in dict.fromkeys(kinds)]
+        schemas = [pa.schema([("", kind)]) for kind in dict.fromkeys(kinds)]
         return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return None

@@ -183,11 +183,12 @@ def _largest_total(shares: Quotas, capacities: Mapping[str, int]) -> tuple[Fract
 
 def _allot_own_amount(config: MixConfig, entry: _Entry, allotment: Allotment) -> None:
     key, value = entry.keys.amount
-    if key in ("all", "fraction", "epochs") and entry.alpha is None:
+    is_relative = key in ("all", "fraction", "epochs")
+    if is_relative and entry.alpha is None:
         _allot_share_of_rows(config, entry, allotment)
         return
 
-    unit: Unit = config.unit if key in ("all", "fraction", "epochs") else key  # type: ignore[assignment]
+    unit: Unit = config.unit if is_relative else key  # type: ignore[assignment]
     capacities = {stream.name: _capacity(stream, unit) for stream in entry.streams}
     if key == "all":
         total, allotment.limited_by = _largest_total(entry.share(1, unit), capacities)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mixprep.dataset.manifest import Kind, Link, Tally
-from mixprep.dataset.mixture import MixtureRecord, Unit, unit_name
+from mixprep.dataset.mixture import UNITS, MixtureRecord, Unit, unit_name
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError
 from mixprep.mixing.accounting import Contribution, links_of, make_record
@@ -155,10 +155,16 @@ def _by_member(part: SourceSplit, rows: Array | None, members: int) -> list[Arra
 
 def _check_has_rows(config: MixConfig, selection: RowSelection, streams: Sequence[SourceStream]) -> None:
     source = selection.source
-    if config.is_idle(source.config) or any(stream.available[config.unit] for stream in streams):
+    if config.is_idle(source.config):
         return
     if any(stream.size for stream in streams):
-        raise OptionError(f"source {source.name!r} has no {unit_name(config.unit)}. Set another unit.")
+        for unit in UNITS:
+            is_counted = unit in (config.unit, source.config.amount[0])
+            if is_counted and not any(stream.available[unit] for stream in streams):
+                raise OptionError(
+                    f"source {source.name!r} has no {unit_name(unit)}. Count it in another unit."
+                )
+        return
     reasons = ", ".join(f"{reason} {count:,}" for reason, count in selection.dropped.items() if count)
     raise DataError(
         f"source {source.name!r} has nothing to give{f' (rows dropped: {reasons})' if reasons else ''}. "

@@ -78,8 +78,11 @@ class RawSource:
     def options(self) -> TokenizeOptions:
         return self.plan.options
 
-    def open(self, run: RunOptions) -> Dataset:
-        """Its dataset in the cache. One that is missing, unfinished or damaged is built first."""
+    def open(self, run: RunOptions, other_bytes: int = 0) -> Dataset:
+        """Its dataset in the cache. One that is missing, unfinished or damaged is built first.
+
+        `other_bytes` is the text of the config's other sources, which helps to repay a faster encoder.
+        """
         folder = self._lease.folder
         if (dataset := self._sound_entry()) is not None:
             for warning in dataset.manifest.warnings:
@@ -88,7 +91,8 @@ class RawSource:
         is_damaged = folder.size(MANIFEST) is not None
         doing = "reading" if self.kind == "raw" else "tokenizing"
         log.info(f"{doing} again, as its copy in the cache is damaged" if is_damaged else doing)
-        build(self.plan, self.home, replace(run, overwrite=is_damaged), wait=True, tokenizer_files=False)
+        run = replace(run, overwrite=is_damaged)
+        build(self.plan, self.home, run, wait=True, tokenizer_files=False, other_bytes=other_bytes)
         return open_dataset(self.home)
 
     def _sound_entry(self) -> Dataset | None:
@@ -103,8 +107,8 @@ class RawSource:
                     return dataset
         return None
 
-    def prepare(self, run: RunOptions) -> MixSource:
-        config, dataset = self.config, self.open(run)
+    def prepare(self, run: RunOptions, other_bytes: int) -> MixSource:
+        config, dataset = self.config, self.open(run, other_bytes)
         source = self._as_source(config, dataset)
         carried = [file for file in self.files if file.split != config.split]
         if not (config.where and carried):

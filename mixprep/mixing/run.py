@@ -38,13 +38,14 @@ from mixprep.mixing.writing import Written, identity_of_contents, mixture_files,
 from mixprep.progress import log
 from mixprep.remote.opening import open_staged, summarize_output
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import one_pool
+from mixprep.running.tasks import one_pool, run_tasks, worker_count
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import Output, StagingDir, claim
 from mixprep.storage.up_to_date import Request, is_up_to_date, settings_of, what_differs
 from mixprep.version import __version__
 
+_MANY_ROWS = 3_000_000
 # These keys say where a source is, or only check it. Its rows are in the request by their content.
 _NOT_IN_REQUEST = ("name", "path", "config", "revision", "expect", "decontaminate", "tokenize", "inherited")
 
@@ -147,7 +148,10 @@ class _MixJob:
         return result
 
     def _plan(self, out: Folder | None) -> MixturePlan:
-        plan = plan_mixture(self.config, self.found.prepare(self.run), out, self.run)
+        inputs = self.found.prepare(self.run)
+        if sum(len(source.train.split) for source in inputs.sources) > _MANY_ROWS:
+            _start_workers(self.run)
+        plan = plan_mixture(self.config, inputs, out, self.run)
         warn_of_surprises(self.config, plan.record)
         return plan
 
@@ -277,6 +281,12 @@ class _MixJob:
             found = list(commits.get(source_config.name, ()))
             entries.append(entry | {"revision": found[0]} if len(found) == 1 and found[0] else entry)
         return self.loaded.written | {"sources": entries}
+
+
+def _start_workers(run: RunOptions) -> None:
+    """Workers that were forked after planning would hold on to the plan's memory until the command ends."""
+    if run.executor == "local":
+        list(run_tasks(int, range(worker_count(run)), run))
 
 
 def _about_index(message: str) -> str:

@@ -42,7 +42,7 @@ from mixprep.remote.opening import is_prepared, open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.cache import cache_home
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import Location, parse_address
+from mixprep.storage.location import Location
 from mixprep.tokenizing.options import TokenizeOptions
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class PreparedSource:
         check_shards(self.dataset.splits.values())
         return self.dataset
 
-    def prepare(self, run: RunOptions) -> MixSource:
+    def prepare(self) -> MixSource:
         config, manifest = self.config, self.dataset.manifest
         train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
         check_shards(part.split for part in (train, *carried))
@@ -141,10 +141,14 @@ class FoundInputs:
 
     def prepare(self, run: RunOptions) -> PlanInputs:
         """Tokenizes the raw files that the cache lacks, and checks every shard against its hash."""
+        raw_bytes = sum(s.plan.unpacked_bytes for s in self.sources if not isinstance(s, PreparedSource))
         sources = []
         for found in self.sources:
             with naming(found.config.name, as_keys=not isinstance(found, PreparedSource)):
-                source = found.prepare(run)
+                if isinstance(found, PreparedSource):
+                    source = found.prepare()
+                else:
+                    source = found.prepare(run, other_bytes=raw_bytes - found.plan.unpacked_bytes)
                 column = source.config.expand_by
                 sources.append(expansion.by_column(source, column) if column else source)
         evaluation_sets = {}
@@ -194,7 +198,8 @@ def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions)
 
 def _locate(config: SourceConfig, base: str, splits: Collection[str] | None) -> Located:
     """The source's dataset, or its files. No row is read, and from the Hub only `splits` are fetched."""
-    if len(config.path) == 1 and is_prepared(location := _dataset_location(config, base)):
+    location = _hub_url(config, config.path[0]) or beside(base, config.path[0])
+    if len(config.path) == 1 and is_prepared(location):
         dataset = open_dataset(location)
         # With a tokenizer, a mixture of raw rows is an input like any other.
         if dataset.manifest.kind != "raw" or not config.tokenize.tokenizer:
@@ -203,25 +208,22 @@ def _locate(config: SourceConfig, base: str, splits: Collection[str] | None) -> 
     return [replace(file, name=shortened(file.name)) for file in files]
 
 
-def _is_hub_repository(path: str) -> bool:
+def _hub_url(config: SourceConfig, path: str) -> str | None:
+    """For hf://datasets/REPO, that URL with the source's `config` and `revision`."""
     hub = Location.of(path).hub
-    return hub is not None and not hub[1]
-
-
-def _dataset_location(config: SourceConfig, base: str) -> str:
-    path = config.path[0]
-    return (
-        parse_address(path, config.config, config.revision).url
-        if _is_hub_repository(path)
-        else beside(base, path)
-    )
+    if hub is None or hub[1]:
+        return None
+    address = hub[0]
+    return replace(
+        address, config=address.config or config.config, revision=config.revision or address.revision
+    ).url
 
 
 def _as_input(config: SourceConfig, base: str, entry: str) -> str:
     """One entry of `path`, as it would be typed for `tokenize` in the working folder."""
     prefix, path = split_prefix(base, entry)
-    if _is_hub_repository(path):
-        return prefix + parse_address(path, config.config, config.revision).url
+    if url := _hub_url(config, path):
+        return prefix + url
     if is_hub_id(base, path):
         name, _, revision = path.partition("@")
         if config.config and ":" not in name:

@@ -233,7 +233,7 @@ def test_unpaired_rows_and_prompts_mix_with_their_text(bench):
             f"{name}.jsonl",
             [{"prompt": f"{name} {n}?", "completion": "Yes.", "label": label} for n in range(4)],
         )
-        bench.raw(f"{name}_rl.jsonl", [{"prompt": f"{name} {n}?", "level": n} for n in range(4)])
+        bench.raw(f"{name}_rl.jsonl", [{"prompt": f"{name} {n}?", name: n} for n in range(4)])
     keys = {"tokenizer": SMOL, "index": {"batch_size": 2}}
     result = bench.mix("good.jsonl", "bad.jsonl", keep_text=True, **keys)
     assert result["kind"] == "unpaired" and len(rows := read(result)) == 8
@@ -241,7 +241,11 @@ def test_unpaired_rows_and_prompts_mix_with_their_text(bench):
         row["label"] == (row["source"] == "good") and row["source"] in str(row["prompt"]) for row in rows
     )
     result = bench.mix("good_rl.jsonl", "bad_rl.jsonl", unit="tokens", recipe="prompt", **keys)
-    assert result["kind"] == "prompts" and {"prompt", "level"} <= set(read(result)[0])
+    assert result["kind"] == "prompts" and "prompt" in (rows := read(result))[0]
+    assert {(row["source"], row["good"] is None, row["bad"] is None) for row in rows} == {
+        ("good_rl", False, True),
+        ("bad_rl", True, False),
+    }
     with pytest.raises(OptionError, match="has no trained tokens"):
         bench.mix("good_rl.jsonl", unit="trained_tokens", recipe="prompt", **keys)
 

@@ -1,0 +1,40 @@
+"""`hf://` in a config means what it means to every command."""
+
+import json
+
+from mixprep.remote.opening import open_dataset
+from tests.hub.conftest import rows_of
+from tests.hub.test_inputs import CARD, lines
+
+
+def mix(machine, tmp_path, out, *sources, **keys):
+    (tmp_path / "c.json").write_text(json.dumps({"sources": sources} | keys))
+    return machine.cli("mix", tmp_path / "c.json", "--out", tmp_path / out, "--workers", 1, "--json").json
+
+
+def test_raw_rows_are_read_as_by_their_id_and_pinned_to_a_commit(hub, machine, repo, tmp_path):
+    english = {"en/a.jsonl": lines("one"), "en/b.jsonl": lines("two")}
+    hub.add(repo, english | {"de/a.jsonl": lines("eins"), "README.md": CARD})
+    forms = [{"path": f"hf://datasets/{repo}", "config": "de"}, {"path": f"hf://datasets/{repo}:de"}]
+    for number, form in enumerate([*forms, {"path": f"{repo}:de"}]):
+        result = mix(machine, tmp_path, "out", form | {"name": "web"})
+        assert result["changed"] == (number == 0)
+    assert [row["text"] for row in rows_of(tmp_path / "out")["train"]] == ["eins"]
+    assert len(open_dataset(tmp_path / "out").manifest.options["sources"][0]["revision"]) == 40
+
+
+def test_a_pushed_mixture_is_a_source_and_a_run_to_go_on_from(machine, repo, data, tmp_path):
+    source, index = {"name": "chat", "path": str(data)}, {"batch_size": 4}
+    mix(machine, tmp_path, "first", source, index=index)
+    second = mix(machine, tmp_path, "second", source, index=index, after={"path": "first", "step": 5})
+    machine.push(second["path"], repo)
+    url = f"hf://datasets/{repo}"
+    assert (
+        mix(machine, tmp_path, "third", source, after={"path": url, "step": 2})["splits"]["train"]["rows"]
+        == 32
+    )
+    pushed, local = (
+        mix(machine, tmp_path, out, {"name": "a", "path": path})
+        for out, path in (("x", url), ("y", "second"))
+    )
+    assert pushed["identity"] == local["identity"]
