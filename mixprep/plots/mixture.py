@@ -128,7 +128,7 @@ def _rows_read(record: MixtureRecord) -> Plot:
     caption = (
         "What became of each source's rows, as shares of them all: taken, left over, or dropped for a reason."
     )
-    if any(each.tally.rows_read != sum(row[2:]) for each, row in zip(sources, rows, strict=True)):
+    if counts.sum(axis=1).tolist() != [each.tally.rows_read for each in sources]:
         caption += " A document that became several rows counts as several."
     table = NumberTable(["source", "rows read", *counts.columns], rows)
     plot = Plot("rows_read.png", "From rows read to rows taken", caption, table)

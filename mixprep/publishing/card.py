@@ -139,10 +139,11 @@ def _tallies(manifest: Manifest) -> dict[str, Tally]:
 
 def _columns_pad(dataset: Dataset) -> tuple[str, int] | None:
     """The token and the id that pad the `_token` columns of `tldr` and `comparisons`, if there are any."""
-    if not _is_tldr(dataset.manifest):
+    tokenizer = stored_tokenizer(dataset) if _is_tldr(dataset.manifest) else None
+    if tokenizer is None:
         return None
     token = dataset.manifest.options.get("pad_token", TldrOptions.pad_token)
-    found = stored_tokenizer(dataset).token_to_id(token)
+    found = tokenizer.token_to_id(token)
     return None if found is None else (token, found)
 
 
