@@ -1,7 +1,6 @@
 """Building a batch: some entries of a step, as the arrays that a model takes. Every reader builds here."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -111,12 +110,15 @@ class BatchBuilder:
         count = len(sizes[0])
         longest = max(map(max, sizes)) if count else _DUMMY_WIDTH
         width = -(-longest // multiple) * multiple
-        batch = {}
-        for side, size in zip(sides, sizes, strict=True):
-            prefix, lengths = side.prefix, np.array(size, np.int64)
-            ids, labels = _lay_out(side, range(0, count * width, width), (count or 1, width), self._pad_id)
+        batch, block = {}, _allocate(len(sides), 3, (count or 1, width))
+        for number, side in enumerate(sides):
+            prefix, lengths = side.prefix, np.array(sizes[number], np.int64)
+            ids, labels, mask = block[number, 0], block[number, 1], block[number, 2]
+            _lay_out(side, range(0, count * width, width), ids, labels, self._pad_id)
             # A dummy is attended to, since some attention kernels fail on a batch with no token.
-            mask = _masks(1 << width.bit_length())[lengths if count else [width], :width]
+            mask.fill(1)
+            for row, length in enumerate(sizes[number]):
+                mask[row, length:] = 0
             batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
@@ -138,17 +140,17 @@ class BatchBuilder:
             return [view[piece] for view, piece in zip(views, pieces, strict=True)]
 
         batch: dict[str, Any] = {}
-        for whole in sides:
+        for whole, (ids, labels, positions) in zip(sides, _allocate(len(sides), 3, shape), strict=True):
             side = whole._replace(ids=cut(whole.ids), labels=whole.labels and cut(whole.labels))
             sizes = np.array(list(map(len, side.ids)), np.int64)
             slots = self._shape.padded(sizes)
             before = offsets_of(slots)[:-1]
             offsets = pack_of * pack_length + before - before[firsts][pack_of]
-            ids, labels = _lay_out(side, offsets.tolist(), shape, self._pad_id)
+            _lay_out(side, offsets.tolist(), ids, labels, self._pad_id)
             borders = np.sort(np.concatenate([offsets + slots, np.arange(shape[0] + 1) * pack_length]))
             borders = borders[np.diff(borders, prepend=-1) > 0]
-            positions = np.arange(ids.size) - np.repeat(borders[:-1], np.diff(borders))
-            arrays = {"input_ids": ids, "labels": labels, "position_ids": positions.reshape(shape)}
+            np.subtract(np.arange(ids.size), np.repeat(borders[:-1], np.diff(borders)), out=positions.ravel())
+            arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
             arrays |= {"cu_seqlens": borders.astype(np.int32), "offsets": offsets, "lengths": sizes}
             batch |= {side.prefix + key: array for key, array in arrays.items()}
         return batch
@@ -176,24 +178,25 @@ def _sides(split: Split, rows: Ints) -> list[_RowViews]:
     return [_RowViews("", split.views("input_ids", rows), labels, [1] * len(rows))]
 
 
-def _lay_out(
-    side: _RowViews, offsets: Sequence[int], shape: tuple[int, int], pad_id: int
-) -> tuple[Array, Array]:
-    """Ids and labels of that shape, with each row at its offset in the flattened arrays."""
-    ids, labels = np.empty(shape[0] * shape[1], np.int64), np.empty(shape[0] * shape[1], np.int64)
+def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
+    """Room for the large arrays of a batch, as [sides, arrays, *shape].
+
+    It comes from Arrow's pool, which keeps freed pages for a while. glibc would give them back to the kernel
+    after every batch, and faulting them in again takes longer than filling them.
+    """
+    buffer = pa.allocate_buffer(8 * sides * arrays * shape[0] * shape[1])
+    return np.ndarray((sides, arrays, *shape), np.int64, buffer)
+
+
+def _lay_out(side: _RowViews, offsets: Sequence[int], ids: Array, labels: Array, pad_id: int) -> None:
+    """Fills `ids` and `labels`, with each row at its offset in the flattened arrays."""
+    ids, labels = ids.ravel(), labels.ravel()
     ids.fill(pad_id)
     labels.fill(IGNORE)
     for number, (start, row, skip) in enumerate(zip(offsets, side.ids, side.masked, strict=True)):
         stop = start + len(row)
         ids[start:stop] = row
         labels[start + skip : stop] = side.labels[number][skip:] if side.labels else ids[start + skip : stop]
-    return ids.reshape(shape), labels.reshape(shape)
-
-
-@cache
-def _masks(width: int) -> Array:
-    """Row `n` is `n` ones and then zeros. The rows overlap in memory."""
-    return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
 
 def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
