@@ -40,3 +40,30 @@ def test_a_dropped_tail_is_counted_and_a_new_index_is_noticed(cli, tmp_path):
     assert "packs.train has changed" in cli(*command, status=1).err
     cli("index", data, "--strategy", "bins", "--batch-size", 2, "--overwrite")
     assert "no packs" in cli(*command, status=2).err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--strategy concat --batch-size 3",
+        "--strategy pack --batch-size 3 --pad-to-multiple 4",
+        "--strategy pack --batch-tokens 48",
+    ],
+)
+def test_packs_of_each_shape_hold_the_readers_pieces(cli, tmp_path, flags):
+    data = make_dataset(tmp_path / "data", [41, 9, 7, 3] * 5)
+    cli("index", data, "--pack-length", 16, "--tail", "keep", *flags.split())
+    result = cli(
+        "export", data, "--out", tmp_path / "out", "--index", "default", "--workers", 1, "--json"
+    ).json
+    exported = [
+        piece.tolist()
+        for pack in exported_rows(result, "train")
+        for piece in np.split(pack["input_ids"], np.cumsum(pack["seq_lengths"])[:-1])
+    ]
+    read = [
+        batch["input_ids"].flatten()[start : start + length].tolist()
+        for batch in mixprep.Reader(data)
+        for start, length in zip(batch["offsets"], batch["lengths"], strict=True)
+    ]
+    assert exported == read and sorted(id for piece in read for id in piece) == list(range(1, 301))

@@ -126,3 +126,12 @@ def test_the_batch_sampler_refuses_to_be_sharded_again(chats):
     )
     with pytest.raises(OptionError, match="sharded a second time"):
         prepare(loader, num_processes=2, process_index=0)
+
+
+def test_the_loader_and_the_batch_sampler_leave_out_skipped_steps(chats):
+    def reader():
+        return Reader(chats, start_step=4, skip_steps=[5, 6, 12])
+
+    batches = list(Loader(reader(), workers=1))
+    assert [batch["step"] for batch in batches] == [4, 7, 8, 9, 10, 11]
+    assert list(BatchSampler(reader())) == [batch["rows"].tolist() for batch in batches]
