@@ -4,7 +4,8 @@
   datatrove on the same cores. Its time grows in proportion to the text, so by default it gets two slices,
   and its rate is the extra text over the extra time. That leaves out its start-up, and so flatters it.
 - where: a `where` on a number that every row passes, against tokenizing without it.
-- growth: both filters on ten times the rows, of which a tenth are near-duplicates.
+- growth: both filters on ten times the rows, of which a tenth are near-duplicates. Below about 400,000
+  rows the workers' buffers are not full yet, and filling them would count as memory for each row.
 
 python benchmarks/selecting.py [--only datatrove where growth] [--datatrove-python PATH] [--slice-mb 4]
 """
@@ -109,7 +110,7 @@ def main() -> None:
     parser.add_argument("--datatrove-python", default=sys.executable, help="a Python that has datatrove")
     parser.add_argument("--slice-mb", type=float, default=4, help="the larger of datatrove's two slices")
     parser.add_argument("--copies", type=int, default=10, help="of the prose, for where")
-    parser.add_argument("--rows", type=int, default=300_000, help="the smaller size, for growth")
+    parser.add_argument("--rows", type=int, default=400_000, help="the smaller size, for growth")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
