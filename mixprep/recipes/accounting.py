@@ -14,6 +14,7 @@ from mixprep.recipes.forms import (
     SWITCHES,
     TELLING_WORDS,
     as_flag,
+    as_label,
     columns_for,
     has_value,
     looks_like_messages,
@@ -73,19 +74,22 @@ JSON_SOURCE = Remark(
 )
 _SUGGESTED_ROLES = meanings(TELLING_WORDS)
 _SOURCE_START = re.compile(
-    r"""\s*(?:\[\s*)?\{\s*["'](?:role|from|content|messages|conversations|text)["']\s*:"""
+    r"""\s*(?:\[\s*)?\{\s*["'](?:role|from|content|messages|conversations|text|type)["']\s*:"""
 )
 
 
 def is_json_source(text: str) -> bool:
-    """Whether `text` spells out messages, or a row that holds messages or a text."""
+    """Whether `text` spells out messages, their parts, or a row that holds messages or a text."""
     if not _SOURCE_START.match(text):
         return False
     value = _parsed(text.strip())
     is_row = isinstance(value, dict) and (
         value.keys() == {"text"} or any(map(looks_like_messages, value.values()))
     )
-    return is_row or looks_like_messages(value)
+    is_parts = isinstance(value, list) and all(
+        isinstance(p, dict) and p.keys() == {"type", "text"} for p in value
+    )
+    return is_row or is_parts or looks_like_messages(value)
 
 
 def unread_remark(name: str, why: str, fix: str) -> Remark:
@@ -157,6 +161,8 @@ def _by_name(name: str, first: Any, roles: Collection[str], read: Collection[str
             return unread_remark(
                 name, f"it holds {key!r}", f"Read that with --columns {fold(key)}={name}.{key}"
             )
+    if name in ("A", "B", "C", "D") and isinstance(first, str):
+        return unread_remark(name, "it may be a choice of the question", USE_MAP)
     words = words_of(name)
     role = next((_SUGGESTED_ROLES[word] for word in words if word in _SUGGESTED_ROLES), None)
     if role is None or words[-1] in DESCRIBING_WORDS or first in SWITCHES:
@@ -192,4 +198,4 @@ def _is_flag(first: Any, values: list[Any], named_as_flag: bool) -> bool:
     is_boolean = isinstance(first, bool) or (isinstance(first, str) and fold(first) in ("true", "false"))
     if not is_boolean and not named_as_flag:
         return False
-    return all(as_flag(value) is not None for value in values if has_value(value))
+    return all(as_label(value) is not None for value in values if has_value(value))

@@ -74,8 +74,8 @@ TOOL_KEYS = _names(
         "id": "id tool_call_id call_id tool_use_id tooluseid",
         "arguments": "arguments input args parameters",
         "result": "content output response value",
-        "schema": "input_schema",
-        "definitions": "functiondeclarations function_declarations",
+        "schema": "input_schema inputschema",
+        "definitions": "functiondeclarations function_declarations toolspec",
     }
 )
 FORMS: Mapping[str, Names] = {
@@ -99,22 +99,31 @@ METADATA = _words(
 # A column with a name that is not in the table is never read unasked. Its words say whether to warn of it.
 TELLING_WORDS = _names(
     {
-        "context": "context contexts passage passages document documents article schema choices options",
-        "system": "system sys",
+        "context": "context contexts passage passages document documents article schema choices"
+        " options option",
+        "system": "system sys instructions",
         "reasoning": "reasoning thinking thought thoughts cot rationale",
         "tools": "tools functions",
+        "calls": "calls",
         "history": "history",
         "rejected": "rejected",
     }
 )
 """For each role, the words that suggest it, as in `sql_context`."""
-DESCRIBING_WORDS = _words("id ids url model score rating length len count source type name title effort mode")
+DESCRIBING_WORDS = _words(
+    "id ids url model score rating length len count source type name title effort mode language format"
+)
 """A name that ends with one of these only describes what it suggests, as `rejected_model` does."""
-FLAG_WORDS = _words("label tag is train loss mask weight correct keep good bad valid reward")
+FLAG_WORDS = _words(
+    "label tag is train loss mask weight correct keep good bad valid reward "
+    "desirable accepted verified passed success"
+)
 """0 and 1 are flags only in a column with one of these words, since they also start every numbering."""
 ANSWER_WORDS = _words("answer answers response responses solution output completion reply target generation")
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_LABELS = dict.fromkeys(["yes", "good", "correct", "desirable"], True)
+_LABELS |= dict.fromkeys(["no", "bad", "incorrect", "undesirable", "-1"], False)
 
 
 def columns_for(*meanings: str) -> tuple[str, ...]:
@@ -134,6 +143,11 @@ def words_of(name: str) -> list[str]:
 def as_flag(value: Any) -> bool | None:
     """True or False for a boolean, 0, 1 or their spelling as text, and None for any other value."""
     return _FLAGS.get(fold(str(value))) if isinstance(value, int | float | str) else None
+
+
+def as_label(value: Any) -> bool | None:
+    """As `as_flag`, but a verdict on an answer may also be a word such as `bad`, or -1."""
+    return _LABELS.get(fold(str(value)), as_flag(value)) if isinstance(value, int | str) else as_flag(value)
 
 
 def has_value(value: Any) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.recipes.accounting import DOUBLED_MARKER, JSON_SOURCE, QUOTED_TOKEN, Remark, is_json_source
-from mixprep.recipes.chat.conversation import Conversation, Message, any_of, content_text
+from mixprep.recipes.chat.conversation import Conversation, Message, content_text
 from mixprep.recipes.chat.masking import Rendered
 from mixprep.recipes.chat.messages import unread_key
 from mixprep.recipes.chat.rendering import Printer
@@ -16,6 +16,10 @@ NO_PROMPT = Remark(
     "The pair has no prompt, so its answers are compared out of context. "
     "Name the prompt's column with --columns prompt=NAME.",
     counted_as="empty_prompt",
+)
+WEIGHTS_IN_PAIR = Remark(
+    "Some of an answer is marked not to be trained, and a pair has no mask, so all of it counts. "
+    "Remove that text with --map."
 )
 _EMPTY_PROMPT = Remark(
     "A message of the user is empty, and the answer to it is kept. Check the input, or leave such rows out "
@@ -34,6 +38,10 @@ _TWO_ANSWERS = Remark(
 _NO_DEFINITIONS = Remark(
     "The assistant calls a tool that the row doesn't define. Name the definitions with --columns tools=NAME, "
     "where NAME may be a path such as metadata.tools."
+)
+_CALL_IS_TEXT = Remark(
+    "An answer is the JSON of a tool call, and is trained as text, not in the template's form for calls. "
+    "Read a column of calls with --columns answers=NAME, or move them to tool_calls with --map."
 )
 _TEMPLATED_PROMPT = Remark(
     "The text already has a chat template's markers, and the template adds its own around them. "
@@ -63,8 +71,14 @@ _EMPTIED_REASONING = Remark(
 )
 
 # The markers of well-known templates, which this tokenizer may not have as tokens.
-_OPENING_MARKERS = r"<[|｜][^<>\s]+[|｜]>|<start_of_turn>|(?:<s> ?)?\[INST\]"
+_OPENING_MARKERS = (
+    *("<|im_start|>", "<|system|>", "<|user|>", "<|assistant|>", "<|begin_of_text|>", "<|start_header_id|>"),
+    *("<|start|>", "<｜", "<bos>", "<start_of_turn>", "[INST]", "<s>[INST]", "<s> [INST]"),
+)
 _CLOSING_MARKERS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<|endoftext|>", "<end_of_turn>", "[/INST]")
+PROMPT_ENDINGS = ("\nAssistant:", "ASSISTANT:", "### Response:")
+"""How the templates that are written in plain words end a prompt."""
+_CALL_AS_TEXT = re.compile(r"""(\[\s*)?\{\s*["']name["']\s*:.*["']arguments["']\s*:""", re.DOTALL)
 _OTHER_OUTPUT = ("tool_calls", "function_calls", "reasoning_content")
 _TAG = re.compile(r"<[^<>\s]+>")
 
@@ -74,9 +88,9 @@ class Checks:
 
     def __init__(self, printer: Printer, spec: TokenizerSpec) -> None:
         self._printer, self._spec = printer, spec
-        eos = spec.special_tokens.get("eos_token")
-        self._opening = re.compile(rf"{_OPENING_MARKERS}|{any_of([eos] if eos else [])}")
-        self._closing = (*_CLOSING_MARKERS, eos) if eos else _CLOSING_MARKERS
+        bos, eos = (spec.special_tokens.get(name) for name in ("bos_token", "eos_token"))
+        self._opening = (*_OPENING_MARKERS, *([bos] if bos else []))
+        self._closing = (*_CLOSING_MARKERS, *PROMPT_ENDINGS, *([eos] if eos else []))
         fix = "If the model should answer without reasoning, put the block in the prompt with "
         fix += "--template-vars enable_thinking=false."
         self._empty_think = Remark(
@@ -117,7 +131,7 @@ class Checks:
         messages, has_markers = conversation.messages, False
         for position, message in enumerate(messages):
             text, is_trained = content_text(message).strip(), position in trained
-            has_markers = has_markers or text.endswith(self._closing) or bool(self._opening.match(text))
+            has_markers = has_markers or text.endswith(self._closing) or text.startswith(self._opening)
             if (is_trained or message["role"] == "user") and is_json_source(text):
                 yield JSON_SOURCE
             if message["role"] == "user" and not text:
@@ -127,6 +141,8 @@ class Checks:
                     yield _EMPTY_ANSWER
                 if position and messages[position - 1]["role"] == "assistant":
                     yield _TWO_ANSWERS
+                if conversation.tools and _CALL_AS_TEXT.match(text):
+                    yield _CALL_IS_TEXT
                 if "tool_calls" in message and not _has_definitions(conversation, position):
                     yield _NO_DEFINITIONS
         if not has_markers:
@@ -146,10 +162,10 @@ class Checks:
         if omissions.tools:
             yield _LOST_TOOLS
         for position in lost_messages(rendered, trained):
-            loss, role = omissions.lost[position], messages[position]["role"]
-            if loss == "system message":
+            what, role = omissions.lost[position], messages[position]["role"]
+            if what == "system message":
                 yield _lost_system_message(role)
-            elif loss == "text":
+            elif what == "text":
                 yield _LOST_TEXT
             elif not self._prints_reasoning(conversation, position):
                 yield _LOST_REASONING
@@ -170,7 +186,7 @@ class Checks:
 
 def lost_messages(rendered: Rendered, trained: list[int]) -> list[int]:
     """The messages whose lost text matters. Reasoning in a prompt is lost in use just as it is here."""
-    return [n for n, loss in rendered.omissions.lost.items() if loss != "reasoning" or n in trained]
+    return [n for n, what in rendered.omissions.lost.items() if what != "reasoning" or n in trained]
 
 
 def _has_definitions(conversation: Conversation, position: int) -> bool:

@@ -6,7 +6,7 @@ and runs through the marker that ends it. No step depends on a template's name, 
 1. `Outline` puts a numbered hole in place of each text, so repeated or quoted text can't mislead a search.
 2. `TurnFinder` renders the outline up to each turn, and compares that with the render of the whole.
 3. `TurnLayout` puts the text back, and requires exactly the template's render of the real row.
-4. `Masker.trained_spans` chooses among the turns, by `--train-on` and by the row's own flags.
+4. `Masker` chooses among the turns, by `--train-on` and by the weights that the row gives its messages.
 
 Steps 1 and 2 depend only on a conversation's shape, so `TurnLocator` does them once for each shape.
 The result is spans of characters, which tokens.py turns into labels.
@@ -37,7 +37,7 @@ from mixprep.recipes.chat.rendering import Printer, Render, Renderer, remembered
 
 Turns = list[tuple[tuple[int, ...], Span]]
 """Each stretch of text that the model would generate, after the positions of the messages in it."""
-Loss = Literal["reasoning", "system message", "text"]
+LostText = Literal["reasoning", "system message", "text"]
 
 # Letters and digits only, which no template escapes.
 HOLE = re.compile(r"mxp(\d+)pxm")
@@ -54,7 +54,7 @@ _USUAL_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
 class Omissions:
     """What a template leaves out of a conversation that it still prints usably."""
 
-    lost: dict[int, Loss] = field(default_factory=dict)
+    lost: dict[int, LostText] = field(default_factory=dict)
     """What is missing of each message, by position."""
     tools: bool = False
     """Whether it has no place for the tools' definitions."""
@@ -91,6 +91,11 @@ class Masker:
                     f"The assistant's turns can't be established in this chat template: {refusal}. "
                     "Give another with --chat-template, or train on all tokens with --train-on all."
                 ) from refusal
+
+    def turns_as_rows(self, conversation: Conversation) -> list[Conversation]:
+        """Under `--train-on each`, the conversation up to each answer, with only that answer trained."""
+        answers = conversation.answers() if self._train_on == "each" else []
+        return [conversation.answering_at(position, position + 1) for position in answers]
 
     def render(self, conversation: Conversation) -> Rendered:
         """The conversation's text and the assistant's turns. Raises Refusal if those are unclear."""
@@ -144,7 +149,7 @@ def _joined(messages: list[Message]) -> Rendered:
     """With no template, a prompt and its completion are put end to end."""
     text, last = "".join(message["content"] for message in messages), len(messages) - 1
     turns: Turns = [((last,), (len(text) - len(messages[last]["content"]), len(text)))]
-    lost: dict[int, Loss] = {last: "reasoning"} if "reasoning_content" in messages[last] else {}
+    lost: dict[int, LostText] = {last: "reasoning"} if "reasoning_content" in messages[last] else {}
     return Rendered(messages, text, turns, Omissions(lost))
 
 
@@ -286,10 +291,10 @@ def _opening_text(message: Message) -> str:
     return str(content[0]["text"] if isinstance(content, list) else content).lstrip()
 
 
-def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int, Loss]:
+def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int, LostText]:
     """The messages that lose text of a kind that templates are known to leave out. Any other is refused."""
     printed = holes_in(whole)
-    lost: dict[int, Loss] = {}
+    lost: dict[int, LostText] = {}
     for position, message in enumerate(messages):
         missing = holes_in(message) - printed
         if not missing:

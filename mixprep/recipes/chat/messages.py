@@ -308,10 +308,17 @@ def _result(part: dict[str, Any], kind: str) -> Message:
             raise Refusal(f"a tool's result has an image, and {TEXT_ONLY}")
         if all(kind == "text" and isinstance(inner.get("text"), str) for kind, inner in typed):
             content = "".join(inner["text"] for _, inner in typed)
+        elif len(typed) == 1 and typed[0][0] == "json":
+            content = _unboxed(content[0])
     if not isinstance(content, str | dict):
         content = "" if content is None else json.dumps(content, ensure_ascii=False)
     origin = {"name": part.pop("name", None), "tool_call_id": _pop_id(part)}
     return {"role": "tool", "content": content} | {key: value for key, value in origin.items() if value}
+
+
+def _unboxed(value: Any) -> Any:
+    """Bedrock writes a schema or a result as {"json": ...}."""
+    return value["json"] if isinstance(value, dict) and value.keys() == {"json"} else value
 
 
 def _pop_id(item: dict[str, Any]) -> Any:
@@ -413,10 +420,13 @@ def read_definitions(tools: list[dict[str, Any]], wrap: bool) -> list[dict[str, 
     for tool in tools:
         spelled = {fold(key): key for key in tool}
         if declared := pop_first(spelled, TOOL_KEYS["definitions"]):
-            read += [{"type": "function", "function": function} for function in tool[declared]]
-        elif schema := pop_first(spelled, TOOL_KEYS["schema"]):
-            function = {"parameters" if key == schema else key: value for key, value in tool.items()}
-            read.append({"type": "function", "function": function})
+            functions = tool[declared] if isinstance(tool[declared], list) else [tool[declared]]
+            if not all(isinstance(function, dict) for function in functions):
+                raise Refusal(f"its {declared} must be objects", "tools")
+            read += read_definitions(functions, wrap=True)
+        elif key := pop_first(spelled, TOOL_KEYS["schema"]):
+            function = {"parameters" if name == key else name: value for name, value in tool.items()}
+            read.append({"type": "function", "function": function | {"parameters": _unboxed(tool[key])}})
         elif wrap and tool.keys().isdisjoint(["type", "function"]):
             read.append({"type": "function", "function": tool})
         else:

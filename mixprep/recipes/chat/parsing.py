@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import pyarrow as pa
@@ -26,6 +27,7 @@ from mixprep.recipes.forms import (
     COLUMNS,
     SWITCHES,
     as_flag,
+    as_label,
     columns_for,
     has_value,
     looks_like_messages,
@@ -52,6 +54,9 @@ _NO_INSTRUCTION = Remark(
     "The instruction is missing, so the prompt is only the input. "
     "To leave such rows out, add --where 'instruction IS NOT NULL'.",
     counted_as="empty_prompt",
+)
+_SEVERAL_ANSWERS = Remark(
+    "The row lists several answers, and the first is trained. --map can choose another."
 )
 _TOOLS_IN_SYSTEM = Remark(
     "The system message already defines the row's tools, so the template is not given them again.", "note"
@@ -178,7 +183,8 @@ class RowParser:
 
     def label(self) -> bool:
         role = self._first(COLUMNS["label"]) or "label"
-        flag = as_flag(value := self._take(role))
+        value = self._take(role)
+        flag = as_label(value)
         if flag is None:
             found = "missing or null" if value is None else repr(value)[:40]
             raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
@@ -251,6 +257,9 @@ class RowParser:
                     value = parsed
         if isinstance(value, dict) and not self._reader.is_message(value):
             value = self._unwrapped(value, role)
+        elif isinstance(value, dict) and all(isinstance(items, list) for items in value.values()):
+            # A `Sequence` of objects in `datasets` is stored as an object of lists.
+            value = [dict(zip(value, items, strict=True)) for items in zip_longest(*value.values())]
         if role in _CONVERSATIONS and not isinstance(value, list):
             raise Refusal("it must be a list of messages", role)
         if not isinstance(value, list | dict):
@@ -348,6 +357,14 @@ class RowParser:
                 calls = read_calls(self._take(role))
                 self._listed.add(role)
                 return [FlaggedMessage({"role": "assistant", "content": "", "tool_calls": calls})]
+        if role == "answers":
+            # SQuAD's form: several answers that are all right.
+            value = self._take(role)
+            texts = lookup(value, "text") if isinstance(value, dict) else value
+            if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+                if len(set(texts)) > 1:
+                    self._extras.remarks.append(_SEVERAL_ANSWERS)
+                return [_message("assistant", texts[0] if texts else "", role)]
         items = self._listing(role, spelled_out)
         return (
             [_message("assistant", self._cells.get(role), role)]

@@ -9,15 +9,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, compress, repeat
-from operator import contains, itemgetter
+from operator import contains
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mixprep.ragged import Ints, offsets_of
 from mixprep.recipes.base import text_fault
+from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import HOLE, hole
@@ -31,7 +32,7 @@ ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # A shape costs about as much as this many chats do by the usual steps.
 _FEWEST_CHATS = 4
 # Markers and JSON source, which get warnings, start and end with brackets.
-_OPENING, _CLOSING = frozenset("<[{"), frozenset(">]")
+_OPENING, _CLOSING = ("<", "[", "{"), (">", "]", *PROMPT_ENDINGS)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class PlainChats:
             (shape, np.array(positions))
             for key, positions in by_roles.items()
             if len(positions) >= _FEWEST_CHATS and key and len(ROLES) not in key
-            for shape in remembered(self._shapes, key, lambda key=key: self._shape(key))  # type: ignore[misc]
+            for shape in remembered(self._shapes, key, partial(self._shape, key))
         ]
         if not groups:
             return []
@@ -152,11 +153,11 @@ class PlainChats:
 
 
 def _special_texts(texts: list[str], lengths: Ints, tags: frozenset[str]) -> Mask:
-    """Which texts are empty, have a space or a bracket at either end, or hold one of `tags`."""
+    """Which texts are empty, start or end in a special way, or hold one of `tags`."""
     cores = list(map(str.strip, texts))
     special: Mask = (np.fromiter(map(len, cores), np.int64, len(texts)) != lengths) | (lengths == 0)
-    for brackets, end in ((_OPENING, slice(1)), (_CLOSING, slice(-1, None))):
-        special |= np.fromiter(map(brackets.__contains__, map(itemgetter(end), texts)), bool, len(texts))
+    special |= np.fromiter(map(str.startswith, texts, repeat(_OPENING)), bool, len(texts))
+    special |= np.fromiter(map(str.endswith, texts, repeat(_CLOSING)), bool, len(texts))
     # Searching for hundreds of tags is slow, so a text must first have the start of one.
     starts, whole = _patterns(tags)
     for initial in {tag[0] for tag in tags}:

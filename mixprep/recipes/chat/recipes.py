@@ -19,7 +19,7 @@ from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
 from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
-from mixprep.recipes.chat.checks import NO_PROMPT, Checks, lost_messages
+from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, lost_messages
 from mixprep.recipes.chat.conversation import Conversation, Dropped, Refusal, Span, content_text, plain_text
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import Masker, Rendered
@@ -53,7 +53,7 @@ _TURNS_DROPPED = Remark(
 
 
 @dataclass
-class _Losses:
+class _LeftOut:
     """The rows of a batch that give no example."""
 
     bad: list[BadRow] = field(default_factory=list)
@@ -83,10 +83,8 @@ class ConversationRecipe(Recipe):
             )
         self._printer = Printer(options, encoder.spec, self.generation_prompt)
         self._masker = Masker(self._printer, encoder.spec, options.train_on)
-        self._reader, self._checks = (
-            MessageReader(options, self._printer),
-            Checks(self._printer, encoder.spec),
-        )
+        self._reader = MessageReader(options, self._printer)
+        self._checks = Checks(self._printer, encoder.spec)
         self._quotes = Quotes(encoder.spec.sanitized_tokens or encoder.spec.control_tokens)
         # Such a tokenizer's own `apply_chat_template` encodes quoted control tokens as text.
         self._escapes = options.special_text == "escape" or encoder.spec.sanitizes
@@ -104,10 +102,6 @@ class ConversationRecipe(Recipe):
     def text_columns(self, example: Example) -> dict[str, Any]:
         """The row as TRL's trainers read it."""
 
-    def split(self, example: Example) -> list[Example]:
-        """The output rows of one input row."""
-        return [example]
-
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
         return self._masker.trained_spans(conversation, rendered)
 
@@ -122,31 +116,31 @@ class ConversationRecipe(Recipe):
         """Gives the rows that had no template their special tokens."""
         return side.enclosed(rows, self.encoder.spec, self.options.train_on == "all")
 
-    def examples(self, batch: RawRows, losses: _Losses, roles: set[str]) -> list[Example]:
+    def examples(self, batch: RawRows, left_out: _LeftOut, roles: set[str]) -> list[Example]:
         """The batch's rendered rows, in order. Adds the roles that were read to `roles`."""
-        return self._rendered(self._parsed(batch, range(len(batch)), losses, roles), batch, losses)
+        return self._rendered(self._parsed(batch, range(len(batch)), left_out, roles), batch, left_out)
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
-        losses, roles = _Losses(), set[str]()
-        examples = self.examples(batch, losses, roles)
+        left_out, roles = _LeftOut(), set[str]()
+        examples = self.examples(batch, left_out, roles)
         sides = self._sides(examples)
         if self.options.overlong == "drop-oldest-turns" and self._too_long(sides).any():
             for row in np.flatnonzero(self._too_long(sides)).tolist():
                 examples[row] = self._shortened(examples[row], batch)
             sides = self._sides(examples)
-        examples, sides = self._within_limit(examples, sides, losses.reasons)
+        examples, sides = self._within_limit(examples, sides, left_out.reasons)
         made = TokenizedRows(
             self.columns(examples, sides),
             np.array([example.position for example in examples], np.int64),
-            sorted(losses.bad, key=attrgetter("position")),
+            sorted(left_out.bad, key=attrgetter("position")),
             text_columns=self._text_columns(examples),
             plain_text=[example.plain_text for example in examples],
             read=columns_read(batch, [role for role in self.roles if role in roles]),
         )
-        return self._accounted(made, examples, losses.reasons)
+        return self._accounted(made, examples, left_out.reasons)
 
     def _parsed(
-        self, batch: RawRows, positions: Sequence[int], losses: _Losses, roles: set[str]
+        self, batch: RawRows, positions: Sequence[int], left_out: _LeftOut, roles: set[str]
     ) -> list[Example]:
         examples = []
         for position, cells in zip(positions, cells_of(batch, self.roles, positions), strict=True):
@@ -154,20 +148,21 @@ class ConversationRecipe(Recipe):
             try:
                 examples.append(self.parse(position, parser))
             except (Dropped, Refusal) as error:
-                losses.add(position, batch.name(error.role or "messages"), error)
+                left_out.add(position, batch.name(error.role or "messages"), error)
             roles |= parser.read
         return examples
 
-    def _rendered(self, parsed: list[Example], batch: RawRows, losses: _Losses) -> list[Example]:
+    def _rendered(self, parsed: list[Example], batch: RawRows, left_out: _LeftOut) -> list[Example]:
         examples = []
         for example in parsed:
             role, rows = example.conversations[0].role, []
             example.plain_text = plain_text(example.conversations)
-            for row in self.split(example):
+            turns = self._masker.turns_as_rows(example.conversations[0])
+            for row in [replace(example, conversations=[turn]) for turn in turns] or [example]:
                 try:
                     rows.append(self._render(row, batch.name(role)))
                 except (Dropped, Refusal) as error:
-                    losses.add(row.position, batch.name(error.role or role), error)
+                    left_out.add(row.position, batch.name(error.role or role), error)
                     if isinstance(error, Refusal):
                         rows = []
                         break
@@ -285,12 +280,13 @@ class ConversationRecipe(Recipe):
             split_documents=len(set(made.kept[1:][made.kept[1:] == made.kept[:-1]].tolist())),
             extra_rows_from_splitting=len(examples) - len(kept),
         )
-        counted = {(n.counted_as, at) for n, positions in found.items() if n.counted_as for at in positions}
+        counted = {(remark.counted_as, at) for remark in found if remark.counted_as for at in found[remark]}
         counts.update(name for name, _ in sorted(counted))
         return replace(
             made,
             drops=dict(drops),
             counts=dict(+counts),
+            # `prepare` adds the unread columns. These are the keys, as COLUMN.KEY.
             unread=list(dict.fromkeys(remark.unread for remark in found if "." in remark.unread)),
             findings=[
                 finding for remark, positions in found.items() for finding in remark.at(sorted(positions))
@@ -319,6 +315,8 @@ def _values(batch: RawRows, meaning: str) -> list[Any]:
 
 
 class ChatRecipe(ConversationRecipe):
+    """Rows for SFT, with a mask over the assistant's turns."""
+
     revision = 2
     roles: ClassVar[tuple[str, ...]] = _CHAT_ROLES
     option_names = (*_OPTIONS, "train_on")
@@ -348,10 +346,10 @@ class ChatRecipe(ConversationRecipe):
     def parse(position: int, parser: RowParser) -> Example:
         return Example(position, [parser.conversation()])
 
-    def examples(self, batch: RawRows, losses: _Losses, roles: set[str]) -> list[Example]:
+    def examples(self, batch: RawRows, left_out: _LeftOut, roles: set[str]) -> list[Example]:
         """As for the other recipes, but plain chats take a short cut."""
         if self._plain is None:
-            return super().examples(batch, losses, roles)
+            return super().examples(batch, left_out, roles)
         columns = columns_of(batch, self.roles)
         if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]):
             # With no other column to consider, a plain chat needs no parsing either.
@@ -359,9 +357,9 @@ class ChatRecipe(ConversationRecipe):
             plain = self._plain.examples(chats, *self._reader.plain_keys(chats), self._reader.speakers)
             roles.add(role)
             done = {example.position for example in plain}
-            parsed = self._parsed(batch, [n for n in range(len(batch)) if n not in done], losses, roles)
+            parsed = self._parsed(batch, [n for n in range(len(batch)) if n not in done], left_out, roles)
         else:
-            parsed = self._parsed(batch, range(len(batch)), losses, roles)
+            parsed = self._parsed(batch, range(len(batch)), left_out, roles)
             chats = [None] * len(batch)
             for example in parsed:
                 [conversation] = example.conversations
@@ -369,7 +367,7 @@ class ChatRecipe(ConversationRecipe):
             plain = self._plain.examples(chats, "role", "content", {role: role for role in ROLES})
             done = {example.position for example in plain}
             parsed = [example for example in parsed if example.position not in done]
-        return sorted(plain + self._rendered(parsed, batch, losses), key=attrgetter("position"))
+        return sorted(plain + self._rendered(parsed, batch, left_out), key=attrgetter("position"))
 
     @cached_property
     def _plain(self) -> PlainChats | None:
@@ -380,14 +378,6 @@ class ChatRecipe(ConversationRecipe):
         if renderer is None:
             return None
         return PlainChats(renderer, self._render, self._masker.locator(renderer).tags | self._quotes.tokens)
-
-    def split(self, example: Example) -> list[Example]:
-        [conversation] = example.conversations
-        answers = conversation.answers() if self.options.train_on == "each" else []
-        return [
-            Example(example.position, [conversation.answering_at(n, n + 1)], example.plain_text)
-            for n in answers
-        ] or [example]
 
     def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
@@ -486,6 +476,8 @@ class PromptRecipe(ConversationRecipe):
 
 
 class PreferenceRecipe(ConversationRecipe):
+    """A chosen and a rejected answer to one prompt."""
+
     kind = "pairs"
     revision = 2
     sides = 2
@@ -519,6 +511,9 @@ class PreferenceRecipe(ConversationRecipe):
             cause = f"the sides must share a prompt and then answer it, but see message {shared + 1} of each"
             raise Refusal(cause, rejected.role)
         for side in (chosen, rejected):
+            masked = side.untrained.union(side.untrained_parts)
+            if any(n >= shared and side.messages[n]["role"] == "assistant" for n in masked):
+                side.remarks = (*side.remarks, WEIGHTS_IN_PAIR)
             side.untrained, side.answer_start = frozenset(range(shared)), shared
         return Example(position, [chosen, rejected])
 

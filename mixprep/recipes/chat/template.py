@@ -63,7 +63,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def instrument(self, tree: nodes.Template) -> nodes.Template:
         """Passes what each loop runs over, and each value that is assigned, through the sandbox's checks."""
 
-        def filtered(node: nodes.Expr, name: str) -> nodes.Filter:
+        def filtered(node: nodes.Node, name: str) -> nodes.Filter:
             return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
         for loop in list(tree.find_all(nodes.For)):

@@ -70,7 +70,7 @@ class _TracingSandbox(Sandbox):
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
         if self._is_text(owner):
-            self._see_method(owner, name, args)
+            self._see_method(str(owner), name, args)
         elif isinstance(owner, dict) and name in ("get", "items", "keys", "values"):
             self.only_copies &= not self._holds_text(args[:1])
         elif not isinstance(function, Macro) and function is not self.globals["namespace"]:

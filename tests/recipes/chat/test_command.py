@@ -71,28 +71,55 @@ def test_a_bad_row_names_its_line_and_no_rows_kept_is_a_failure(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "with_tools"),
+    ("name", "rows", "template", "kind"),
     [
-        ("openai_chat.jsonl", 5, False),
-        ("gsm8k_test.jsonl", 1319, False),
-        ("humaneval.jsonl.gz", 164, False),
-        ("llamafactory/alpaca_en_demo.json", 999, False),
-        ("llamafactory/identity.json", 91, False),
-        ("llamafactory/dpo_en_demo.json", 300, False),
-        ("openai_tools.jsonl", 103, True),
-        ("llamafactory/glaive_toolcall_en_demo.json", 300, True),
+        ("openai_chat.jsonl", 5, None, "sequences"),
+        ("gsm8k_test.jsonl", 1319, None, "sequences"),
+        ("humaneval.jsonl.gz", 164, None, "sequences"),
+        ("llamafactory/alpaca_en_demo.json", 999, None, "sequences"),
+        ("llamafactory/identity.json", 91, None, "sequences"),
+        ("llamafactory/dpo_en_demo.json", 300, None, "pairs"),
+        ("llamafactory/kto_en_demo.json", 100, None, "unpaired"),
+        ("openai_tools.jsonl", 103, "qwen2_5", "sequences"),
+        ("llamafactory/glaive_toolcall_en_demo.json", 300, "qwen2_5", "sequences"),
+        ("llamafactory/v1_dpo_demo.jsonl", 10, "qwen3", "pairs"),
+        ("llamafactory/reason_tool_use_demo_50.jsonl", 47, "qwen3", "sequences"),
     ],
 )
-def test_public_data_needs_no_options(tokenize, shared, name, rows, with_tools):
-    template = None
-    if with_tools:
+def test_public_data_needs_no_options_and_gets_no_needless_warning(
+    cli, tmp_path, shared, name, rows, template, kind
+):
+    options = ["--out", tmp_path / "out", "--tokenizer", SMOL, "--workers", 1, "--json"]
+    if template:
         from tests.recipes.chat.stock import SOURCES
 
-        template = SOURCES["qwen2_5"]
-    columns, audit = tokenize(shared / "data" / name, template=template)
-    assert audit["rows_read"] == rows
-    assert set(audit["dropped"]) <= {"identical_pair"}
-    assert min(columns["trained_length"]) > 0
+        options += ["--chat-template", SOURCES[template]]
+    made = cli("tokenize", shared / "data" / name, *options).json
+    assert (made["kind"], made["splits"]["train"]["rows"]) == (kind, rows)
+    assert min(train_columns(tmp_path / "out")["trained_length"]) > 0
+    # Qwen3's template does drop the reasoning of this file's earlier turns.
+    assert ["--train-on each" in warning for warning in made["warnings"]] == (
+        [True] if "reason" in name else []
+    )
+
+
+def test_an_empty_column_of_questions_is_counted(cli, tmp_path):
+    (tmp_path / "in.csv").write_text("question,answer\n,Plum.\nFruit?,Pear.\n,Fig.\n")
+    made = cli("tokenize", tmp_path / "in.csv", "--out", tmp_path / "out", "--tokenizer", SMOL, "--json").json
+    assert made["splits"]["train"]["counts"] == {"empty_prompt": 2}
+    [warning] = made["warnings"]
+    assert "2 rows" in warning and "line 2" in warning
+
+
+def test_rows_with_no_answer_are_prompts_and_keep_their_other_columns(cli, tmp_path):
+    row = {"prompt": [user("Fruit?")], "reward_model": {"ground_truth": "plum"}}
+    command = ["tokenize", write_jsonl(tmp_path / "in.jsonl", [row]), "--tokenizer", SMOL, "--json"]
+    assert cli(*command, "--out", tmp_path / "out").json["kind"] == "prompts"
+    stored = train_columns(tmp_path / "out")
+    assert {name: stored[name][0] for name in row} == row
+    write_jsonl(tmp_path / "in.jsonl", [{"messages": row["prompt"]}])
+    error = " ".join(cli(*command, "--out", tmp_path / "chat", "--recipe", "chat", status=1).err.split())
+    assert "--recipe prompt" in error and "--max-length" not in error
 
 
 def test_chat_tldr_and_text_mix_in_one_stream(cli, tmp_path, authority):

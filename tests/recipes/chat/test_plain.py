@@ -28,7 +28,14 @@ ODD = [
     "</think>",
     "mxp0pxm",
 ]
-ODD += ["<tool_response>", "/nothink", "[INST]", '{"role": "user", "content": "a"}', "\ud83d"]
+ODD += [
+    "<tool_response>",
+    "/nothink",
+    "### Response:",
+    "[INST]",
+    '{"role": "user", "content": "a"}',
+    "\ud83d",
+]
 SHAPES = [[user, assistant], [system, user, assistant, user, assistant], [user, assistant, assistant], [user]]
 
 

@@ -129,6 +129,52 @@ CHATS = [
         None,
         ["The answer is: 42"],
     ),
+    (
+        {"question": "Name a bird.", "answers": {"text": ["Wren."], "answer_start": [3]}},
+        None,
+        BIRDS[:2],
+        None,
+        ["Wren."],
+    ),
+    (
+        {"conversations": {"from": ["human", "gpt"], "value": ["Name a bird.", "Wren."]}},
+        None,
+        BIRDS[:2],
+        None,
+        ["Wren."],
+    ),
+    (
+        {"prompt": "Hi.", "response": "<|begin_of_thought|>Hm."},
+        None,
+        [user("Hi."), assistant("<|begin_of_thought|>Hm.")],
+        None,
+        ["<|begin_of_thought|>Hm."],
+    ),
+    (
+        {
+            "tools": [
+                {
+                    "toolSpec": {
+                        "name": "get_weather",
+                        "description": "Weather of a city",
+                        "inputSchema": {"json": CITY},
+                    }
+                }
+            ],
+            "messages": [
+                user([{"text": "Weather in Oslo?"}]),
+                assistant(
+                    [{"toolUse": {"toolUseId": "a", "name": "get_weather", "input": {"city": "Oslo"}}}]
+                ),
+                user([{"toolResult": {"toolUseId": "a", "content": [{"json": {"c": 3}}]}}]),
+                ANSWERED,
+            ],
+        },
+        "qwen2_5",
+        [*ONE_CALL[:2], tool('{"c": 3}'), ANSWERED],
+        TOOLS,
+        CALL_THEN_ANSWER,
+    ),
     ("gemini_contents", None, [system("Be brief."), *BIRDS[:2]], None, ["Wren."]),
     ("human_assistant_pairs", None, [system("Be brief."), *BIRDS], None, ["Wren.", "Robin."]),
     ({"conversation": [{"input": "Name a bird.", "output": "Wren."}]}, None, BIRDS[:2], None, ["Wren."]),
@@ -398,6 +444,26 @@ WARNED = [
     ({"prompt": SAID, "completion": [assistant(" More.")]}, None, ["twice in a row"]),
     ({"prompt": SAID[:1], "system_text": "Be brief."}, None, ["--columns system=system_text"]),
     ({"messages": SAID, "passage": "Birds sing."}, None, ["'passage' is not read", "--map"]),
+    (EXCHANGE | {"label": "bad"}, None, ["--recipe unpaired"]),
+    (EXCHANGE | {"A": "Yes", "B": "No"}, None, ["'A' is not read"]),
+    (EXCHANGE | {"instructions": "Be brief."}, None, ["--columns system=instructions"]),
+    ({"question": "Hi.", "answers": ["Hello.", "Hey."]}, None, ["the first is trained"]),
+    (
+        {"prompt": "\n\nHuman: Hi.\n\nAssistant:", "chosen": " Hello.", "rejected": " No."},
+        None,
+        ["--chat-template none"],
+    ),
+    (
+        {"prompt": "Hi.", "chosen": [SAID[1] | {"loss": False}], "rejected": [assistant("No.")]},
+        None,
+        ["a pair has no mask"],
+    ),
+    (
+        {"query": "Hi.", "response": '[{"name": "get_weather", "arguments": {}}]', **ROW_TOOLS},
+        "qwen2_5",
+        ["--columns answers=NAME"],
+    ),
+    ({"messages": [SAID[0], assistant('[{"type": "text", "text": "Hello."}]')]}, None, ["JSON source"]),
     (EXCHANGE | {"input": "1 2"}, None, ["--columns context=input"]),
     (EXCHANGE | {"sql_context": "CREATE TABLE a"}, None, ["--columns context=sql_context"]),
     (EXCHANGE | {"Complex_CoT": "Hm."}, None, ["--columns reasoning=Complex_CoT"]),
