@@ -1,6 +1,7 @@
 """Building a batch: some entries of a step, as the arrays that a model takes. Every reader builds here."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -91,7 +92,7 @@ class BatchBuilder:
         if self.columns:
             taken = self._split.take(rows, self.columns)
             batch |= {name: _to_array(taken[name], self._pad_id) for name in self.columns}
-        sources = entries["sources"] if "sources" in entries else np.zeros(len(rows), np.int8)
+        sources = entries["sources"] if "sources" in entries else np.zeros(len(rows), np.intp)
         batch |= {
             "rows": rows if self._first_rows is None else rows - self._first_rows.take(sources),
             "sources": self._source_names.take(sources),
@@ -110,15 +111,13 @@ class BatchBuilder:
         count = len(sizes[0])
         longest = max(map(max, sizes)) if count else _DUMMY_WIDTH
         width = -(-longest // multiple) * multiple
-        batch, block = {}, _allocate(len(sides), 3, (count or 1, width))
+        batch, block = {}, _allocate(len(sides), 2, (count or 1, width))
         for number, side in enumerate(sides):
             prefix, lengths = side.prefix, np.array(sizes[number], np.int64)
-            ids, labels, mask = block[number, 0], block[number, 1], block[number, 2]
+            ids, labels = block[number, 0], block[number, 1]
             _lay_out(side, range(0, count * width, width), ids, labels, self._pad_id)
             # A dummy is attended to, since some attention kernels fail on a batch with no token.
-            mask.fill(1)
-            for row, length in enumerate(sizes[number]):
-                mask[row, length:] = 0
+            mask = _masks(1 << width.bit_length())[lengths if count else [width], :width]
             batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
@@ -197,6 +196,12 @@ def _lay_out(side: _RowViews, offsets: Sequence[int], ids: Array, labels: Array,
         stop = start + len(row)
         ids[start:stop] = row
         labels[start + skip : stop] = side.labels[number][skip:] if side.labels else ids[start + skip : stop]
+
+
+@cache
+def _masks(width: int) -> Array:
+    """Row `n` is `n` ones and then zeros. The rows overlap in memory."""
+    return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
 
 def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
