@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from mixprep import Reader
-from tests.factories import files_in
+from tests.factories import files_in, write_jsonl
 from tests.inputs.writers import FORMATS
 from tests.loopback import wait_until
 
@@ -135,3 +135,18 @@ def test_s3_after_a_kill_has_no_manifest_and_goes_on(network, s3, tokenize, tiny
     assert "kept 9 finished shard(s)" in network.mixprep(*words).stderr
     s3(f"fs.get('data/killed', '{tmp_path}/fetched', recursive=True)")
     assert files_in(tmp_path / "fetched") == files_in(tokenize(source, "--shard-bytes", 50_000).path)
+
+
+def test_ray_filters_as_a_local_run_does(cluster, cli, tiny, tmp_path):
+    texts = [" ".join(f"w{row % 300}x{word}" for word in range(30)) + f" end{row}" for row in range(400)]
+    write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    write_jsonl(tmp_path / "quiz.jsonl", [{"text": texts[200]}])
+    keys = {"shard_bytes": 20_000, "dedup": "near", "decontaminate": ["quiz.jsonl"], "holdout_rows": 9}
+    config = write_config(tmp_path / "mix.json", tiny, tmp_path / "in.jsonl", **keys)
+    config.write_text(config.read_text().replace('"fraction": 0.5', '"fraction": 0'))
+    cluster.mixprep(
+        "mix", config, "--out", tmp_path / "ray", "--cache-dir", tmp_path / "c1", "--executor", "ray"
+    )
+    local = cli("mix", config, "--out", tmp_path / "local", "--cache-dir", tmp_path / "c2", "--json").json
+    assert local["mixture"]["sources"][0]["tally"]["dropped"] == {"contaminated": 1, "near_duplicate": 100}
+    assert shards(tmp_path / "ray") == shards(tmp_path / "local")
