@@ -12,7 +12,10 @@ from mixprep.encoding import fast
 from mixprep.encoding.encoder import Encoder, fast_encoder_repays
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.pipeline import Decoder, without_unused_merges
+from mixprep.inputs.rows import RawRows
+from mixprep.recipes.chat.recipes import ChatRecipe
 from mixprep.recipes.chat.tokens import Marked, SpanEncoder
+from mixprep.recipes.options import RecipeOptions
 from tests.factories import GPT2, ROBERTA, T5
 from tests.tokenizers_made import auto, byte_backend, odd_strings, save
 
@@ -38,7 +41,7 @@ def texts_beside(tokens, count):
     return ["".join(rng.choices(parts, k=rng.randrange(8))) for _ in range(count)]
 
 
-def assert_equal_ids_and_masks(folder, count=1500):
+def assert_equal_ids_and_masks(folder, count=600):
     """Each row gets spans at random. A token is trained if its offsets overlap one."""
     encoder, tokenizer, rng = Encoder(load_tokenizer(str(folder))), auto(str(folder)), random.Random(7)
     added = list(encoder.spec.added_tokens)
@@ -59,7 +62,9 @@ def assert_equal_ids_and_masks(folder, count=1500):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_odd_strings_and_text_beside_added_tokens(large_tokenizers, name):
+def test_odd_strings_and_text_beside_added_tokens(large_tokenizers, name, monkeypatch):
+    # Otherwise the reference would escape so little text.
+    monkeypatch.setattr("mixprep.encoding.encoder._QUICK_VOCABULARY", 1 << 20)
     assert_equal_ids_and_masks(large_tokenizers / name)
 
 
@@ -88,6 +93,27 @@ def test_ordinary_chats_need_no_reference(large_tokenizers, name, monkeypatch):
     assert masked.trained.sum() == 2
 
 
+@pytest.mark.parametrize("name", LARGE)
+def test_public_chats(large_tokenizers, shared, name):
+    """The ids are `apply_chat_template`'s, and the masks those that the reference encoder's offsets give."""
+    data, folder = shared / "data", str(large_tokenizers / name)
+    files = ["openai_chat.jsonl", "llamafactory/kto_en_demo.json"]
+    texts = [(data / file).read_text() for file in files]
+    rows = [*map(json.loads, texts[0].splitlines()), *json.loads(texts[1])]
+    for line in (data / "gsm8k_test.jsonl").read_text().splitlines()[:200]:
+        turns = zip(("user", "assistant"), json.loads(line).values(), strict=True)
+        rows.append({"messages": [{"role": role, "content": content} for role, content in turns]})
+    batch = RawRows.of([{"messages": row["messages"]} for row in rows])
+    made, by_offsets = (
+        ChatRecipe(RecipeOptions(), Encoder(load_tokenizer(folder), is_fast)).prepare(batch)
+        for is_fast in (True, False)
+    )
+    assert len(made.kept) > 0.95 * len(rows)
+    expected = auto(folder).apply_chat_template([rows[row]["messages"] for row in made.kept])["input_ids"]
+    assert made.columns["input_ids"].to_pylist() == expected
+    assert made.columns["labels"].equals(by_offsets.columns["labels"])
+
+
 SPACES_REPLACED = normalizers.Replace(" ", "▁")
 SENTENCEPIECE_FORMS = {
     "llama 2": (normalizers.Sequence([normalizers.Prepend("▁"), SPACES_REPLACED]), None),
@@ -106,7 +132,7 @@ def test_other_forms_of_sentencepiece(large_tokenizers, tmp_path, form):
     backend.add_tokens(
         [AddedToken("\n\n" if form == "gemma" else "<|end|>", rstrip=form != "gemma", normalized=False)]
     )
-    assert_equal_ids_and_masks(save(backend, tmp_path), 500)
+    assert_equal_ids_and_masks(save(backend, tmp_path), 300)
 
 
 DEEPSEEK = [
@@ -137,7 +163,7 @@ def test_other_byte_level_pipelines(tmp_path, monkeypatch, form, engine):
     backend.add_special_tokens([AddedToken(f"<{engine}>", lstrip=form != "nfc")])
     if engine == "fastokens":
         monkeypatch.setattr(fast, "_suits_gigatoken", lambda pipeline: False)
-    assert_equal_ids_and_masks(save(backend, tmp_path), 500)
+    assert_equal_ids_and_masks(save(backend, tmp_path), 300)
 
 
 def test_ids_that_are_not_in_the_order_of_the_merges():

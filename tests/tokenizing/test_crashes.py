@@ -11,22 +11,38 @@ import pytest
 from datasets import load_from_disk
 
 from tests.factories import files_in, write_jsonl
+from tests.needs import need
 
-# Kills the process just before its Nth change to the file system. With N = 0 it prints how many there are.
-DYING = """
-import os, sys
+# `die(N, ...)` runs a command, and kills the process just before its Nth change below the folder `place`.
+DIE = """
+import os, shutil, sys
 from mixprep.cli.main import run
-left, place = int(sys.argv[1]), sys.argv[2]
-def hook(event, arguments):
-    global left
-    if event in ("os.rename", "os.link", "os.chmod", "shutil.rmtree", "os.rmdir") and place in str(arguments):
-        left -= 1
-        if not left:
-            os.kill(os.getpid(), 9)
-sys.addaudithook(hook)
-run(sys.argv[3:])
-print(-left)
+def die(left, place, words):
+    def hook(event, arguments):
+        nonlocal left
+        changes = ("os.rename", "os.link", "os.chmod", "shutil.rmtree", "os.rmdir")
+        if event in changes and place in str(arguments):
+            left -= 1
+            if not left:
+                os.kill(os.getpid(), 9)
+    sys.addaudithook(hook)
+    return run(words)
 """
+DYING = DIE + "die(int(sys.argv[1]), sys.argv[2], sys.argv[3:])"
+# Leaves a killed run in moment-N/out for each N, and prints the last N. Forks spare each run its imports.
+DYING_AT_EACH_MOMENT = (
+    DIE
+    + """
+import mixprep.cli.tokenize, mixprep.tokenizing.run, tyro
+place, words = sys.argv[1], [*sys.argv[2:], "--workers", "1"]
+for moment in range(1, 1000):
+    out = shutil.copytree(f"{place}/old", f"{place}/moment-{moment}/out")
+    if not os.fork():
+        os._exit(die(moment, place, [*words, "--out", out]))
+    if os.wait()[1] != 9:
+        sys.exit(print(moment - 1))
+"""
+)
 
 
 @pytest.fixture
@@ -43,45 +59,32 @@ def job(tokenize, tiny, tmp_path):
             "notes.txt": b"mine"
         }
         shutil.copytree(old, tmp_path / "out")
-        return (
-            [
-                str(w)
-                for w in (
-                    "tokenize",
-                    source,
-                    "--out",
-                    tmp_path / "out",
-                    "--tokenizer",
-                    tiny,
-                    "--overwrite",
-                    *options,
-                )
-            ],
-            files_in(old),
-            new,
-        )
+        command = [
+            "tokenize",
+            source,
+            "--out",
+            tmp_path / "out",
+            "--tokenizer",
+            tiny,
+            "--overwrite",
+            *options,
+        ]
+        return list(map(str, command)), files_in(old), new
 
     return words
 
 
 def test_killed_at_every_moment(job, cli, tmp_path):
-    (words, old, new), out = job(200_000), tmp_path / "out"
-
-    def die(moment):
-        shutil.rmtree(out)
-        shutil.copytree(tmp_path / "old", out)
-        return subprocess.run(
-            [sys.executable, "-c", DYING, str(moment), str(tmp_path), *words], capture_output=True
-        )
-
-    moments, seen, resumed = int(die(0).stdout.split()[-1]), [], 0
+    words, old, new = job(200_000)
+    command = [sys.executable, "-c", DYING_AT_EACH_MOMENT, str(tmp_path), *words]
+    moments, seen, resumed = int(subprocess.check_output(command).split()[-1]), [], 0
     assert moments >= 20
     for moment in range(1, moments + 1):
-        assert die(moment).returncode == -signal.SIGKILL
+        out = tmp_path / f"moment-{moment}/out"
         seen.append([old, new].index(files_in(out)))
-        resumed += "finished shard" in cli(*words).err
+        resumed += "finished shard" in cli(*words, "--out", out).err
         assert files_in(out) == new
-        assert not list(tmp_path.glob(".*"))
+        assert not list(out.parent.glob(".*"))
     assert seen == sorted(seen) and set(seen) == {0, 1}
     assert resumed >= 10
 
@@ -108,7 +111,7 @@ def test_killed_while_building_in_place(job, cli, tmp_path, monkeypatch, moment)
     ],
 )
 def test_a_pool_is_stopped(job, cli, tmp_path, victim, how, status, message):
-    words, old, new = job(1000, "--workers", 2)
+    words, old, new = job(3000, "--workers", 2)
     command, environment = [sys.executable, "-m", "mixprep", *words], os.environ | {"TMPDIR": str(tmp_path)}
     run = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=environment)
     while len(list(tmp_path.glob(".out*/done/*.json"))) < 5:
@@ -133,3 +136,23 @@ def test_a_full_disk(job, cli, process, tmp_path):
     assert files_in(tmp_path / "out") == old
     cli(*words)
     assert files_in(tmp_path / "out") == new
+
+
+BESIDE_TORCH = """
+import sys, threading, time, torch, mixprep
+torch.set_num_threads(2)
+torch.ones(500, 500) @ torch.ones(500, 500)
+threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+options = mixprep.TokenizeOptions(tokenizer=sys.argv[3], shard_bytes=200_000)
+mixprep.tokenize(sys.argv[1], sys.argv[2], options, mixprep.RunOptions(workers=2))
+"""
+
+
+def test_forked_workers_and_new_ones_beside_torch_write_the_same(job, process, tiny, tmp_path):
+    need("torch")
+    words, _, new = job(200_000, "--workers", 3)
+    process(*words)
+    assert files_in(tmp_path / "out") == new
+    places = [tmp_path / "in.jsonl", tmp_path / "beside", tiny]
+    subprocess.run([sys.executable, "-c", BESIDE_TORCH, *places], check=True, timeout=300)
+    assert files_in(tmp_path / "beside") | {"notes.txt": b"mine"} == new
