@@ -4,11 +4,10 @@ import argparse
 import json
 import os
 import sys
-import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from harness import DATA, MIXPREP, in_turns, machine, measure, prose, verdict
+from harness import DATA, MIXPREP, in_turns, machine, measure, prose, scratch_folder, verdict
 
 TOKENIZER = "openai-community/gpt2"
 FORMAT = "SUBREDDIT: r/{subreddit}\n\nTITLE: {title}\n\nPOST: {post}\n\nTL;DR:"
@@ -75,21 +74,21 @@ def long_post_cost(folder: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=129_722)
+    parser.add_argument("--turns", type=int, default=5, help="how often mixprep runs; the baseline runs once")
     parser.add_argument("--baseline", nargs=2, type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.baseline:
         baseline(*arguments.baseline)
         return 0
-    with tempfile.TemporaryDirectory() as name:
-        folder, source = Path(name), Path(name) / "posts.jsonl"
-        os.environ["MIXPREP_CACHE"] = str(folder / "cache")
+    with scratch_folder() as folder:
+        source = folder / "posts.jsonl"
         lines = (DATA / "tldr.jsonl").read_bytes().splitlines(keepends=True)
         source.write_bytes(b"".join(islice(cycle(lines), arguments.rows)))
         print(f"{arguments.rows:,} rows, made by repeating {len(lines)} real ones; {machine()}")
         first = measure(*MIXPREP, "tokenize", source, "--out", folder / "first", "--tokenizer", TOKENIZER)
         print(f"mixprep, first use of the tokenizer: {first}")
         command = [*MIXPREP, "tokenize", source, "--out", folder / "ours", "--tokenizer", TOKENIZER]
-        [ours] = in_turns([command], folder / "ours")
+        [ours] = in_turns([command], folder / "ours", arguments.turns)
         print(f"mixprep: {ours}", flush=True)
         theirs = measure(sys.executable, __file__, "--baseline", source, folder / "theirs")
         print(f"datasets.map: {theirs}")

@@ -158,7 +158,8 @@ class Ragged:
         # Before an offset lie all runs that have stopped, and perhaps the first part of the next.
         stopped = np.searchsorted(stops, self.offsets, "right")
         begun = np.maximum(self.offsets - np.append(starts, len(mask))[stopped], 0)
-        return np.diff(offsets_of(stops - starts)[stopped] + begun)
+        counts: Ints = np.diff(offsets_of(stops - starts)[stopped] + begun)
+        return counts
 
     def padded(self, width: int, fill: int, dtype: DTypeLike, *, left: bool = False) -> Array:
         """A matrix of [rows, width]. No row may be longer than `width`."""

@@ -162,7 +162,9 @@ class TokenTable:
     @cached_property
     def starts_with_space(self) -> NDArray[np.bool_]:
         """Which ids are ordinary SentencePiece tokens that start with a space."""
-        return np.array([token.startswith(SPACE) for token in self._tokens]) & ~self.is_added
+        spaced = np.array([token.startswith(SPACE) for token in self._tokens], np.bool_)
+        spaced[self.is_added] = False
+        return spaced
 
     @cached_property
     def _pieces(self) -> tuple[pa.Array, pa.Array]:
