@@ -9,7 +9,15 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, islice
 from pathlib import Path
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, RepoFile
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    RepoFile,
+    get_session,
+)
+from huggingface_hub.utils import hf_raise_for_status
 
 from mixprep.dataset.manifest import MANIFEST, Shard, encode_manifest
 from mixprep.errors import DataError, MixprepError
@@ -71,10 +79,17 @@ class Target:
 
     def validate(self, card: str) -> None:
         """Has the Hub check the card's metadata, which it would otherwise refuse only after the upload."""
-        try:
-            retrying(lambda: RepoCard(card).validate("dataset"), self.address)
-        except ValueError as error:
-            raise DataError(f"the Hub refuses the card. Check --license. {error}") from None
+
+        def ask() -> None:
+            # `RepoCard.validate` of huggingface_hub 1 would ask huggingface.co, whatever HF_ENDPOINT says.
+            url = f"{self._api.endpoint}/api/validate-yaml"
+            response = get_session().post(url, json={"content": card, "repoType": "dataset"})
+            if response.status_code == 400:
+                reasons = "; ".join(str(error.get("message")) for error in response.json().get("errors", []))
+                raise DataError(f"the Hub refuses the card: {reasons}. Check --license.")
+            hf_raise_for_status(response)
+
+        retrying(ask, self.address)
 
     def create(self) -> None:
         """Makes the repository and the branch, where they are new."""
