@@ -19,7 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from mixprep import OnlineReader, Reader
-from mixprep.torch import Loader, SourceLosses, check_packing, held_out_losses, model_inputs, token_losses
+from mixprep.torch import (
+    Loader,
+    SourceLosses,
+    check_packing,
+    held_out_losses,
+    model_inputs,
+    prefers_flat_row,
+    token_losses,
+)
 
 
 def parse_arguments(words=None):
@@ -80,8 +88,7 @@ def save(path, saved):
 
 def backward(model, batch):
     """Adds one batch to the gradients of the step's mean loss, and returns the loss of each token."""
-    # With SDPA attention, one flat row would need a mask over all the packs together.
-    inputs = model_inputs(batch, flat=False)
+    inputs = model_inputs(batch, flat=prefers_flat_row(model))
     labels = inputs.pop("labels")
     with nullcontext() if batch["ends_step"] else model.no_sync():
         losses = token_losses(model(**inputs).logits, labels)
@@ -107,7 +114,7 @@ def train(args, device):
         for name, state in torch.load(checkpoint, map_location="cpu", weights_only=True).items():
             saved[name].load_state_dict(state)
     if reader.pack_length:
-        check_packing(model, reader.pack_length)
+        check_packing(model, reader.pack_length, flat=prefers_flat_row(model))
     model = DistributedDataParallel(model)
     by_source = SourceLosses(reader.sources) if args.method else None
     total = torch.zeros((), device=device)

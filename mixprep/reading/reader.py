@@ -145,7 +145,10 @@ class Reader(BaseReader):
         return self._held_out[split, rows].batches()
 
     def state_dict(self, after_step: int | None = None) -> dict[str, Any]:
-        """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank."""
+        """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank.
+
+        `after_step` is a step's number in the index, as in `batch["step"]`, so skipped steps count too.
+        """
         step = self._planner.last_step if after_step is None else operator.index(after_step)
         state = asdict(self._state(step))
         if not state["skip_steps"]:

@@ -6,7 +6,7 @@ if find_spec("torch") is None:
     raise ModuleNotFoundError("mixprep.torch needs PyTorch. Run: pip install torch", name="torch")
 
 from mixprep.torch.frameworks import feed_accelerator, feed_trainer
-from mixprep.torch.inputs import check_packing, model_inputs
+from mixprep.torch.inputs import check_packing, model_inputs, prefers_flat_row
 from mixprep.torch.loader import Loader
 from mixprep.torch.losses import SourceLosses, held_out_losses, token_losses
 from mixprep.torch.sampler import BatchSampler
@@ -20,5 +20,6 @@ __all__ = [
     "feed_trainer",
     "held_out_losses",
     "model_inputs",
+    "prefers_flat_row",
     "token_losses",
 ]

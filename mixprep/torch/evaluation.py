@@ -13,7 +13,7 @@ from mixprep.errors import OptionError
 from mixprep.progress import log
 from mixprep.reading.core import BaseReader
 from mixprep.reading.reader import Reader
-from mixprep.torch.inputs import check_packing
+from mixprep.torch.inputs import check_packing_if_possible
 from mixprep.torch.loader import TensorBatch, to_device, to_tensors
 from mixprep.torch.losses import SourceLosses, held_out_of
 from mixprep.torch.objectives import Objective, Reward, objective_of
@@ -58,7 +58,8 @@ class ReaderEvaluation:
             rows = self._trainer.eval_dataset[rows]
         if isinstance(rows, BaseReader):
             return self._read(rows)
-        if self._is_stored_split_without_collator(rows):
+        # Only Trainer's own pass gathers the predictions that compute_metrics needs.
+        if self._is_stored_split_without_collator(rows) and not self._trainer.compute_metrics:
             return self._read_stored(rows)
         return original(eval_dataset)
 
@@ -130,7 +131,7 @@ class ReaderEvaluation:
         if (running := self._running) is None:
             return original(model, inputs, *others, **keywords)
         if self._must_probe and running.pack_length:
-            check_packing(model, running.pack_length)
+            check_packing_if_possible(model, running.pack_length)
             self._must_probe = False
         batch = to_device(inputs, self._trainer.args.device)
         given = {key: value for key, value in running.objective.inputs(batch).items() if key != "labels"}

@@ -38,14 +38,14 @@ def feed_trainer(
     *,
     eval_reader: BaseReader | None = None,
     probe: bool = True,
-    report_losses: bool = True,
+    report_losses: bool | None = None,
 ) -> None:
     """Makes `trainer` train on the steps of `reader`, and keep the reader's state in its checkpoints.
 
     A resumed run goes on with the very next step, on any number of processes. Evaluation covers the held-out
     rows of `eval_reader`, and logs `eval_loss` and `eval_SOURCE_loss`. With packs, `check_packing` runs
     before the first step, unless `probe` is off. An `OnlineReader` is told each step's losses by source,
-    unless `report_losses` is off.
+    unless a callback of yours calls its `report`; `report_losses` overrides that.
 
         feed_trainer(trainer, Reader("mixture"), eval_reader=Reader("mixture", split="validation"))
         trainer.train()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mixprep.errors import OptionError
+from mixprep.progress import log
 
 # The kernels of state-space models work in chunks of up to this many tokens. With a border on a chunk's
 # edge, not even the rounding of one row depends on the row before it.
@@ -16,7 +17,7 @@ _PADDED_ROWS = "Train this model on padded rows: index with --strategy bins, or 
 
 
 def model_inputs(
-    batch: Mapping[str, Any], side: str | None = None, *, flat: bool = True, left_pad: bool = False
+    batch: Mapping[str, Any], side: str | None = None, *, flat: bool = False, left_pad: bool = False
 ) -> dict[str, Any]:
     """The keywords for a transformers language model. For pairs, `side` is `chosen` or `rejected`.
 
@@ -24,9 +25,8 @@ def model_inputs(
     for eager and SDPA attention, `cu_seq_lens_*` for FlashAttention and linear attention, and `seq_idx` for
     convolutions and state-space layers. `check_packing` tells whether a model heeds them.
 
-    The packs of a batch become one flat row, since some kernels take no more. `flat=False` keeps a row for
-    each pack, which saves time and memory with eager and SDPA attention. `left_pad` moves the padding of
-    padded rows to the left, as `generate` needs for prompts.
+    Tensors keep the batch's shape. `flat=True` makes the packs one row, which some kernels insist on: see
+    `prefers_flat_row`. `left_pad` moves the padding of padded rows to the left, as `generate` needs.
 
         loss = model(**model_inputs(batch)).loss
     """
@@ -66,11 +66,21 @@ def _pad_on_the_left(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]
 
 
 def prefers_flat_row(model: Any) -> bool:
-    """False where all layers attend through a full mask, whose size is the square of the row's length."""
-    config = getattr(model, "config", None)
-    if getattr(config, "_attn_implementation", None) not in ("eager", "sdpa"):
+    """Whether to give this model its packs as one row, as FlashAttention and linear attention take them.
+
+    False where all layers attend through a full mask, whose size is the square of the row's length, and for
+    a model that is not from transformers.
+
+        inputs = model_inputs(batch, flat=prefers_flat_row(model))
+    """
+    # Wrappers such as DistributedDataParallel hide the config.
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((each for each in configs if hasattr(each, "_attn_implementation")), None)
+    if config is None:
+        return False
+    if config._attn_implementation not in ("eager", "sdpa"):
         return True
-    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    layers = getattr(config.get_text_config(), "layer_types", None) or ()
     return not set(layers) <= {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -87,25 +97,40 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def check_packing(model: torch.nn.Module, pack_length: int = 2 * _PROBE_ROW) -> None:
+class NoLogitsToProbe(OptionError):
+    """The model can't be run on ids alone, or gives no output for each token."""
+
+
+def check_packing(model: torch.nn.Module, pack_length: int = 2 * _PROBE_ROW, *, flat: bool = False) -> None:
     """Raises an `OptionError` unless `model` treats each row of a pack as if that row were alone.
 
     It packs two made-up rows into at most `pack_length` tokens, changes the first, and compares the logits
-    of the second. The model's weights, mode and random state stay as they were. Call it once the model is
-    on its device, and on every rank if the model is sharded.
+    of the second. Give it the `flat` that you give `model_inputs`. The model's weights, mode and random state
+    stay as they were. Call it once the model is on its device, and on every rank if the model is sharded.
 
         check_packing(model, reader.pack_length)
     """
     name, device = type(model).__name__, next(model.parameters()).device
-    first, other_first, second = _probe_rows(model, pack_length).to(device)
     generators = [] if device.type == "cpu" else [device]
+    fix = _PADDED_ROWS
+    if not flat and prefers_flat_row(model):
+        fix = f"Give flat=True to model_inputs and check_packing. If that fails too: {fix}"
     with evaluating(model), torch.random.fork_rng(generators, device_type=device.type):
-        alone, alone_again = (_logits_apart(model, before, second) for before in (first, other_first))
         try:
-            packed, packed_again = (_logits_packed(model, before, second) for before in (first, other_first))
+            first, other_first, second = _probe_rows(model, pack_length).to(device)
+            alone, alone_again = (_logits_apart(model, before, second) for before in (first, other_first))
+        except (AttributeError, KeyError, StopIteration, TypeError) as error:
+            raise NoLogitsToProbe(
+                f"{name} gives no logits for input_ids alone ({error!r}), so it can't be probed. Make sure "
+                "yourself that it keeps packed rows apart."
+            ) from error
+        try:
+            packed, packed_again = (
+                _logits_packed(model, before, second, flat=flat) for before in (first, other_first)
+            )
         except (TypeError, ValueError, NotImplementedError) as error:
             reason = str(error).rstrip(".")
-            raise OptionError(f"{name} can't keep packed rows apart: {reason}. {_PADDED_ROWS}") from error
+            raise OptionError(f"{name} can't keep packed rows apart: {reason}. {fix}") from error
 
     def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         """For each token, relative to the spread of the logits."""
@@ -117,14 +142,22 @@ def check_packing(model: torch.nn.Module, pack_length: int = 2 * _PROBE_ROW) -> 
     if distances(packed, packed_again)[0] > rounding:
         raise OptionError(
             f"{name} can't keep packed rows apart: changing one row changed the logits of the next. "
-            f"{_PADDED_ROWS} Or use an attention implementation and kernels that read the borders."
+            f"{fix} Or use an attention implementation and kernels that read the borders."
         )
     # Other kernels run for packs, and in 16 bits they differ by a few hundredths.
     if distances(packed, alone).mean() > 0.2 + rounding:
         raise OptionError(
             f"{name} can't keep packed rows apart: a row's logits depend on its place in the pack, as when "
-            f"position_ids are ignored. {_PADDED_ROWS}"
+            f"position_ids are ignored. {fix}"
         )
+
+
+def check_packing_if_possible(model: torch.nn.Module, pack_length: int) -> None:
+    """The probe of `feed_trainer`, whose model need give nothing but a loss."""
+    try:
+        check_packing(model, pack_length, flat=prefers_flat_row(model))
+    except NoLogitsToProbe as error:
+        log.warning(str(error))
 
 
 def _probe_rows(model: torch.nn.Module, pack_length: int) -> torch.Tensor:
@@ -143,20 +176,23 @@ def _logits_apart(model: torch.nn.Module, first: torch.Tensor, second: torch.Ten
     return _logits(model, {"input_ids": torch.stack([first, second]), "use_cache": False})[1].float()
 
 
-def _logits_packed(model: torch.nn.Module, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    length = len(first)
+def _logits_packed(
+    model: torch.nn.Module, first: torch.Tensor, second: torch.Tensor, *, flat: bool
+) -> torch.Tensor:
+    # Only a second pack shows whether the model takes packs that are not one row.
+    length, packs = len(first), 1 if flat else 2
     batch = {
-        "input_ids": torch.cat([first, second])[None],
-        "position_ids": torch.arange(length, device=first.device).repeat(1, 2),
-        "cu_seqlens": torch.tensor([0, length, 2 * length], dtype=torch.int32),
+        "input_ids": torch.cat([first, second]).repeat(packs, 1),
+        "position_ids": torch.arange(length, device=first.device).repeat(packs, 2),
+        "cu_seqlens": torch.arange(2 * packs + 1, dtype=torch.int32) * length,
     }
-    return _logits(model, model_inputs(batch))[0, length:].float()
+    return _logits(model, model_inputs(batch))[-1, length:].float()
 
 
 def _logits(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
     """Of each token. The last hidden states stand in for a model that gives one score for a whole row."""
     output = model(**inputs)
-    logits = getattr(output, "logits", output)
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
     if isinstance(logits, torch.Tensor) and logits.ndim == 3:
         return logits
     states: torch.Tensor = model(**inputs, output_hidden_states=True).hidden_states[-1]

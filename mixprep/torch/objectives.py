@@ -33,6 +33,10 @@ class Objective(Protocol):
         """What `SourceLosses.add` takes, if the model's output for those inputs tells it."""
 
 
+def _for_models(batch: TensorBatch) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key not in _NOT_FOR_MODELS}
+
+
 class NextToken:
     """A language model's loss. Pairs pass through with both sides, for a `compute_loss` of the user's."""
 
@@ -40,7 +44,7 @@ class NextToken:
         self._flat = prefers_flat_row(model)
 
     def inputs(self, batch: TensorBatch) -> dict[str, Any]:
-        columns = {key: value for key, value in batch.items() if key not in _NOT_FOR_MODELS}
+        columns = _for_models(batch)
         return columns | model_inputs(batch, flat=self._flat) if "input_ids" in batch else columns
 
     def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
@@ -58,9 +62,13 @@ class NextToken:
 
 
 class Reward:
-    """The loss of TRL's RewardTrainer, which takes the chosen rows and then the rejected ones."""
+    """The loss of TRL's RewardTrainer, which takes the chosen rows and then the rejected ones.
 
-    def __init__(self, model: Any) -> None:
+    With `with_sides`, the arrays of both sides come too, for a `compute_loss` of the user's.
+    """
+
+    def __init__(self, model: Any, *, with_sides: bool) -> None:
+        self._with_sides = with_sides
         # Trainer may still change the pad id, as training begins.
         self._config = model.config.get_text_config()
 
@@ -73,9 +81,12 @@ class Reward:
         inputs = {"input_ids": ids.masked_fill(mask == 0, self._config.pad_token_id), "attention_mask": mask}
         if "margin" in batch and len(batch["margin"]):
             inputs["margin"] = batch["margin"].float()
-        return inputs
+        return _for_models(batch) | inputs if self._with_sides else inputs
 
-    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor:
+    def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
+        # A `compute_loss` of the user's may run the model on one side at a time.
+        if len(getattr(output, "logits", ())) != 2 * len(batch["chosen_input_ids"]):
+            return None
         chosen, rejected = output.logits.squeeze(-1).float().chunk(2)
         margins = batch["margin"].to(chosen) if "margin" in batch else 0
         return -logsigmoid(chosen - rejected - margins)
@@ -84,16 +95,17 @@ class Reward:
 def objective_of(trainer: Any, kind: Kind, *, packed: bool) -> Objective:
     """Refuses a trainer that would fail on such rows, or learn something else from them."""
     classes = [each.__name__ for each in type(trainer).__mro__]
-    if any(name in _TOKENIZING for name in classes):
+    has_stock_loss = type(trainer).compute_loss.__module__.partition(".")[0] in ("transformers", "trl")
+    if has_stock_loss and any(name in _TOKENIZING for name in classes):
         raise OptionError(
             f"{classes[0]} tokenizes for itself, so it can't take a reader. Tokenize with --keep-text, and "
             "give it load_from_disk(FOLDER)['train'] as its train_dataset."
         )
     if "RewardTrainer" in classes:
-        if kind != "pairs" or packed:
+        if kind == "pairs" and not packed:
+            return Reward(trainer.model, with_sides=not has_stock_loss)
+        if has_stock_loss:
             raise OptionError("RewardTrainer takes padded pairs. Index a dataset of pairs, without packs.")
-        return Reward(trainer.model)
-    has_stock_loss = type(trainer).compute_loss.__module__.partition(".")[0] in ("transformers", "trl")
     if kind in ("unpaired", "prompts") and has_stock_loss:
         harm = "would train the answers marked as bad too" if kind == "unpaired" else "has nothing to train"
         raise OptionError(

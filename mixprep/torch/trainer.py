@@ -1,34 +1,27 @@
-"""A reader as the training data of transformers' Trainer: its batches, its checkpoints, its reports."""
+"""A reader as the training data of transformers' Trainer: its batches and its checkpoints."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from mixprep.errors import DataError, OptionError
-from mixprep.progress import log
 from mixprep.reading.core import BaseReader
 from mixprep.reading.online.reader import OnlineReader
 from mixprep.reading.reader import Reader
-from mixprep.torch.inputs import check_packing
+from mixprep.torch.inputs import check_packing_if_possible
 from mixprep.torch.loader import Loader, TensorBatch
-from mixprep.torch.losses import SourceLosses, held_out_losses
-from mixprep.torch.objectives import Objective, Reward, objective_of
+from mixprep.torch.objectives import Reward, objective_of
+from mixprep.torch.reporting import LossReporter, should_report
 from mixprep.torch.sampler import last_steps
-from mixprep.weighting.policy import RulePolicy
-from mixprep.weighting.schedule import Schedule
 
 _KEY = "mixprep"
 """The reader's entry among the `stateful_callbacks` in a checkpoint's trainer_state.json."""
-
-_HELD_OUT_ROWS = 64
-"""Of each source, for each update of the method `validation`."""
 
 
 class _Override(partial[Any]):
@@ -57,72 +50,18 @@ class ReaderCheckpoint(TrainerCallback, ExportableState):  # type: ignore[misc]
 ReaderCheckpoint.__name__ = _KEY  # Trainer files a callback's state under the name of its class.
 
 
-class LossReporter:
-    """Tells an `OnlineReader` each step's losses by source, unless a callback of the user's has done so."""
-
-    def __init__(self, reader: OnlineReader, objective: Objective) -> None:
-        self._reader, self._objective, self._sums = reader, objective, SourceLosses(reader.sources)
-        self._waiting: tuple[int, dict[str, float]] | None = None
-        self.latest: dict[str, float] = {}
-        self._has_warned = False
-        options = reader.policy.options if isinstance(reader.policy, RulePolicy) else None
-        self._held_out_every = options.update_every if options and options.method == "validation" else None
-
-    @staticmethod
-    def is_needed(reader: OnlineReader) -> bool:
-        policy = reader.policy
-        static = isinstance(policy, RulePolicy) and policy.options.method == "static"
-        return not static and not isinstance(policy, Schedule)
-
-    def add(self, batch: TensorBatch, output: Any) -> None:
-        if self._held_out_every:
-            return
-        with torch.no_grad():
-            if (losses := self._objective.losses(batch, output)) is not None:
-                self._sums.add(batch, losses)
-
-    def end_step(self, step: int, model: Any) -> None:
-        """Every rank must call it."""
-        if not self._held_out_every:
-            self.latest = self._sums.pop()
-        elif step % self._held_out_every == 0:
-            has_loss = self._reader.kind == "sequences"
-            self.latest = held_out_losses(model, self._reader, rows=_HELD_OUT_ROWS) if has_loss else {}
-        else:
-            return
-        self._waiting = step, self.latest
-
-    def report(self) -> None:
-        """Called as late as it can be, so that the user's callbacks come first."""
-        if self._waiting is None:
-            return
-        (step, losses), self._waiting = self._waiting, None
-        pending = self._reader.state_dict()["pending"]
-        if any(entry["step"] == step and entry["losses"] is not None for entry in pending):
-            return
-        if losses:
-            self._reader.report(step, losses)
-        elif not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"step {step} gave no loss by source, so the weights learn nothing from it. That needs a "
-                "logit for each label, which a fused loss such as Liger's doesn't give. Use a callback."
-            )
-
-
 class TrainerFeed(TrainerCallback):  # type: ignore[misc]
     """Both the trainer's training loader, and the callback that keeps the reader in step with the trainer."""
 
-    def __init__(self, trainer: Any, loader: Loader, *, probe: bool, report_losses: bool) -> None:
+    def __init__(self, trainer: Any, loader: Loader, *, probe: bool, report_losses: bool | None) -> None:
         self._trainer, self._loader, self._probe = trainer, loader, probe
         self._reader = reader = loader.reader
         self._start = self._before_step = reader.state_dict()
         self._objective = objective_of(trainer, reader.kind, packed=bool(reader.pack_length))
         if isinstance(self._objective, Reward):
             _check_equal_batches(reader)
+        self._report_losses = report_losses
         self._reporter: LossReporter | None = None
-        if report_losses and isinstance(reader, OnlineReader) and LossReporter.is_needed(reader):
-            self._reporter = LossReporter(reader, self._objective)
         # Trainer takes all the batches of a step before it trains on the first.
         self._untrained: list[TensorBatch] = []
         self._step = 0
@@ -131,10 +70,8 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         trainer.pop_callback(TrainerFeed)
         trainer.add_callback(self)
-        # Loading its state puts the reader in its place, so Trainer must not skip batches as well.
-        trainer.args.ignore_data_skip = True
         override(trainer, "train", self._train)
-        override(trainer, "get_train_dataloader", lambda original: self)
+        override(trainer, "get_train_dataloader", self._get_train_dataloader)
         override(trainer, "compute_loss", self._compute_loss)
         override(trainer, "log", self._log)
 
@@ -150,17 +87,23 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
             yield self._objective.inputs(batch)
             # Trainer asks for more only when it has trained on the whole step.
             if batch["ends_step"]:
-                if self._reporter:
-                    self._reporter.report()
                 self._before_step = self._reader.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._reader.steps_done != state.global_step:
+            self._catch_up(state)
         self._untrained.clear()
+        self._reporter = None
+        # Only now are all of the user's callbacks known.
+        if isinstance(self._reader, OnlineReader) and should_report(
+            self._trainer, self._reader, self._report_losses
+        ):
+            self._reporter = LossReporter(self._reader, self._objective)
         state.stateful_callbacks[_KEY] = self._reader.state_dict()
         self._trainer.pop_callback(ReaderCheckpoint)
         self._trainer.add_callback(ReaderCheckpoint(self._checkpoint_state))
         if self._probe and self._reader.pack_length:
-            check_packing(self._trainer.model, self._reader.pack_length)
+            check_packing_if_possible(self._trainer.model, self._reader.pack_length)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         # Not in on_step_end: a checkpoint on SIGTERM is written there, ahead of this callback.
@@ -174,27 +117,31 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         )
         state.epoch = state.global_step / steps
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if self._reporter:
-            self._reporter.report()
+    def _get_train_dataloader(self, original: Callable[..., Any]) -> "TrainerFeed":
+        # Loading its state puts the reader in its place, so Trainer must not skip batches as well.
+        self._trainer.args.ignore_data_skip = True
+        return self
 
-    def _train(
-        self, original: Callable[..., Any], resume_from_checkpoint: Any = None, *others: Any, **keywords: Any
-    ) -> Any:
+    def _train(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         # Before Trainer plans its schedule by the loader's length, which a state's skipped steps shorten.
-        folder = resume_from_checkpoint
+        folder = arguments[0] if arguments else keywords.get("resume_from_checkpoint")
         if folder is True:
             folder = get_last_checkpoint(self._trainer.args.output_dir)
         state = TrainerState()
         if folder and (path := Path(folder, TRAINER_STATE_NAME)).is_file():
             state = TrainerState.load_from_json(path)
-        self._resume(state.stateful_callbacks.get(_KEY), state.global_step)
-        return original(resume_from_checkpoint, *others, **keywords)
+        self._loader.load_state_dict(state.stateful_callbacks.get(_KEY) or self._start)
+        ignore_data_skip = self._trainer.args.ignore_data_skip
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            # Another trainer may share these arguments.
+            self._trainer.args.ignore_data_skip = ignore_data_skip
 
-    def _resume(self, saved: dict[str, Any] | None, global_step: int) -> None:
-        """Puts the reader where the checkpoint has it, or else where it was opened."""
-        reader = self._reader
-        self._loader.load_state_dict(saved or self._start)
+    def _catch_up(self, state: TrainerState) -> None:
+        """For a checkpoint that `_train` was not told of, as when a subclass's `train` finds its own."""
+        reader, global_step = self._reader, state.global_step
+        self._loader.load_state_dict(state.stateful_callbacks.get(_KEY) or self._start)
         if reader.steps_done != global_step:
             opening = f"start_step={global_step + 1}" if isinstance(reader, Reader) else "its state"
             raise DataError(
@@ -203,8 +150,6 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
             )
 
     def _checkpoint_state(self) -> dict[str, Any]:
-        if self._reporter:
-            self._reporter.report()
         # A checkpoint on SIGTERM can come after the next step's batches were taken.
         is_ahead = self._reader.steps_done > self._trainer.state.global_step
         return self._before_step if is_ahead else self._reader.state_dict()

@@ -16,7 +16,7 @@ from tests.training.conftest import VOCABULARY
 
 need("accelerate")
 
-from transformers import TrainerCallback  # noqa: E402
+from transformers import Trainer, TrainerCallback  # noqa: E402
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback  # noqa: E402
 
 from mixprep.torch import (  # noqa: E402
@@ -277,20 +277,68 @@ def test_trainer_reports_to_an_online_reader_as_a_loop_of_ones_own_would(
     assert reader.weights == pytest.approx(by_hand.weights, rel=1e-5) and reader.weights != start
 
 
-def test_a_callbacks_report_takes_the_place_of_trainers(folders, tmp_path):
-    def run(**options):
-        reader, trainer = OnlineReader(folders, 8, "smoothed_mean"), make_trainer(tmp_path, 8, max_steps=5)
-        feed_trainer(trainer, reader, **options)
+def steered(folders, out, callback, **options):
+    reader = OnlineReader(folders, 8, "smoothed_mean", delay=2)
+    trainer = make_trainer(out, 8, max_steps=6, save_strategy="no")
+    feed_trainer(trainer, reader, **options)
+    trainer.add_callback(callback(reader))
+    trainer.train()
+    return reader.state_dict()
 
+
+def tell(reader, step):
+    reader.report(step, {"web": 9.0, "chat": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("every", "late", "options"), [(4, 0, {}), (1, 1, {}), (1, 1, {"report_losses": True})]
+)
+def test_a_callback_that_reports_is_the_only_one_that_steers(folders, tmp_path, every, late, options):
+    def reporter(reader):
         class Reporter(TrainerCallback):
             def on_step_end(self, args, state, control, **others):
-                reader.report(state.global_step, {"web": 9.0, "chat": 1.0})
+                if state.global_step % every == 0 and state.global_step > late:
+                    tell(reader, state.global_step - late)
 
-        trainer.add_callback(Reporter)
-        trainer.train()
-        return reader.state_dict()
+        return Reporter
 
-    assert run() == run(report_losses=False)
+    expected = steered(folders, tmp_path, reporter, report_losses=False)
+    assert steered(folders, tmp_path, reporter, **options) == expected
+
+
+def test_a_callback_that_only_watches_leaves_the_reports_to_the_trainer(folders, tmp_path):
+    seen = []
+
+    def watcher(reader):
+        class Watcher(TrainerCallback):
+            def on_step_end(self, args, state, control, **others):
+                seen.append(reader.weights["web"])
+
+        return Watcher
+
+    assert steered(folders, tmp_path, watcher) == steered(folders, tmp_path, lambda _: TrainerCallback)
+    assert len(set(seen)) > 2
+
+
+def test_a_subclass_that_finds_its_own_checkpoint_resumes_and_the_arguments_stay(chats, tmp_path):
+    class Resuming(Trainer):
+        def train(self):
+            return super().train(str(tmp_path / "checkpoint-4"))
+
+    unbroken = train(Reader(chats), tmp_path, 8, max_steps=6)
+    trainer = Resuming(tiny_model(), make_trainer(tmp_path, 8, max_steps=6).args)
+    feed_trainer(trainer, Reader(chats))
+    trainer.train()
+    assert losses_of(trainer) == unbroken
+    assert not trainer.args.ignore_data_skip
+
+
+def test_compute_metrics_is_still_called_on_a_stored_split(chats, tmp_path):
+    rows = need("datasets").load_from_disk(chats)["validation"].select([0])
+    trainer = make_trainer(tmp_path, 8, eval_dataset=rows)
+    trainer.compute_metrics = lambda predictions: {"rows": len(predictions.label_ids)}
+    feed_trainer(trainer, Reader(chats))
+    assert trainer.evaluate()["eval_rows"] == 1
 
 
 def test_pairs_are_not_evaluated_by_a_loss_that_is_not_theirs(tmp_path):

@@ -11,7 +11,7 @@ need("accelerate")
 
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
-from mixprep.torch import check_packing, feed_trainer, model_inputs  # noqa: E402
+from mixprep.torch import check_packing, feed_trainer, model_inputs, prefers_flat_row  # noqa: E402
 from tests.training.parts import make_trainer, tiny_model  # noqa: E402
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -62,7 +62,7 @@ def architecture(name):
 @torch.no_grad()
 def rows_are_as_if_alone(model, batch):
     try:
-        packed = model.eval()(**model_inputs(batch)).logits[0]
+        packed = model.eval()(**model_inputs(batch, flat=prefers_flat_row(model))).logits.flatten(0, 1)
     except (ValueError, NotImplementedError) as error:
         assert "causal_conv1d" in str(error)  # The kernel that reads seq_idx runs only on GPUs.
         return False
@@ -130,9 +130,9 @@ def test_the_probe_leaves_weights_modes_and_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), numbers)
 
 
-def test_packs_become_one_flat_row_with_a_number_for_each_sequence(chats):
+def test_packs_keep_their_shape_unless_one_flat_row_is_asked_for(chats):
     batch = Reader(chats, index="packs").batch(1)
-    flat, stacked = model_inputs(batch), model_inputs(batch, flat=False)
+    flat, stacked = model_inputs(batch, flat=True), model_inputs(batch)
     for key in ("input_ids", "labels", "position_ids", "seq_idx"):
         assert (flat[key].shape, stacked[key].shape) == ((1, 128), (4, 32))
         assert torch.equal(flat[key][0], stacked[key].flatten())
@@ -145,6 +145,40 @@ def test_trainer_gives_one_flat_row_unless_the_mask_would_grow(chats, tmp_path, 
     trainer = make_trainer(tmp_path, 4, model=architecture(name))
     feed_trainer(trainer, Reader(chats, index="packs"))
     assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape == shape
+
+
+def test_the_probe_tries_the_form_that_will_be_passed():
+    def one_row_only(_, args, keys):
+        if "cu_seq_lens_q" in keys and len(keys["input_ids"]) > 1:
+            raise ValueError("The batch size is expected to be 1")
+
+    model = tiny_model()
+    model.register_forward_pre_hook(one_row_only, with_kwargs=True)
+    check_packing(model, flat=True)
+    with pytest.raises(OptionError, match="expected to be 1"):
+        check_packing(model)
+
+
+def test_a_wrapped_model_prefers_what_the_model_does():
+    assert prefers_flat_row(torch.nn.Sequential(architecture("qwen3_5_text")))
+    assert not prefers_flat_row(torch.nn.Sequential(tiny_model()))
+
+
+def test_a_model_of_ones_own_that_gives_only_a_loss_trains_on_packs_as_they_are(chats, tmp_path, caplog):
+    class Bigrams(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(VOCABULARY, VOCABULARY)
+
+        def forward(self, input_ids, labels, **others):
+            assert input_ids.shape == (4, 32)
+            return {"loss": torch.nn.functional.cross_entropy(self.table(input_ids).mT, labels)}
+
+    trainer = make_trainer(tmp_path, 4, model=Bigrams(), max_steps=1, save_strategy="no")
+    feed_trainer(trainer, Reader(chats, index="packs"))
+    assert trainer.train().global_step == 1 and "can't be probed" in caplog.text
+    with pytest.raises(OptionError, match="can't be probed"):
+        check_packing(Bigrams())
 
 
 def test_the_probe_can_be_turned_off(chats, tmp_path):

@@ -186,3 +186,19 @@ def test_a_mixture_with_kept_text_feeds_the_trainers_that_tokenize(make, tmp_pat
             feed_trainer(make_trainer(tmp_path, 4), Reader(tmp_path / "mixture"))
     if kind == "KTO":
         assert batch["label"].dtype == torch.bool and batch["label"].tolist() == rows[batch["rows"]]["label"]
+
+
+def test_a_reward_trainer_with_a_loss_of_ones_own_gets_both_sides(make, tmp_path, monkeypatch):
+    class OwnLoss(trl.RewardTrainer):
+        def compute_loss(self, model, inputs, **others):
+            chosen, rejected = (model(inputs[f"{side}_input_ids"]).logits for side in ("chosen", "rejected"))
+            return (rejected - chosen).mean()
+
+    path = make_dataset(tmp_path / "pairs", [5, 9], size=VOCABULARY, prompt=2, pairs=True)
+    mixprep.index(path, mixprep.IndexOptions(batch_size=2))
+    monkeypatch.setattr(trl, "RewardTrainer", OwnLoss)
+    model = tiny_model("LlamaForSequenceClassification", num_labels=1)
+    rows = datasets.load_from_disk(path)["train"]
+    trainer = make("Reward", model, rows, per_device_train_batch_size=2, max_steps=1)
+    feed_trainer(trainer, Reader(path))
+    assert trainer.train().global_step == 1

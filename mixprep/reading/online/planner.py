@@ -28,7 +28,15 @@ from mixprep.reading.online.sampler import (
 )
 from mixprep.weighting.policy import Policy, RulePolicy
 from mixprep.weighting.schedule import Schedule
-from mixprep.weighting.weights import Bounds, Weights, check_names, check_weights, normalize, within_bounds
+from mixprep.weighting.weights import (
+    Bounds,
+    Weights,
+    check_names,
+    check_weights,
+    finite_losses,
+    normalize,
+    within_bounds,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +216,8 @@ class OnlinePlanner:
         self.now = Position(step, snapshot, progress, self.driver.shares(snapshot, progress.ended))
         self.begun, self.pending = step, pending
         self._ahead = deque[Position]()
+        self.user_reports = False
+        self._automatic: list[Pending] = []
         self.moves += 1
 
     @property
@@ -259,9 +269,22 @@ class OnlinePlanner:
                 f"the report of step {step} is late: it was to take effect at step {step + delay}, and step "
                 f"{self.begun} has been read. Report sooner, or use delay={self.begun - step + 1}."
             )
+        self.user_reports = True
+        if self._automatic:
+            self.pending = [pending for pending in self.pending if pending not in self._automatic]
+            self._automatic = []
+            # The step that is being read stays as it is.
+            while self._ahead and self._ahead[-1].step > self.begun:
+                self._ahead.pop()
         if any(pending.step == step and pending.losses is not None for pending in self.pending):
             raise OptionError(f"step {step} has been reported already. Report once, with all its sources.")
         self.add(Pending(step + delay, step, losses))
+
+    def report_automatically(self, step: int, losses: Weights) -> None:
+        """A report made on the user's behalf. Their own first one withdraws those not yet in effect."""
+        report = Pending(step + self._options.delay, step, finite_losses(step, losses, self.now.shares))
+        self._automatic = [*(earlier for earlier in self._automatic if earlier.due > self.begun), report]
+        self.add(report)
 
     def add(self, pending: Pending) -> None:
         self.pending.append(pending)
