@@ -5,7 +5,7 @@ import io
 import json
 import tokenize
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, repeat
@@ -103,6 +103,29 @@ def _printed_value(node: ast.expr) -> Any:
     return ast.literal_eval(node)
 
 
+def without_filling(value: Any, kind: pa.DataType, make: Callable[[Row], Row] = dict) -> Any:
+    """A value of the Arrow type `kind`, less the null keys of its structs, which become `make(fields)`.
+
+    A struct gives each row the keys of all rows, so a tool call would get every other tool's arguments.
+    """
+    if pa.types.is_struct(kind) and isinstance(value, dict):
+        given = (field for field in kind if value.get(field.name) is not None)
+        return make({field.name: without_filling(value[field.name], field.type, make) for field in given})
+    if isinstance(value, list) and hasattr(kind, "value_type") and pa.types.is_nested(kind.value_type):
+        return [without_filling(item, kind.value_type, make) for item in value]
+    return value
+
+
+def _type_at(fields: pa.Schema | pa.StructType, name: str) -> pa.DataType | None:
+    """The type of the field that `lookup` finds."""
+    types = {fold(field.name): field.type for field in fields}
+    if fold(name) in types:
+        return types[fold(name)]
+    outer, _, inner = name.partition(".")
+    kind = types.get(fold(outer))
+    return _type_at(kind, inner) if isinstance(kind, pa.StructType) else None
+
+
 @dataclass(frozen=True)
 class Unreadable:
     """A row that could not be parsed."""
@@ -163,6 +186,11 @@ class RawRows:
             return [None] * len(self.rows)
         return [lookup(row, name) for row in self.rows]
 
+    def nested_type(self, name: str) -> pa.DataType | None:
+        """The Arrow type of a column or a path such as `meta.tools`, if it is one of lists or objects."""
+        kind = None if self.table is None else _type_at(self.table.schema, name)
+        return kind if kind is not None and pa.types.is_nested(kind) else None
+
     def without(self, folded_names: Set[str]) -> "RawRows":
         """The rows less those columns."""
         skipped = {name: kind for name, kind in self.skipped.items() if fold(name) not in folded_names}
@@ -170,7 +198,10 @@ class RawRows:
             return replace(self, skipped=skipped)
         names = {name for name in self.names if fold(name) not in folded_names}
         rows = [{name: value for name, value in row.items() if name in names} for row in self.rows]
-        return replace(self, rows=rows, table=None, skipped=skipped)
+        table = self.table
+        if table is not None:
+            table = table.select([n for n, name in enumerate(table.schema.names) if name in names])
+        return replace(self, rows=rows, table=table, skipped=skipped)
 
     def take(self, positions: Ints) -> "RawRows":
         """Those rows, and none of the unreadable ones."""

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mixprep.errors import OptionError, suggest
-from mixprep.inputs.rows import RawRows, Row, Unreadable, excerpt_of
+from mixprep.inputs.rows import RawRows, Row, Unreadable, excerpt_of, without_filling
 from mixprep.ragged import Ints
 from mixprep.storage.location import Location
 
@@ -68,11 +68,13 @@ class RowFunction:
 
     def __call__(self, batch: RawRows) -> MappedRows:
         function, rows, lines, dropped, bad = _compiled(self), [], [], [], []
+        nested = {name: kind for name in batch.names if (kind := batch.nested_type(name)) is not None}
         # Standard output is for the command's result.
         with redirect_stdout(sys.stderr):
             for row, line in zip(batch.rows, batch.lines.tolist(), strict=True):
+                unfilled = {name: without_filling(row[name], kind, _Struct) for name, kind in nested.items()}
                 try:
-                    made = _as_rows(function(dict(row)))
+                    made = _as_rows(function(row | unfilled))
                 except (Exception, SystemExit) as error:
                     bad.append(Unreadable(line, f"{self.name}() {self.describe(error)}", excerpt_of(row)))
                     continue
@@ -112,6 +114,13 @@ def _compiled(function: RowFunction) -> Callable[[Row], Any]:
             f"map: {function.path} has no function {function.name!r}. {suggest(function.name, names)}"
         )
     return found  # type: ignore[no-any-return]
+
+
+class _Struct(dict[str, Any]):
+    """An object from Parquet or Arrow. Its null keys are left out, and still read as None."""
+
+    def __missing__(self, key: str) -> None:
+        return None
 
 
 class _BadResult(Exception):

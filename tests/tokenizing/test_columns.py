@@ -3,6 +3,8 @@
 import json
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import mixprep
@@ -10,8 +12,9 @@ from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.rows import lookup, parse_cell
 from mixprep.recipes.text import TextRecipe
 from mixprep.tokenizing.planning import make_plan
-from tests.factories import stored_texts, write_jsonl
+from tests.factories import SMOL, stored_texts, write_jsonl
 from tests.inputs.writers import FORMATS
+from tests.recipes.chat.samples import BREW, DIM, TOOL_TEMPLATE, TOOLS, assistant, user
 
 PLAIN = ["--chat-template", "none"]
 
@@ -52,6 +55,32 @@ def test_hidden_columns_choose_no_recipe(tokenize, tmp_path, option):
     path = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a", "completion": "b", "text": "c"}])
     made = tokenize(path, *option)
     assert stored_texts(made.path) == ["c"] and made.json["columns"]["unread"] == ["prompt", "completion"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--ignore-columns", "id"],
+        ["--only-columns", "messages", "tools"],
+        ["--columns", "tools=meta.tools", "--ignore-columns", "tools"],
+        ["--map", "rename.py:rename"],
+    ],
+    ids=" ".join,
+)
+def test_no_option_brings_back_the_nulls_that_fill_a_parquet_struct(tokenize, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rename.py").write_text(
+        "def rename(row):\n"
+        "    assert row['messages'][0]['tool_calls'] is None\n"
+        "    return {'conversation': row['messages'], 'tools': row['meta']['tools']}\n"
+    )
+    chats = [[user("Go."), assistant("", tool_calls=[call])] for call in (BREW, DIM)]
+    rows = [{"id": "a", "messages": chat, "tools": TOOLS, "meta": {"tools": TOOLS}} for chat in chats]
+    pq.write_table(pa.Table.from_pylist(rows), "in.parquet")
+    template = ["--chat-template", TOOL_TEMPLATE]
+    twin = tokenize(write_jsonl(tmp_path / "in.jsonl", rows), *template, tokenizer=SMOL, out="twin")
+    made = tokenize("in.parquet", *template, *options, tokenizer=SMOL)
+    assert stored_texts(made.path) == stored_texts(twin.path)
 
 
 def test_a_mapped_column_that_no_row_has_gets_a_warning_that_lasts(tokenize, tiny, tmp_path):

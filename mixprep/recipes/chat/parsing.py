@@ -6,9 +6,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-import pyarrow as pa
-
-from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
+from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell, without_filling
 from mixprep.recipes.accounting import USE_MAP, Remark, columns_read, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
@@ -73,23 +71,12 @@ def columns_of(batch: RawRows, roles: Iterable[str]) -> dict[str, list[Any]]:
 def cells_of(batch: RawRows, roles: Iterable[str], positions: Iterable[int] | None = None) -> Iterator[Cells]:
     """The cells of each row, or of the rows at `positions`."""
     columns = columns_of(batch, roles)
-    types = {} if batch.table is None else {fold(field.name): field.type for field in batch.table.schema}
-    nested = {role: types[fold(batch.name(role))] for role in columns if fold(batch.name(role)) in types}
+    nested = {role: kind for role in columns if (kind := batch.nested_type(batch.name(role))) is not None}
     for row in range(len(batch)) if positions is None else positions:
         cells = {role: values[row] for role, values in columns.items() if values[row] is not None}
         for role in cells.keys() & nested.keys():
-            cells[role] = _without_filling(cells[role], nested[role])
+            cells[role] = without_filling(cells[role], nested[role])
         yield cells
-
-
-def _without_filling(value: Any, kind: pa.DataType) -> Any:
-    """An Arrow struct gives each row the keys of all rows, with nulls."""
-    if pa.types.is_struct(kind) and isinstance(value, dict):
-        filled = (field for field in kind if value.get(field.name) is not None)
-        return {field.name: _without_filling(value[field.name], field.type) for field in filled}
-    if isinstance(value, list) and hasattr(kind, "value_type") and pa.types.is_nested(kind.value_type):
-        return [_without_filling(item, kind.value_type) for item in value]
-    return value
 
 
 def _structure(value: Any, role: str) -> Any:
