@@ -1,18 +1,23 @@
 """What a recipe tells besides its tokens: the columns that it read and left, and what deserves a warning."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mixprep.inputs.rows import RawRows, fold, parse_cell
+from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
 from mixprep.recipes.forms import (
+    AMBIGUOUS_COLUMNS,
+    ANSWER_WORDS,
     COLUMNS,
     DESCRIBING_WORDS,
     FLAG_WORDS,
+    LOSS_WORDS,
     METADATA,
     SWITCHES,
     TELLING_WORDS,
+    VERDICT_WORDS,
+    VERDICTS,
     as_flag,
     as_label,
     columns_for,
@@ -73,6 +78,8 @@ JSON_SOURCE = Remark(
     "If it is meant as messages, parse it with --map."
 )
 _SUGGESTED_ROLES = meanings(TELLING_WORDS)
+_WEIGHTS = COLUMNS["weights"][0]
+_REPLIES = frozenset(COLUMNS["answer"]) - AMBIGUOUS_COLUMNS
 _SOURCE_START = re.compile(
     r"""\s*(?:\[\s*)?\{\s*["'](?:role|from|content|messages|conversations|text|type)["']\s*:"""
 )
@@ -129,28 +136,83 @@ def unread_warnings(
         if fold(name) in METADATA or (fold(name) in roles and fold(name) not in batch.roles):
             continue
         values = batch.values(name)
-        first = _parsed(next(filter(has_value, values), None))
+        position = next((position for position, value in enumerate(values) if has_value(value)), None)
+        if position is None:
+            continue
+        first = _parsed(values[position])
         remark = None if kept else _by_value(name, first, values, roles)
-        if remark is None and first is not None and "messages" in roles:
+        if remark is None and "messages" in roles:
             remark = _by_name(name, first, roles, read)
+        if remark is None and not kept and isinstance(first, str):
+            texts = {role: lookup(batch.rows[position], batch.name(role)) for role in read}
+            remark = _by_comparison(name, first, {r: t for r, t in texts.items() if isinstance(t, str)})
         if remark:
             findings += remark.at([position for position, value in enumerate(values) if has_value(value)])
     return findings
 
 
+def is_always_reviewed(name: str) -> bool:
+    """Whether a column of this name must be loaded for `unread_warnings`, whatever its type."""
+    return fold(name) in _REPLIES or (fold(name) not in METADATA and _is_named(name, LOSS_WORDS))
+
+
+def _is_named(name: str, words: Set[str]) -> bool:
+    return not words.isdisjoint(words_of(name))
+
+
 def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) -> Remark | None:
     """The warning for a column of flags, of messages, or of a flag for each message."""
-    is_conversation, weights = "messages" in roles, COLUMNS["weights"][0]
-    if _is_flag(first, values, named_as_flag=is_conversation and not FLAG_WORDS.isdisjoint(words_of(name))):
-        fix = "Keep only some rows with --where"
-        if weights in roles and "label" not in roles:
-            fix += f", train on good and bad answers with --recipe unpaired --columns label={name}"
-        return unread_remark(name, "it holds a flag", fix)
+    is_conversation = "messages" in roles
+    if _is_flag(first, values, named_as_flag=is_conversation and _is_named(name, FLAG_WORDS)):
+        return unread_remark(name, "it holds a flag", _fix_for_flag(name, roles))
     if looks_like_messages(first):
         return unread_remark(name, "it holds messages", f"Read it with --columns messages={name}")
-    if is_conversation and isinstance(first, list) and all(as_flag(item) is not None for item in first):
-        fix = f"If they say which messages to train, read it with --columns {weights}={name}"
-        return unread_remark(name, "it holds a list of flags", fix if weights in roles else USE_MAP)
+    if not is_conversation:
+        return None
+    if _is_list_of_flags(first):
+        return unread_remark(name, "it holds a list of flags", _fix_for_flags(name, roles))
+    if isinstance(first, list) and _is_named(name, LOSS_WORDS):
+        fix = "If it says which messages to train, give each a weight of 0 or 1 with --map"
+        return unread_remark(name, "its name suggests weights", fix)
+    for key, inner in first.items() if isinstance(first, dict) else ():
+        if _is_named(str(key), VERDICT_WORDS) and as_label(inner) is not None:
+            return unread_remark(name, f"it holds the flag {key!r}", _fix_for_flag(f"{name}.{key}", roles))
+        if _is_named(str(key), LOSS_WORDS) and _is_list_of_flags(inner):
+            return unread_remark(name, f"it holds the flags {key!r}", _fix_for_flags(f"{name}.{key}", roles))
+    return None
+
+
+def _fix_for_flag(path: str, roles: Collection[str]) -> str:
+    fix = "Keep only some rows with --where"
+    if _WEIGHTS in roles and "label" not in roles:
+        fix += f", train on good and bad answers with --recipe unpaired --columns label={path}"
+    return fix
+
+
+def _fix_for_flags(path: str, roles: Collection[str]) -> str:
+    fix = f"If they say which messages to train, read it with --columns {_WEIGHTS}={path}"
+    return fix if _WEIGHTS in roles else USE_MAP
+
+
+def _by_comparison(name: str, text: str, read: Mapping[str, str]) -> Remark | None:
+    """The warning for a text that adds to the texts that were `read` of its row, which are given by role."""
+    text = text.strip()
+    if any(text in other for other in read.values()):
+        return None
+    if read.keys() == {"text"} and fold(name) in _REPLIES:
+        fix = f"For SFT give --columns prompt=NAME completion={name}, join the two with --text-format"
+        return unread_remark(name, "it may be the answer to the text", fix)
+    question = next((read[role] for role in COLUMNS["question"] if role in read), None)
+    # A `text` that has the question in it is only the row put into a prompt format.
+    if fold(name) in ("text", "input_text") and question is not None and question.strip() not in text:
+        fix = f"Add it to the prompt with --columns context={name}"
+        return unread_remark(name, "it may be what the question is about", fix)
+    answer = next((read[role] for role in COLUMNS["answer"] if role in read), None)
+    is_answer = _is_named(name, ANSWER_WORDS) and words_of(name)[-1] not in DESCRIBING_WORDS
+    # A shorter one is a reference, as `expected_answer` is beside a worked solution.
+    if is_answer and answer is not None and len(text.split()) > 2 * len(answer.split()):
+        fix = f"Choose it with --columns completion={name}"
+        return unread_remark(name, "it may be the answer: a far shorter one is trained instead", fix)
     return None
 
 
@@ -194,8 +256,12 @@ def _parsed(value: Any) -> Any:
     return value
 
 
+def _is_list_of_flags(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and all(as_flag(item) is not None for item in value)
+
+
 def _is_flag(first: Any, values: list[Any], named_as_flag: bool) -> bool:
-    is_boolean = isinstance(first, bool) or (isinstance(first, str) and fold(first) in ("true", "false"))
-    if not is_boolean and not named_as_flag:
+    is_word = isinstance(first, str) and fold(first) in ("true", "false", *VERDICTS)
+    if not (isinstance(first, bool) or is_word or named_as_flag):
         return False
     return all(as_label(value) is not None for value in values if has_value(value))

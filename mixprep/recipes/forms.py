@@ -92,7 +92,7 @@ SWITCHES = ("on", "off", "low", "medium", "high")
 """What a column called `reasoning` holds when it is a setting, and no reasoning."""
 METADATA = _words(
     "id uuid url index type timestamp created_at create_time model status signature cache_control is_error "
-    "parallel_tool_calls stream store"
+    "parallel_tool_calls stream store attention_mask"
 )
 """Columns and keys that can't change what is trained, and so get no warning for being unread."""
 
@@ -100,30 +100,37 @@ METADATA = _words(
 TELLING_WORDS = _names(
     {
         "context": "context contexts passage passages document documents article schema choices"
-        " options option",
+        " options option story paragraph paragraphs evidence support background knowledge table snippet",
         "system": "system sys instructions",
-        "reasoning": "reasoning thinking thought thoughts cot rationale",
+        "reasoning": "reasoning thinking thought thoughts cot rationale explanation",
         "tools": "tools functions",
         "calls": "calls",
         "history": "history",
-        "rejected": "rejected",
+        "rejected": "rejected reject dispreferred negative bad wrong incorrect worse loser",
     }
 )
 """For each role, the words that suggest it, as in `sql_context`."""
 DESCRIBING_WORDS = _words(
-    "id ids url model score rating length len count source type name title effort mode language format"
+    "id ids url model score rating length len count source type name title effort mode language format "
+    "path file hash version fingerprint date budget tokens"
 )
 """A name that ends with one of these only describes what it suggests, as `rejected_model` does."""
-FLAG_WORDS = _words(
-    "label tag is train loss mask weight correct keep good bad valid reward "
-    "desirable accepted verified passed success"
+LOSS_WORDS = _words("train trainable loss mask masks weight weights")
+"""A list of numbers with one of these words in its name may say which messages to train."""
+VERDICT_WORDS = LOSS_WORDS | _words(
+    "label correct correctness incorrect keep skip good bad valid reward desirable accepted approved "
+    "chosen rejected preferred verified passed success resolved verdict judgement judgment feedback thumbs"
 )
+"""A flag with one of these words in its name may say whether to train the row."""
+FLAG_WORDS = VERDICT_WORDS | _words("is tag")
 """0 and 1 are flags only in a column with one of these words, since they also start every numbering."""
 ANSWER_WORDS = _words("answer answers response responses solution output completion reply target generation")
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
-_LABELS = dict.fromkeys(["yes", "good", "correct", "desirable"], True)
-_LABELS |= dict.fromkeys(["no", "bad", "incorrect", "undesirable", "-1"], False)
+VERDICTS = dict.fromkeys(_words("good correct desirable chosen accepted thumbs_up"), True)
+VERDICTS |= dict.fromkeys(_words("bad incorrect undesirable rejected wrong thumbs_down"), False)
+"""Words that make a column a flag, whatever its name."""
+_LABELS = VERDICTS | {"yes": True, "pass": True, "no": False, "fail": False, "-1": False}
 
 
 def columns_for(*meanings: str) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, ReadSettings, fold
 from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_input, scan
 from mixprep.progress import log
+from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
@@ -176,6 +177,7 @@ def set_up(
         roles = _roles_of(recipe, options, strict="columns" not in optional)
         options = _with_roles(options, roles) if "columns" in optional else options
         used = ["split", *(roles.get(role, role) for role in recipe.reads())]
+        used += filter(is_always_reviewed, seen)
     used += [name for path in row_filter.names for name in (path, path.removeprefix("original_"))]
     looked_at = frozenset(fold(part) for name in used for part in (name, name.partition(".")[0]))
     stored = kept or (None if keeps_all else frozenset())

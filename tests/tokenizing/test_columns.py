@@ -30,7 +30,14 @@ def test_columns_are_read_by_role_or_unread(tokenize, tmp_path, format):
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
 @pytest.mark.parametrize(
-    "value", [{"is_good": False}, {"passages": ["c"]}, {"other": [{"role": "user", "content": "c"}]}], ids=str
+    "value",
+    [
+        {"is_good": False},
+        {"passages": ["c"]},
+        {"other": [{"role": "user", "content": "c"}]},
+        {"loss_weights": [0.0, 1.0]},
+    ],
+    ids=str,
 )
 def test_unread_data_gets_a_warning_that_can_be_silenced(tokenize, tmp_path, format, value):
     [name], path = value, tmp_path / f"in.{format}"

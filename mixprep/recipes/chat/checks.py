@@ -26,6 +26,10 @@ _EMPTY_PROMPT = Remark(
     "with --where.",
     counted_as="empty_prompt",
 )
+_NO_QUESTION = Remark(
+    "Only the assistant speaks, so the answer is trained with no prompt. Add the user's message with --map.",
+    counted_as="empty_prompt",
+)
 _EMPTY_ANSWER = Remark(
     "An answer is empty, which teaches the model to say nothing. Check the input, or leave such rows out "
     "with --where.",
@@ -145,6 +149,8 @@ class Checks:
                     yield _CALL_IS_TEXT
                 if "tool_calls" in message and not _has_definitions(conversation, position):
                     yield _NO_DEFINITIONS
+        if conversation.answer_start is None and all(message["role"] == "assistant" for message in messages):
+            yield _NO_QUESTION
         if not has_markers:
             if quotes:
                 yield QUOTED_TOKEN

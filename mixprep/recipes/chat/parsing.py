@@ -95,6 +95,11 @@ def _text(value: Any, role: str) -> str:
     return str(value)
 
 
+def _first_letters(text: str) -> str:
+    """A `prompt` column that copies the first message may differ from it in case, spacing and ending."""
+    return re.sub(r"\W+", "", text[:200].casefold())[:30]
+
+
 def _message(speaker: str, text: Any, role: str) -> FlaggedMessage:
     return FlaggedMessage({"role": speaker, "content": _text(text, role)})
 
@@ -347,6 +352,9 @@ class RowParser:
         if role == "answers":
             # SQuAD's form: several answers that are all right.
             value = self._take(role)
+            if self._batch.all_text:
+                with suppress(Refusal):
+                    value = _structure(value, role)
             texts = lookup(value, "text") if isinstance(value, dict) else value
             if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
                 if len(set(texts)) > 1:
@@ -472,13 +480,13 @@ class RowParser:
         rival = next((other for other in COLUMNS[meaning] if other in self.read), None)
         if meaning in ("answer", "chosen", "rejected"):
             # Beside whole conversations, an answer column is only a reference.
-            if rival is None or value == self._cells.get(rival):
+            if rival is None or rival in self._mapped or value == self._cells.get(rival):
                 return None
             why = f"it may be the answer: {self._batch.name(rival)!r} is trained instead"
             return unread_remark(name, why, f"Choose it with --columns {role}={name}")
         if meaning in ("label", "media") or isinstance(value, int | float) or value in SWITCHES:
             return None
-        if self._is_copy(role, texts) or (meaning == "question" and not self._listed.isdisjoint(self.read)):
+        if self._is_copy(role, texts):
             return None
         fix = USE_MAP
         if role not in self._mapped:
@@ -494,10 +502,14 @@ class RowParser:
         """Whether the cell only repeats the conversation, or is the conversation put into a prompt format."""
         value = self._cells[role]
         if isinstance(value, str) and role not in _CONVERSATIONS:
-            value, is_prompt = value.strip(), role in COLUMNS["question"]
-            lines = (text.partition("\n")[0] for text in texts if text)
-            return any(value in text for text in texts) or (
-                is_prompt and any(line in value for line in lines)
+            if any(value.strip() in text for text in texts):
+                return True
+            if role not in COLUMNS["question"]:
+                return False
+            return any(
+                text.partition("\n")[0] in value or _first_letters(text) == _first_letters(value)
+                for text in texts
+                if text
             )
         try:
             items = _structure(value, role)

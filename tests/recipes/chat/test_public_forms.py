@@ -467,7 +467,44 @@ WARNED = [
     (EXCHANGE | {"input": "1 2"}, None, ["--columns context=input"]),
     (EXCHANGE | {"sql_context": "CREATE TABLE a"}, None, ["--columns context=sql_context"]),
     (EXCHANGE | {"Complex_CoT": "Hm."}, None, ["--columns reasoning=Complex_CoT"]),
+    (EXCHANGE | {"story": "Birds sing."}, None, ["--columns context=story"]),
+    (EXCHANGE | {"text": "Birds sing."}, None, ["--columns context=text"]),
+    (
+        EXCHANGE | {"generated_solution": "I greet you too."},
+        None,
+        ["--columns completion=generated_solution"],
+    ),
+    (EXCHANGE | {"dispreferred": "Go away."}, None, ["--columns rejected=dispreferred"]),
+    (EXCHANGE | {"rating": "thumbs_down"}, None, ["--columns label=rating"]),
+    (EXCHANGE | {"correctness": 0}, None, ["--columns label=correctness"]),
+    (EXCHANGE | {"meta": {"is_correct": False}}, None, ["--columns label=meta.is_correct"]),
+    ({"messages": SAID, "meta": {"loss_mask": [0, 0]}}, None, ["--columns message_loss_mask=meta.loss_mask"]),
+    ({"messages": SAID, "loss_scale": [0, 0.5]}, None, ["'loss_scale' is not read"]),
+    ({"messages": SAID, "instruction": "Be a pirate."}, None, ["'instruction' is not read"]),
+    ({"messages": SAID[1:]}, None, ["Only the assistant speaks"]),
+    (
+        {"prompt": BIRDS[:2], "chosen": SAID, "rejected": [SAID[0], assistant("No.")]},
+        None,
+        ["'prompt' is not"],
+    ),
+    ({"text": "Hi.", "response": "Hello."}, None, ["--columns prompt=NAME completion=response"]),
 ]
+QUIET = [
+    EXCHANGE | {"system_fingerprint": "fp_a", "document_path": "a/b.txt", "schema_version": "v1"},
+    EXCHANGE | {"text": "Question: Hi. Answer: Hello.", "expected_answer": "Hey", "meta": {"is_new": True}},
+    {"messages": BIRDS, "prompt": "name a  Bird"},
+    {"text": "Question: Hi. Answer: Hello.", "answer": "Hello."},
+]
+
+
+@pytest.mark.parametrize("row", QUIET, ids=", ".join)
+def test_metadata_and_copies_get_no_warning(auto, row):
+    assert auto(row).warnings == []
+
+
+def test_a_list_of_answers_is_read_from_a_csv_cell_too(prepare):
+    rows = [{"question": "Hi.", "answers": cell} for cell in ('{"text": ["Hello."]}', "['Hello.']", "Hello.")]
+    assert prepare(replace(RawRows.of(rows), all_text=True)).trained == [[f"Hello.{END}"]] * 3
 
 
 @pytest.mark.parametrize(("case", "template", "phrases"), WARNED, ids=names(WARNED))
@@ -511,6 +548,21 @@ def test_what_is_almost_never_meant_gets_a_warning(auto, case, template, phrases
             ["4"],
             "2+2?",
         ),
+        (EXCHANGE | {"text": "1 2"}, None, {"roles": {"context": "text"}}, ["Hello."], "Hi.\n1 2"),
+        (
+            {"problem": "Hi.", "answer": "4", "long_answer": "It must be 4."},
+            None,
+            {"roles": {"completion": "long_answer"}},
+            ["It must be 4."],
+            "Hi.",
+        ),
+        (
+            {"messages": RETRY, "meta": {"loss_mask": [0, 0, 0, 1]}},
+            None,
+            {"roles": {"message_loss_mask": "meta.loss_mask"}},
+            ["4"],
+            "2+2?",
+        ),
         (EXCHANGE | {"input": "1 2"}, None, {"roles": {"context": "input"}}, ["Hello."], "Hi.\n1 2"),
         (
             EXCHANGE | {"Complex_CoT": "Hm."},
@@ -525,7 +577,7 @@ def test_a_hint_works_when_it_is_followed(auto, case, template, hint, trained, p
     made = auto(case, template, **hint)
     assert made.trained == [[text + END for text in trained]]
     assert prompt in made.texts[0]
-    assert [warning for warning in made.warnings if "may be the answer" not in warning] == []
+    assert len(made.warnings) == (0 if hint else 1)
 
 
 def test_text_that_has_its_markers_is_taken_as_it_is_with_no_template(auto):
