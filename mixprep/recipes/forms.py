@@ -124,7 +124,11 @@ VERDICT_WORDS = LOSS_WORDS | _words(
 """A flag with one of these words in its name may say whether to train the row."""
 FLAG_WORDS = VERDICT_WORDS | _words("is tag")
 """0 and 1 are flags only in a column with one of these words, since they also start every numbering."""
-ANSWER_WORDS = _words("answer answers response responses solution output completion reply target generation")
+ANSWER_WORDS = _words(
+    "answer answers response responses solution solutions output outputs completion completions "
+    "reply replies target generation generations"
+)
+"""A column with one of these words in its name may hold an answer."""
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 VERDICTS = dict.fromkeys(_words("good correct desirable chosen accepted thumbs_up"), True)

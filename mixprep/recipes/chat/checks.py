@@ -126,7 +126,7 @@ class Checks:
         if rendered.omissions.lost or rendered.omissions.tools or rendered.omissions.empty_think:
             yield from self._of_omissions(conversation, rendered, trained)
         for key, value in rendered.omissions.keys.items():
-            yield unread_key(column, key, value)
+            yield unread_key(column, key, value, mappable=True)
         for name, value in conversation.variables.items():
             if name not in self._printer.variable_names:
                 yield _unread_variable(name, has_value(value))

@@ -34,6 +34,7 @@ _EXCHANGE_KEYS = {
     "user": SPEAKERS["user"] + COLUMNS["question"] + COLUMNS["context"],
     "assistant": SPEAKERS["assistant"] + COLUMNS["answer"],
 }
+_CALL_KEYS = frozenset(["type", "function", "name", "arguments", *TOOL_KEYS["id"]])
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
 _OTHERS_MARKED = Remark(
     "A message that is not the assistant's is marked to be trained, and it is not trained. "
@@ -65,18 +66,21 @@ class Extras:
     remarks: list[Remark] = field(default_factory=list)
     tools: Any = None
 
-    def leave_unread(self, keys: dict[str, Any]) -> None:
-        self.remarks += [unread_key(self.column, key, value) for key, value in keys.items()]
+    def leave_unread(self, keys: dict[str, Any], *, mappable: bool = False) -> None:
+        self.remarks += [unread_key(self.column, key, value, mappable) for key, value in keys.items()]
 
 
-def unread_key(column: str, key: str, value: Any) -> Remark:
-    """The remark for a key of a message or a part that changes nothing in the row's tokens."""
+def unread_key(column: str, key: str, value: Any, mappable: bool) -> Remark:
+    """The remark for a key of a message, a part or a call that changes nothing in the row's tokens.
+
+    `mappable` says whether `--message-keys` can reach the key where it stands.
+    """
     if not has_value(value) or fold(str(key)) in METADATA:
         return Remark("", unread=f"{column}.{key}")
     fix = USE_MAP
-    if as_flag(value) is not None:
-        fix = f"If it says whether to train the message, read it with --message-keys weight={key}"
-    elif isinstance(value, str):
+    if mappable and as_flag(value) is not None:
+        fix = f"Read it with --message-keys weight={key} if true means trained, or masked={key} if false does"
+    elif mappable and isinstance(value, str):
         fix = f"If it is the reasoning, read it with --message-keys reasoning={key}; otherwise use --map"
     return unread_remark(f"{column}.{key}", "it has a value inside a message", fix)
 
@@ -188,8 +192,17 @@ class MessageReader:
             readable = self._template and key not in ("role", "content") and self._template.may_read(key)
             if of_result or readable:
                 message[key] = given.pop(key)
-        extras.leave_unread(given)
+        extras.leave_unread(given, mappable=True)
+        for call in message.get("tool_calls", ()):
+            extras.leave_unread(self._unread_in_call(call))
         return results if results and not message["content"] else [*results, flagged]
+
+    def _unread_in_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in (call | call["function"]).items()
+            if key not in _CALL_KEYS and not (self._template and self._template.may_read(key))
+        }
 
     def _is_trained(self, role: str, given: dict[str, Any], extras: Extras) -> bool:
         """Takes out the flags of a message or a part. One that isn't 0 or 1 stays, and so is unread."""
@@ -266,13 +279,17 @@ class MessageReader:
                 raise Refusal(f"it has a part of the type {kind!r}, which this message can't hold")
             else:
                 raise Refusal(f"it has a part of the type {kind!r}, and {TEXT_ONLY}")
-            extras.leave_unread(part)
+            extras.leave_unread(part, mappable=meaning == "text" and _are_flags(part))
         message["content"] = texts or ""
         if thoughts:
             message["reasoning_content"] = "".join(thoughts)
         if len(flagged.untrained_parts) == len(texts) > 0 and not thoughts and "tool_calls" not in message:
             flagged.trained, flagged.untrained_parts = False, ()
         return results
+
+
+def _are_flags(keys: dict[str, Any]) -> bool:
+    return all(as_flag(value) is not None for value in keys.values())
 
 
 def _refuse_unprintable(given: dict[str, Any]) -> None:

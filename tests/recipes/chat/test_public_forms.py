@@ -487,6 +487,12 @@ WARNED = [
         None,
         ["'prompt' is not"],
     ),
+    ({"messages": [SAID[0], SAID[1] | {"mask": True}]}, None, ["masked=mask if false does"]),
+    (
+        {"messages": [ASKED, assistant("", tool_calls=[calls("Oslo")["tool_calls"][0] | {"weight": 0}])]},
+        "qwen2_5",
+        ["'messages.weight' is not read, though it has a value inside a message. Put it"],
+    ),
     ({"text": "Hi.", "response": "Hello."}, None, ["--columns prompt=NAME completion=response"]),
 ]
 QUIET = [
@@ -500,6 +506,11 @@ QUIET = [
 @pytest.mark.parametrize("row", QUIET, ids=", ".join)
 def test_metadata_and_copies_get_no_warning(auto, row):
     assert auto(row).warnings == []
+
+
+def test_a_question_beside_several_completions_is_not_taken_for_a_lone_prompt():
+    row = {"instruction": "Hi.", "completions": [{"model": "a", "response": "Hello."}]}
+    assert choose_recipe(load(row), RecipeOptions()) is None
 
 
 def test_a_list_of_answers_is_read_from_a_csv_cell_too(prepare):
