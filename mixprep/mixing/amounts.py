@@ -192,7 +192,9 @@ def _allot_own_amount(config: MixConfig, entry: _Entry, allotment: Allotment) ->
     capacities = {stream.name: _capacity(stream, unit) for stream in entry.streams}
     if key == "all":
         total, allotment.limited_by = _largest_total(entry.share(1, unit), capacities)
-    elif key in ("fraction", "epochs"):
+    elif key == "fraction":
+        total = Fraction(floor(value * sum(_remaining(stream, unit) for stream in entry.streams)))
+    elif key == "epochs":
         total = Fraction(floor(value * sum(stream.available[unit] for stream in entry.streams)))
     else:
         total = Fraction(value)

@@ -3,7 +3,7 @@
 A mixture stores the history that it was built on, so the next one needs only its last predecessor.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,12 +17,14 @@ from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord, read_record
 from mixprep.dataset.shards import read_arrow
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError
+from mixprep.filtering.duplicates import HashSet, Mask
 from mixprep.hashing import digest
 from mixprep.indexing.stored import open_index
 from mixprep.indexing.usage import times_used
 from mixprep.mixing.config.keys import After
 from mixprep.mixing.config.paths import beside
 from mixprep.mixing.prepared import MixSource
+from mixprep.mixing.selection import RowSelection
 from mixprep.mixing.streams import copy_numbers
 from mixprep.progress import log
 from mixprep.ragged import Array, to_arrow, to_numpy
@@ -30,6 +32,9 @@ from mixprep.remote.opening import open_dataset
 from mixprep.storage.download import sha256_of
 
 _COLUMNS = {"source_row": np.uint64, "row_hash": np.uint64, "times": np.uint32}
+
+_UsesByHash = tuple[Hashes, Array]
+"""The hashes of rows, and how often each was used."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,13 @@ class SeenRows:
     source_row: Array
     row_hash: Hashes
     times: Array
+
+    def is_of(self, source: MixSource) -> bool:
+        """Whether `source` is the very dataset that the run read, so that `source_row` numbers its rows."""
+        return (self.record.identity, self.record.split) == (source.dataset.identity, source.train.split.name)
+
+    def uses(self, rows: Mask | slice) -> _UsesByHash:
+        return self.row_hash[rows], self.times[rows]
 
 
 class EarlierRun:
@@ -100,28 +112,46 @@ class EarlierRun:
                 f"that of {tokenizer.name}, so its rows can't be recognised. Use the same tokenizer."
             )
 
-    def times_seen(
-        self, source: MixSource, usable: NDArray[np.bool_], all_names: Collection[str]
-    ) -> NDArray[np.uint32]:
-        """How often each of the source's train rows was used. `all_names` are those of today's sources.
+    def times_seen(self, selections: Sequence[RowSelection]) -> list[NDArray[np.uint32]]:
+        """For each source, how often each of its train rows was used.
 
-        A source answers for the rows that were used under its name. It also answers for those of any source
-        that is gone, which may have been renamed, divided or merged into it.
+        A use counts for the source that had the row then. If that source is gone, or no longer gives the
+        row, it counts for any source that has an equal one. So a row stays seen when its source is renamed,
+        when it moves to another file, and when `dedup` now keeps its copy in another source.
         """
-        own_names = source.member_names or [source.name]
-        times, by_hash, changed = np.zeros(len(usable), np.uint32), [], []
+        all_names = {name for selection in selections for name in selection.source.names}
+        moved = [uses for selection in selections for uses in self._no_longer_given(selection)]
+        return [self._times_seen_in(selection, all_names, moved) for selection in selections]
+
+    def _no_longer_given(self, selection: RowSelection) -> Iterator[_UsesByHash]:
+        """The uses under the source's name of rows that equal none of its usable ones."""
+        source, usable = selection.source, selection.usable
+        own_names, doubtful = set(source.names), []
         for seen in self.seen:
-            record = seen.record
-            if record.source in all_names and record.source not in own_names:
+            if seen.record.source in own_names:
+                doubtful.append(seen.uses(~usable[seen.source_row] if seen.is_of(source) else slice(None)))
+        if any(len(hashes) for hashes, _ in doubtful):
+            given = HashSet(source.train.row_hashes()[usable])
+            for hashes, times in doubtful:
+                lost = ~given.contains(hashes)
+                yield hashes[lost], times[lost]
+
+    def _times_seen_in(
+        self, selection: RowSelection, all_names: Collection[str], moved: Sequence[_UsesByHash]
+    ) -> NDArray[np.uint32]:
+        source, usable = selection.source, selection.usable
+        own_names = set(source.names)
+        times, by_hash, changed = np.zeros(len(usable), np.uint32), list(moved), []
+        for seen in self.seen:
+            if seen.record.source in all_names and seen.record.source not in own_names:
                 continue
-            if (record.identity, record.split) == (source.dataset.identity, source.train.split.name):
+            if seen.is_of(source):
                 times[seen.source_row] += seen.times.astype(np.uint32)
                 # A row that is now dropped as a duplicate has a copy that stays.
-                lost = ~usable[seen.source_row]
-                by_hash.append((seen.row_hash[lost], seen.times[lost]))
+                by_hash.append(seen.uses(~usable[seen.source_row]))
             else:
-                by_hash.append((seen.row_hash, seen.times))
-                if record.source in own_names:
+                by_hash.append(seen.uses(slice(None)))
+                if seen.record.source in own_names:
                     changed.append(seen.row_hash)
         if any(len(hashes) for hashes, _ in by_hash):
             hashes, counts = (np.concatenate(column) for column in zip(*by_hash, strict=True))
@@ -149,9 +179,7 @@ class EarlierRun:
         return {SEEN: sink.getvalue().to_pybytes()}
 
 
-def _match_by_hash(
-    hashes: Hashes, usable: NDArray[np.bool_], seen: Hashes, times: Array
-) -> NDArray[np.uint32]:
+def _match_by_hash(hashes: Hashes, usable: Mask, seen: Hashes, times: Array) -> NDArray[np.uint32]:
     """For each row, the uses of rows with its hash. Usable rows that are equal share them evenly."""
     distinct, which = np.unique(seen, return_inverse=True)
     places = np.minimum(np.searchsorted(distinct, hashes), len(distinct) - 1)

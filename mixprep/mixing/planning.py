@@ -105,16 +105,16 @@ def _contributions(
     config: MixConfig, selections: Sequence[RowSelection], earlier_run: EarlierRun | None
 ) -> list[Contribution]:
     """One for each source, with the entries that have `expand_by` expanded."""
-    names = [name for s in selections for name in s.source.member_names or [s.source.name]]
-    refuse_equal_names(names)
+    refuse_equal_names([name for selection in selections for name in selection.source.names])
+    all_times_seen = earlier_run.times_seen(selections) if earlier_run else [None] * len(selections)
     contributions = []
-    for selection in selections:
+    for selection, times_seen in zip(selections, all_times_seen, strict=True):
         entry = selection.source
         candidates = Candidates(
             usable=selection.usable,
             sizes=_sizes(entry.train),
             hashes=entry.train.row_hashes() if entry.config.select == "by_content" else None,
-            times_seen=earlier_run.times_seen(entry, selection.usable, set(names)) if earlier_run else None,
+            times_seen=times_seen,
         )
         subsets = _by_member(entry.train, None, len(entry.member_names)) if entry.member_names else [None]
         own = [
@@ -124,9 +124,7 @@ def _contributions(
             for source, rows in zip(members_of(entry), subsets, strict=True)
         ]
         _check_has_rows(config, selection, [contribution.stream for contribution in own])
-        if candidates.times_seen is not None and (
-            seen := np.count_nonzero(candidates.times_seen[selection.held])
-        ):
+        if times_seen is not None and (seen := np.count_nonzero(times_seen[selection.held])):
             log.warning(
                 f"{seen:,} of the rows that {entry.name!r} holds out were trained on by the earlier run, so "
                 "their loss will be too low. Use the holdout that the earlier mixture had."

@@ -92,6 +92,11 @@ class MixSource:
         return self.config.name
 
     @property
+    def names(self) -> list[str]:
+        """The names that its rows have in the mixture."""
+        return self.member_names or [self.name]
+
+    @property
     def members(self) -> Array | None:
         """With `expand_by`, each train row's position in `member_names`."""
         return self.train.members

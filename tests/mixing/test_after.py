@@ -130,3 +130,44 @@ def test_another_step_is_another_mixture_and_mistakes_are_named(ab, caplog):
         ab.mix("a", after=after(first, 3), out="first", run=RunOptions(overwrite=True))
     ab.mix("a", after=after(first, 8), holdout=0.2)
     assert "holds out were trained on by the earlier run" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["files", "where", "dedup"])
+def test_a_row_stays_seen_in_another_source(bench, tiny, change):
+    rows = [{"text": f"Row {number}.", "n": number} for number in range(100)]
+    keys = {"tokenizer": str(tiny), "keep_columns": ["text"]}
+
+    def divided_at(border):
+        if change == "where":
+            return [
+                {"name": "low", "path": "all.jsonl", "where": f"n < {border}"},
+                {"name": "high", "path": "all.jsonl", "where": f"n >= {border}"},
+            ]
+        bench.raw("parts/a.jsonl", rows[:border])
+        bench.raw("parts/b.jsonl", rows[border:])
+        return [{"path": "parts", "expand": "file"}]
+
+    bench.raw("all.jsonl", rows)
+    first = bench.mix(*divided_at(50), index={"batch_size": 10}, **keys)
+    if change == "dedup":
+        bench.raw("new.jsonl", rows[::2])
+        second = bench.mix("new.jsonl", *divided_at(50), dedup=True, after=after(first, 4), **keys)
+    else:
+        second = bench.mix(*divided_at(75), after=after(first, 4), **keys)
+    texts = [text for _, text in flat(steps_of(first, 4, "text"))] + [row["text"] for row in read(second)]
+    assert sorted(texts) == sorted(row["text"] for row in rows)
+
+
+def test_a_fraction_is_of_the_rows_that_are_left_with_alpha_too(bench):
+    for name in "ab":
+        bench.prepared(f"parts/{name}", [5] * 100)
+    entry = {"path": "parts", "expand": "folder"}
+    first = bench.mix(entry, index={"batch_size": 10})
+    for keys in ({}, {"alpha": 0.5}):
+        assert sum(bench.taken(entry | keys | {"fraction": 0.25}, after=after(first, 8)).values()) == 30
+
+
+def test_a_test_split_that_would_hold_seen_rows_is_refused(ab):
+    first = ab.mix("a", index={"batch_size": 10}, test_split_size=0.1)
+    with pytest.raises(OptionError, match=r"test_split_size.* the earlier run has trained on"):
+        ab.mix("a", after=after(first, 5), test_split_size=0.1)

@@ -103,6 +103,11 @@ def _parse(root: Node, base: str, options: MixOptions) -> MixConfig:
     else:
         _check_weights(config, top, main)
     _check_keys_have_effect(config, top)
+    if config.after and config.test_split_size:
+        top["test_split_size"].fail(
+            "with after, this would test on rows that the earlier run has trained on, and train on those "
+            "that it tested on. Remove it. holdout chooses the same rows in both mixtures."
+        )
     return config
 
 
