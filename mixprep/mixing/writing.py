@@ -16,7 +16,6 @@ from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
 from mixprep.dataset.shards import write_shard
 from mixprep.dataset.split import groups
 from mixprep.dataset.views import LINK, View, gather, shared_schema
-from mixprep.filtering.duplicates import chunks
 from mixprep.filtering.texts import SplitAddress
 from mixprep.mixing.order import RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
@@ -32,6 +31,8 @@ _SCALAR_BYTES = 32
 
 # Starting a pool costs more than writing this many shards.
 _FEW_SHARDS = 3
+# Until it is compressed, an entry of the ledger takes a few hundred bytes, so this many are made at a time.
+_LEDGER_BATCH = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -254,7 +255,8 @@ def _drops_while_selecting(selection: RowSelection) -> Iterator[pa.RecordBatch]:
     source = selection.source
     tracer = Tracer(source.dataset)
     for drop in selection.all_drops:
-        for chunk in chunks(len(drop.rows)):
+        for start in range(0, len(drop.rows), _LEDGER_BATCH):
+            chunk = slice(start, start + _LEDGER_BATCH)
             rows = drop.rows[chunk].astype(np.int64)
             origins = tracer(drop.part.split, rows)
             names: Texts = source.name
