@@ -42,6 +42,8 @@ class Contribution:
     selection: RowSelection
     """With `expand_by`, that of the whole entry."""
     stream: SourceStream
+    member: int
+    """Its position in the entry's `member_names`, or 0 if the entry has none."""
 
 
 def link_path(location: str, out: Folder | None) -> str:

@@ -18,6 +18,7 @@ from mixprep.inputs.files import InputFile
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import without_extensions
 from mixprep.mixing.prepared import MixSource, SourceSplit
+from mixprep.mixing.selection import RowSelection
 from mixprep.progress import log
 from mixprep.ragged import Array, to_numpy
 
@@ -69,11 +70,6 @@ def by_column(source: MixSource, column: str) -> MixSource:
     values = sorted(numbers)
     if values == [_NO_VALUE]:
         raise OptionError(f"expand_by names {column!r}, which no row has a value for. Check its spelling.")
-    if _NO_VALUE in numbers and (count := int(np.count_nonzero(codes[0] == numbers[_NO_VALUE]))):
-        log.warning(
-            f"{count:,} rows have no {column}, and make the source {source.config.member(_NO_VALUE).name!r}. "
-            f'To leave them out, add where: "{column} IS NOT NULL".'
-        )
     ranks = np.argsort([numbers[value] for value in values]).astype(np.min_scalar_type(len(values)))
     train, *carried = (replace(part, members=ranks[own]) for part, own in zip(parts, codes, strict=True))
     names = [source.config.member(value).name for value in values]
@@ -110,7 +106,22 @@ def refuse_equal_names(names: Sequence[str]) -> None:
             raise OptionError(f"two sources are named {name!r} once entries are expanded. Rename one entry.")
 
 
-def members_of(source: MixSource) -> list[MixSource]:
-    """The sources that an entry with `expand_by` becomes, or else `source` alone."""
-    configs = [replace(source.config, name=name, entry=source.name) for name in source.member_names]
-    return [replace(source, config=config) for config in configs] or [source]
+def members_of(selection: RowSelection) -> dict[int, MixSource]:
+    """The sources that an entry with `expand_by` becomes, by position in `member_names`, or else itself.
+
+    A value of which `where` leaves no row makes no source, whether the entry is raw or prepared.
+    """
+    entry, members = selection.source, {}
+    if entry.members is None:
+        return {0: entry}
+    # An entry of which nothing is asked may have no row left, and must still be in the record.
+    for number in sorted(selection.passing_members) or [0]:
+        name, column = entry.member_names[number], entry.config.expand_by
+        members[number] = replace(entry, config=replace(entry.config, name=name, entry=entry.name))
+        is_null = name == entry.config.member(_NO_VALUE).name
+        if is_null and (count := np.count_nonzero(selection.usable & (entry.members == number))):
+            log.warning(
+                f"{count:,} rows have no {column}, and make the source {name!r}. "
+                f'To leave them out, add where: "{column} IS NOT NULL".'
+            )
+    return members

@@ -24,7 +24,7 @@ from mixprep.mixing.prepared import (
     choose_tokenizer,
     conform,
 )
-from mixprep.mixing.selection import RowSelection, carried_rows, filter_rows
+from mixprep.mixing.selection import RowSelection, filter_rows
 from mixprep.mixing.streams import Candidates, SourceStream, gather
 from mixprep.mixing.writing import Contents
 from mixprep.progress import log
@@ -117,12 +117,10 @@ def _contributions(
             times_seen=times_seen,
         )
         subsets = _by_member(entry.train, None, len(entry.member_names)) if entry.member_names else [None]
-        own = [
-            Contribution(
-                source, selection, SourceStream(source.config, config.seed, replace(candidates, subset=rows))
-            )
-            for source, rows in zip(members_of(entry), subsets, strict=True)
-        ]
+        own = []
+        for member, source in members_of(selection).items():
+            stream = SourceStream(source.config, config.seed, replace(candidates, subset=subsets[member]))
+            own.append(Contribution(source, selection, stream, member))
         _check_has_rows(config, selection, [contribution.stream for contribution in own])
         if times_seen is not None and (seen := np.count_nonzero(times_seen[selection.held])):
             log.warning(
@@ -182,11 +180,11 @@ def _gather_contents(contributions: Sequence[Contribution], arrangement: Arrange
         selection = contributions[numbers[0]].selection
         entry = selection.source
         held = _divide_rows(entry, entry.train, np.flatnonzero(selection.held))
-        others["validation"].update(zip(numbers, held, strict=True))
+        others["validation"] |= {number: held[contributions[number].member] for number in numbers}
         for part in entry.carried:
-            carried = _divide_rows(entry, part, carried_rows(selection, part))
-            for number, rows in zip(numbers, carried, strict=True):
-                others.setdefault(part.target, {})[len(parts)] = rows
+            carried = _divide_rows(entry, part, np.flatnonzero(selection.carried[part.split.name]))
+            for number in numbers:
+                others.setdefault(part.target, {})[len(parts)] = carried[contributions[number].member]
                 parts.append((contributions[number].source, part))
 
     splits, nothing = {"train": arrangement.train}, np.empty(0, np.uint8)

@@ -40,6 +40,7 @@ from mixprep.storage.folder import Folder
 # Looking for prompts on both sides of the holdout is only for a warning, so it reads a source's start.
 _PROMPT_SAMPLE_BYTES = 32_000_000
 _WORRYING_SHARE_OF_PROMPTS, _WORRYING_ROWS = 0.1, 5
+_WORRYING_SHARE_OF_NULLS = 0.03
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class RowSelection:
     """The documents dropped by `decontaminate`, by evaluation set."""
     carried: dict[str, Mask] = field(default_factory=dict)
     """The rows that stay in each carried split, by its name in the source."""
+    passing_members: set[int] = field(default_factory=set)
+    """With `expand_by`, the members of which a row in any split has passed `where`."""
 
     @property
     def drops(self) -> dict[str, Array]:
@@ -136,11 +139,6 @@ def filter_rows(
     selector.deduplicate()
     selector.hold_out()
     return selector.finish()
-
-
-def carried_rows(selection: RowSelection, part: SourceSplit) -> Ints:
-    """The rows of a carried split that go into the mixture."""
-    return np.flatnonzero(selection.carried[part.split.name])
 
 
 class _Documents:
@@ -271,6 +269,8 @@ class _Selector:
             short = passing & (split.column("length") < source.min_length)
             documents.drop("too_short", np.flatnonzero(short))
             passing &= ~short
+        if (members := documents.part.members) is not None:
+            documents.selection.passing_members.update(np.unique(members[passing]).tolist())
         return passing
 
     def _where_outcomes(self, documents: _Documents) -> Array | None:
@@ -291,6 +291,8 @@ class _Selector:
             columns = row_filter.columns_in(split.schema.names)
             hint = row_filter.no_match_hint(split.shard_columns(0, columns).slice(0, 10_000))
             raise DataError(f"source {source.name!r} has nothing to give: no row passes its where. {hint}")
+        if is_train:
+            _warn_of_null_results(source.name, found.outcomes)
         return found.outcomes
 
     # decontaminate
@@ -504,6 +506,17 @@ def _members(documents: _Documents) -> Iterator[slice | Ints]:
         yield slice(None)
     else:
         yield from (own for _, own in groups(documents.by_document(documents.source.members)))
+
+
+def _warn_of_null_results(name: str, outcomes: Array) -> None:
+    """Tokenizing gives this warning for a raw source."""
+    nulls = [n for n, (reason, _) in enumerate(passes.WHERE_FAILURES, 1) if reason == "where_null"]
+    count = sum(int(np.count_nonzero(outcomes == outcome)) for outcome in nulls)
+    if count > _WORRYING_SHARE_OF_NULLS * len(outcomes):
+        log.warning(
+            f"{count / len(outcomes):.1%} of the rows of {name!r} were dropped (where_null). For them, where "
+            "is null: a value is missing, or is text that is no number. coalesce(NAME, 0) gives it a default."
+        )
 
 
 def _asked_for(config: SourceConfig) -> str:

@@ -121,6 +121,21 @@ def test_prepared_sources_expand_too(languages, cli):
     assert languages.taken({"path": "ready", "expand": "folder"}) == {"ready.a": 5, "ready.b": 7}
 
 
+@pytest.mark.parametrize("path", ["a", "prepared"])
+def test_a_value_that_where_leaves_out_makes_no_source(bench, tiny, cli, path):
+    bench.raw("a/train.jsonl", [*rows_of("de", 4), *rows_of("en", 10), {"text": "None."}, *rows_of("sw")])
+    bench.raw("a/test.jsonl", [{"text": "Hallo.", "lang": "de"}, {"text": "Habari.", "lang": "sw"}])
+    tokenize("a", "prepared", TokenizeOptions(tokenizer=str(tiny), keep_columns=("lang",)))
+    entry = {"name": "web", "path": path, "expand_by": "lang", "holdout_rows": 2}
+    entry["where"] = "lang IS NOT NULL AND lang != 'de'"
+    result = bench.mix(entry, tokenizer=str(tiny), expect={"no_warnings": True, "min_rows": 8})
+    assert [source["name"] for source in result["mixture"]["sources"]] == ["web.en", "web.sw"]
+    for split, count in {"train": 16, "validation": 4, "test": 1}.items():
+        assert [row["source"] == f"web.{row['lang']}" for row in read(result, split)] == [True] * count
+    audit = cli("inspect", result["path"], "--split", "train", "--json").json["audit"]
+    assert sum((Counter(each["dropped"]) for each in audit), Counter()) == {"where": 5}
+
+
 def test_no_row_is_lost_without_a_word(bench, caplog):
     bench.raw("a/train.jsonl", [*rows_of("de", 4), {"text": "No language."}, *rows_of("de", 1), "bad"])
     bench.raw("a/test.jsonl", [{"text": "Bonjour.", "lang": "fr"}, {"text": "Hallo.", "lang": "de"}])

@@ -241,3 +241,20 @@ def test_a_where_that_no_prepared_row_passes_says_what_there_is(ab):
         ab.mix({"path": "a", "where": {"length": ">= 4"}})
     with pytest.raises(OptionError, match=r"(?s)source 'a'.*no column 'lenght'. Did you mean 'length'"):
         ab.mix({"path": "a", "where": "lenght > 4"})
+
+
+def test_a_ledger_of_several_batches_keeps_each_detail_with_its_row(bench, monkeypatch):
+    monkeypatch.setattr("mixprep.mixing.writing._LEDGER_BATCH", 3)
+    bench.raw("a.jsonl", [{"text": f"Row {number % 10}."} for number in range(20)])
+    dropped = inspect(bench.mix("a.jsonl", dedup=True)["path"], dropped=True)["rows"]
+    assert [(row["line"], row["detail"]) for row in dropped] == [
+        (line + 10, f"the same as a: a.jsonl, line {line}") for line in range(1, 11)
+    ]
+
+
+@pytest.mark.parametrize("path", ["a.jsonl", "prepared"])
+def test_a_where_that_is_often_null_gets_a_warning(bench, tiny, path):
+    bench.raw("a.jsonl", [{"text": f"Row {n}.", "score": n if n % 4 else None} for n in range(20)])
+    tokenize("a.jsonl", "prepared", TokenizeOptions(tokenizer=str(tiny), keep_columns=("score",)))
+    (warning,) = bench.mix({"path": path, "where": "score >= 4"}, tokenizer=str(tiny))["warnings"]
+    assert "25.0% of the rows" in warning and "coalesce" in warning
