@@ -128,8 +128,9 @@ class TextSplit:
                 yield list(zip(taken["prompt"].to_pylist(), taken["rest"].to_pylist(), strict=True))
             elif self._text_columns:
                 rows = rows_of(split, firsts + split.starts[shard], self._text_columns)
-                found = zip(text_of_rows(rows), rows, strict=True)
-                yield [text or ("", _all_text(row)) for text, row in found]
+                # Tokenized rows have text columns only if a TL;DR recipe made them.
+                texts = text_of_rows(rows) if split.kind == "raw" else map(_summary_text, rows)
+                yield [text or ("", _all_text(row)) for text, row in zip(texts, rows, strict=True)]
             else:
                 yield self._decode(firsts + split.starts[shard], borders[batch + 1] - firsts)
 

@@ -420,10 +420,12 @@ class _Selector:
         hashes = passes.hash_column(documents.text(), key, self.cache)
         if hashes is None and key == "prompt":
             text = documents.text(self.tokenizer_json)
+            hashes = np.zeros(documents.span.stop - documents.span.start, np.uint64)
             if text.has_prompts:
-                return passes.hash_prompts(text, self.cache)
-            log.info(f"{name!r} is plain text with no prompts, so each row is held out by its own content")
-            return np.zeros(documents.span.stop - documents.span.start, np.uint64)
+                hashes = passes.hash_prompts(text, self.cache)
+            if not hashes.any():
+                log.info(f"{name!r} has no prompts, so each row is held out by its own content")
+            return hashes
         if hashes is None:
             choices = suggest(key.partition(".")[0], [*documents.part.split.schema.names, "prompt"])
             raise OptionError(f"holdout_by of source {name!r} names {key!r}, which it lacks. {choices}")
