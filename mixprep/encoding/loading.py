@@ -135,11 +135,22 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
 def _download(name: str, trust_remote_code: bool, command: object) -> Path:
     """A command asks the Hub once, so that all its sources get the same revision."""
     from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    class NoBar(tqdm):  # type: ignore[misc]
+        """The client would draw a bar at every call, even for files that it has cached."""
+
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"disable": True})
 
     repository, _, revision = name.partition("@")
     patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+        return Path(
+            snapshot_download(
+                repository, revision=revision or None, allow_patterns=patterns, tqdm_class=NoBar
+            )
+        )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise OptionError(

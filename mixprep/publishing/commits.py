@@ -17,7 +17,7 @@ from huggingface_hub import (
     RepoFile,
     get_session,
 )
-from huggingface_hub.utils import hf_raise_for_status
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from mixprep.dataset.manifest import MANIFEST, Shard, encode_manifest
 from mixprep.errors import DataError, MixprepError

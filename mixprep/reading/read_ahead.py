@@ -1,12 +1,10 @@
 """Fetching a remote split's shards just ahead of the steps that need them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from mixprep.dataset.split import StoredSplit
-from mixprep.errors import MixprepError, OptionError
 from mixprep.ragged import Array
 
 RowsFrom = Callable[[int], tuple[Array, Array]]
@@ -23,7 +21,7 @@ _SCAN_ROWS = 1 << 14
 
 
 class ReadAhead:
-    """Wrap the building of each batch in `step`. For a local split, that only names the step in an error.
+    """Call `reach` before building each batch. For a local split, that does nothing.
 
     It keeps a *window*: the shards that are in use, and the next ones that the steps will need. The window
     moves on only when a step starts on a new shard, so most steps cost nothing.
@@ -39,16 +37,10 @@ class ReadAhead:
         self._steps = range(0)
         """The steps that the window serves as it is."""
 
-    @contextmanager
-    def step(self, step: int) -> Iterator[None]:
-        try:
-            if self._remote and step not in self._steps:
-                self._move_to(step)
-            yield
-        except OptionError:
-            raise
-        except MixprepError as error:
-            raise type(error)(f"step {step:,} can't be read: {error}") from error
+    def reach(self, step: int) -> None:
+        """Returns once the step's shards are on the local disk."""
+        if self._remote and step not in self._steps:
+            self._move_to(step)
 
     def _move_to(self, step: int) -> None:
         """Fetches the step's own shards, and has those of the next steps fetched in the background."""

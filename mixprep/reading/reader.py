@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from mixprep.errors import DataError, OptionError
+from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.indexing.sharding import RankSharder
 from mixprep.indexing.stored import open_index
 from mixprep.indexing.usage import warn_if_cache_is_small
@@ -204,10 +204,15 @@ class IndexBatches:
 
     def __call__(self, step: int, micro_batch: int, rank: int | None = None) -> Batch:
         index = self.sharder.index
-        with self.read_ahead.step(step):
+        try:
+            self.read_ahead.reach(step)
             entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
             facts = StepFacts(step, index.step_tokens(step), *index.epoch_and_stage(step))
             return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
+        except OptionError:
+            raise
+        except MixprepError as error:
+            raise type(error)(f"step {step:,} can't be read: {error}") from error
 
 
 class IndexPlanner:

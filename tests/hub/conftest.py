@@ -13,6 +13,7 @@ def stand_in():
     hub = StandIn()
     yield hub
     hub.server.shutdown()
+    hub.server.server_close()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import mixprep
 from mixprep.cli.main import COMMANDS
 from tests.conftest import ROOT
-from tests.factories import files_in, write_jsonl
+from tests.factories import GPT2, files_in, write_jsonl
 
 HEAVY = {"numpy", "pyarrow", "pandas", "datasets", "transformers", "matplotlib", "torch", "huggingface_hub"}
 
@@ -128,3 +128,11 @@ def test_help_gives_an_example(cli, command):
     shown = cli(command, "--help").out
     assert f"Example: mixprep {command}" in shown
     assert "options options" not in shown
+
+
+def test_the_python_api_draws_no_download_bar(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "tea"}])
+    code = f"import mixprep; mixprep.mix({{'tokenizer': {GPT2!r}, 'sources': [{str(path)!r}]}}, 'out')"
+    with_bars = {name: value for name, value in os.environ.items() if name != "HF_HUB_DISABLE_PROGRESS_BARS"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=with_bars, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
