@@ -1,19 +1,12 @@
 """Hashes and random orders that are the same on every platform and NumPy version."""
 
-import hashlib
-import json
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
+from mixprep.records import digest
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _CHUNK = 1 << 16
-
-
-def digest(value: Any) -> str:
-    """The SHA-256 of a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def stream(*parts: int | str) -> int:

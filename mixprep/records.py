@@ -1,5 +1,6 @@
 """Stored JSON records: how they are written, and checked for their version and their types."""
 
+import hashlib
 import json
 from typing import Any, TypeVar
 
@@ -33,3 +34,8 @@ def from_json(data: bytes, kind: type[T], place: str) -> T:
         raise DataError(
             f"{place} is damaged: {error}. Restore it, or build again with --overwrite."
         ) from error
+
+
+def digest(value: Any) -> str:
+    """The SHA-256 of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

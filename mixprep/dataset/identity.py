@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from mixprep.dataset.columns import TOKEN_COLUMNS, hash_rows
 from mixprep.dataset.manifest import Kind, Shard, SplitInfo
 from mixprep.errors import DataError
-from mixprep.hashing import digest, scramble, stream
+from mixprep.hashing import scramble, stream
 from mixprep.ragged import Ragged, to_numpy
+from mixprep.records import digest
 
 Hashes = NDArray[np.uint64]
 

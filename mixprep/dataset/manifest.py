@@ -10,8 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from mixprep.errors import DataError, OptionError
-from mixprep.hashing import digest
-from mixprep.records import FORMAT_VERSION, from_json, to_json
+from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.version import __version__
 

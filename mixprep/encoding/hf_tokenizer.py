@@ -15,7 +15,7 @@ from mixprep.encoding.pipeline import Pipeline, without_unused_merges
 from mixprep.encoding.probes import probes
 from mixprep.encoding.spec import TokenizerRequest, TokenizerSpec, template_in
 from mixprep.errors import OptionError
-from mixprep.hashing import digest
+from mixprep.records import digest
 from mixprep.storage.folder import Folder
 
 _STEPS = ("normalizer", "pre_tokenizer", "model")

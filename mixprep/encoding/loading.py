@@ -16,7 +16,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import MANIFEST
 from mixprep.encoding.spec import TokenizerRequest, TokenizerSpec
 from mixprep.errors import OptionError
-from mixprep.hashing import digest
+from mixprep.records import digest
 from mixprep.running.tasks import command_key
 from mixprep.storage.cache import cache_home
 from mixprep.storage.download import sha256_of

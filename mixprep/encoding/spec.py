@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from mixprep.dataset.manifest import TokenizerInfo
-from mixprep.hashing import digest
+from mixprep.records import digest
 from mixprep.running.worker import SentOnce
 
 _TEMPLATE_FILES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templates/")

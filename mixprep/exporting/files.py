@@ -21,9 +21,9 @@ from mixprep.exporting.formats import ExportFormat, FilePlan, JsonLines, Parquet
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.pretraining import Megatron, NanoGpt, Olmo
 from mixprep.exporting.tables import ExportTable, open_table, stage_ranges
-from mixprep.hashing import digest
 from mixprep.progress import track
 from mixprep.ragged import Ints, offsets_of
+from mixprep.records import digest
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks

@@ -12,9 +12,8 @@ from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_fil
 from mixprep.exporting.formats import ExportFormat
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import PackExport
-from mixprep.hashing import digest
 from mixprep.progress import log
-from mixprep.records import FORMAT_VERSION, from_json, to_json
+from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.location import PathOrUrl

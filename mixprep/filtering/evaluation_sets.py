@@ -12,7 +12,8 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.decontamination import SHORTEST_ITEM, ItemIndex
 from mixprep.filtering.texts import TextSplit, rows_of, strings_in, text_of_rows
 from mixprep.filtering.words import split_words
-from mixprep.inputs.rows import fold, lookup
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import lookup
 from mixprep.progress import log
 from mixprep.ragged import Ragged
 

@@ -17,9 +17,9 @@ from xxhash import xxh3_64_digest
 
 from mixprep.dataset.shards import read_arrow
 from mixprep.filtering.texts import TextSplit
-from mixprep.hashing import digest
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Ragged, offsets_of
+from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.cache import Lease, cache_home, make_cache_folder

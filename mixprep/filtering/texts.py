@@ -22,7 +22,8 @@ from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.pipeline import Decoder
 from mixprep.errors import DataError
 from mixprep.filtering.words import split_words
-from mixprep.inputs.rows import RawRows, Row, fold, lookup
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import RawRows, Row, lookup
 from mixprep.ragged import Ints, Ragged, offsets_of, ranges, to_arrow, to_numpy
 from mixprep.recipes.options import RecipeOptions
 from mixprep.remote.opening import open_dataset

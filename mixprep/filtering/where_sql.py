@@ -21,7 +21,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mixprep.errors import DataError, OptionError, suggest
-from mixprep.inputs.rows import fold
+from mixprep.inputs.options import fold
 from mixprep.ragged import to_numpy
 
 # A node of DuckDB's parse tree. Its keys may change with the version, so nodes are only made by parsing.

@@ -13,7 +13,6 @@ from mixprep.dataset.manifest import Kind
 from mixprep.dataset.shards import write_arrow
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
-from mixprep.hashing import digest
 from mixprep.indexing.counting import EpochCounter, step_tokens
 from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
 from mixprep.indexing.statistics import IndexSummary, summarize_index
@@ -23,7 +22,7 @@ from mixprep.indexing.strategies import plan_stage
 from mixprep.indexing.usage import bytes_in_use
 from mixprep.progress import Advance, log, track
 from mixprep.ragged import Array, Ints
-from mixprep.records import to_json
+from mixprep.records import digest, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl

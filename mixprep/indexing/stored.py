@@ -12,10 +12,10 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import NAME, IndexOptions, check_index_name
 from mixprep.dataset.index_record import RECORD, IndexRecord, IndexShard, parse_record
 from mixprep.errors import DataError, OptionError, suggest
-from mixprep.hashing import digest
 from mixprep.indexing.steps import Steps, StepShape
 from mixprep.progress import log
 from mixprep.ragged import Array, Ints, to_numpy
+from mixprep.records import digest
 from mixprep.storage.folder import Folder
 
 

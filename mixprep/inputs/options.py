@@ -1,4 +1,4 @@
-"""The options that say how input files are read."""
+"""The options that say how input files are read, and how a column's name is matched."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -35,3 +35,8 @@ class ReadOptions:
             len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'
         ):
             raise OptionError(f"delimiter is {self.delimiter!r}. Give one character, such as ; or \\t.")
+
+
+def fold(name: str) -> str:
+    """A column or role name, less its case and the spaces around it."""
+    return name.strip().casefold()

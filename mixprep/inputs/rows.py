@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.errors import DataError
-from mixprep.inputs.options import ReadOptions
+from mixprep.inputs.options import ReadOptions, fold
 from mixprep.ragged import Ints, to_arrow
 
 Row = dict[str, Any]
@@ -23,11 +23,6 @@ Row = dict[str, Any]
 # Python's parser needs far more memory for a text than JSON's does.
 _MOST_PRINTED_CHARACTERS = 2_000_000
 _HOPELESS_ROWS, _HOPELESS_SHARE = 50_000, 0.9
-
-
-def fold(name: str) -> str:
-    """A column or role name, less its case and the spaces around it."""
-    return name.strip().casefold()
 
 
 def lookup(row: Mapping[str, Any], name: str) -> Any:

@@ -15,12 +15,12 @@ from typing import IO
 from xxhash import xxh3_128
 
 from mixprep.errors import DataError
-from mixprep.hashing import digest
 from mixprep.inputs.detection import FileLayout, detect
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, open_member, open_raw, open_unpacked, stamp
 from mixprep.inputs.formats.lines import count_lines
 from mixprep.inputs.options import ReadOptions
 from mixprep.progress import track
+from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.storage.location import Location

@@ -21,10 +21,10 @@ from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import find_column
-from mixprep.hashing import digest
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
 from mixprep.progress import log
 from mixprep.ragged import Array
+from mixprep.records import digest
 
 OWN_COLUMNS = (*TOKEN_COLUMNS, *SCALAR_COLUMNS)
 

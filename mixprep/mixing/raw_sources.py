@@ -14,7 +14,7 @@ from mixprep.dataset.manifest import MANIFEST, Input, Kind, TokenizerInfo, match
 from mixprep.dataset.split import check_shards
 from mixprep.errors import DataError
 from mixprep.inputs.files import InputFile
-from mixprep.inputs.rows import fold
+from mixprep.inputs.options import fold
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import beside, tokenizer_at
 from mixprep.mixing.messages import as_config_keys, quietly

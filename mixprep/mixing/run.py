@@ -22,7 +22,6 @@ from mixprep.dataset.index_record import IndexRecord
 from mixprep.dataset.manifest import Manifest, SplitInfo, read_manifest
 from mixprep.dataset.mixture import MixtureRecord, read_record
 from mixprep.errors import DataError, MixprepError, OptionError
-from mixprep.hashing import digest
 from mixprep.indexing.row_table import RowTable, mixture_table, refuse_overlong
 from mixprep.indexing.run import index, index_differences, plan_index, write_index
 from mixprep.mixing.accounting import link_path, warn_of_surprises
@@ -36,6 +35,7 @@ from mixprep.mixing.result import MixResult, PlannedIndex, PlannedSplit, summari
 from mixprep.mixing.sources import FoundInputs, PreparedSource, find_all
 from mixprep.mixing.writing import Written, identity_of_contents, mixture_files, write_shards
 from mixprep.progress import log
+from mixprep.records import digest
 from mixprep.remote.opening import open_staged, summarize_output
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import one_pool, run_tasks, worker_count

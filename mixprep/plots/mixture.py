@@ -257,7 +257,9 @@ def _along_the_run(dataset: Dataset, record: MixtureRecord) -> Plot:
     names = [source.name for source in record.sources if source.name in stored.columns]
     series = Series.of(names, stored[names].sum().to_numpy())
 
-    def panel(title: str, subtitle: str, x_label: str, at: Ints, shares: pd.DataFrame, **marks: Any) -> Panel:
+    def panel(
+        title: str, subtitle: str, x_label: str, at: Array, shares: pd.DataFrame, **marks: Any
+    ) -> Panel:
         values = shares.reindex(columns=names, fill_value=0).to_numpy().T
         return Panel(
             title=title,
@@ -294,7 +296,7 @@ def _along_the_run(dataset: Dataset, record: MixtureRecord) -> Plot:
                 if stride == 1
                 else f"one step in {stride:,} of the first epoch"
             )
-            steps = np.append(np.arange(0, len(shares), stride), len(shares))
+            steps = np.append(np.arange(0, len(shares), stride), len(shares)) + 0.5
             panels.append(panel(f"index {index.name}", subtitle, "step", steps, shares[::stride]))
 
     extremes = pd.concat(

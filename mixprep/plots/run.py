@@ -12,7 +12,6 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import read_record
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.errors import DataError, MixprepError, OptionError
-from mixprep.hashing import digest
 from mixprep.inspecting.lengths import Lengths, read_lengths
 from mixprep.plots.figure import Plot, plot_style
 from mixprep.plots.indexes import index_plots
@@ -22,7 +21,7 @@ from mixprep.plots.pairs import pair_plots
 from mixprep.plots.report import REPORT, Picture, render_page
 from mixprep.plots.weights import weights_plot
 from mixprep.progress import log
-from mixprep.records import from_json, to_json
+from mixprep.records import digest, from_json, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl

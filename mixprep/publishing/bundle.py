@@ -24,10 +24,9 @@ from mixprep.errors import DataError
 from mixprep.exporting.files import plan_files, write_files
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import RowExport
-from mixprep.hashing import digest
 from mixprep.indexing.stored import Index, list_indexes, open_index
 from mixprep.publishing.options import PushOptions
-from mixprep.records import to_json
+from mixprep.records import digest, to_json
 from mixprep.remote.pushed import MIXTURE, REBUILD, PushedManifest, detach, scrub_tokenizer_file
 from mixprep.running.options import RunOptions
 from mixprep.storage.cache import announce_room

@@ -21,12 +21,12 @@ from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defin
 
 from mixprep.dataset.manifest import MANIFEST, Shard, encode_manifest
 from mixprep.errors import DataError, MixprepError
-from mixprep.hashing import digest
 from mixprep.inputs.detection import format_by_name
 from mixprep.progress import human_bytes, log, track
 from mixprep.publishing.bundle import Bundle, Upload
 from mixprep.publishing.front_matter import Section, config_names, merge_card, would_load
 from mixprep.publishing.options import PushOptions
+from mixprep.records import digest
 from mixprep.remote.pushed import CARD, COMPANIONS, HASHED, PushedManifest, parse_pushed
 from mixprep.storage.hub import ATTEMPTS, NotFound, Snapshot, head_of, retrying, user_name, with_owner
 from mixprep.storage.location import DEFAULT, Address, prefix_of

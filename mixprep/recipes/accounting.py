@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import RawRows, lookup, parse_cell
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
     ANSWER_WORDS,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mixprep.inputs.rows import fold
+from mixprep.inputs.options import fold
 
 Names = Mapping[str, tuple[str, ...]]
 """For each meaning, the names that datasets give it."""

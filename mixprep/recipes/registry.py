@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-from mixprep.inputs.rows import RawRows, fold
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import RawRows
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.conversation import Conversation, Refusal, plain_text
 from mixprep.recipes.chat.messages import MessageReader

@@ -16,8 +16,8 @@ from mixprep.dataset.shards import write_shard
 from mixprep.dataset.summary import Summary, summarize_manifest
 from mixprep.dataset.visuals import MARKER, VISUALS, read_visuals
 from mixprep.errors import DataError, MixprepError, OptionError
-from mixprep.hashing import digest
 from mixprep.progress import track
+from mixprep.records import digest
 from mixprep.remote.pushed import COMPANIONS, HASHED, PushedManifest, detach, pin_commit, read_pushed
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks

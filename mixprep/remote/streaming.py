@@ -22,8 +22,8 @@ from mixprep.dataset.identity import hash_batch
 from mixprep.dataset.manifest import Kind, Manifest, Shard
 from mixprep.dataset.shards import read_arrow
 from mixprep.errors import DataError
-from mixprep.hashing import digest
 from mixprep.progress import log
+from mixprep.records import digest
 from mixprep.remote import small_columns
 from mixprep.remote.pushed import PushedManifest
 from mixprep.remote.small_columns import SmallColumns

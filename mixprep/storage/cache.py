@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mixprep.errors import MixprepError, OptionError
-from mixprep.hashing import digest
 from mixprep.progress import human_bytes, log
+from mixprep.records import digest
 from mixprep.storage.folder import Folder
 
 KINDS = ("datasets", "filters", "push", "sources", "tokenizers")

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mixprep.hashing import digest
+from mixprep.records import digest
 from mixprep.storage.cache import Lease, make_cache_folder
 from mixprep.storage.folder import SCRATCH, Folder
 from mixprep.storage.lock import Locked, locked

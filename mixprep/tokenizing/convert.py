@@ -19,8 +19,9 @@ from mixprep.dataset.split import take_rows
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError, suggest
 from mixprep.filtering.where import LENGTHS, Column, RowFilter
+from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
-from mixprep.inputs.rows import RawRows, Unreadable, excerpt_of, fold, lookup
+from mixprep.inputs.rows import RawRows, Unreadable, excerpt_of, lookup
 from mixprep.inputs.scanning import OpenedInput
 from mixprep.ragged import Ints, to_numpy
 from mixprep.recipes.accounting import Finding

@@ -6,7 +6,7 @@ from mixprep.dataset.manifest import REJECTS, SplitInfo, Tally
 from mixprep.dataset.shards import unpack_numbers
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS
-from mixprep.inputs.rows import fold
+from mixprep.inputs.options import fold
 from mixprep.tokenizing.convert import Converter
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import Outcome, columns_seen, merged_notices

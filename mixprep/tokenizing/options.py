@@ -6,8 +6,7 @@ from typing import Literal
 
 from mixprep.checks import check_lists, check_positive
 from mixprep.errors import OptionError
-from mixprep.inputs.options import ReadOptions
-from mixprep.inputs.rows import fold
+from mixprep.inputs.options import ReadOptions, fold
 from mixprep.recipes.options import RecipeOptions
 
 

@@ -7,8 +7,9 @@ from typing import Literal
 
 from mixprep.dataset.manifest import ColumnUse, Tally
 from mixprep.filtering.where import RowFilter
+from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
-from mixprep.inputs.rows import Unreadable, fold
+from mixprep.inputs.rows import Unreadable
 from mixprep.inputs.scanning import OpenedInput
 
 

@@ -16,18 +16,18 @@ from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS, RowFilter, Where
-from mixprep.hashing import digest
 from mixprep.inputs.decoding import decode_text
 from mixprep.inputs.files import InputFile
+from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
-from mixprep.inputs.rows import RawRows, ReadSettings, fold
+from mixprep.inputs.rows import RawRows, ReadSettings
 from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_input, scan
 from mixprep.progress import log
 from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
-from mixprep.records import to_json
+from mixprep.records import digest, to_json
 from mixprep.running.options import RunOptions
 from mixprep.storage.location import Location
 from mixprep.storage.up_to_date import Request, settings_of

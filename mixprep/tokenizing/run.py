@@ -16,9 +16,9 @@ from mixprep.dataset.summary import Summary
 from mixprep.encoding.encoder import fast_encoder_repays
 from mixprep.encoding.fast import NotExact
 from mixprep.errors import MixprepError
-from mixprep.hashing import digest
 from mixprep.inputs.finding import find_inputs
 from mixprep.progress import log
+from mixprep.records import digest
 from mixprep.remote.opening import summarize_output
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, one_pool

@@ -16,7 +16,8 @@ import numpy as np
 
 from mixprep.errors import DataError
 from mixprep.inputs.decoding import NOT_UTF8
-from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Row, Unreadable, fold
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Row, Unreadable
 
 _MOST_TITLE_RECORDS = 20
 _SAMPLE_RECORDS = 100

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Protocol
 
-from mixprep.inputs.rows import fold, parse_cell
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import parse_cell
 from mixprep.recipes.accounting import USE_MAP, Remark, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Refusal, content_text

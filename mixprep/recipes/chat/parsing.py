@@ -6,7 +6,8 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
-from mixprep.inputs.rows import RawRows, fold, lookup, parse_cell, without_filling
+from mixprep.inputs.options import fold
+from mixprep.inputs.rows import RawRows, lookup, parse_cell, without_filling
 from mixprep.recipes.accounting import USE_MAP, Remark, columns_read, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
