@@ -15,7 +15,8 @@ from harness import MIXPREP, machine, measure, verdict
 
 from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.commit import publish_dataset
-from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import write_shard
 from mixprep.ragged import Ragged, offsets_of
 from mixprep.storage.output import claim

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.commit import publish_dataset
-from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import write_shard
 from mixprep.hashing import random_bits, stream
 from mixprep.ragged import Ragged, offsets_of, to_arrow

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from mixprep.dataset.columns import pair_columns, sequence_columns
 from mixprep.dataset.commit import publish_dataset
-from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import write_shard
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.ragged import Ragged, offsets_of

@@ -20,7 +20,6 @@ from mixprep.dataset.manifest import (
     parse_manifest,
     read_manifest,
 )
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.origins import ORIGINS
 from mixprep.dataset.visuals import MARKER, VISUALS
 from mixprep.errors import DataError, MixprepError, OptionError
@@ -35,7 +34,7 @@ from mixprep.storage.up_to_date import Built, OutputKind
 
 def _built(data: bytes, place: str) -> Built:
     manifest = parse_manifest(data, place)
-    record = read_record(manifest)
+    record = manifest.mixture
     inputs = [
         *manifest.inputs,
         *(each for source in (record.sources if record else ()) for each in source.inputs),
@@ -138,7 +137,7 @@ def _index_still_fits(folder: Folder, name: str, new: Manifest) -> bool:
 
 
 def _stage_starts(manifest: Manifest) -> list[int]:
-    record = read_record(manifest)
+    record = manifest.mixture
     return [stage.start for stage in record.stages] if record else [0]
 
 

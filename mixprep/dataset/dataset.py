@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mixprep.dataset.files import DatasetFiles
-from mixprep.dataset.manifest import Link, Manifest
+from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit
 from mixprep.errors import OptionError, suggest
 from mixprep.storage.folder import Folder

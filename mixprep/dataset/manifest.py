@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import msgspec
 
+from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.provenance import Input, Link, Tally
 from mixprep.errors import DataError, OptionError
 from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
 from mixprep.storage.folder import Folder, check_inside
@@ -37,28 +37,6 @@ class Shard:
     """The position in `Manifest.inputs` of the file that the rows came from."""
     trained_starts: int | None = None
     """The rows that are only partly trained, and whose first token is. None if there are no labels."""
-
-
-@dataclass(frozen=True)
-class Tally:
-    """What became of the rows read.
-
-    The rows read, plus the counts whose names start with `extra_rows`, are the rows stored plus the drops.
-    """
-
-    rows_read: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)
-    counts: dict[str, int] = field(default_factory=dict)
-    """What else happened, such as `truncated`."""
-
-    @staticmethod
-    def sum(tallies: Iterable["Tally"]) -> "Tally":
-        rows_read, dropped, counts = 0, Counter[str](), Counter[str]()
-        for tally in tallies:
-            rows_read += tally.rows_read
-            dropped.update(tally.dropped)
-            counts.update(tally.counts)
-        return Tally(rows_read, dict(sorted((+dropped).items())), dict(sorted((+counts).items())))
 
 
 @dataclass(frozen=True)
@@ -97,18 +75,6 @@ class TokenizerInfo:
 
 
 @dataclass(frozen=True)
-class Input:
-    name: str
-    split: str
-    bytes: int
-    hash: str
-    unit: str = "line"
-    """What a row's origin counts in this input: `line`, or `row` where the format has no lines."""
-    revision: str | None = None
-    """The commit of a Hub dataset."""
-
-
-@dataclass(frozen=True)
 class ColumnUse:
     """What became of the input's columns, and of the keys of its messages."""
 
@@ -116,17 +82,6 @@ class ColumnUse:
     """The column that played each role."""
     unread: list[str] = field(default_factory=list)
     """The others. A key within a column is written as in `messages.loss`."""
-
-
-@dataclass(frozen=True)
-class Link:
-    """A split of another dataset, from which an unmaterialized mixture takes rows."""
-
-    source: str
-    path: str
-    """Relative to the mixture's folder, or a URL."""
-    identity: str
-    split: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,8 +102,7 @@ class Manifest:
     """None for a mixture, for raw rows, and in a dataset that was made before this was recorded."""
     warnings: list[str] = field(default_factory=list)
     """What the build warned of, so that a run which finds it up to date or cached can say so again."""
-    mixture: dict[str, Any] | None = None
-    """A mixture's record, which `mixture.read_record` gives with its types."""
+    mixture: MixtureRecord | None = None
     links: list[Link] = field(default_factory=list)
     splits: dict[str, SplitInfo]
     """A split whose rows were all dropped is listed with its tally and no shard."""

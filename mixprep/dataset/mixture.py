@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
-from mixprep.dataset.manifest import Input, Link, Manifest, Tally
+from mixprep.dataset.provenance import Input, Link, Tally
 from mixprep.errors import DataError
 
 Unit = Literal["rows", "tokens", "trained_tokens"]
@@ -148,11 +146,3 @@ class MixtureRecord:
                 return part.link
             row -= part.rows
         raise DataError(f"the manifest lists no part of {source!r} in {split}. Mix again with --overwrite.")
-
-
-def read_record(manifest: Manifest) -> MixtureRecord | None:
-    """None for a dataset that is no mixture."""
-    try:
-        return msgspec.convert(manifest.mixture, MixtureRecord) if manifest.mixture else None
-    except msgspec.ValidationError as error:
-        raise DataError(f"the mixture's manifest is damaged: {error}. Mix again with --overwrite.") from error

@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Input, Manifest
-from mixprep.dataset.mixture import MixtureRecord, read_record
+from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.provenance import Input
 from mixprep.dataset.shards import pack_numbers, unpack_numbers
 from mixprep.dataset.split import StoredSplit, groups
 from mixprep.errors import DataError
@@ -52,7 +53,7 @@ def take_texts(choices: Sequence[str], positions: Array) -> pa.Array:
 
 def inputs_of(manifest: Manifest) -> list[Input]:
     """The files that a dataset's rows came from. For a mixture, those of each source in turn."""
-    record = read_record(manifest)
+    record = manifest.mixture
     return [file for source in record.as_read() for file in source.inputs] if record else manifest.inputs
 
 
@@ -60,7 +61,7 @@ class Tracer:
     """Finds the origins of the rows of one dataset. It reads no tokens."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self._record = dataset, read_record(dataset.manifest)
+        self.dataset, self._record = dataset, dataset.manifest.mixture
 
     def __call__(self, split: StoredSplit, rows: Ints) -> Origins:
         if self._record:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mixprep.dataset.columns import IGNORE, count_tokens
 from mixprep.dataset.identity import hash_batch
-from mixprep.dataset.manifest import Kind, Shard, Tally
+from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.side_columns import encode_side_columns
 from mixprep.errors import DataError
 from mixprep.ragged import Ints, Ragged, to_numpy

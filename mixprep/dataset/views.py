@@ -10,7 +10,8 @@ import pyarrow as pa
 from mixprep.arrow_types import convert, holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, label_dtype
 from mixprep.dataset.files import DatasetFiles
-from mixprep.dataset.manifest import Kind, SplitInfo, Tally
+from mixprep.dataset.manifest import Kind, SplitInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
 from mixprep.errors import DataError
 from mixprep.ragged import Array, Ints, is_list, offsets_of, to_numpy

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NotRequired, TypedDict
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
 from mixprep.errors import MixprepError
 from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_files
 from mixprep.exporting.formats import ExportFormat
@@ -107,7 +106,7 @@ def export(
         packs = {name: PackExport(dataset, options.index, name) for name in options.splits}
         request["packs"] = {name: table.index.identity for name, table in packs.items()}
         tokens = {name: _packed_tokens(table) for name, table in packs.items()}
-    mixture = read_record(dataset.manifest)
+    mixture = dataset.manifest.mixture
     # Megatron's files once held all stages together. With this key, such an export is out of date.
     if mixture and len(mixture.stages) > 1 and options.target not in ("parquet", "jsonl"):
         request["stages"] = [stage.stop for stage in mixture.stages]

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from mixprep.dataset.columns import IGNORE, label_dtype
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import OptionError
@@ -35,7 +34,7 @@ def stage_ranges(dataset: Dataset, table: "RowExport | PackExport") -> list[tupl
     """The rows, or packs, of each stage. A split that has no stages is one."""
     if isinstance(table, PackExport):
         return list(pairwise(table.stage_borders()))
-    record = read_record(dataset.manifest)
+    record = dataset.manifest.mixture
     if record is None or table.split.name != "train":
         return [(0, len(table.split))]
     return [(stage.start, stage.stop) for stage in record.stages]

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from mixprep.dataset.manifest import Input
 from mixprep.dataset.origins import UNKNOWN, Origins, Tracer
+from mixprep.dataset.provenance import Input
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.decontamination import SHORTEST_ITEM, ItemIndex
 from mixprep.filtering.texts import TextSplit, rows_of, strings_in, text_of_rows

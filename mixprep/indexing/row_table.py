@@ -10,7 +10,7 @@ from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.manifest import Kind
-from mixprep.dataset.mixture import MixtureRecord, Unit, read_record
+from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
@@ -92,7 +92,7 @@ def read_table(dataset: Dataset, split: Split) -> RowTable:
     plain_text = split.kind == "sequences" and "labels" not in split.schema.names
     if dataset.is_mixture:
         table = _mixture_table(
-            split.name, split.kind, read_record(dataset.manifest), *split.sources(), split.column
+            split.name, split.kind, dataset.manifest.mixture, *split.sources(), split.column
         )
         return replace(table, shard_starts=split.starts, plain_text=plain_text)
     return RowTable(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from mixprep.dataset.commit import claim_inside
@@ -51,7 +52,14 @@ def index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) ->
         changed = not is_up_to_date(output, _INDEX, _request(dataset.identity, options), overwrite=overwrite)
         tables = read_tables(dataset)
         if changed:
-            build = digest([__version__, dataset.identity, dataset.manifest.mixture, options.request()])
+            build = digest(
+                [
+                    __version__,
+                    dataset.identity,
+                    msgspec.to_builtins(dataset.manifest.mixture),
+                    options.request(),
+                ]
+            )
             record = _write_index(output.begin(build), dataset, tables, options)
             output.publish(record.files, {RECORD: to_json(record)}, _made_files(output))
         else:

@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Tally, TokenizerInfo
+from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.mixture import MixtureRecord, SourceRecord
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.inspecting.pairs import measure_pairs

@@ -10,7 +10,6 @@ from mixprep.dataset.columns import MIXTURE_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_columns
 from mixprep.dataset.manifest import Manifest
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.summary import percentiles
 from mixprep.mixing.config.paths import default_name
@@ -164,7 +163,7 @@ def _compare_split(old: Dataset, new: Dataset, name: str) -> SplitDiff:
 def _read(dataset: Dataset, name: str) -> _Rows:
     if name not in dataset.splits:
         return _NO_ROWS
-    split, record = dataset.splits[name], read_record(dataset.manifest)
+    split, record = dataset.splits[name], dataset.manifest.mixture
     ones = np.ones(len(split), np.uint8)
     if split.kind == "raw":
         return _Rows(_raw_hashes(split), ones, ones * 0, ones)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import TypedDict
 
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.dataset.manifest import Tally
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.summary import ColumnsSummary
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError

@@ -10,7 +10,6 @@ import numpy as np
 from mixprep.arrow_types import from_arrow
 from mixprep.dataset.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.errors import OptionError
@@ -138,7 +137,7 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
     rows, tracer = np.array([row]), RowTracer(dataset)
     batch, [origin] = split.take(rows), tracer(split, rows).to_pylist()
     values = {name: from_arrow(batch[name])[0] for name in batch.schema.names}
-    phrase, record = f"row {row} of {split.name}", read_record(dataset.manifest)
+    phrase, record = f"row {row} of {split.name}", dataset.manifest.mixture
     if origin["file"] is not None:
         source = f"source {origin['source']!r}: " if record else ""
         phrase += f", from {source}{origin['file']}, {origin['unit']} {origin['line']}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import MOST_RANKS
-from mixprep.dataset.mixture import Unit, read_record
+from mixprep.dataset.mixture import Unit
 from mixprep.dataset.summary import Summary, summarize
 from mixprep.errors import OptionError
 from mixprep.indexing.stored import open_index, usable_indexes
@@ -127,7 +127,7 @@ def _check_options(asked: Mapping[str, object], world_size: int | None, limit: i
 
 
 def _overview(dataset: Dataset, only: str | None) -> Overview:
-    summary, record = summarize(dataset), read_record(dataset.manifest)
+    summary, record = summarize(dataset), dataset.manifest.mixture
     if only is not None:
         summary["splits"] = {only: summary["splits"][only]}
     # A split whose rows were all dropped has a tally to show, and nothing to audit.

@@ -12,7 +12,6 @@ from mixprep.dataset import ledger
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import LEDGER
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.pipeline import Decoder
 from mixprep.errors import OptionError
@@ -181,7 +180,7 @@ def _ledger_batches(dataset: Dataset, split: str | None) -> Iterator[pa.RecordBa
 def _explain_unlisted(dataset: Dataset, split: str | None, listed: int) -> int:
     """How many dropped rows the tallies count beyond the `listed` ones, with a warning if there are any."""
     tallies = {name: [info.tally] for name, info in dataset.manifest.splits.items()}
-    if record := read_record(dataset.manifest):
+    if record := dataset.manifest.mixture:
         tallies["train"] = list(record.tallies().values())
     own = [tally for name, found in tallies.items() if split in (None, name) for tally in found]
     unlisted = max(sum(sum(tally.dropped.values()) for tally in own) - listed, 0)

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import Link
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.origins import ORIGINS, UNKNOWN, Tracer, inputs_of, parts_of, take_texts
+from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit, groups, restore_order
 from mixprep.errors import MixprepError
 from mixprep.indexing.stored import SplitIndex
@@ -35,7 +34,7 @@ class RowTracer:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset, self._tracer = dataset, Tracer(dataset)
-        self._record, self._inputs = read_record(dataset.manifest), inputs_of(dataset.manifest)
+        self._record, self._inputs = dataset.manifest.mixture, inputs_of(dataset.manifest)
         self._prepared_sources: dict[Link, RowTracer | None] = {}
 
     def __call__(self, split: StoredSplit, rows: Ints) -> pa.RecordBatch:

@@ -6,16 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from mixprep.dataset.manifest import Link, Tally
-from mixprep.dataset.mixture import (
-    UNITS,
-    Amounts,
-    Deviation,
-    MixtureRecord,
-    PartRecord,
-    SourceRecord,
-    read_record,
-)
+from mixprep.dataset.mixture import UNITS, Amounts, Deviation, MixtureRecord, PartRecord, SourceRecord
+from mixprep.dataset.provenance import Link, Tally
 from mixprep.mixing.amounts import Allotment
 from mixprep.mixing.config.keys import MixConfig, SourceConfig, show
 from mixprep.mixing.order import Arrangement
@@ -154,7 +146,7 @@ def _with_input(record: SourceRecord, selection: RowSelection) -> SourceRecord:
     """`record`, with what became of the source's input."""
     source, manifest = selection.source, selection.source.dataset.manifest
     unread = manifest.columns.unread if manifest.columns else []
-    if inner := read_record(manifest):
+    if inner := manifest.mixture:
         unread = list(dict.fromkeys(name for each in inner.as_read() for name in each.unread_columns))
     return replace(
         record,
@@ -220,7 +212,7 @@ def _longest_unsplittable(contents: Contents) -> dict[str, int]:
     """For the sources that are mixtures, whose rows may be both plain text, which a pack may cut, and not."""
     longest: dict[str, int] = {}
     for number, (source, part) in enumerate(contents.parts):
-        if part.split.kind == "sequences" and (inner := read_record(source.dataset.manifest)):
+        if part.split.kind == "sequences" and (inner := source.dataset.manifest.mixture):
             lengths = _unsplittable_lengths(inner, part)
             for order in contents.splits.values():
                 if number < len(order.rows):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.manifest import TokenizerInfo
-from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord, read_record
+from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord
 from mixprep.dataset.shards import read_arrow
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError
@@ -60,7 +60,7 @@ class EarlierRun:
     def __init__(self, after: After, base: str) -> None:
         self.after = after
         self.dataset = open_dataset(beside(base, after.path))
-        self._record = read_record(self.dataset.manifest)
+        self._record = self.dataset.manifest.mixture
         self._times_used = times_used(self.dataset, after.step, after.index)
 
     @property

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mixprep.dataset.manifest import Kind, Link, Tally
+from mixprep.dataset.manifest import Kind
 from mixprep.dataset.mixture import UNITS, MixtureRecord, Unit, unit_name
+from mixprep.dataset.provenance import Link, Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError
 from mixprep.mixing.accounting import Contribution, links_of, make_record

@@ -15,8 +15,8 @@ from mixprep.arrow_types import holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_columns
-from mixprep.dataset.manifest import Input, TokenizerInfo
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.manifest import TokenizerInfo
+from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
@@ -105,7 +105,7 @@ class MixSource:
     def recipes(self) -> set[str | None]:
         """The recipes of its rows: several if it is a mixture, and None for one that is not known."""
         manifest = self.dataset.manifest
-        if record := read_record(manifest):
+        if record := manifest.mixture:
             return {source.recipe for source in record.sources}
         return {manifest.options.get("recipe") if manifest.tokenizer else None}
 

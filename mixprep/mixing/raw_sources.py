@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import MANIFEST, Input, Kind, TokenizerInfo, matches_checksum
+from mixprep.dataset.manifest import MANIFEST, Kind, TokenizerInfo, matches_checksum
+from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import check_shards
 from mixprep.errors import DataError
 from mixprep.inputs.files import InputFile

@@ -14,13 +14,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
 
-import msgspec
-
 from mixprep.dataset.commit import DATASET, protect_inputs, publish_dataset
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_record import IndexRecord
 from mixprep.dataset.manifest import Manifest, SplitInfo, read_manifest
-from mixprep.dataset.mixture import MixtureRecord, read_record
+from mixprep.dataset.mixture import MixtureRecord
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.indexing.row_table import RowTable, mixture_table, refuse_overlong
 from mixprep.indexing.run import index, index_differences, plan_index, write_index
@@ -169,7 +167,7 @@ class _MixJob:
             with rewording(_about_index):
                 staged = open_staged(output, manifest)
                 indexes[options.name] = write_index(staging.within(f"index/{options.name}"), staged, options)
-        if record := read_record(manifest):
+        if record := manifest.mixture:
             # Indexing may have added a warning.
             check_expectations(self.config, record, manifest.identity, self.warnings.messages)
         publish_dataset(output, manifest, files, indexes=indexes)
@@ -196,7 +194,7 @@ class _MixJob:
             request=request,
             options=self._config_to_rebuild(),
             tokenizer=plan.tokenizer.info if plan.tokenizer else None,
-            mixture=msgspec.to_builtins(plan.record),
+            mixture=plan.record,
             links=[] if config.materialize else plan.links,
             splits=_split_infos(plan, written),
         )
@@ -306,6 +304,6 @@ def _split_infos(plan: MixturePlan, written: list[Written]) -> dict[str, SplitIn
 
 
 def _stored_record(folder: Folder) -> MixtureRecord:
-    if (record := read_record(read_manifest(folder))) is None:
+    if (record := read_manifest(folder).mixture) is None:
         raise DataError(f"{folder} has lost the record of its sources. Add --overwrite to build again.")
     return record

@@ -17,9 +17,8 @@ import pyarrow as pa
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.ledger import Texts
-from mixprep.dataset.manifest import Tally
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.origins import UNKNOWN, Tracer, take_texts
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering import passes
@@ -380,7 +379,7 @@ class _Selector:
     def _warn_of_unknown_documents(self, key: str, splits: Sequence[_Documents]) -> None:
         """A mixture and a pulled dataset don't say which of their rows are pieces of one document."""
         for documents in splits:
-            record = read_record(documents.source.dataset.manifest)
+            record = documents.source.dataset.manifest.mixture
             tallies = record.tallies().values() if record else [documents.part.split.info.tally]
             count = sum(tally.counts.get("split_documents", 0) for tally in tallies)
             if count and documents.are_rows:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from mixprep.dataset.compatibility import check_alike, check_vocabulary
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import Input, Kind, TokenizerInfo
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.manifest import Kind, TokenizerInfo
 from mixprep.dataset.origins import inputs_of
+from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import check_shards
 from mixprep.errors import OptionError, suggest
 from mixprep.inputs.detection import format_by_name
@@ -102,7 +102,7 @@ class PreparedSource:
         train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
         check_shards(part.split for part in (train, *carried))
         warnings = manifest.warnings
-        if record := read_record(manifest):
+        if record := manifest.mixture:
             warnings = [about_source(s.name, warning) for s in record.as_read() for warning in s.warnings]
         for warning in warnings:
             log.warning(warning)

@@ -11,8 +11,9 @@ import pyarrow as pa
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.identity import hash_batch, identity_of
 from mixprep.dataset.ledger import Texts, entries, ledger_files, read_ledger
-from mixprep.dataset.manifest import LEDGER, Kind, Shard, SplitInfo, Tally
+from mixprep.dataset.manifest import LEDGER, Kind, Shard, SplitInfo
 from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import write_shard
 from mixprep.dataset.split import groups
 from mixprep.dataset.views import LINK, View, gather, shared_schema

@@ -10,8 +10,8 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Manifest, Tally
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.provenance import Tally
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.plots.figure import NumberTable, Plot
 from mixprep.storage.location import scrub_text
@@ -54,7 +54,7 @@ def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:
 
 def _head(manifest: Manifest) -> dict[str, Any]:
     """What the page says above the plots. It is shared, so it holds no path."""
-    record, splits = read_record(manifest), manifest.splits
+    record, splits = manifest.mixture, manifest.splits
     facts = {"recipe": manifest.options.get("recipe"), "tokenizer": _tokenizer_name(manifest)}
     totals = {"rows": f"{sum(split.rows for split in splits.values()):,}"}
     if tokens := sum(split.tokens for split in splits.values()):

@@ -9,7 +9,6 @@ from matplotlib import get_cachedir
 from mixprep.checks import check_positive
 from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import read_record
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.inspecting.lengths import Lengths, read_lengths
@@ -107,7 +106,7 @@ def visualize(
 def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _PlotOptions) -> Iterator[Plot]:
     yield from length_plots(lengths, dataset.manifest.kind)
     yield from pair_plots(dataset)
-    if record := read_record(dataset.manifest):
+    if record := dataset.manifest.mixture:
         yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
         yield from source_plots(dataset, record)
     yield from index_plots(dataset, options.world_size)

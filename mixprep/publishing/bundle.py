@@ -16,9 +16,10 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import RECORD
-from mixprep.dataset.manifest import Input, Manifest, Shard
+from mixprep.dataset.manifest import Manifest, Shard
 from mixprep.dataset.mixture import SEEN
 from mixprep.dataset.origins import ORIGINS
+from mixprep.dataset.provenance import Input
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
 from mixprep.exporting.files import plan_files, write_files

@@ -10,8 +10,8 @@ import pyarrow as pa
 from jinja2 import Environment, StrictUndefined
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Manifest, Tally
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.provenance import Tally
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.progress import human_bytes, log
 from mixprep.publishing.bundle import Bundle, hub_commits
@@ -54,7 +54,7 @@ _TLDR_MEANINGS = {
 
 
 def _is_tldr(manifest: Manifest) -> bool:
-    record = read_record(manifest)
+    record = manifest.mixture
     recipes = {source.recipe for source in record.sources} if record else {manifest.options.get("recipe")}
     return recipes <= {"tldr", "comparisons"}
 
@@ -132,7 +132,7 @@ def _type_name(kind: pa.DataType) -> str:
 def _tallies(manifest: Manifest) -> dict[str, Tally]:
     """By split. A mixture's train split drops nothing itself, so it gets the counts of its sources."""
     tallies = {name: split.tally for name, split in manifest.splits.items()}
-    if record := read_record(manifest):
+    if record := manifest.mixture:
         tallies["train"] = Tally.sum(record.tallies().values())
     return tallies
 
@@ -149,7 +149,7 @@ def _columns_pad(dataset: Dataset) -> tuple[str, int] | None:
 
 def card_section(bundle: Bundle, address: Address, license: str | None) -> Section:
     manifest, splits, config = bundle.manifest, bundle.dataset.splits, address.config or DEFAULT
-    mixture, prefix = read_record(manifest), prefix_of(config)
+    mixture, prefix = manifest.mixture, prefix_of(config)
     inputs = [each for source in mixture.sources for each in source.inputs] if mixture else manifest.inputs
     types = {field.name: field.type for split in reversed(splits.values()) for field in split.schema}
     steps = [{name: len(index.split(name)) for name in index.record.splits} for index in bundle.indexes]

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixprep.dataset.compatibility import check_alike
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import MixtureRecord, Unit, read_record
+from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import JoinedSplit
 from mixprep.errors import OptionError
@@ -59,7 +59,7 @@ def open_sources(paths: Paths, split: str, pack_length: int | None) -> SourceRow
 
 def dataset_sources(dataset: Dataset, pad_id: int, split: str, pack_length: int | None) -> SourceRows:
     """Each source's distinct rows. A dataset that is no mixture has one source, with the split's name."""
-    whole, record = _packable_split(dataset, split, pack_length), read_record(dataset.manifest)
+    whole, record = _packable_split(dataset, split, pack_length), dataset.manifest.mixture
     by_source = _mixed_rows(whole, record) if record else {split: np.arange(len(whole))}
     return SourceRows(
         split=whole,

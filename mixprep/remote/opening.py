@@ -6,7 +6,8 @@ from pathlib import Path
 from mixprep.dataset.dataset import Dataset, link_location
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.identity import identity_of
-from mixprep.dataset.manifest import MANIFEST, Link, Manifest, read_manifest
+from mixprep.dataset.manifest import MANIFEST, Manifest, read_manifest
+from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit
 from mixprep.dataset.summary import Summary, summarize, summarize_manifest
 from mixprep.dataset.views import LinkedSplit

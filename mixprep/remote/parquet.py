@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 
 from mixprep.dataset.columns import count_tokens
 from mixprep.dataset.identity import hash_batch, join_content
-from mixprep.dataset.manifest import Kind, Shard, SplitInfo, Tally
+from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError
 

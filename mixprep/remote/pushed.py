@@ -8,7 +8,7 @@ import msgspec
 
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.manifest import MANIFEST, Manifest, parse_manifest
-from mixprep.dataset.mixture import read_record
+from mixprep.dataset.mixture import MixtureRecord
 from mixprep.errors import DataError, OptionError
 from mixprep.records import from_json
 from mixprep.storage.folder import Folder
@@ -87,12 +87,12 @@ def _no_manifest(home: Folder) -> Exception:
 def detach(manifest: Manifest) -> Manifest:
     """The manifest with nothing that leads to another folder or holds a credential."""
     mixture = None
-    if record := read_record(manifest):
+    if record := manifest.mixture:
         parts = {
             split: [replace(part, link=replace(part.link, path="sources-not-included")) for part in parts]
             for split, parts in record.parts.items()
         }
-        mixture = scrub(msgspec.to_builtins(replace(record, parts=parts)))
+        mixture = msgspec.convert(scrub(msgspec.to_builtins(replace(record, parts=parts))), MixtureRecord)
     tokenizer = manifest.tokenizer
     return replace(
         manifest,

@@ -12,7 +12,7 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.manifest import Tally
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import pack_numbers
 from mixprep.dataset.side_columns import text_columns
 from mixprep.dataset.split import take_rows

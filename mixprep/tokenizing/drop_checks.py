@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from mixprep.dataset.manifest import REJECTS, SplitInfo, Tally
+from mixprep.dataset.manifest import REJECTS, SplitInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import unpack_numbers
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
-from mixprep.dataset.manifest import ColumnUse, Tally
+from mixprep.dataset.manifest import ColumnUse
+from mixprep.dataset.provenance import Tally
 from mixprep.filtering.where import RowFilter
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from mixprep.dataset.commit import DATASET, protect_inputs, publish_dataset
 from mixprep.dataset.ledger import entries, ledger_files
-from mixprep.dataset.manifest import REJECTS, Input, Manifest, SplitInfo, Tally, read_manifest
+from mixprep.dataset.manifest import REJECTS, Manifest, SplitInfo, read_manifest
+from mixprep.dataset.provenance import Input, Tally
 from mixprep.dataset.shards import unpack_numbers
 from mixprep.dataset.summary import Summary
 from mixprep.encoding.encoder import fast_encoder_repays

@@ -8,7 +8,8 @@ import mixprep
 from mixprep import IndexOptions
 from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.commit import publish_dataset
-from mixprep.dataset.manifest import Manifest, SplitInfo, Tally, TokenizerInfo
+from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import write_shard
 from mixprep.indexing.stored import open_index
 from mixprep.ragged import Ragged

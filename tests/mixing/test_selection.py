@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from mixprep import TokenizeOptions, inspect, table, tokenize
-from mixprep.dataset.mixture import read_record
 from mixprep.errors import DataError, OptionError
 from mixprep.remote.opening import open_dataset
 from tests.factories import GPT2, SMOL, stored_texts
@@ -66,7 +65,7 @@ def test_own_splits_carry_over_whole_and_lead_back_to_their_source(bench):
         "validation": 12,
         "test": 3,
     }
-    record = read_record(open_dataset(result["path"]).manifest)
+    record = open_dataset(result["path"]).manifest.mixture
     for number, row in enumerate(read(result, "validation")):
         link = record.origin("validation", number, "a")
         assert (

@@ -1,0 +1,50 @@
+"""Where a dataset's rows came from, and what became of those read. A mixture records it by source."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    split: str
+    bytes: int
+    hash: str
+    unit: str = "line"
+    """What a row's origin counts in this input: `line`, or `row` where the format has no lines."""
+    revision: str | None = None
+    """The commit of a Hub dataset."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A split of another dataset, from which an unmaterialized mixture takes rows."""
+
+    source: str
+    path: str
+    """Relative to the mixture's folder, or a URL."""
+    identity: str
+    split: str
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What became of the rows read.
+
+    The rows read, plus the counts whose names start with `extra_rows`, are the rows stored plus the drops.
+    """
+
+    rows_read: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    """What else happened, such as `truncated`."""
+
+    @staticmethod
+    def sum(tallies: Iterable["Tally"]) -> "Tally":
+        rows_read, dropped, counts = 0, Counter[str](), Counter[str]()
+        for tally in tallies:
+            rows_read += tally.rows_read
+            dropped.update(tally.dropped)
+            counts.update(tally.counts)
+        return Tally(rows_read, dict(sorted((+dropped).items())), dict(sorted((+counts).items())))
