@@ -24,7 +24,8 @@ def offsets_of(lengths: ArrayLike) -> Ints:
 def ranges(starts: Array, counts: Array) -> Ints:
     """`counts[i]` numbers from `starts[i]` on, for each i, end to end: [5, 9], [2, 1] gives [5, 6, 9]."""
     offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+    numbers: Ints = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+    return numbers
 
 
 def true_runs(mask: NDArray[np.bool_]) -> tuple[Ints, Ints]:

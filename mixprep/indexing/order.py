@@ -8,8 +8,8 @@ from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.split import groups
 from mixprep.hashing import permutation, stream
 from mixprep.indexing.row_table import RowTable
-from mixprep.indexing.steps import borders_every, ranges
-from mixprep.ragged import Array, Ints, offsets_of
+from mixprep.indexing.steps import borders_every
+from mixprep.ragged import Array, Ints, offsets_of, ranges
 
 # Whole columns are worked through in chunks of this many rows, so that no temporary is as long as they are.
 CHUNK_ROWS = 1 << 20

@@ -9,8 +9,8 @@ from bisect import bisect_right
 import numpy as np
 
 from mixprep.hashing import permutation, stream
-from mixprep.indexing.steps import Steps, ranges
-from mixprep.ragged import Array, Ints, offsets_of
+from mixprep.indexing.steps import Steps
+from mixprep.ragged import Array, Ints, offsets_of, ranges
 
 # Halves are joined if they leave at most this share of a pack empty.
 _SLACK = 0.002

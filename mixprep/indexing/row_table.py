@@ -14,8 +14,8 @@ from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
-from mixprep.indexing.steps import StepShape, ranges
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_numpy
+from mixprep.indexing.steps import StepShape
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_numpy
 
 _SAMPLE_RUN = 256
 

@@ -176,7 +176,8 @@ def online_entries(
         mine[start + positions] = True
         return np.flatnonzero(mine[packs])
     if by_source:
-        return start + (-lengths[start : start + count]).argsort(kind="stable")[positions]
+        longest_first: Ints = (-lengths[start : start + count]).argsort(kind="stable")
+        return start + longest_first[positions]
     # Rows of similar length share a micro-batch, which saves padding.
     return (-lengths).argsort(kind="stable")[start + positions]
 

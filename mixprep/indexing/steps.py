@@ -9,13 +9,7 @@ import pyarrow as pa
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.manifest import Kind
 from mixprep.errors import OptionError
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_arrow
-
-
-def ranges(starts: Array, counts: Array) -> Ints:
-    """The numbers from each start, `counts` of them, end to end."""
-    offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_arrow
 
 
 def borders_every(size: int, count: int) -> Ints:

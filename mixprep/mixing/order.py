@@ -187,7 +187,7 @@ def _middles(run: _Run) -> Iterator[NDArray[np.float64]]:
     before = 0.0
     for sizes in chunks(run.sources if run.sizes is None else run.sizes):
         if run.sizes is None:
-            yield np.arange(before + 0.5, before + len(sizes))
+            yield np.arange(before + 0.5, before + len(sizes), dtype=np.float64)
             before += len(sizes)
         else:
             ends = np.cumsum(sizes, dtype=np.float64) + before

@@ -84,7 +84,7 @@ def _length_panel(split: str, figures: PairFigures, headline: str) -> Panel:
     counts = np.histogram2d(figures.chosen_length, figures.rejected_length, [bins.edges + 0.5] * 2)[0]
 
     def draw(axes: Axes) -> None:
-        axes.pcolormesh(borders, borders, np.ma.masked_equal(counts, 0), cmap=_DENSITY)
+        axes.pcolormesh(borders, borders, np.where(counts > 0, counts, np.nan), cmap=_DENSITY)
         axes.plot([scale.low, scale.high], [scale.low, scale.high], color=RED, linewidth=0.8, dashes=(3, 2))
         axes.set_ylabel("tokens of the chosen answer")
 

@@ -124,7 +124,7 @@ class PlainChats:
     ) -> Iterator[Example]:
         model, count = shape.example, len(shape.border_terms)
         borders = shape.border_bases + lengths[starts[:, None] + np.arange(count)] @ shape.border_terms
-        spans = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
+        spans: list[Any] = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
         fill, prompt, rest, join = shape.form.format, shape.prompt, shape.rest, "\n".join
         for position, start, its_spans in zip(positions, starts.tolist(), spans, strict=True):
             own = texts[start : start + count]

@@ -556,4 +556,5 @@ def _prompt_lengths(sides: list[MaskedIds]) -> Ints:
     """A token that straddles the border on one side belongs to the answers."""
     chosen, rejected = sides
     before_answers = np.minimum(chosen.first_trained(), rejected.first_trained())
-    return np.minimum(before_answers, chosen.ids.common_prefix(rejected.ids))
+    lengths: Ints = np.minimum(before_answers, chosen.ids.common_prefix(rejected.ids))
+    return lengths
