@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class TokenizeCommand(Command):
     """Turn raw files into a prepared dataset.
 
-    Example: mixprep tokenize chats.jsonl --tokenizer Qwen/Qwen3-0.6B --out chats
+    Example: mixprep tokenize chats.jsonl --tokenizer Qwen/Qwen3-0.6B --max-length 4K --out chats
     """
 
     inputs: Positional[Annotated[tuple[str, ...], arg(metavar="INPUT")]]
