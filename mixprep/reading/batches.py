@@ -1,7 +1,7 @@
 """Building a batch: some entries of a step, as the arrays that a model takes. Every reader builds here."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -87,7 +87,7 @@ class BatchBuilder:
     def build(self, entries: Mapping[str, Array], facts: StepFacts, micro_batch: int, of: int) -> Batch:
         """Micro-batch `micro_batch` of `of`, from entries with the columns of `Steps`. None give a dummy."""
         rows = entries["rows"].astype(np.int64)
-        sides = _sides(self._split, rows)
+        sides = self._sides(rows)
         batch = self._packed(sides, entries) if self._shape.pack_length else self._padded(sides)
         if self.columns:
             taken = self._split.take(rows, self.columns)
@@ -104,6 +104,21 @@ class BatchBuilder:
             "ends_step": micro_batch == of - 1,
         }
         return cast(Batch, batch)
+
+    @cached_property
+    def _has_labels(self) -> bool:
+        return "labels" in self._split.schema.names
+
+    def _sides(self, rows: Ints) -> list["_RowViews"]:
+        split = self._split
+        if split.kind == "pairs":
+            prompts = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
+            return [
+                _RowViews(side, split.views(f"{side}ids", rows), None, prompts)
+                for side in ("chosen_", "rejected_")
+            ]
+        labels = split.views("labels", rows) if self._has_labels else None
+        return [_RowViews("", split.views("input_ids", rows), labels, [1] * len(rows))]
 
     def _padded(self, sides: list["_RowViews"]) -> dict[str, Any]:
         """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
@@ -164,17 +179,6 @@ class _RowViews(NamedTuple):
     """None where the ids are the labels."""
     masked: list[int]
     """How many labels at the start of each row are not trained."""
-
-
-def _sides(split: Split, rows: Ints) -> list[_RowViews]:
-    if split.kind == "pairs":
-        prompts = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
-        return [
-            _RowViews(side, split.views(f"{side}ids", rows), None, prompts)
-            for side in ("chosen_", "rejected_")
-        ]
-    labels = split.views("labels", rows) if "labels" in split.schema.names else None
-    return [_RowViews("", split.views("input_ids", rows), labels, [1] * len(rows))]
 
 
 def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
