@@ -16,7 +16,7 @@ from mixprep.progress import log
 from mixprep.reading.batches import Batch, BatchBuilder, StepFacts
 from mixprep.reading.core import BaseReader
 from mixprep.reading.held_out import HeldOut, HeldOutBatches
-from mixprep.reading.ranks import find_rank
+from mixprep.reading.rank_detection import find_rank
 from mixprep.reading.read_ahead import ReadAhead
 from mixprep.reading.source_rows import dataset_sources
 from mixprep.records import FORMAT_VERSION, from_json

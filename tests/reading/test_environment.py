@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from mixprep import OptionError, Reader
-from mixprep.reading.ranks import find_rank
+from mixprep.reading.rank_detection import find_rank
 from tests.factories import make_dataset
 from tests.indexing.helpers import build, files_of, write_rows
 from tests.needs import need

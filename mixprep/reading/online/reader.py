@@ -16,7 +16,7 @@ from mixprep.reading.online.options import OnlineOptions
 from mixprep.reading.online.planner import OnlineBatches, OnlinePlanner, Pending, PolicyDriver
 from mixprep.reading.online.sampler import MixtureSampler
 from mixprep.reading.online.state import StateKeeper
-from mixprep.reading.ranks import find_rank
+from mixprep.reading.rank_detection import find_rank
 from mixprep.reading.source_rows import Paths, SourceRows, open_sources
 from mixprep.storage.location import PathOrUrl
 from mixprep.weighting.policy import Policy, PolicyOptions, RulePolicy, make_policy
