@@ -40,6 +40,15 @@ def hash_columns(columns: Mapping[str, pa.Array], rows: int) -> Hashes:
     return hashes
 
 
+def hash_raw_rows(batches: Iterable[pa.RecordBatch]) -> Hashes:
+    """What stands in for `row_hash` where rows have no tokens: a hash of all their columns."""
+    hashes = [
+        hash_columns(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch))
+        for batch in batches
+    ]
+    return np.concatenate(hashes)
+
+
 def _bits(array: pa.Array) -> Hashes:
     kind, types = array.type, pa.types
     if isinstance(kind, pa.BaseExtensionType):

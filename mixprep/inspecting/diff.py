@@ -8,9 +8,9 @@ import numpy as np
 
 from mixprep.dataset.columns import MIXTURE_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.identity import Hashes, hash_columns
+from mixprep.dataset.identity import Hashes, hash_raw_rows
 from mixprep.dataset.manifest import Manifest
-from mixprep.dataset.split import Split, groups
+from mixprep.dataset.split import groups
 from mixprep.dataset.summary import percentiles
 from mixprep.mixing.config.paths import default_name
 from mixprep.progress import log
@@ -166,20 +166,13 @@ def _read(dataset: Dataset, name: str) -> _Rows:
     split, record = dataset.splits[name], dataset.manifest.mixture
     ones = np.ones(len(split), np.uint8)
     if split.kind == "raw":
-        return _Rows(_raw_hashes(split), ones, ones * 0, ones)
+        names = [name for name in split.schema.names if name not in MIXTURE_COLUMNS]
+        return _Rows(hash_raw_rows(split.batches(names)), ones, ones * 0, ones)
     tokens, unit = split.token_counts(), record.unit if record else "rows"
     amounts = (
         split.column("trained_length") if unit == "trained_tokens" else {"rows": ones, "tokens": tokens}[unit]
     )
     return _Rows(split.column("row_hash"), split.column("length"), tokens, amounts)
-
-
-def _raw_hashes(split: Split) -> Hashes:
-    names = [name for name in split.schema.names if name not in MIXTURE_COLUMNS]
-    batches = split.batches(names)
-    return np.concatenate(
-        [hash_columns({name: batch[name] for name in names}, len(batch)) for batch in batches]
-    )
 
 
 def _by_source(dataset: Dataset, split: str, rows: _Rows) -> dict[str, _Rows]:

@@ -8,13 +8,12 @@ from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from mixprep.arrow_types import holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.identity import Hashes, hash_columns
+from mixprep.dataset.identity import Hashes, hash_raw_rows
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import Split, StoredSplit
@@ -59,10 +58,7 @@ class SourceSplit:
         """Equal for rows with equal ids and masks, or for raw rows with equal columns."""
         if self.split.kind != "raw":
             return self.split.column("row_hash")
-        batches = self.view().batches()
-        return np.concatenate(
-            [hash_columns(dict(zip(b.schema.names, b, strict=True)), len(b)) for b in batches]
-        )
+        return hash_raw_rows(self.view().batches())
 
 
 @dataclass(frozen=True, kw_only=True)
