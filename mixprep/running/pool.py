@@ -11,6 +11,8 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -27,13 +29,29 @@ from mixprep.running import worker
 
 T = TypeVar("T")
 
+_THREADS = Path("/proc/self/task")
+_THREAD_EXIT_SECONDS = 0.1
+
 
 def can_fork() -> bool:
     """Whether this process has no other thread, which might hold a lock that a fork would wait on forever."""
+    # Only Linux lists threads there, and only there are the system's libraries safe in a fork.
+    if threading.active_count() > 1 or not _THREADS.is_dir():
+        return False
+    # A thread that has been joined stays listed until the system has ended it, which a busy one puts off.
+    deadline = time.monotonic() + _THREAD_EXIT_SECONDS
+    while not _is_only_thread():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True
+
+
+def _is_only_thread() -> bool:
     try:
-        names = [(thread / "comm").read_text() for thread in Path("/proc/self/task").iterdir()]
+        names = [(thread / "comm").read_text() for thread in _THREADS.iterdir()]
     except OSError:
-        # Only Linux lists threads there, and only there are the system's libraries safe in a fork.
+        # One ended as we looked.
         return False
     # pyarrow always starts jemalloc's thread, and jemalloc prepares for a fork by itself.
     return sum(not name.startswith("jemalloc") for name in names) == 1

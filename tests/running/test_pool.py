@@ -84,11 +84,17 @@ def test_ctrl_c_spares_workers_that_are_starting():
 
 
 SEES_WHAT_WAS_LOADED = """
-import sys, threading, time
+import _thread, sys, threading, time
+from mixprep.running import pool
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
 if sys.argv[1] == "thread":
     threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
+if sys.argv[1].startswith("native"):
+    # As a library's thread, or one that was joined and has not yet ended, it is unknown to `threading`.
+    ends = sys.argv[1].endswith("ends")
+    pool._THREAD_EXIT_SECONDS = 60 if ends else 0.01
+    _thread.start_new_thread(time.sleep, (0.3 if ends else 1000,))
 def load():
     sys.loaded = True
 questions = ["hasattr(__import__('sys'), 'loaded')"] * 4
@@ -97,7 +103,9 @@ print(set(run_tasks(eval, questions, RunOptions(workers=2), before_fork=load)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
-@pytest.mark.parametrize(("beside", "forked"), [("nothing", True), ("thread", False)])
+@pytest.mark.parametrize(
+    ("beside", "forked"), [("nothing", True), ("thread", False), ("native", False), ("native ends", True)]
+)
 def test_workers_are_forks_only_of_a_process_without_threads(beside, forked):
     done = subprocess.run(
         [sys.executable, "-c", SEES_WHAT_WAS_LOADED, beside], capture_output=True, text=True, timeout=120
