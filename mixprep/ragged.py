@@ -35,6 +35,14 @@ def true_runs(mask: NDArray[np.bool_]) -> tuple[Ints, Ints]:
     return changes[::2], changes[1::2]
 
 
+def sparse_positions(mask: NDArray[np.bool_]) -> Ints:
+    """`np.flatnonzero`, but quicker where few values are true, since it looks at eight at a time."""
+    whole = len(mask) - len(mask) % 8
+    words = np.flatnonzero(mask[:whole].view(np.uint64) != 0)
+    within = np.flatnonzero(mask[:whole].view(np.uint64)[words].view(np.bool_))
+    return np.append(words[within >> 3] * 8 + (within & 7), np.flatnonzero(mask[whole:]) + whole)
+
+
 def to_numpy(array: pa.Array) -> Array:
     """A view of a numeric Arrow array with no nulls. pyarrow's own conversions import pandas."""
     if not len(array):

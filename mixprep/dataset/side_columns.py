@@ -31,7 +31,7 @@ def text_columns(texts: Sequence[PlainText]) -> pa.RecordBatch:
 def encode_side_columns(batch: pa.RecordBatch) -> pa.Buffer:
     """The bytes to write after a shard's stream. `batch` has a row for each of the shard's."""
     # A negative level trades a little size for the speed that tokenizing needs.
-    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1), use_threads=False)
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -3), use_threads=False)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)

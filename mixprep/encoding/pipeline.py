@@ -98,11 +98,16 @@ class Pipeline:
         return splits_nothing and self.normalizers in ([_REPLACE_SPACES], [_PREPEND_SPACE, _REPLACE_SPACES])
 
     @property
-    def added_space(self) -> Literal["never", "if_missing", "always"]:
-        """When SentencePiece may put a space at the start of a text, or after an added token."""
+    def added_space(self) -> Literal["never", "at_start", "if_missing", "always"]:
+        """When SentencePiece may put a space at the start of a text, or after an added token.
+
+        `at_start` is `if_missing`, but never after an added token.
+        """
         if not self.is_sentencepiece or self.normalizers == [_REPLACE_SPACES]:
             return "never"
-        return "always" if self.normalizers else "if_missing"
+        if self.normalizers:
+            return "always"
+        return "at_start" if self.pre_tokenizers[0].get("prepend_scheme") == "first" else "if_missing"
 
     @property
     def splits_before_spaces(self) -> bool:

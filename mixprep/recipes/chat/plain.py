@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import chain, compress, repeat
-from operator import contains
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mixprep.ragged import Ints, offsets_of
+from mixprep.ragged import Ints, offsets_of, sparse_positions
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
@@ -33,6 +32,10 @@ ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _FEWEST_CHATS = 4
 # Markers and JSON source, which get warnings, start and end with brackets.
 _OPENING, _CLOSING = ("<", "[", "{"), (">", "]", *PROMPT_ENDINGS)
+# The bytes that a text must start or end with to be special there. Any beyond ASCII may be part of a space.
+_SPACE_BYTES = [byte for byte in range(256) if byte > 127 or chr(byte).isspace()]
+_MAY_OPEN = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[0] for mark in _OPENING)])
+_MAY_CLOSE = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[-1] for mark in _CLOSING)])
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class PlainChats:
         if not groups:
             return []
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        special = _special_texts(texts, lengths, self._tags.union(*(shape.searched for shape, _ in groups)))
+        special = _special_texts(texts, self._tags.union(*(shape.searched for shape, _ in groups)))
         is_plain = np.diff(offsets_of(special)[starts]) == 0
         examples: list[Example] = []
         for shape, positions in groups:
@@ -152,20 +155,32 @@ class PlainChats:
             return None
 
 
-def _special_texts(texts: list[str], lengths: Ints, tags: frozenset[str]) -> Mask:
-    """Which texts are empty, start or end in a special way, or hold one of `tags`."""
-    cores = list(map(str.strip, texts))
-    special: Mask = (np.fromiter(map(len, cores), np.int64, len(texts)) != lengths) | (lengths == 0)
-    special |= np.fromiter(map(str.startswith, texts, repeat(_OPENING)), bool, len(texts))
-    special |= np.fromiter(map(str.endswith, texts, repeat(_CLOSING)), bool, len(texts))
-    # Searching for hundreds of tags is slow, so a text must first have the start of one.
-    starts, whole = _patterns(tags)
-    for initial in {tag[0] for tag in tags}:
-        having = compress(enumerate(texts), map(contains, texts, repeat(initial)))
-        special[[number for number, text in having if starts.search(text) and whole.search(text)]] = True
+def _special_texts(texts: list[str], tags: frozenset[str]) -> Mask:
+    """Which texts are empty, start or end in a special way, or hold one of `tags`.
+
+    A look at single bytes of all texts at once clears most of them, and only the others are searched.
+    """
+    encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+    # Two more bytes make it safe to look at the start of an empty last text, and past the last byte.
+    codes, offsets = np.frombuffer(b"".join([*encoded, b"  "]), np.uint8), offsets_of(list(map(len, encoded)))
+    special: Mask = offsets[:-1] == offsets[1:]
+    doubtful = _MAY_OPEN[codes[offsets[:-1]]] | _MAY_CLOSE[codes[offsets[1:] - 1]]
+    for number in np.flatnonzero(doubtful).tolist():
+        text = texts[number]
+        special[number] |= text.startswith(_OPENING) or text.endswith(_CLOSING) or text != text.strip()
+    starts_tag, pattern = _tag_search(tags)
+    for first in np.flatnonzero(starts_tag.any(axis=1)).tolist():
+        places = sparse_positions(codes[:-2] == first)
+        places = places[starts_tag[first, codes[places + 1]]]
+        having = set((np.searchsorted(offsets, places, "right") - 1).tolist())
+        special[[number for number in having if pattern.search(texts[number])]] = True
     return special
 
 
 @lru_cache(maxsize=8)
-def _patterns(tags: frozenset[str]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    return re.compile(any_of({tag[:2] for tag in tags})), re.compile(any_of(tags))
+def _tag_search(tags: frozenset[str]) -> tuple[Mask, re.Pattern[str]]:
+    """For each two bytes, whether a tag may start with them, and a pattern for the tags."""
+    starts_tag = np.zeros((256, 256), bool)
+    for tag in tags:
+        starts_tag[tuple(tag.encode("utf-8", "surrogatepass")[:2])] = True
+    return starts_tag, re.compile(any_of(tags))

@@ -98,7 +98,7 @@ class SpanEncoder:
         ids = self._encoder.encode(texts)
         sizes = table.sizes.take(ids.values)
         if pipeline.added_space != "never":
-            sizes[_added_spaces(texts, ids, sizes, table, pipeline.added_space == "always")] -= 1
+            sizes[_added_spaces(texts, ids, sizes, table, pipeline.added_space)] -= 1
         mask, unsure = self._mask_by_sizes(rows, ids, sizes)
         masked = MaskedIds(ids, mask)
         return masked.replace(unsure, self._by_offsets([rows[n] for n in unsure])) if len(unsure) else masked
@@ -176,17 +176,18 @@ def _places(sizes: Array) -> Array:
     return places
 
 
-def _added_spaces(texts: list[str], ids: Ragged, sizes: Array, table: TokenTable, always: bool) -> Ints:
+def _added_spaces(texts: list[str], ids: Ragged, sizes: Array, table: TokenTable, when: str) -> Ints:
     """The tokens that start with a space that SentencePiece added, at a row's start or after an added token.
 
     A token taken for one by mistake makes its row's sizes fall short, which sends it to the reference.
     """
     first = np.zeros(len(ids.values) + 1, np.bool_)
-    first[1:] = table.is_added.take(ids.values)
+    if when != "at_start":
+        first[1:] = table.is_added.take(ids.values)
     first[ids.offsets] = True
     tokens = np.flatnonzero(first[:-1])
     tokens = tokens[table.starts_with_space[ids.values[tokens]]]
-    if always:
+    if when == "always" or not len(tokens):
         return tokens
     # A space was added only if the text has none there. Each one shifts the rest of its row by a byte.
     rows, places = np.searchsorted(ids.offsets, tokens, "right") - 1, _places(sizes)

@@ -88,6 +88,23 @@ def test_other_forms_take_it(compare):
     assert compare([{"instruction": a, "output": b[-1], "context": b[0]} for a, *b in texts if b]) > 15
 
 
+def test_the_look_at_single_bytes_misses_no_special_text():
+    draw, tags = random.Random(1), frozenset(["|", "<think>", "\uff5cend", "fig"])
+    spaces = [chr(point) for point in range(0x3001) if chr(point).isspace()]
+    parts = [*ODD, *spaces, *tags, "ASSISTANT:", *["Plum", "fi", "g", "\uff5c"] * 9]
+    texts = ["".join(draw.choices(parts, k=draw.randrange(4))) for _ in range(5000)]
+    expected = [
+        not text
+        or text != text.strip()
+        or text.startswith(plain._OPENING)
+        or text.endswith(plain._CLOSING)
+        or any(tag in text for tag in tags)
+        for text in texts
+    ]
+    assert plain._special_texts(texts, tags).tolist() == expected
+    assert 500 < sum(expected) < 4500
+
+
 def searched(body, setup=""):
     tracer = TemplateTracer(Template(setup + chatml(body=body), datetime(2025, 1, 1), {}), HOLE)
     return tracer.searched_for([user(hole(0)), assistant(hole(1))], {})
