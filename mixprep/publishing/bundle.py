@@ -17,8 +17,6 @@ from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import Manifest, Shard
-from mixprep.dataset.mixture import SEEN
-from mixprep.dataset.origins import ORIGINS
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
@@ -28,9 +26,9 @@ from mixprep.exporting.tables import RowExport
 from mixprep.indexing.stored import Index, list_indexes, open_index
 from mixprep.publishing.options import PushOptions
 from mixprep.records import digest, to_json
-from mixprep.remote.pushed import MIXTURE, REBUILD, PushedManifest, detach, scrub_tokenizer_file
+from mixprep.remote.pushed import MIXTURE, REBUILD, SIDE_FILES, PushedManifest, detach, scrub_tokenizer_file
 from mixprep.running.options import RunOptions
-from mixprep.storage.cache import announce_room
+from mixprep.storage.cache import LARGER_CACHE, announce_room
 from mixprep.storage.download import sha256_of
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import URL
@@ -68,12 +66,12 @@ def _checked(path: Path, sha256: str) -> Upload:
     return upload
 
 
-def listed_files(dataset: Dataset) -> dict[str, Upload]:
-    """The tokenizer, and the files that hold only numbers. The lists of dropped rows name paths, and stay."""
+def tokenizer_and_side_files(dataset: Dataset) -> dict[str, Upload]:
+    """The lists of dropped rows are not among them, since those name local paths."""
     return {
         name: Upload(scrub_tokenizer_file(name, _checked(dataset.file(name), sha256).read()))
         for name, sha256 in dataset.manifest.files.items()
-        if name.startswith("tokenizer/") or name in (SEEN, ORIGINS)
+        if name.startswith("tokenizer/") or name in SIDE_FILES
     }
 
 
@@ -160,7 +158,8 @@ class Bundle:
         self.indexes.sort(key=lambda index: index.name != "default")
         self.rebuild = rebuild_files(self.manifest, self.indexes)
         self.plots, files = ([], {}) if options.no_plots else plot_files(dataset)
-        files |= listed_files(dataset) | {name: Upload(text.encode()) for name, text in self.rebuild.items()}
+        files |= tokenizer_and_side_files(dataset)
+        files |= {name: Upload(text.encode()) for name, text in self.rebuild.items()}
         for index in self.indexes:
             files |= index_files(index)
         self.files = dict(sorted(files.items()))
@@ -202,8 +201,7 @@ class Bundle:
         """Writes the Parquet files to `folder`, keeping those that an earlier push finished there."""
         data = Folder.at(folder)
         if (needed := sum(self.sizes.values()) - sum(data.sizes().values())) > _WORTH_SAYING:
-            fix = "Set MIXPREP_CACHE to a folder on a larger disk."
-            announce_room("writing Parquet for the upload, at most,", needed, folder, fix)
+            announce_room("writing Parquet for the upload, at most,", needed, folder, LARGER_CACHE)
         staging = StagingDir(data, data / f"done-{digest([part.borders for part in self.parts])[:12]}")
         written = write_files(self.dataset, self.parts, self._export, staging, self._run, describe=True)
         shards: dict[str, list[Shard]] = {}

@@ -1,6 +1,7 @@
 """The commits that make a repository hold a dataset, each of which leaves it loadable."""
 
 import hashlib
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ from mixprep.publishing.bundle import Bundle, Upload
 from mixprep.publishing.front_matter import Section, config_names, merge_card, would_load
 from mixprep.publishing.options import PushOptions
 from mixprep.records import digest
-from mixprep.remote.pushed import CARD, COMPANIONS, HASHED, PushedManifest, parse_pushed
+from mixprep.remote.pushed import CARD, COMPANIONS, HASHED, SIDE_FILES, PushedManifest, parse_pushed
 from mixprep.storage.hub import ATTEMPTS, NotFound, Snapshot, head_of, retrying, user_name, with_owner
 from mixprep.storage.location import DEFAULT, Address, prefix_of
 
@@ -185,21 +186,25 @@ class RepoState:
                 f"{repo} has a config of files such as {other_formats[0]}, and `load_dataset` reads "
                 "all configs in one format, so Parquet can't stand beside it. Push to another repository."
             )
-        replaced = config in configs and "unfinished-push/" not in self.card if configs else bool(theirs)
-        if replaced and not self.manifest:
+        # The card that `_stage` writes for a first push lists the config too, with no data behind it.
+        was_listed = config in configs and "unfinished-push/" not in self.card
+        if not self.manifest and (was_listed or (theirs and not configs)):
             return f"config {config} of {repo} had other data, whose files stay"
         return None
 
     def _foreign_data(self) -> list[str]:
         """The files in a data format that no push of mixprep's put there, for any config."""
+        from datasets.data_files import FILES_TO_IGNORE
+
         files = self.snapshot.files
-        pushed = tuple(name.removesuffix(MANIFEST) for name in files if name.rpartition("/")[2] == MANIFEST)
-        companions = tuple(prefix + name for prefix in pushed for name in (*COMPANIONS, MANIFEST))
+        prefixes = [name.removesuffix(MANIFEST) for name in files if posixpath.basename(name) == MANIFEST]
+        ours = tuple(prefix + name for prefix in prefixes for name in (*COMPANIONS, *SIDE_FILES, MANIFEST))
         return [
             name
             for name in files
             if format_by_name(name) or name.endswith(".zip")
-            if not name.startswith((".", *companions)) and not HASHED.search(name)
+            if posixpath.basename(name) not in FILES_TO_IGNORE
+            if not name.startswith((".", *ours)) and not HASHED.search(name)
         ]
 
     def rows_named(self, key: str) -> PushedManifest | None:

@@ -11,14 +11,22 @@ from mixprep.dataset.commit import DATASET, publish_dataset
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.index_record import RECORD, parse_record
 from mixprep.dataset.manifest import LEDGER, REJECTS, Kind, Manifest, Shard, read_manifest
-from mixprep.dataset.origins import ORIGINS
+from mixprep.dataset.mixture import SEEN
 from mixprep.dataset.shards import write_shard
 from mixprep.dataset.summary import Summary, summarize_manifest
 from mixprep.dataset.visuals import MARKER, VISUALS, read_visuals
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import track
 from mixprep.records import digest
-from mixprep.remote.pushed import COMPANIONS, HASHED, PushedManifest, detach, pin_commit, read_pushed
+from mixprep.remote.pushed import (
+    COMPANIONS,
+    HASHED,
+    SIDE_FILES,
+    PushedManifest,
+    detach,
+    pin_commit,
+    read_pushed,
+)
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
 from mixprep.storage.cache import announce_room
@@ -28,7 +36,8 @@ from mixprep.storage.location import Location, PathOrUrl, parse_address, prefix_
 from mixprep.storage.output import PART, Output, StagingDir, claim, unfinished_commit
 from mixprep.storage.up_to_date import is_up_to_date
 
-_SIDE_FILES = (REJECTS, LEDGER, ORIGINS)
+# A dataset in an object store also has its lists of dropped rows, which a push leaves out.
+_SINGLE_FILES = (*SIDE_FILES, REJECTS, LEDGER)
 
 
 class PullResult(Summary):
@@ -95,7 +104,9 @@ def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
     manifest, data = read_pushed(origin)
     hashes = _companions(origin, manifest)
     manifest_hash = hashlib.sha256(data).hexdigest()
-    request = {"pulled": {"identity": manifest.identity, "manifest": manifest_hash, "files": digest(hashes)}}
+    # Stored requests don't cover SEEN here, and must stay up to date. The manifest has its hash anyway.
+    files_hash = digest({name: sha256 for name, sha256 in hashes.items() if name != SEEN})
+    request = {"pulled": {"identity": manifest.identity, "manifest": manifest_hash, "files": files_hash}}
     if is_up_to_date(output, DATASET, request, overwrite=run.overwrite):
         return False
     large = [_WantedFile(name, sha256) for name, sha256 in hashes.items() if HASHED.fullmatch(name)]
@@ -145,7 +156,7 @@ def _companions(origin: Folder, manifest: Manifest) -> dict[str, str | None]:
         if visuals := read_visuals(origin / VISUALS):
             hashes |= {f"{VISUALS}/{name}": None for name in [*visuals.files, MARKER]}
     hashes |= manifest.files
-    return {name: hashes[name] for name in hashes if name.startswith(COMPANIONS) or name in _SIDE_FILES}
+    return {name: hashes[name] for name in hashes if name.startswith(COMPANIONS) or name in _SINGLE_FILES}
 
 
 def _announce_room(origin: Folder, manifest: PushedManifest, companion_bytes: int, output: Output) -> None:

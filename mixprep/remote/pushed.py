@@ -8,7 +8,8 @@ import msgspec
 
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.manifest import MANIFEST, Manifest, parse_manifest
-from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.mixture import SEEN, MixtureRecord
+from mixprep.dataset.origins import ORIGINS
 from mixprep.errors import DataError, OptionError
 from mixprep.records import from_json
 from mixprep.storage.folder import Folder
@@ -20,6 +21,8 @@ REBUILD = "rebuild.sh"
 MIXTURE = "mixture.yaml"
 COMPANIONS = ("tokenizer/", "index/", "visuals/")
 """The folders that travel with the rows."""
+SIDE_FILES = (SEEN, ORIGINS)
+"""The single files that travel with them. They hold only numbers, so they give away no path."""
 HASHED = re.compile(r"data/(\d+/)?[\w.]+-\d{5}-of-\d{5}-[0-9a-f]{12}\.parquet|index/.+-[0-9a-f]{12}\.arrow")
 """The names that change with the content. Such a file can wait in a repository, unseen by any reader."""
 _TOKENIZER_CONFIGS = ("tokenizer/tokenizer_config.json", "tokenizer/config.json")

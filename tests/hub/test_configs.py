@@ -29,12 +29,22 @@ def test_a_pushed_mixture_is_a_source_and_a_run_to_go_on_from(machine, repo, dat
     second = mix(machine, tmp_path, "second", source, index=index, after={"path": "first", "step": 5})
     machine.push(second["path"], repo)
     url = f"hf://datasets/{repo}"
-    assert (
-        mix(machine, tmp_path, "third", source, after={"path": url, "step": 2})["splits"]["train"]["rows"]
-        == 32
-    )
+    machine.pull(repo, tmp_path / "pulled")
+    for out, path in (("third", url), ("fourth", "pulled")):
+        result = mix(machine, tmp_path, out, source, after={"path": path, "step": 2})
+        assert result["splits"]["train"]["rows"] == 32
     pushed, local = (
         mix(machine, tmp_path, out, {"name": "a", "path": path})
         for out, path in (("x", url), ("y", "second"))
     )
     assert pushed["identity"] == local["identity"]
+
+
+def test_the_files_beside_a_pushed_mixture_are_not_taken_for_foreign_data(hub, machine, repo, tmp_path):
+    card = b"---\nconfigs:\n- config_name: raw\n  data_dir: raw\n---\n"
+    hub.add(repo, {"README.md": card, "raw/train.parquet": b"theirs"})
+    (tmp_path / "a.jsonl").write_bytes(lines("one"))
+    mix(machine, tmp_path, "out", "a.jsonl")
+    assert machine.push(tmp_path / "out", f"{repo}:mixed", "--no-plots")["changed"]
+    assert "mixed/origins.arrow" in hub.repos[repo].files()
+    assert not machine.push(tmp_path / "out", f"{repo}:mixed", "--no-plots")["changed"]

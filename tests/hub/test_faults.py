@@ -141,6 +141,14 @@ def test_a_config_beside_listed_parquet_leaves_it_loading_as_before(hub, machine
     assert machine.call(load, repo, "tokens") == rows_of(data)
 
 
+@pytest.mark.parametrize("config", ["default", "tokens"])
+def test_a_repository_with_only_a_card_holds_no_other_data(hub, machine, data, repo, config):
+    hub.add(repo, {"README.md": b"---\nlicense: mit\n---\n"})
+    result = machine.push(data, repo, "--config-name", config, "--no-plots")
+    assert not any("other data" in warning for warning in result["warnings"])
+    assert machine.call(load, repo) == rows_of(data)
+
+
 def test_taking_over_unlisted_data_gets_a_warning(hub, machine, data, repo):
     hub.add(repo, {"train.jsonl": rows_file("jsonl")})
     assert any("had other data" in warning for warning in machine.push(data, repo)["warnings"])
