@@ -81,6 +81,14 @@ def test_each_sources_loss_is_its_mean_over_the_steps_tokens(folders, pack_lengt
     assert tracker.pop() == {}
 
 
+@pytest.mark.parametrize("shape", [(2, 3), (1, 6)])
+def test_losses_of_padded_rows_go_to_their_own_source_even_as_one_flat_row(shape):
+    batch = {"sources": ["a", "b"], "labels": torch.tensor([[-100, 7, 7], [-100, 7, -100]])}
+    tracker = SourceLosses(["a", "b"])
+    tracker.add(batch, torch.tensor([0.0, 1.0, 2.0, 0.0, 9.0, 0.0]).view(shape))
+    assert tracker.pop() == {"a": 1.5, "b": 9.0}
+
+
 def test_losses_by_row_are_averaged_and_a_nan_stays_with_its_source():
     tracker = SourceLosses(["a", "b", "c", "absent"])
     tracker.add({"sources": ["a", "c", "b", "a"]}, torch.tensor([1.0, math.nan, 5.0, 2.0]))
