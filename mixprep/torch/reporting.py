@@ -17,7 +17,8 @@ from mixprep.weighting.schedule import Schedule
 _HELD_OUT_ROWS = 64
 """Of each source, for each update of the method `validation`."""
 
-_NOT_THE_USERS = ("accelerate", "mixprep", "torch", "transformers", "trl")
+# A `report` in these packages is never the reader's. Ray's callback, for one, calls `ray.train.report`.
+_NOT_THE_USERS = ("accelerate", "mixprep", "ray", "torch", "transformers", "trl")
 
 
 def should_report(trainer: Any, reader: OnlineReader, report_losses: bool | None) -> bool:

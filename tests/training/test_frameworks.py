@@ -320,6 +320,13 @@ def test_a_callback_that_only_watches_leaves_the_reports_to_the_trainer(folders,
     assert len(set(seen)) > 2
 
 
+def test_rays_callback_reports_to_ray_and_leaves_the_readers_reports_to_the_trainer(folders, tmp_path):
+    kind = need("ray.train.huggingface.transformers").RayTrainReportCallback
+    # Its constructor only notes a usage statistic.
+    with_ray = steered(folders, tmp_path, lambda _: kind.__new__(kind))
+    assert with_ray == steered(folders, tmp_path, lambda _: TrainerCallback)
+
+
 def test_a_subclass_that_finds_its_own_checkpoint_resumes_and_the_arguments_stay(chats, tmp_path):
     class Resuming(Trainer):
         def train(self):
