@@ -9,10 +9,11 @@ import numpy as np
 from mixprep.dataset.columns import MIXTURE_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_raw_rows
-from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.manifest import MANIFEST, Manifest
 from mixprep.dataset.split import groups
 from mixprep.dataset.summary import percentiles
-from mixprep.mixing.config.paths import default_name
+from mixprep.mixing.config.node import Node
+from mixprep.mixing.config.paths import source_name
 from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.remote.opening import open_dataset
@@ -127,13 +128,8 @@ def _options(manifest: Manifest) -> dict[str, Any]:
     """With sources by name, so that one put in front of the others changes nothing about them."""
     if "sources" not in manifest.options:
         return manifest.options
-    entries = {_entry_name(entry): entry for entry in manifest.options["sources"]}
-    return manifest.options | {"sources": entries}
-
-
-def _entry_name(entry: dict[str, Any]) -> str:
-    path = entry.get("path", "")
-    return str(entry.get("name") or default_name(str(path[0] if isinstance(path, list) else path)))
+    sources = Node(None, MANIFEST).wrap(manifest.options["sources"]).items()
+    return manifest.options | {"sources": {source_name(each.entries()): each.plain() for each in sources}}
 
 
 def _tokenizer_changes(old: Manifest, new: Manifest) -> list[str]:

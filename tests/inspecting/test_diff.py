@@ -70,3 +70,11 @@ def test_an_edited_file_raw_and_tokenized(tokenize, tmp_path):
     other = tokenize(files[0], tokenizer=GPT2).path
     assert "vocabulary" in diff(tokenized[0], other)["tokenizer"][0]
     assert diff(raw[0], other)["tokenizer"] == ["only B is tokenized"]
+
+
+def test_a_source_whose_paths_are_given_by_split_has_its_own_name(tmp_path):
+    rows = write_jsonl(tmp_path / "web.jsonl", [{"text": "a"}, {"text": "b"}])
+    held = write_jsonl(tmp_path / "held.jsonl", [{"text": "c"}])
+    for count in (1, 2):
+        mix({"sources": [{"path": {"train": rows, "test": held}, "rows": count}]}, tmp_path / str(count))
+    assert diff(tmp_path / "1", tmp_path / "2")["options"] == ["sources.web.rows was 1 and is now 2"]

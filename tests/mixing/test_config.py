@@ -176,6 +176,18 @@ def test_set_changes_the_config(run, flags, changes):
     assert run(SWEPT, "--print-config", "--set", *flags)["config"] == before | changes
 
 
+def test_set_finds_a_source_whose_paths_are_given_by_split(run):
+    config = "sources: [{path: {train: web.jsonl, test: held.jsonl}}]"
+    [source] = run(config, "--print-config", "--set", "sources.web.rows=7")["config"]["sources"]
+    assert source["rows"] == 7
+
+
+def test_set_keeps_the_nulls_of_a_list(run):
+    config = "sources: [{path: a, where: {lang: [en, null]}}]"
+    [source] = run(config, "--print-config", "--set", "sources.a.where.lang.0=de")["config"]["sources"]
+    assert source["where"] == {"lang": ["de", None]}
+
+
 def test_set_reaches_a_stage_and_changes_the_mixture(run):
     config = (
         "unit: rows\nsources: [a, {name: b.v2, path: b}]\nstages: [{total: 40, weights: {a: 1, b.v2: 1}}]"

@@ -15,7 +15,7 @@ from mixprep.mixing.config.llamafactory import DatasetInfos
 from mixprep.mixing.config.node import Node, build, convert, field_names
 from mixprep.mixing.config.other_tools import Translation, translate
 from mixprep.mixing.config.overrides import apply_overrides, as_source
-from mixprep.mixing.config.paths import default_name
+from mixprep.mixing.config.paths import source_name
 from mixprep.mixing.options import MixOptions
 from mixprep.progress import log
 from mixprep.recipes.options import RecipeOptions
@@ -134,8 +134,8 @@ def _parse_source(node: Node, shared: Entries, infos: DatasetInfos, options: Mix
         entries["holdout_rows"].fail("holdout is given too. Keep one of them.")
     if "expect" in shared and "expect" in own:
         entries["expect"] = node.wrap(shared["expect"].entries() | own["expect"].entries())
-    if "name" not in entries and "path" in entries and (paths := convert(entries["path"], tuple[str, ...])):
-        entries["name"] = node.wrap(default_name(paths[0]))
+    if "name" not in entries and (name := source_name(entries)):
+        entries["name"] = node.wrap(name)
 
     tokenize = build(
         TokenizeOptions,

@@ -8,7 +8,7 @@ from mixprep.errors import OptionError, suggest
 from mixprep.mixing.config.document import parse_document, plain_scalar
 from mixprep.mixing.config.keys import AMOUNTS
 from mixprep.mixing.config.node import Node, key_of
-from mixprep.mixing.config.paths import default_name
+from mixprep.mixing.config.paths import source_name
 from mixprep.mixing.options import MixOptions
 
 
@@ -64,7 +64,7 @@ def _with_item(node: Node, steps: Sequence[str], value: Node, within: str) -> No
     names = list(positions)
     if within == "sources":
         items = [as_source(item) for item in items]
-        names = [_source_name(item) for item in items]
+        names = [source_name(item.entries()) for item in items]
         positions |= {name: number for number, name in enumerate(names)}
     # A source's name may hold dots, so the longest match wins.
     length = next((n for n in range(len(steps), 0, -1) if ".".join(steps[:n]) in positions), None)
@@ -72,17 +72,11 @@ def _with_item(node: Node, steps: Sequence[str], value: Node, within: str) -> No
         value.fail(f"{within} has no {steps[0]!r}. {suggest(steps[0], names)}")
     number, kind = positions[".".join(steps[:length])], "source" if within == "sources" else "item"
     items[number] = _with_value(items[number], steps[length:], value, kind)
-    return replace(node, value=[item for item in items if item.value is not None])
+    if items[number].value is None:
+        del items[number]
+    return replace(node, value=items)
 
 
 def as_source(node: Node) -> Node:
     """A source may be given by its path alone."""
     return node.wrap({"path": node}) if isinstance(node.value, str) else node
-
-
-def _source_name(source: Node) -> str:
-    keys = source.entries()
-    if "name" in keys:
-        return keys["name"].text()
-    paths = keys["path"].items() if "path" in keys else []
-    return default_name(paths[0].text()) if paths else ""

@@ -1,11 +1,13 @@
-"""Where the paths in a config lead."""
+"""Where the paths in a config lead, and the names that they give to sources."""
 
 import glob
 import os
 import re
+from collections.abc import Mapping
 
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.finding import HUB_ID
+from mixprep.mixing.config.node import Node, convert
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import URL, Location, without_credentials
 
@@ -48,6 +50,14 @@ def split_prefix(base: str, entry: str) -> tuple[str, str]:
 
 def tokenizer_at(base: str, name: str) -> str:
     return beside(base, name) if name.startswith((".", "~")) or exists(beside(base, name)) else name
+
+
+def source_name(keys: Mapping[str, Node]) -> str:
+    """The `name` among a source's keys, or else that of its first path. Empty if it has neither."""
+    if "name" in keys:
+        return keys["name"].text()
+    paths = convert(keys["path"], tuple[str, ...]) if "path" in keys else ()
+    return default_name(paths[0]) if paths else ""
 
 
 def default_name(entry: str) -> str:
