@@ -28,32 +28,41 @@ def cut(text: bytes, count: int, size: int) -> list[bytes]:
     return parts
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sources", type=int, default=30)
-    parser.add_argument("--bytes", type=int, default=1_000_000, help="of each source")
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tokenizer", choices=TOKENIZERS, default="llama3")
     parser.add_argument("--turns", type=int, default=5, help="how often each side runs")
+    return parser
+
+
+def compare(one_config: Path, many_config: Path, out: Path, turns: int) -> int:
+    """Times both mixtures, and returns the exit status."""
+    # The sources' cache lies in `out`, so each run tokenizes them again.
+    options = ["--out", out / "mixture", "--cache-dir", out / "sources", "--json"]
+    commands = [[*MIXPREP, "mix", config, *options] for config in (one_config, many_config)]
+    one, many = in_turns(commands, out, turns)
+    cached = sum(path.stat().st_size for path in (out / "sources").rglob("*") if path.is_file())
+    results = [json.loads(run.out) for run in (one, many)]
+    print(f"as one source: {one}")
+    print(f"as {len(results[1]['mixture']['sources'])} sources: {many}, and {cached / 1e6:,.0f} MB of cache")
+    same = results[0]["splits"]["train"]["tokens"] == results[1]["splits"]["train"]["tokens"]
+    print(f"tokens: {'the same' if same else 'DIFFERENT'}")
+    met = verdict("times the time of one source", many.seconds / one.seconds, at_most=1.5)
+    return 0 if met and same else 1
+
+
+def main() -> int:
+    parser = make_parser(__doc__)
+    parser.add_argument("--sources", type=int, default=30)
+    parser.add_argument("--bytes", type=int, default=1_000_000, help="of each source")
     arguments = parser.parse_args()
     print(f"{arguments.sources} sources of {arguments.bytes:,} bytes, {arguments.tokenizer}; {machine()}")
     with scratch_folder() as folder:
-        tokenizer, out = warm_tokenizer(arguments.tokenizer, folder), folder / "out"
+        tokenizer = warm_tokenizer(arguments.tokenizer, folder)
         parts = cut(prose(), arguments.sources, arguments.bytes)
-        configs = [
-            write_config(folder, "one", [b"".join(parts)], tokenizer),
-            write_config(folder, "many", parts, tokenizer),
-        ]
-        # The sources' cache lies in `out`, so each run tokenizes them again.
-        options = ["--out", out / "mixture", "--cache-dir", out / "sources", "--json"]
-        one, many = in_turns(
-            [[*MIXPREP, "mix", config, *options] for config in configs], out, arguments.turns
-        )
-        cached = sum(path.stat().st_size for path in (out / "sources").rglob("*") if path.is_file())
-    print(f"as one source: {one}\nas many: {many}, and {cached / 1e6:,.0f} MB of cache")
-    tokens = {json.loads(run.out)["splits"]["train"]["tokens"] for run in (one, many)}
-    print(f"tokens: {'the same' if len(tokens) == 1 else 'DIFFERENT'}")
-    met = verdict("times the time of one source", many.seconds / one.seconds, at_most=1.5)
-    return 0 if met and len(tokens) == 1 else 1
+        one = write_config(folder, "one", [b"".join(parts)], tokenizer)
+        many = write_config(folder, "many", parts, tokenizer)
+        return compare(one, many, folder / "out", arguments.turns)
 
 
 if __name__ == "__main__":
