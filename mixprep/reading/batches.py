@@ -85,7 +85,7 @@ class BatchBuilder:
         self.columns = _check_columns(split, columns)
 
     def build(self, entries: Mapping[str, Array], facts: StepFacts, micro_batch: int, of: int) -> Batch:
-        """Micro-batch `micro_batch` of `of`, from entries with the columns of `Steps`. None give a dummy."""
+        """Micro-batch `micro_batch` of `of`, from the columns of `Steps`. With no rows, it is a dummy."""
         rows = entries["rows"].astype(np.int64)
         sides = self._sides(rows)
         batch = self._packed(sides, entries) if self._shape.pack_length else self._padded(sides)

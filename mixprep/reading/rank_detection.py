@@ -37,7 +37,8 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
                 "worked out. Give the data-parallel rank too."
             )
         world_size = found_size if world_size is None else world_size
-        rank = rank if rank is not None else 0 if world_size == 1 else found_rank
+        if rank is None:
+            rank = 0 if world_size == 1 else found_rank
     if not 0 <= rank < world_size:
         raise OptionError(
             f"rank is {rank} and world_size is {world_size}. Ranks go from 0 to world_size - 1."

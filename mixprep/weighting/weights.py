@@ -57,8 +57,10 @@ def finite_losses(step: int, losses: Mapping[str, Any], sources: Weights) -> Wei
     if not numbers.keys() <= sources.keys():
         check_names(numbers, sources, "losses")
     if not math.isfinite(sum(numbers.values())):
-        for name in [name for name, loss in numbers.items() if not math.isfinite(loss)]:
-            log.warning(f"step {step}: skipped the loss of {name!r}, which is {numbers.pop(name)}.")
+        for name, loss in list(numbers.items()):
+            if not math.isfinite(loss):
+                log.warning(f"step {step}: skipped the loss of {name!r}, which is {loss}.")
+                del numbers[name]
     return numbers
 
 

@@ -1,7 +1,8 @@
 """What a run says about its weights: metrics, the history file, and a warning when a source ends."""
 
 from mixprep.progress import log
-from mixprep.reading.online.planner import OnlinePlanner, Pending, Position
+from mixprep.reading.online.planner import OnlinePlanner, Position
+from mixprep.reading.online.policy_driver import Pending
 from mixprep.storage.location import PathOrUrl
 from mixprep.weighting.history import Entry, append_entry, drop_torn_line, history_path
 from mixprep.weighting.weights import Weights, as_metrics
@@ -27,7 +28,9 @@ class WeightLogger:
         now = self._planner.now
         if not self._is_main:
             return
-        for name in sorted(now.progress.ended - before.progress.ended if before.step else now.progress.ended):
+        # A source whose cap allows no item has ended before the first step, and is named at that one.
+        known = before.progress.ended if before.step else frozenset()
+        for name in sorted(now.progress.ended - known):
             log.warning(f"step {now.step}: the source {name!r} has reached its max_epochs, and stops.")
         if self._history is None:
             return

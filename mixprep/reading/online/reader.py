@@ -13,7 +13,8 @@ from mixprep.reading.core import BaseReader
 from mixprep.reading.held_out import HeldOut, HeldOutBatches
 from mixprep.reading.online.metrics import WeightLogger
 from mixprep.reading.online.options import OnlineOptions
-from mixprep.reading.online.planner import OnlineBatches, OnlinePlanner, Pending, PolicyDriver
+from mixprep.reading.online.planner import OnlineBatches, OnlinePlanner
+from mixprep.reading.online.policy_driver import Pending, PolicyDriver
 from mixprep.reading.online.sampler import MixtureSampler
 from mixprep.reading.online.state import StateKeeper
 from mixprep.reading.rank_detection import find_rank
@@ -68,7 +69,7 @@ class OnlineReader(BaseReader):
         if isinstance(own.max_epochs, Mapping):
             check_names(own.max_epochs, self.sources, "max_epochs")
 
-        unit = own.unit or (rows.record.unit if rows.record else "tokens" if own.pack_length else "rows")
+        unit = own.unit or _default_unit(rows, own.pack_length)
         sampler = MixtureSampler(rows, unit, own)
         initial = _starting_weights(weights, method, rows, unit, sampler.totals)
         self.policy = _starting_policy(method, initial, for_policy)
@@ -153,6 +154,12 @@ def _sort_options(options: Mapping[str, Any]) -> tuple[OnlineOptions, dict[str, 
     return OnlineOptions(**{name: value for name, value in options.items() if name in own}), others
 
 
+def _default_unit(rows: SourceRows, pack_length: int | None) -> Unit:
+    if rows.record:
+        return rows.record.unit
+    return "tokens" if pack_length else "rows"
+
+
 def _starting_weights(
     given: Mapping[str, float] | None,
     method: str | Policy,
@@ -166,7 +173,7 @@ def _starting_weights(
             raise OptionError("a Schedule has its own weights. Leave out `weights`.")
         return check_weights(method.at(1), rows.by_source, "the schedule")
     if rows.record and len(rows.record.stages) > 1:
-        raise _staged(rows.record, rows, unit)
+        raise _has_stages_error(rows.record, rows, unit)
     if given is None and isinstance(method, RulePolicy):
         given = method.weights
     if given is not None:
@@ -178,7 +185,7 @@ def _starting_weights(
     return normalize(check_weights(totals, rows.by_source, "the sources' sizes"))
 
 
-def _staged(record: MixtureRecord, rows: SourceRows, unit: Unit) -> OptionError:
+def _has_stages_error(record: MixtureRecord, rows: SourceRows, unit: Unit) -> OptionError:
     shares = [
         {name: round(stage.taken.get(name, {}).get(unit, 0) / total, 3) for name in rows.by_source}
         for stage in record.stages[:2]

@@ -88,7 +88,10 @@ class ItemStream:
 
     def _take_across(self, cursor: Cursor, count: int, into: list[Ints]) -> tuple[Cursor, int]:
         (epoch, number, item), missing = cursor, count
-        while missing and item < (block := self._block(epoch, number)).allowed:
+        while missing:
+            block = self._block(epoch, number)
+            if item >= block.allowed:
+                break
             stop = min(item + missing, block.allowed)
             into.append(block.entries[block.offsets[item] : block.offsets[stop]])
             missing, item = missing - (stop - item), stop
@@ -166,7 +169,7 @@ def _sum(values: Array) -> float:
     return math.fsum(values.tolist())
 
 
-def apportion(wants: Floats, count: int) -> Ints:
+def _share_turns(wants: Floats, count: int) -> Ints:
     """Whole numbers that sum to `count`, in the ratios of `wants`; the largest remainders round up."""
     exact = wants * (count / _sum(wants))
     counts = exact.astype(np.int64)
@@ -210,7 +213,10 @@ class MixtureSampler:
             weights, self.options.batch_size // self._turn, before, micro_batch_sizes
         )
         # If a source has ended partway through the step, the others share the rest of it.
-        while left and (weights := weights * [source.name not in now.ended for source in self.sources]).any():
+        while left:
+            weights = np.where([source.name in now.ended for source in self.sources], 0.0, weights)
+            if not weights.any():
+                break
             more, their_sources, now, left = self._round(
                 weights / _sum(weights), left, now, micro_batch_sizes
             )
@@ -230,7 +236,7 @@ class MixtureSampler:
             credits = credits * (weights > 0)
             credits -= weights * _sum(credits)
         expected = turns / _sum(weights / self._turn_sizes)
-        counts = apportion(np.maximum(credits + weights * expected, 0.0) / self._turn_sizes, turns)
+        counts = _share_turns(np.maximum(credits + weights * expected, 0.0) / self._turn_sizes, turns)
         entries, cursors, left = self._take(counts, before.cursors, micro_batch_sizes)
         sources = self._source_of.take(entries[:, ROW]).astype(np.int64)
         amounts = np.bincount(sources, self._sizes(entries), len(weights))

@@ -11,7 +11,8 @@ import numpy as np
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError
 from mixprep.progress import log
-from mixprep.reading.online.planner import OnlinePlanner, Pending, PolicySnapshot
+from mixprep.reading.online.planner import OnlinePlanner
+from mixprep.reading.online.policy_driver import Pending, PolicySnapshot
 from mixprep.reading.online.sampler import SamplerProgress
 from mixprep.records import FORMAT_VERSION
 from mixprep.weighting.policy import from_state, to_state
