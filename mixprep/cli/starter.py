@@ -110,7 +110,9 @@ class _SampleWriter:
         return rows
 
     def chat(self, topic: str) -> Row:
-        messages = [{"role": "system", "content": f"You give advice on {topic}."}] * (self.rng.random() < 0.3)
+        messages = []
+        if self.rng.random() < 0.3:
+            messages.append({"role": "system", "content": f"You give advice on {topic}."})
         for _ in range(self.count(1.5, 0.6)):
             messages.append({"role": "user", "content": self.sentence(topic)})
             messages.append({"role": "assistant", "content": self.advice(topic, self.count(2))})

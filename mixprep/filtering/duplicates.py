@@ -14,7 +14,7 @@ Mask = NDArray[np.bool_]
 _CHUNK = 1 << 20
 
 
-def chunks(length: int) -> Iterator[slice]:
+def chunk_slices(length: int) -> Iterator[slice]:
     for start in range(0, length, _CHUNK):
         yield slice(start, min(start + _CHUNK, length))
 
@@ -41,7 +41,7 @@ class HashSet:
 
     def contains(self, hashes: Hashes) -> Mask:
         found = np.zeros(len(hashes), bool)
-        for chunk in chunks(len(hashes)):
+        for chunk in chunk_slices(len(hashes)):
             found[chunk][self.find(hashes[chunk])[0]] = True
         return found
 
@@ -65,7 +65,7 @@ def find_copies(hashes: Hashes, considered: Mask) -> tuple[Array, Array]:
     repeated, row_type = repeated_hashes(hashes, considered), np.min_scalar_type(len(hashes))
     first = np.full(len(repeated.members), len(hashes), row_type)
     copies, originals = [np.empty(0, row_type)], [np.empty(0, row_type)]
-    for chunk in chunks(len(hashes)):
+    for chunk in chunk_slices(len(hashes)):
         positions, members = repeated.find(hashes[chunk])
         counts = considered[chunk][positions]
         rows, members = (positions[counts] + chunk.start).astype(row_type), members[counts]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mixprep.dataset.identity import Hashes
-from mixprep.filtering.duplicates import HashSet, Mask, chunks
+from mixprep.filtering.duplicates import HashSet, Mask, chunk_slices
 from mixprep.hashing import scramble, stream
 
 
@@ -17,13 +17,13 @@ def choose_held_out(groups: Hashes, usable: Mask, count: int) -> Mask:
     `count` is at least 1, and at most the number of usable rows.
     """
     lowest = np.empty(0, np.uint64)
-    for chunk in chunks(len(groups)):
+    for chunk in chunk_slices(len(groups)):
         lowest = np.concatenate([lowest, _rank_keys(groups[chunk][usable[chunk]])])
         if len(lowest) > 2 * count:
             lowest = np.partition(lowest, count - 1)[:count]
     highest = np.partition(lowest, count - 1)[count - 1]
     held = usable.copy()
-    for chunk in chunks(len(groups)):
+    for chunk in chunk_slices(len(groups)):
         held[chunk] &= _rank_keys(groups[chunk]) <= highest
     return held
 

@@ -13,6 +13,7 @@ from mixprep.dataset.mixture import MixtureRecord, SourceRecord
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
+from mixprep.encoding.pipeline import AddedToken
 from mixprep.inspecting.pairs import measure_pairs
 from mixprep.ragged import Array, Ints, Ragged, to_numpy
 
@@ -177,14 +178,8 @@ def _marker_table(dataset: Dataset, tokenizer: TokenizerInfo) -> Array | None:
     return table
 
 
-class _AddedToken(msgspec.Struct):
-    id: int
-    content: str
-    special: bool
-
-
 class _TokenizerFile(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
+    added_tokens: list[AddedToken] = []
 
 
 def _doubled(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None) -> Array:

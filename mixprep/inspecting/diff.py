@@ -163,7 +163,7 @@ def _read(dataset: Dataset, name: str) -> _Rows:
     ones = np.ones(len(split), np.uint8)
     if split.kind == "raw":
         names = [name for name in split.schema.names if name not in MIXTURE_COLUMNS]
-        return _Rows(hash_raw_rows(split.batches(names)), ones, ones * 0, ones)
+        return _Rows(hash_raw_rows(split.batches(names)), ones, np.zeros_like(ones), ones)
     tokens, unit = split.token_counts(), record.unit if record else "rows"
     amounts = (
         split.column("trained_length") if unit == "trained_tokens" else {"rows": ones, "tokens": tokens}[unit]

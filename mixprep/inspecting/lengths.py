@@ -46,7 +46,10 @@ def choose_bins(low: int, median: int, high: int, most: int, border: int | None 
 
 
 def _round_up(width: int) -> int:
-    unit = 10 ** max(len(str(width)) - 2, int(width >= 20))
+    """A width that reads well: 17 stays, 23 becomes 30, and 1,234 becomes 1,300."""
+    if width < 20:
+        return width
+    unit = 10 ** max(len(str(width)) - 2, 1)
     return int(-(-width // unit) * unit)
 
 

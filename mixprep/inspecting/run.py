@@ -93,7 +93,7 @@ def inspect(  # type: ignore[misc]
     _check_options(asked, world_size, limit)
     dataset = open_dataset(path)
     if split is not None and split not in dataset.manifest.splits:
-        dataset.split(split)
+        dataset.split(split)  # Raises the error that names the splits.
     if dropped:
         return list_dropped(dataset, split, where, limit)
     if row is None and step is None and where is None:

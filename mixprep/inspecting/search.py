@@ -210,9 +210,11 @@ def table(
     # Whole numbers stay whole where some are missing.
     whole_numbers = {pa.int64(): pd.Int64Dtype()}.get
     if dropped:
-        name = split if split in dataset.manifest.splits else dataset.split(split).name
-        entries = pa.Table.from_batches(_ledger_batches(dataset, name), ledger.SCHEMA)
-        _explain_unlisted(dataset, name, len(entries))
+        # Only the manifest has a split whose rows were all dropped.
+        if split not in dataset.manifest.splits:
+            dataset.split(split)  # Raises the error that names the splits.
+        entries = pa.Table.from_batches(_ledger_batches(dataset, split), ledger.SCHEMA)
+        _explain_unlisted(dataset, split, len(entries))
         return entries.to_pandas(types_mapper=whole_numbers)
     rows, tracer = dataset.split(split), RowTracer(dataset)
     origins = tracer(rows, np.arange(len(rows)))

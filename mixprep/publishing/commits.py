@@ -292,8 +292,9 @@ class Sender:
 
     def run(self) -> str:
         """The commit that holds the dataset."""
-        while not (commit := retrying(self._step, self.address)):
-            pass
+        commit = None
+        while commit is None:
+            commit = retrying(self._step, self.address)
         return commit
 
     def _step(self) -> str | None:

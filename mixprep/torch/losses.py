@@ -96,7 +96,7 @@ def _row_of_each_position(batch: Mapping[str, Any], losses: torch.Tensor) -> tor
     """For each position of the flattened batch, the row that it belongs to or pads."""
     positions = torch.arange(losses.numel(), device=losses.device)
     if "offsets" not in batch:
-        return positions // batch["labels"].shape[1]
+        return positions // int(batch["labels"].shape[1])
     return torch.searchsorted(torch.as_tensor(batch["offsets"]).to(losses.device), positions, right=True) - 1
 
 

@@ -84,7 +84,7 @@ def translate(root: Node, translation: Translation) -> tuple[str, Node]:
     keys = {"rounding": "float"} | _FORMS[form](root, translation)
     if translation.options.tokenizer and form != "HeteroFusion" and isinstance(root.value, dict):
         keys |= _trainer_settings(translation.opened[0])
-    return form, root.wrap(without_nulls(keys))
+    return form, root.wrap(_without_nulls(keys))
 
 
 def _form_of(root: Node) -> str:
@@ -118,19 +118,19 @@ def _trainer_settings(top: dict[str, Node]) -> Keys:
     return {"chat_template": top.pop("chat_template", None)}
 
 
-def required(node: Node, entries: dict[str, Node], key: str) -> Node:
+def _required(node: Node, entries: dict[str, Node], key: str) -> Node:
     if key not in entries:
         node.fail(f"the key {key!r} is missing.")
     return entries.pop(key)
 
 
-def split_of(node: Node | None) -> str | None:
+def _split_of(node: Node | None) -> str | None:
     if node is not None and set(node.text()) & set("[+"):
         node.fail("mixprep takes one whole split. Name it alone, and give the source a share.")
     return None if node is None or node.value is None or node.text() == "train" else node.text()
 
 
-def finish(sources: Sequence[tuple[Node, Keys]]) -> list[Node]:
+def _named_sources(sources: Sequence[tuple[Node, Keys]]) -> list[Node]:
     """Each source as a node at its old place, less its empty keys, under a name of its own."""
     names = [_short_name(keys["name"]) for _, keys in sources]
     for key in ("config", "split", "position"):
@@ -140,12 +140,12 @@ def finish(sources: Sequence[tuple[Node, Keys]]) -> list[Node]:
             if counts[names[number]] > 1 and detail:
                 names[number] += f":{detail.text() if isinstance(detail, Node) else detail}"
     return [
-        node.wrap(without_nulls(keys | {"name": name}))
+        node.wrap(_without_nulls(keys | {"name": name}))
         for name, (node, keys) in zip(names, sources, strict=True)
     ]
 
 
-def without_nulls(keys: Keys) -> Keys:
+def _without_nulls(keys: Keys) -> Keys:
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -162,11 +162,11 @@ def from_dataset_name(root: Node, translation: Translation) -> Keys:
     keys: Keys = {"name": name.text(), "path": translation.locate(name.text())}
     keys |= {
         "config": top.pop("dataset_config", None),
-        "split": split_of(top.pop("dataset_train_split", None)),
+        "split": _split_of(top.pop("dataset_train_split", None)),
     }
     if "dataset_test_split" in top:
         keys["carry"] = {top.pop("dataset_test_split").text(): "test"}
-    return {"sources": finish([(name, keys)])}
+    return {"sources": _named_sources([(name, keys)])}
 
 
 def from_dataset_mixer(root: Node, translation: Translation) -> Keys:
@@ -174,21 +174,21 @@ def from_dataset_mixer(root: Node, translation: Translation) -> Keys:
     top = translation.open(root)
     mixer = top.pop("dataset_mixer").mapping()
     train, carry = _splits(top.pop("dataset_splits")) if "dataset_splits" in top else ([None], None)
-    configs = one_each(top, "dataset_configs", len(mixer))
+    configs = _one_each(top, "dataset_configs", len(mixer))
     columns = translation.columns(top, "columns_to_keep")
     sources = []
     for (path, share), config in zip(mixer.items(), configs, strict=True):
         for number, split in enumerate(train):
             keys = {"name": path, "path": translation.locate(path), "config": config, "split": split}
             sources.append((share, keys | {"fraction": share, "carry": {} if number else carry} | columns))
-    return {"select": "first_shuffled", "unshared_columns": "drop", "sources": finish(sources)}
+    return {"select": "first_shuffled", "unshared_columns": "drop", "sources": _named_sources(sources)}
 
 
 def _splits(node: Node) -> tuple[list[str | None], dict[str, str] | None]:
     train, carry = [], {}
     for split in node.items():
         if "train" in split.text():
-            train.append(split_of(split))
+            train.append(_split_of(split))
         elif "test" in split.text():
             carry[split.text()] = "test"
         else:
@@ -198,7 +198,7 @@ def _splits(node: Node) -> tuple[list[str | None], dict[str, str] | None]:
     return train, carry
 
 
-def one_each(entries: dict[str, Node], key: str, sources: int) -> list[Node | None]:
+def _one_each(entries: dict[str, Node], key: str, sources: int) -> list[Node | None]:
     """A list with one entry for each source, or None for each if the key is left out."""
     if key not in entries or not entries[key].items():
         entries.pop(key, None)
@@ -213,21 +213,21 @@ def from_dataset_mixture(root: Node, translation: Translation) -> Keys:
     """A random share of each source."""
     node = translation.open(root).pop("dataset_mixture")
     mixture, sources = translation.open(node), list[tuple[Node, Keys]]()
-    for item in required(node, mixture, "datasets").items():
+    for item in _required(node, mixture, "datasets").items():
         entry = translation.open(item)
-        path = required(item, entry, "id").text()
+        path = _required(item, entry, "id").text()
         keys: Keys = {"name": path, "path": translation.locate(path), "config": entry.pop("config", None)}
-        keys |= {"split": split_of(entry.pop("split", None)), "fraction": entry.pop("weight", None)}
+        keys |= {"split": _split_of(entry.pop("split", None)), "fraction": entry.pop("weight", None)}
         sources.append((item, keys | {"carry": {}} | translation.columns(entry, "columns")))
     return {
         "seed": mixture.pop("seed", None),
         "test_split_size": mixture.pop("test_split_size", None),
         "unshared_columns": "fill",
-        "sources": finish(sources),
+        "sources": _named_sources(sources),
     }
 
 
-def from_data_global(root: Node, translation: Translation) -> Keys:
+def from_heterofusion(root: Node, translation: Translation) -> Keys:
     top = translation.open(root)
     data = translation.open(top.pop("data_global"))
     folder = translation.locate(data.pop("dataset_dir").text() if "dataset_dir" in data else "data")
@@ -239,13 +239,13 @@ def from_data_global(root: Node, translation: Translation) -> Keys:
                 f"template {data['template'].text()!r} is a LLaMA-Factory name. The tokenizer's own chat "
                 "template is used instead: check it with `mixprep inspect --row 0`."
             )
-    datasets = top.pop("datasets") if "datasets" in top else _task(required(root, top, "tasks"), translation)
+    datasets = top.pop("datasets") if "datasets" in top else _task(_required(root, top, "tasks"), translation)
     sources = []
     for item in datasets.items():
         entry = translation.open(item)
-        name, kind = required(item, entry, "name"), entry.pop("type", None)
+        name, kind = _required(item, entry, "name"), entry.pop("type", None)
         replay = None if kind and kind.word() == "main" else entry.pop("ratio", 0.1)
-        sources.append(item.wrap(without_nulls({"name": name, "replay": replay} | common)))
+        sources.append(item.wrap(_without_nulls({"name": name, "replay": replay} | common)))
     if all("replay" in source.value for source in sources):
         datasets.fail("there is no main source. Give one of them type: main.")
     return {"unshared_columns": "fill", "sources": sources}
@@ -264,7 +264,7 @@ def _task(node: Node, translation: Translation) -> Node:
         node.fail(f"there is no task {chosen!r}. {suggest(chosen, tasks)}")
     entries = translation.open(tasks[chosen])
     entries.pop("task_name", None)
-    return required(tasks[chosen], entries, "datasets")
+    return _required(tasks[chosen], entries, "datasets")
 
 
 def from_datasets(root: Node, translation: Translation) -> Keys:
@@ -283,12 +283,12 @@ def from_datasets(root: Node, translation: Translation) -> Keys:
         "shuffle": test is not None,
         "test_split_size": test,
         "unshared_columns": "fill",
-        "sources": finish(sources),
+        "sources": _named_sources(sources),
     }
 
 
 def _location(item: Node, entry: dict[str, Node], translation: Translation) -> Keys:
-    path, split = required(item, entry, "path").text(), split_of(entry.pop("split", None))
+    path, split = _required(item, entry, "path").text(), _split_of(entry.pop("split", None))
     folder = entry.pop("data_dir").text() if "data_dir" in entry else ""
     if "data_files" not in entry and not folder:
         return {
@@ -305,24 +305,24 @@ def _location(item: Node, entry: dict[str, Node], translation: Translation) -> K
         return {"name": folder, "path": found, "split": split}
     files = entry.pop("data_files")
     if isinstance(files.value, dict):
-        files, split = required(files, files.mapping(), split or "train"), None
+        files, split = _required(files, files.mapping(), split or "train"), None
     paths = [translation.locate(posixpath.join(root, folder, file.text())) for file in files.items()]
     name = default_name(paths[0]) if paths and not root else path
     # Whatever a file is called, `datasets` puts it in the split that it is listed for.
     return {"name": name, "path": [f"train={found}" for found in paths], "split": split}
 
 
-def from_proposed_mapping(root: Node, translation: Translation) -> Keys:
+def from_mixer_mapping(root: Node, translation: Translation) -> Keys:
     top = translation.open(root)
     mixer = top.pop("dataset_mixer").mapping()
-    lists = [one_each(top, key, len(mixer)) for key in ("configs", "splits", "columns_to_keep")]
+    lists = [_one_each(top, key, len(mixer)) for key in ("configs", "splits", "columns_to_keep")]
     rows = [
         [share.wrap(path), share, *rest] for (path, share), *rest in zip(mixer.items(), *lists, strict=True)
     ]
-    return _proposed(rows, "shuffle" not in top or top.pop("shuffle").flag(), translation)
+    return _from_mixer_rows(rows, "shuffle" not in top or top.pop("shuffle").flag(), translation)
 
 
-def from_proposed_list(root: Node, translation: Translation) -> Keys:
+def from_mixer_list(root: Node, translation: Translation) -> Keys:
     top = translation.open(root) if isinstance(root.value, dict) else {"dataset_mixer": root}
     rows: list[list[Node | None]] = []
     for item in top.pop("dataset_mixer").items():
@@ -332,10 +332,10 @@ def from_proposed_list(root: Node, translation: Translation) -> Keys:
         rows[-1] += [None] * (5 - len(item.value))
         if None in rows[-1][:2]:
             item.refuse("an id and a share")
-    return _proposed(rows, "shuffle" not in top or top.pop("shuffle").flag(), translation)
+    return _from_mixer_rows(rows, "shuffle" not in top or top.pop("shuffle").flag(), translation)
 
 
-def _proposed(rows: list[list[Node | None]], shuffle: bool, translation: Translation) -> Keys:
+def _from_mixer_rows(rows: list[list[Node | None]], shuffle: bool, translation: Translation) -> Keys:
     """The first rows of each listed split go into train, and the kept columns become one."""
     sources, first_column = [], None
     for path, share, config, splits, column in rows:
@@ -346,12 +346,12 @@ def _proposed(rows: list[list[Node | None]], shuffle: bool, translation: Transla
             columns = translation.one_column(column.text(), first_column)
         for split in splits.items() if splits else [None]:
             keys: Keys = {"name": path.text(), "path": translation.locate(path.text())}
-            keys |= {"config": config if config and config.text() else None, "split": split_of(split)}
+            keys |= {"config": config if config and config.text() else None, "split": _split_of(split)}
             sources.append((share, keys | {"fraction": share, "carry": {}} | columns))
     return {
         "select": "first_shuffled" if shuffle else "first",
         "shuffle": shuffle,
-        "sources": finish(sources),
+        "sources": _named_sources(sources),
     }
 
 
@@ -360,7 +360,7 @@ _FORMS: dict[str, Callable[[Node, Translation], Keys]] = {
     "alignment-handbook dataset_mixer": from_dataset_mixer,
     "alignment-handbook dataset_mixture": from_dataset_mixture,
     "TRL datasets": from_datasets,
-    "TRL mixer mapping": from_proposed_mapping,
-    "TRL mixer list": from_proposed_list,
-    "HeteroFusion": from_data_global,
+    "TRL mixer mapping": from_mixer_mapping,
+    "TRL mixer list": from_mixer_list,
+    "HeteroFusion": from_heterofusion,
 }
