@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:
@@ -28,14 +29,14 @@ def ranges(starts: Array, counts: Array) -> Ints:
     return numbers
 
 
-def true_runs(mask: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+def true_runs(mask: Mask) -> tuple[Ints, Ints]:
     """Where each run of True starts and stops. A loss mask has far fewer runs than values."""
     padded = np.concatenate([[False], mask, [False]])
     changes = np.flatnonzero(padded[1:] != padded[:-1])
     return changes[::2], changes[1::2]
 
 
-def sparse_positions(mask: NDArray[np.bool_]) -> Ints:
+def sparse_positions(mask: Mask) -> Ints:
     """`np.flatnonzero`, but quicker where few values are true, since it looks at eight at a time."""
     whole = len(mask) - len(mask) % 8
     words = np.flatnonzero(mask[:whole].view(np.uint64) != 0)
@@ -156,12 +157,12 @@ class Ragged:
         values = np.insert(self.values, borders.reshape(-1), np.tile([*prefix, *suffix], len(self)))
         return Ragged(values, offsets_of(self.lengths + len(prefix) + len(suffix)))
 
-    def leading(self, counts: Ints) -> NDArray[np.bool_]:
+    def leading(self, counts: Ints) -> Mask:
         """A mask over `values`, true for the first `counts[i]` of row `i`."""
         runs = np.stack([counts, self.lengths - counts], axis=1).reshape(-1)
         return np.repeat(np.tile([True, False], len(self)), runs)
 
-    def count(self, mask: NDArray[np.bool_]) -> Ints:
+    def count(self, mask: Mask) -> Ints:
         """How many values of each row `mask` marks."""
         starts, stops = true_runs(mask)
         # Before an offset lie all runs that have stopped, and perhaps the first part of the next.

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mixprep.hashing import scramble
-from mixprep.ragged import Ints, Ragged, to_arrow, to_numpy
+from mixprep.ragged import Ints, Mask, Ragged, to_arrow, to_numpy
 
 IGNORE = -100
 TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
@@ -35,7 +35,7 @@ def hash_rows(rows: Ragged) -> NDArray[np.uint64]:
     return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(rows))
 
 
-def _hash_ids(ids: Ragged, trained: NDArray[np.bool_] | None = None) -> NDArray[np.uint64]:
+def _hash_ids(ids: Ragged, trained: Mask | None = None) -> NDArray[np.uint64]:
     # 32 bits whatever the stored type, so that an added token changes no hash; the top bit holds the mask.
     values = ids.values.astype(np.uint32, copy=False)
     if trained is not None:
@@ -43,7 +43,7 @@ def _hash_ids(ids: Ragged, trained: NDArray[np.bool_] | None = None) -> NDArray[
     return hash_rows(Ragged(values, ids.offsets))
 
 
-def sequence_columns(ids: Ragged, trained: NDArray[np.bool_] | None, vocabulary_size: int) -> Columns:
+def sequence_columns(ids: Ragged, trained: Mask | None, vocabulary_size: int) -> Columns:
     """The columns of sequences. `trained` is a mask over `ids.values`, or None for plain text."""
     columns = {"input_ids": ids.to_arrow(id_dtype(vocabulary_size))}
     trained_length = ids.lengths
@@ -66,9 +66,7 @@ def pair_columns(chosen: Ragged, rejected: Ragged, prompt_length: Ints, vocabula
     } | _scalars(np.maximum(chosen.lengths, rejected.lengths), trained_length, hashes)
 
 
-def unpaired_columns(
-    ids: Ragged, trained: NDArray[np.bool_], label: NDArray[np.bool_], vocabulary_size: int
-) -> Columns:
+def unpaired_columns(ids: Ragged, trained: Mask, label: Mask, vocabulary_size: int) -> Columns:
     """The columns of answers that are each marked good or bad. The prompt ends at the first trained id."""
     columns = sequence_columns(ids, trained, vocabulary_size)
     starts = ids.offsets[:-1]

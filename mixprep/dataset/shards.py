@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from mixprep.dataset.columns import IGNORE, count_tokens
 from mixprep.dataset.identity import hash_batch
@@ -15,7 +14,7 @@ from mixprep.dataset.manifest import Kind, Shard
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.side_columns import encode_side_columns
 from mixprep.errors import DataError
-from mixprep.ragged import Ints, Ragged, to_numpy
+from mixprep.ragged import Ints, Mask, Ragged, to_numpy
 from mixprep.storage.folder import Folder
 
 # Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
@@ -125,7 +124,7 @@ def read_origins(path: Path) -> Ints | None:
     return read_annotation(path, _ORIGINS)
 
 
-def read_document_starts(path: Path, tally: Tally) -> NDArray[np.bool_]:
+def read_document_starts(path: Path, tally: Tally) -> Mask:
     """For each row of a shard, whether it starts a document. `tally` is that of the shard's split.
 
     A document is what one input row became: the pieces of a long text, or a row for each turn of a chat.

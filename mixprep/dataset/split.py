@@ -11,14 +11,13 @@ from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from mixprep.dataset.columns import TOKEN_COLUMNS
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.manifest import Kind, Shard, SplitInfo
 from mixprep.dataset.shards import read_annotation, read_document_starts, read_origins
 from mixprep.progress import track
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, to_arrow, to_numpy
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, to_arrow, to_numpy
 from mixprep.storage.cache import LARGER_CACHE
 from mixprep.storage.folder import Folder
 
@@ -196,7 +195,7 @@ class StoredSplit(Split):
         """The array that was stored with a shard under `name`, if any."""
         return read_annotation(self.files.header_path(self.info.shards[number]), name)
 
-    def document_starts(self, number: int) -> NDArray[np.bool_]:
+    def document_starts(self, number: int) -> Mask:
         """For each row of a shard, whether it is the first that its input row became."""
         return read_document_starts(self.files.header_path(self.info.shards[number]), self.info.tally)
 

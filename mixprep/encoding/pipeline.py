@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from mixprep.ragged import Ragged, to_arrow, to_binary
+from mixprep.ragged import Mask, Ragged, to_arrow, to_binary
 
 Step = dict[str, Any]
 """A normalizer, pre-tokenizer or decoder, as tokenizer.json has it."""
@@ -165,7 +165,7 @@ class TokenTable:
         return sizes
 
     @cached_property
-    def starts_with_space(self) -> NDArray[np.bool_]:
+    def starts_with_space(self) -> Mask:
         """Which ids are ordinary SentencePiece tokens that start with a space."""
         spaced = np.array([token.startswith(SPACE) for token in self._tokens], np.bool_)
         spaced[self.is_added] = False

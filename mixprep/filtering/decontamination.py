@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from mixprep.filtering.duplicates import HashSet, Mask
+from mixprep.filtering.duplicates import HashSet
 from mixprep.filtering.words import ngrams
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, ranges
 
 SHORTEST_ITEM = 4
 """An item with fewer words, such as "True", would match documents that have nothing to do with it."""

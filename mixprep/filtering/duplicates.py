@@ -3,12 +3,9 @@
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixprep.dataset.identity import Hashes
-from mixprep.ragged import Array, Ints
-
-Mask = NDArray[np.bool_]
+from mixprep.ragged import Array, Ints, Mask
 
 # Long arrays are worked on in parts of this size, so that temporary arrays add little to the peak.
 _CHUNK = 1 << 20

@@ -3,8 +3,9 @@
 import numpy as np
 
 from mixprep.dataset.identity import Hashes
-from mixprep.filtering.duplicates import HashSet, Mask, chunk_slices
+from mixprep.filtering.duplicates import HashSet, chunk_slices
 from mixprep.hashing import scramble, stream
+from mixprep.ragged import Mask
 
 
 def _rank_keys(groups: Hashes) -> Hashes:

@@ -14,10 +14,10 @@ import numpy as np
 
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes
-from mixprep.filtering.duplicates import Mask, repeated_hashes
+from mixprep.filtering.duplicates import repeated_hashes
 from mixprep.filtering.words import ngrams
 from mixprep.hashing import random_bits, scramble, stream
-from mixprep.ragged import Array, Ints, Ragged, offsets_of
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of
 
 SHINGLE_WORDS = 5
 

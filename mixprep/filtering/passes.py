@@ -15,7 +15,7 @@ from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes, hash_values
 from mixprep.dataset.split import groups
 from mixprep.filtering.decontamination import Matches
-from mixprep.filtering.duplicates import Mask, find_copies
+from mixprep.filtering.duplicates import find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet
 from mixprep.filtering.near_duplicates import (
     Banding,
@@ -30,7 +30,7 @@ from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardPas
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import LENGTHS, RowFilter, Where, column_texts
 from mixprep.filtering.words import split_words
-from mixprep.ragged import Array, Ragged, offsets_of
+from mixprep.ragged import Array, Mask, Ragged, offsets_of
 
 _MOST_MAPPED_ENTRIES = 4096
 

@@ -16,11 +16,10 @@ import pyarrow as pa
 from mixprep.arrow_types import as_text, from_arrow, holds_json, infer, to_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS
 from mixprep.errors import OptionError, suggest
-from mixprep.filtering.duplicates import Mask
 from mixprep.filtering.where_sql import NumberComparison, SqlExpression
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import lookup
-from mixprep.ragged import to_numpy
+from mixprep.ragged import Mask, to_numpy
 
 Where = str | Mapping[str, Sequence[Any]]
 # An Arrow array, or the Python values of raw rows.

@@ -31,7 +31,7 @@ def stage_order(table: RowTable, options: IndexOptions, epoch: int, stage: int) 
     if (options.seed, epoch) != (0, 1):
         _shuffle_within_sources(order, table, stage, options.shard_window, name)
     if options.even_sources:
-        order = order[interleave(table.sources[order], table.amounts[order])]
+        order = order[spread_sources(table.sources[order], table.amounts[order])]
     return order
 
 
@@ -86,7 +86,7 @@ def _rows_by_source(sources: Array, rows: Array, count: int) -> list[Array]:
     return np.split(grouped, offsets[1:-1])
 
 
-def interleave(sources: Array, amounts: Array) -> Ints:
+def spread_sources(sources: Array, amounts: Array) -> Ints:
     """An order in which any stretch of rows holds the ratios of all, to within a row of each source.
 
     Each source keeps its own order. A row that lies 30% through its source goes 30% through the result.

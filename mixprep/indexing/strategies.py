@@ -10,7 +10,7 @@ from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.dataset.split import groups
 from mixprep.hashing import permutation, stream
 from mixprep.indexing.counting import entry_amounts
-from mixprep.indexing.order import CHUNK_ROWS, first_pass_ends, interleave, stage_order
+from mixprep.indexing.order import CHUNK_ROWS, first_pass_ends, spread_sources, stage_order
 from mixprep.indexing.packing import concatenate_rows, count_pieces, pack_rows, stable_order
 from mixprep.indexing.row_table import RowTable
 from mixprep.indexing.steps import Steps, StepShape, borders_every
@@ -112,7 +112,7 @@ def _sorted_by_length(job: StrategyInput, rows: Array, window: int) -> Array:
     rows = rows[permutation(stream(job.key, "bins", window), len(rows))]
     rows = rows[stable_order(table.lengths[rows] // (job.options.bin_size or 1))]
     if job.options.even_sources and table.sources is not None:
-        rows = rows[interleave(table.sources[rows], table.amounts[rows])]
+        rows = rows[spread_sources(table.sources[rows], table.amounts[rows])]
     return rows
 
 

@@ -17,7 +17,7 @@ from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord
 from mixprep.dataset.shards import read_arrow
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError
-from mixprep.filtering.duplicates import HashSet, Mask
+from mixprep.filtering.duplicates import HashSet
 from mixprep.indexing.stored import open_index
 from mixprep.indexing.usage import times_used
 from mixprep.mixing.config.keys import After
@@ -26,7 +26,7 @@ from mixprep.mixing.prepared import MixSource
 from mixprep.mixing.selection import RowSelection
 from mixprep.mixing.streams import copy_numbers
 from mixprep.progress import log
-from mixprep.ragged import Array, to_arrow, to_numpy
+from mixprep.ragged import Array, Mask, to_arrow, to_numpy
 from mixprep.records import digest
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.download import sha256_of

@@ -23,7 +23,7 @@ from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering import passes
 from mixprep.filtering.decontamination import Matches
-from mixprep.filtering.duplicates import HashSet, Mask, find_copies
+from mixprep.filtering.duplicates import HashSet, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
 from mixprep.filtering.holdout import choose_held_out, with_related_rows
 from mixprep.filtering.pass_cache import PassCache
@@ -32,7 +32,7 @@ from mixprep.filtering.where import RowFilter
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
 from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
 from mixprep.progress import log
-from mixprep.ragged import Array, Ints, Ragged, to_arrow
+from mixprep.ragged import Array, Ints, Mask, Ragged, to_arrow
 from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
 

@@ -13,14 +13,13 @@ from functools import cached_property
 from math import ceil, floor
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.mixture import Amounts, Unit
 from mixprep.errors import OptionError
 from mixprep.hashing import permutation, random_bits, scramble, stream
 from mixprep.mixing.config.keys import SourceConfig
-from mixprep.ragged import Array, Ints
+from mixprep.ragged import Array, Ints, Mask
 
 # Long arrays are worked on in chunks of this many rows, so that temporary arrays stay small.
 CHUNK_ROWS = 1 << 16
@@ -31,7 +30,7 @@ _ORDER_BYTES_PER_ROW = 12
 class Candidates:
     """The rows that a source may give. The first four arrays have an entry for each row of its dataset."""
 
-    usable: NDArray[np.bool_]
+    usable: Mask
     """False for a row that was dropped or held out."""
     sizes: Mapping[Unit, Array]
     """The tokens and the trained tokens. Empty for raw rows."""

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mixprep.ragged import Ints, offsets_of, sparse_positions
+from mixprep.ragged import Ints, Mask, offsets_of, sparse_positions
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import HOLE, hole
 from mixprep.recipes.chat.rendering import Renderer, remembered
-from mixprep.recipes.chat.tokens import Marked, Mask
+from mixprep.recipes.chat.tokens import Marked
 
 if TYPE_CHECKING:
     from mixprep.recipes.chat.tracing import TemplateTracer

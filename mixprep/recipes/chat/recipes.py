@@ -16,7 +16,7 @@ from mixprep.dataset.columns import Columns, pair_columns, sequence_columns, unp
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows
-from mixprep.ragged import Ints
+from mixprep.ragged import Ints, Mask
 from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
 from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, lost_messages
@@ -27,7 +27,7 @@ from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
 from mixprep.recipes.chat.plain import ROLES, PlainChats
 from mixprep.recipes.chat.rendering import Printer, Quotes
-from mixprep.recipes.chat.tokens import Marked, Mask, MaskedIds, SpanEncoder
+from mixprep.recipes.chat.tokens import Marked, MaskedIds, SpanEncoder
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
     ANSWER_WORDS,

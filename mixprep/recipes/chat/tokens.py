@@ -9,16 +9,13 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.pipeline import TokenTable
 from mixprep.encoding.reference import ReferenceEncoder
 from mixprep.encoding.spec import TokenizerSpec
-from mixprep.ragged import Array, Ints, Ragged, offsets_of, true_runs
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, true_runs
 from mixprep.recipes.chat.conversation import Span
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
