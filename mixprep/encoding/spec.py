@@ -71,9 +71,9 @@ class TokenizerSpec(SentOnce):
         if self.new_pad_id is None:
             return None
         return (
-            f"added {self.special_tokens['pad_token']} as the pad token, id {self.new_pad_id}: the *_token "
-            f"columns are padded with it, so a model that reads them needs an embedding for it. A Reader "
-            f"pads its batches with id {self.info.pad_id}"
+            f"added {self.special_tokens['pad_token']} as the pad token, id {self.new_pad_id}. The *_token "
+            f"columns and the saved tokenizer pad with it, so a model that uses either needs an embedding "
+            f"for it. A Reader pads its batches with id {self.info.pad_id}"
         )
 
     def with_template(self, template: str) -> "TokenizerSpec":

@@ -17,7 +17,12 @@ _PADDED_ROWS = "Train this model on padded rows: index with --strategy bins, or 
 
 
 def model_inputs(
-    batch: Mapping[str, Any], side: str | None = None, *, flat: bool = False, left_pad: bool = False
+    batch: Mapping[str, Any],
+    side: str | None = None,
+    *,
+    flat: bool = False,
+    left_pad: bool = False,
+    pad_id: int | None = None,
 ) -> dict[str, Any]:
     """The keywords for a transformers language model. For pairs, `side` is `chosen` or `rejected`.
 
@@ -27,6 +32,8 @@ def model_inputs(
 
     Tensors keep the batch's shape. `flat=True` makes the packs one row, which some kernels insist on: see
     `prefers_flat_row`. `left_pad` moves the padding of padded rows to the left, as `generate` needs.
+    `pad_id` pads them with that id. Give a reward model its `config.pad_token_id`, since it scores the last
+    token that differs from that.
 
         loss = model(**model_inputs(batch)).loss
     """
@@ -37,9 +44,12 @@ def model_inputs(
     keys = ("input_ids", "attention_mask", "position_ids", "labels")
     inputs = {key: torch.as_tensor(batch[prefix + key]) for key in keys if prefix + key in batch}
     if "position_ids" not in inputs:
+        if pad_id is not None:
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, pad_id)
         return _pad_on_the_left(inputs) if left_pad else inputs
-    if left_pad:
-        raise OptionError("left_pad is for padded rows, and this batch holds packs. Index without packs.")
+    if left_pad or pad_id is not None:
+        option = "left_pad" if left_pad else "pad_id"
+        raise OptionError(f"{option} is for padded rows, and this batch holds packs. Index without packs.")
     if flat:
         inputs = {key: tensor.reshape(1, -1) for key, tensor in inputs.items()}
     return inputs | _borders(torch.as_tensor(batch[f"{prefix}cu_seqlens"]), inputs["input_ids"])

@@ -73,12 +73,14 @@ class Reward:
         self._config = model.config.get_text_config()
 
     def inputs(self, batch: TensorBatch) -> dict[str, Any]:
-        ids, mask = (
-            torch.cat([batch[f"chosen_{key}"], batch[f"rejected_{key}"]])
-            for key in ("input_ids", "attention_mask")
-        )
-        # The model scores the last token that is not its own pad id, which may differ from the dataset's.
-        inputs = {"input_ids": ids.masked_fill(mask == 0, self._config.pad_token_id), "attention_mask": mask}
+        pad_id, size = self._config.pad_token_id, self._config.vocab_size
+        if pad_id >= size:
+            raise OptionError(
+                f"the pad token has id {pad_id}, and the model has only {size} embeddings. "
+                "Call model.resize_token_embeddings(len(tokenizer)) before you make the trainer."
+            )
+        sides = [model_inputs(batch, side, pad_id=pad_id) for side in ("chosen", "rejected")]
+        inputs = {key: torch.cat([side[key] for side in sides]) for key in ("input_ids", "attention_mask")}
         if "margin" in batch and len(batch["margin"]):
             inputs["margin"] = batch["margin"].float()
         return _for_models(batch) | inputs if self._with_sides else inputs

@@ -18,7 +18,7 @@ import datasets  # noqa: E402
 import torch  # noqa: E402
 from transformers import AutoTokenizer  # noqa: E402
 
-from mixprep.torch import Loader, feed_trainer  # noqa: E402
+from mixprep.torch import Loader, feed_trainer, model_inputs  # noqa: E402
 from tests.training.parts import QUIET, losses_of, make_trainer, tiny_model  # noqa: E402
 
 
@@ -109,6 +109,34 @@ def test_reward_trainer_trains_and_evaluates_from_an_index(make, tmp_path):
     trainer.train()
     losses = losses_of(trainer)
     assert len(losses) == 3 and losses[0] == first and losses[-1] < losses[0]
+
+
+def test_reward_trainer_is_told_of_a_pad_token_that_its_model_lacks(make, tmp_path):
+    path = make_dataset(tmp_path / "pairs", [5, 9], size=VOCABULARY, prompt=2, pairs=True)
+    mixprep.index(path, mixprep.IndexOptions(batch_size=2))
+    model = tiny_model("LlamaForSequenceClassification", num_labels=1)
+    rows = datasets.load_from_disk(path)["train"]
+    trainer = make("Reward", model, rows, per_device_train_batch_size=2, max_steps=1)
+    trainer.processing_class.add_special_tokens({"pad_token": "[NEW]"})
+    assert trainer.processing_class.pad_token_id >= model.config.vocab_size
+    feed_trainer(trainer, Reader(path))
+    with pytest.raises(OptionError, match="resize_token_embeddings"):
+        trainer.train()
+
+
+def test_with_its_pad_id_a_reward_model_scores_each_row_as_if_alone(tmp_path):
+    path = make_dataset(tmp_path / "pairs", [5, 9, 7], size=VOCABULARY, prompt=2, pairs=True)
+    mixprep.index(path, mixprep.IndexOptions(batch_size=3))
+    model, batch = tiny_model("LlamaForSequenceClassification", num_labels=1), Reader(path).batch(1)
+    model.config.pad_token_id = VOCABULARY - 1
+    rows = stored_rows(path)
+    alone = torch.cat([model(torch.tensor([rows[row]["chosen_ids"]])).logits for row in batch["rows"]])
+
+    def scores(**options):
+        return model(**model_inputs(batch, "chosen", **options) | {"labels": None}).logits
+
+    torch.testing.assert_close(scores(pad_id=model.config.pad_token_id), alone, atol=1e-4, rtol=0)
+    assert not torch.allclose(scores(), alone, atol=1e-4)
 
 
 def test_reward_trainer_refuses_steps_that_would_leave_a_rank_short(make, tmp_path):
