@@ -14,4 +14,4 @@ sources:                          # paths start in this file's folder
   # Replay comes on top: a tenth of the main part's size.
   - {name: web, path: ../data/web.jsonl, replay: 10%}
 
-index: {strategy: bins, batch_size: 16}
+index: {strategy: pack, pack_length: 1024, batch_size: 2}

@@ -61,7 +61,8 @@ def print_index(console: "Console", summary: Result) -> None:
         lines.append(["pack fill", *(f"{split['fill']:.1%}" for split in splits)])
     for key, label in (("padding", "padding"), ("idle", "rank idle time")):
         lines.append([f"{label}, world size {summary['world_size']}", *(f"{s[key]:.1%}" for s in splits)])
-        if options.strategy != "random":
+        # The baseline has a row for each pack, which is no fair match for packs.
+        if options.strategy != "random" and not options.pack_length:
             lines.append(["  with random", *(f"{split['random'][key]:.1%}" for split in splits)])
     print_table(console, ["", *summary["splits"]], lines)
     for name, split in summary["splits"].items():

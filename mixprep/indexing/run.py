@@ -1,5 +1,6 @@
 """`index`: plans the steps of every split and stores them in the dataset's folder."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from mixprep.dataset.shards import write_arrow
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
 from mixprep.indexing.counting import EpochCounter, step_tokens
+from mixprep.indexing.loss_shares import LossShares
 from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
 from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
@@ -167,15 +169,21 @@ class _EpochWriter:
             self.table.lengths, self.options.pack_length, concat=self.options.strategy == "concat"
         )
         shards: list[IndexShard] = []
+        shares = defaultdict[int, LossShares](lambda: LossShares(self.table, self.predicted))
         stages, cache_bytes = [0] * (len(self.table.borders) - 1), None
         for stage, steps in _plan_epoch(self.table, self.options, number):
             tokens = step_tokens(steps, self.table.lengths, self.predicted)
             counter.add(steps, tokens)
+            if number == 1 and LossShares.matter_for(self.table):
+                shares[stage].add(steps)
             if number <= 2 and not shards:
                 cache_bytes = bytes_in_use(self.split, steps)
             shards.append(self._write_shard(f"{number:03}-{len(shards):05}", steps, tokens))
             stages[stage - 1] += len(steps)
             advance(int((steps["starts"] == 0).sum()) if self.options.pack_length else len(steps["rows"]))
+        for stage, of_stage in shares.items():
+            if warning := of_stage.warning(self.options):
+                log.warning(f"in stage {stage}, {warning}" if len(stages) > 1 else warning)
         epoch = Epoch(shards, stages, counter.counts(), cache_bytes)
         self.staging.commit(task, epoch, {shard.file: shard.bytes for shard in shards})
         return epoch

@@ -19,7 +19,7 @@ from mixprep.indexing.strategies import plan_stage
 from mixprep.indexing.usage import StreamingCost, streaming_cost
 from mixprep.ragged import Ints
 
-_SAMPLE_ROWS = 1 << 19
+SAMPLE_ROWS = 1 << 19
 # The most steps times ranks that are measured.
 _SAMPLE_BATCHES = 1 << 23
 _USUAL_WORLD_SIZE = 8
@@ -116,13 +116,13 @@ def summarize_index(
 def _stride(table: RowTable, index: SplitIndex, world_size: int) -> int:
     """One step in how many is measured."""
     steps = max(index.record.epochs[0].steps, len(table) // (index.shape.size or len(table)))
-    return max(-(-len(table) // _SAMPLE_ROWS), -(-steps * world_size // _SAMPLE_BATCHES))
+    return max(-(-len(table) // SAMPLE_ROWS), -(-steps * world_size // _SAMPLE_BATCHES))
 
 
 def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -> tuple[Loads, Loads]:
     """The loads of the first epoch, and of strategy `random`."""
     options, shape = index.options, index.shape
-    sample = (_sample(steps, stride) for steps in index.runs(epoch=1))
+    sample = (sample_steps(steps, stride) for steps in index.runs(epoch=1))
     ours = _rank_loads(sample, options.strategy, shape, world_size)
     if options.strategy == "random":
         return ours, ours
@@ -138,7 +138,7 @@ def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -
     return ours, _rank_loads(runs, "random", StepShape.of(plain, table.kind), world_size)
 
 
-def _sample(steps: Steps, stride: int) -> Steps:
+def sample_steps(steps: Steps, stride: int) -> Steps:
     # At random, since an even stride could hit the same place in every window.
     return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
 

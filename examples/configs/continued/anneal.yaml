@@ -17,4 +17,4 @@ sources:                          # a source that is left out here can come back
   - {name: chats, path: ../../data/chats.jsonl, weight: 0.2}
   - {name: math, path: ../../data/math.jsonl, weight: 0.8}
 
-index: {strategy: bins, batch_size: 16}
+index: {strategy: pack, pack_length: 1024, batch_size: 2}
