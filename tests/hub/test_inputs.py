@@ -80,6 +80,20 @@ def test_a_mixture_takes_config_split_and_revision(languages, machine, repo, tmp
     assert open_dataset(tmp_path / "out").manifest.options["sources"][0]["revision"] == commit
 
 
+@pytest.mark.parametrize(
+    ("split", "files"), [("extra", {"en/b.jsonl"}), ("train", {"en/a1.jsonl", "en/a2.jsonl"})]
+)
+@pytest.mark.parametrize("start", ["", "hf://datasets/"])
+def test_a_source_with_a_split_downloads_no_other(
+    languages, hub, machine, repo, tmp_path, start, split, files
+):
+    source = {"name": "a", "path": start + repo, "config": "en", "split": split}
+    (tmp_path / "mix.json").write_text(json.dumps({"sources": [source]}))
+    machine.cli("mix", tmp_path / "mix.json", "--out", tmp_path / "out", "--workers", 1)
+    fetched = {line for line in hub.asked("resolve") if line.startswith("GET") and line.endswith(".jsonl")}
+    assert {line.partition(f"{languages.refs['main']}/")[2] for line in fetched} == files
+
+
 def test_wrong_names_are_explained(languages, tokenize, repo):
     for name in (repo, f"{repo}:fr"):
         assert "'en', 'de'" in tokenize(name, status=2).err
