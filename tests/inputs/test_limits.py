@@ -11,7 +11,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFile
 
 from mixprep.errors import DataError
-from mixprep.inputs.formats import json_rows
+from mixprep.inputs.formats import columnar, json_rows
 from mixprep.inputs.formats.columnar import cut_arrow, cut_parquet
 from mixprep.inputs.options import ReadOptions
 from mixprep.inputs.rows import ReadSettings
@@ -47,6 +47,41 @@ def test_one_large_row_group_makes_small_chunks(tmp_path, format, repeated):
         batches = [chunk.parse(reading) for chunk in cut]
     assert max(map(len, batches)) <= 8
     assert [line for batch in batches for line in batch.lines] == list(range(1, 257))
+
+
+def chunks_of_one_page(tmp_path, texts, groups, **layout):
+    pq.write_table(pa.table({"text": texts}), tmp_path / "in", **layout)
+    with (tmp_path / "in").open("rb") as file:
+        yield from cut_parquet(file, "in", ReadSettings(ReadOptions(shard_bytes=80_000)), groups, 0)
+
+
+@pytest.fixture
+def spool(monkeypatch):
+    """The chunks that are put on disk, where a page of 1 MB counts as huge."""
+    monkeypatch.setattr(columnar, "_MOST_PAGE_BYTES_HELD", 1_000_000)
+    return calls_of(monkeypatch, columnar.pickle, "dump")
+
+
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_a_huge_page_is_freed_before_its_rows_are_used(tmp_path, spool, dictionary):
+    texts = [f"{n:3}" + "a" * 40_000 for n in range(256)]
+    before = pa.total_allocated_bytes()
+    chunks = chunks_of_one_page(tmp_path, texts, range(1), use_dictionary=dictionary)
+    first = next(chunks)
+    assert pa.total_allocated_bytes() - before < 1_000_000
+    assert [first, *chunks] == list(chunks_of_one_page(tmp_path, texts, None, use_dictionary=dictionary))
+
+
+def test_a_look_at_the_first_rows_reads_no_further(tmp_path, spool):
+    next(chunks_of_one_page(tmp_path, [f"{n:3}" + "a" * 40_000 for n in range(256)], None))
+    assert not spool
+
+
+def test_a_page_whose_values_repeat_does_not_fill_the_disk(tmp_path, spool):
+    texts = ["a" * 1_000_000, "b" * 1_000_000] * 25
+    chunks = list(chunks_of_one_page(tmp_path, texts, range(1)))
+    assert 0 < len(spool) < 15
+    assert [text for chunk in chunks for text in chunk.table["text"].to_pylist()] == texts
 
 
 @pytest.mark.parametrize(("skip", "row"), [(False, 301), (True, 305)])

@@ -1,8 +1,11 @@
 """Parquet and Arrow. Only the columns that are needed are read."""
 
+import pickle
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -17,6 +20,7 @@ from mixprep.ragged import is_list, to_arrow
 _MOST_ROWS_AT_ONCE, _MOST_BATCH_BYTES = 256, 256_000_000
 # Skipping a row means reading it, and a tiny file can repeat a huge value without end.
 _MOST_OVERSIZED_ROWS = 4
+_MOST_PAGE_BYTES_HELD = 128_000_000
 _TOKEN_LISTS = ("input_ids", "labels", "attention_mask")
 
 
@@ -105,6 +109,41 @@ def row_group_runs(file: Any, name: str, reading: ReadSettings) -> Iterator[tupl
 def cut_parquet(
     file: Any, name: str, reading: ReadSettings, groups: range | None, before: int
 ) -> Iterator[Chunk]:
+    """Without `groups`, nothing is read ahead, since the caller may want only the file's first rows."""
+    chunks = _parquet_chunks(file, name, reading, groups, before)
+    return chunks if groups is None else _freeing_huge_pages(chunks)
+
+
+def _freeing_huge_pages(chunks: Iterator[ColumnarChunk]) -> Iterator[Chunk]:
+    """The same chunks. Those of a huge page wait on disk, so that it is freed before they are tokenized.
+
+    pyarrow ends a page only after 1,024 rows, however large they are. It reads a page whole, a dictionary
+    page twice over, and holds that memory until the row group ends.
+    """
+    allocated = pa.total_allocated_bytes()
+    first = list(islice(chunks, 1))
+    held = pa.total_allocated_bytes() - allocated - sum(chunk.table.nbytes for chunk in first)
+    if held > _MOST_PAGE_BYTES_HELD:
+        with tempfile.TemporaryFile(prefix="mixprep-") as spool:
+            pickle.dump(first.pop(), spool)
+            for chunk in chunks:
+                pickle.dump(chunk, spool)
+                # A group of many such pages, or one that repeats a huge value, must not fill the disk.
+                if spool.tell() > 2 * held:
+                    break
+            pa.default_memory_pool().release_unused()
+            end = spool.tell()
+            spool.seek(0)
+            while spool.tell() < end:
+                yield pickle.load(spool)
+    elif first:
+        yield first.pop()
+    yield from chunks
+
+
+def _parquet_chunks(
+    file: Any, name: str, reading: ReadSettings, groups: range | None, before: int
+) -> Iterator[ColumnarChunk]:
     with _reported(name):
         parquet = _open_parquet(file)
         groups = range(parquet.num_row_groups) if groups is None else groups
@@ -166,7 +205,7 @@ def _slices(batch: pa.RecordBatch, reading: ReadSettings) -> Iterator[pa.RecordB
 
 def _regroup(
     batches: Iterable[pa.RecordBatch], name: str, reading: ReadSettings, before: int, schema: pa.Schema
-) -> Iterator[Chunk]:
+) -> Iterator[ColumnarChunk]:
     held, size = [], 0
     for batch in batches:
         held.append(batch)
