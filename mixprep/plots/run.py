@@ -9,6 +9,7 @@ from matplotlib import get_cachedir
 from mixprep.checks import check_positive
 from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.index_options import MOST_RANKS, check_limits
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, Visuals
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.inspecting.lengths import Lengths, read_lengths
@@ -37,6 +38,7 @@ class _PlotOptions:
 
     def __post_init__(self) -> None:
         check_positive(self, "max_length", "world_size")
+        check_limits(self, {"world_size": MOST_RANKS})
 
 
 class PlotEntry(TypedDict):

@@ -80,6 +80,11 @@ def test_bad_options(cli, tmp_path, option):
     assert "1 or more" in cli("visualize", make_dataset(tmp_path / "data", [5]), option, 0, status=2).err
 
 
+def test_too_many_ranks_are_refused(cli, tmp_path):
+    path = make_dataset(tmp_path / "data", [5])
+    assert "The limit is 65,536" in cli("visualize", path, "--world-size", 65_537, status=2).err
+
+
 def test_a_raw_file_is_no_dataset(cli, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello."}])
     assert "mixprep tokenize" in cli("visualize", rows, status=1).err
