@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sized
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sized
 from datetime import datetime
 from itertools import islice
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -26,6 +27,7 @@ _verdicts: dict[tuple[type, str], bool] = {}
 _MOST_STEPS = 1_000_000
 _STEPS_PER_PAIR_OF_MESSAGES = 10
 _MOST_CHARACTERS = 100_000_000
+_COPIED_CHARACTERS_PER_STEP = 10_000
 _MOST_BITS = 10_000
 _PIECES_AT_ONCE = 256
 
@@ -68,10 +70,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = filtered(loop.iter, "_counted_loop")
+        # Only a namespace carries a value from one round of a loop to the next, where it can grow.
         for assignment in list(tree.find_all(nodes.Assign)):
             if isinstance(assignment.target, nodes.NSRef):
-                # Only a namespace carries a value from one round of a loop to the next, where it can grow.
                 assignment.node = filtered(assignment.node, "_checked_value")
+        for block in list(tree.find_all(nodes.AssignBlock)):
+            if isinstance(block.target, nodes.NSRef):
+                block.filter = nodes.Filter(block.filter, "_checked_value", [], [], None, None)
         return tree
 
     def _spend(self, steps: int) -> None:
@@ -82,15 +87,28 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def _counted_loop(self, items: Any) -> Any:
         if isinstance(items, Sized):
             self._spend(len(items))
+        elif isinstance(items, Iterator):
+            return self._counted_one_by_one(items)
         return items
 
+    def _counted_one_by_one(self, items: Iterator[Any]) -> Iterator[Any]:
+        for item in items:
+            self._spend(1)
+            yield item
+
     def _checked_value(self, value: Any) -> Any:
-        _check_size(_size(value))
+        if (size := _size(value)) >= _COPIED_CHARACTERS_PER_STEP:
+            _check_size(size)
+            # Adding to a value copies it, so each round of such a loop takes longer than the last.
+            self._spend(size // _COPIED_CHARACTERS_PER_STEP)
         return value
 
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         # A call takes as long as ten rounds of a loop.
         self._spend(10)
+        if type(function) is Macro:
+            # A value can also grow from one call of a recursion to the next.
+            _check_size(sum(map(_size, (*args, *keywords.values()))))
         return super().call(context, function, *args, **keywords)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -212,6 +230,8 @@ class Template:
                 text += "".join(some)
             return text
         except (_OverLimit, MemoryError, RecursionError) as error:
+            # The frames hold the huge values, for as long as a caller holds the error.
+            traceback.clear_frames(error.__traceback__)
             causes = {MemoryError: "runs out of memory", RecursionError: "calls itself without end"}
             raise OptionError(
                 f"The chat template {causes.get(type(error), error)} for one row, which is over the limit. "

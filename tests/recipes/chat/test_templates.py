@@ -25,6 +25,9 @@ ROWS = [{"messages": CHAT}]
         "  {% for m in messages %}\n  {% if loop.first %}{% continue %}{% endif %}\n{{ m }}\n{% endfor %}\n",
         "{{ tools is none }} {{ documents is none }} {{ a is defined }} {{ messages[0].a is defined }}",
         "{% set m = {'items': 1, 'a': 2, '_b': 3} %}{{ [m.items() | list, m['items'], m.a, m._b] }}",
+        "{% set n = namespace() %}{% set n.a %} a {% endset %}{{ n.a }}",
+        "{% set n = namespace() %}{% set n.a | trim %} a {% endset %}{{ n.a }}",
+        "{% for m in messages | reverse %}{{ loop.length }}{{ loop.last }}{{ m.role }}{% endfor %}",
         "{% set n = namespace(self=1) %}{% set n.a = dict(b=2) %}{{ n.a }} {{ dict.fromkeys('ab') }}",
         "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}{{ range(2) }}",
     ],
@@ -71,6 +74,18 @@ def test_templates_run_in_the_sandbox(prepare, expression):
             "{% set n = namespace(a='a') %}{% for _ in range(99) %}{% set n.a = n.a ~ n.a %}{% endfor %}",
             "characters",
         ),
+        (
+            "{% set n = namespace(a='a') %}{% for _ in range(27) %}"
+            "{% set n.a %}{{ n.a }}{{ n.a }}{% endset %}{% endfor %}",
+            "characters",
+        ),
+        ("{% macro f(s, n) %}{{ f(s ~ s, n - 1) if n }}{% endmacro %}{{ f('a', 27) }}", "characters"),
+        (
+            "{% set n = namespace(a='a' * 10 ** 6) %}{% for _ in range(20000) %}"
+            "{% set n.a = n.a ~ 'a' %}{% endfor %}",
+            "1,000,000 steps",
+        ),
+        ("{% for a in range(20) %}{% for b in range(99999) | reverse %}{% endfor %}{% endfor %}", "steps"),
         ("{{ 9 ** (9 ** 9) }}", "10,000 bits"),
         ("{{ messages[0].role.ljust(10 ** 15) }}", "runs out of memory"),
     ],
