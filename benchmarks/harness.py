@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +39,9 @@ class Measure:
     peak_unmapped: int
     """The same, less the pages of mapped files."""
     out: str
+    err: str
+    cpu_seconds: float
+    """Those of the process and of the children that it waited for."""
     spread: str = ""
 
     def __str__(self) -> str:
@@ -46,7 +49,13 @@ class Measure:
         return f"{self.seconds:.2f} s{self.spread}, {memory}"
 
 
-def measure(*command: object) -> Measure:
+def _children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def measure(*command: object, statuses: Container[int] = (0,)) -> Measure:
+    """Raises unless the command exits with one of `statuses`."""
     environment = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     peaks, ended = [0, 0], threading.Event()
 
@@ -67,20 +76,20 @@ def measure(*command: object) -> Measure:
     # The previous command's unwritten pages must not slow this one.
     os.sync()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        started = time.perf_counter()
+        started, cpu_before = time.perf_counter(), _children_cpu_seconds()
         child = psutil.Popen([str(word) for word in command], stdout=out, stderr=err, env=environment)
         watcher = threading.Thread(target=watch, args=[child])
         watcher.start()
         status = child.wait()
-        seconds = time.perf_counter() - started
+        seconds, cpu_seconds = time.perf_counter() - started, _children_cpu_seconds() - cpu_before
         ended.set()
         watcher.join()
         out.seek(0)
         err.seek(0)
-        if status:
+        if status not in statuses:
             print(err.read()[-4000:], file=sys.stderr)
             raise subprocess.CalledProcessError(status, str(command))
-        return Measure(seconds, peaks[0], peaks[1], out.read())
+        return Measure(seconds, peaks[0], peaks[1], out.read(), err.read(), cpu_seconds)
 
 
 def in_turns(commands: Sequence[Sequence[object]], out: Path, turns: int = TURNS) -> list[Measure]:
