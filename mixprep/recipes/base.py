@@ -1,5 +1,6 @@
 """What a recipe is: a function from a batch of input rows to token columns, which accounts for every row."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from mixprep.recipes.accounting import Finding, columns_read, columns_unread, un
 from mixprep.recipes.options import RecipeOptions
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class BadRow:
     position: int
     field: str
@@ -104,7 +105,8 @@ def text_fault(value: Any) -> str | None:
         return "it is missing or null, and must be text"
     if not isinstance(value, str):
         kinds = {bool: "true or false", list: "a list", dict: "an object", int: "a number", float: "a number"}
-        return f"it is {kinds.get(type(value), type(value).__name__)}, and must be text"
+        # Every row of a batch may have this fault, and they can share the message.
+        return sys.intern(f"it is {kinds.get(type(value), type(value).__name__)}, and must be text")
     if not value.isascii():
         try:
             value.encode()

@@ -331,7 +331,10 @@ def _make_recipe(options: TokenizeOptions, optional: Collection[str]) -> Recipe:
         return recipe(options, encoder)
     except OptionError:
         # A recipe may take an option and not all its values: text has no turns to drop.
-        for name in set(optional).intersection(("overlong", "train_on")):
+        doubtful = set(optional) & set(given) & {"overlong", "train_on"}
+        if not doubtful:
+            raise
+        for name in doubtful:
             options = _reset(options, name)
         return recipe(options, encoder)
 

@@ -13,7 +13,7 @@ import numpy as np
 from mixprep.errors import DataError
 from mixprep.inputs.decoding import NOT_UTF8
 from mixprep.inputs.rows import Chunk, RawRows, ReadSettings, Row, Unreadable
-from mixprep.ragged import Array, Ints
+from mixprep.ragged import Array, Ints, sparse_positions
 
 NOT_JSON = "it is not valid JSON"
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -50,7 +50,7 @@ def parse_rows(
 ) -> RawRows:
     """The objects at these spans of `data`. Blank spans are no rows."""
     view, limit = memoryview(data), reading.options.max_depth
-    opening = np.flatnonzero(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))
+    opening = sparse_positions(np.frombuffer(data, np.uint8) | 0x20 == ord("{"))
     maybe_deep = np.searchsorted(opening, stops) - np.searchsorted(opening, starts) > limit
     rows: list[Row] = []
     unreadable: list[Unreadable] = []
@@ -119,7 +119,7 @@ class JsonChunk(Chunk):
         codes = np.frombuffer(self.data, np.uint8)
         blanks = [_BLANK.match(self.data, start) for start in self.starts.tolist()]
         starts = np.array([blank.end() for blank in blanks if blank], np.int64)
-        lines = np.searchsorted(np.flatnonzero(codes == ord("\n")), starts) + self.first_line
+        lines = np.searchsorted(sparse_positions(codes == ord("\n")), starts) + self.first_line
         fits = self.stops - starts <= reading.options.max_row_bytes
         large = [reading.too_large(self.name, line) for line in lines[~fits].tolist()]
         batch = parse_rows(self.data, starts[fits], self.stops[fits], lines[fits], self.name, reading)

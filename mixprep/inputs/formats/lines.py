@@ -12,7 +12,7 @@ from mixprep.errors import DataError
 from mixprep.inputs.decoding import NOT_UTF8
 from mixprep.inputs.formats.json_rows import NOT_JSON, parse_flat_lines, parse_rows
 from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Unreadable
-from mixprep.ragged import Ints
+from mixprep.ragged import Ints, sparse_positions
 
 _SPACES = np.isin(np.arange(256), list(b" \t\r\n"))
 
@@ -108,7 +108,7 @@ def count_lines(data: bytes) -> int:
 def _filled_lines(data: bytes, begin: int, first_line: int) -> tuple[Ints, Ints, Ints, int]:
     """The start, end and number of each line that holds more than spaces, and the number of the last line."""
     codes = np.frombuffer(data, np.uint8)
-    stops = np.append(np.flatnonzero(codes == ord("\n")), len(data))
+    stops = np.append(sparse_positions(codes == ord("\n")), len(data))
     starts, last_line = np.append(begin, stops[:-1] + 1), first_line + len(stops) - 1
     filled = np.flatnonzero(starts < stops)
     # A small compressed file can hold millions of blank lines, which must not cost a Python step each.

@@ -88,7 +88,8 @@ class Masker:
                 _ = self.locator(printer.default).delimiters
             except Refusal as refusal:
                 raise OptionError(
-                    f"The assistant's turns can't be established in this chat template: {refusal}. "
+                    "The assistant's turns can't be established in this chat template: "
+                    f"{str(refusal).removesuffix('.')}. "
                     "Give another with --chat-template, or train on all tokens with --train-on all."
                 ) from refusal
 
