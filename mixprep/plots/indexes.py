@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.split import Split
 from mixprep.indexing.statistics import IndexSummary, Loads, summarize_index
 from mixprep.indexing.stored import Index, SplitIndex, usable_indexes
 from mixprep.inspecting.lengths import Bins, choose_bins
@@ -30,6 +31,9 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     ours, random = measured[split]
     caption = f"Strategy {options.strategy}, {options.describe_step()} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
+    if dataset.manifest.kind == "pairs":
+        figures = "Pack fill" if options.pack_length else "Length"
+        caption += f" {figures}, padding and idle time count a pair as its longer side."
     if summary["splits"][split]["sampled"]:
         caption += " Padding and idle time come from a sample of its steps."
     plot = Plot(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
@@ -37,10 +41,10 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     if options.strategy != "random":
         loads = {GREY: random} | loads
         plot.legend(["this index", "random order"], [BLUE, GREY])
-    tokens = _counts(
-        "tokens per step", "steps, by their tokens without padding", "tokens", ours.tokens.sum(axis=1)
-    )
-    contents = _pack_panels(steps) if options.pack_length else [_bins_panel(steps), tokens]
+    if options.pack_length:
+        contents = _pack_panels(steps)
+    else:
+        contents = [_bins_panel(steps), _tokens_panel(steps, dataset.split(split))]
     add_panels(plot, [*contents, _waste_panel("padding", loads), _waste_panel("idle", loads)], 2)
     return plot
 
@@ -89,6 +93,14 @@ def _counts(title: str, subtitle: str, x_label: str, values: Array) -> Panel:
     low, median, high = int(values.min()), int(np.median(values)), int(values.max())
     bins = choose_bins(low, median, high, 40)
     return _histogram(title, f"median {median:,}", subtitle, x_label, bins, values)
+
+
+def _tokens_panel(steps: SplitIndex, split: Split) -> Panel:
+    # The index's own lengths won't do: they are those of a pair's longer side.
+    sizes = split.token_counts()
+    tokens = np.concatenate([run.totals(sizes[run["rows"]]) for run in steps.runs(epoch=1)])
+    x_label = "tokens of both sides" if split.kind == "pairs" else "tokens"
+    return _counts("tokens per step", "steps, by their tokens without padding", x_label, tokens)
 
 
 def _bins_panel(steps: SplitIndex) -> Panel:

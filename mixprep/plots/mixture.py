@@ -161,7 +161,8 @@ def _times(epochs: float) -> str:
 def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Plot]:
     order = [source.name for source in record.sources]
     if dataset.manifest.kind != "raw":
-        yield _lengths({name: _lengths_by_source(split) for name, split in dataset.splits.items()}, order)
+        splits = {name: _lengths_by_source(split) for name, split in dataset.splits.items()}
+        yield _lengths(splits, order, "a pair's longer side" if dataset.manifest.kind == "pairs" else "a row")
     if "train" in dataset.splits:
         yield _along_the_run(dataset, record)
 
@@ -171,7 +172,7 @@ def _lengths_by_source(split: Split) -> dict[str, Array]:
     return {names[code]: lengths[rows] for code, rows in groups(codes)}
 
 
-def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) -> Plot:
+def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str], measured: str) -> Plot:
     stats = {split: {name: percentiles(found[name]) for name in found} for split, found in splits.items()}
     rows = [
         [name, split, len(found[name]), *map(stats[split][name].get, _STATS)]
@@ -186,7 +187,7 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str]) ->
     every = np.concatenate([values for split in drawn for values in splits[split].values()])
     typical = min(int(np.median(values)) for split in drawn for values in splits[split].values())
     bins = choose_bins(int(every.min()), typical, int(every.max()), 70 if len(names) <= FEW else 30)
-    caption = "Tokens in a row, as a histogram for each source, scaled to its own peak."
+    caption = f"Tokens in {measured}, as a histogram for each source, scaled to its own peak."
     caption += " The line is the median." if len(names) <= FEW else " The number and the line are the median."
     if bins.log:
         caption += " The axis has a log scale."

@@ -53,6 +53,13 @@ def test_shares_in_every_unit_epochs_and_lengths(plot, drawn, materialize):
     assert {"median 10 · max 10", "median 90 · max 90"} <= set(drawn["source_len.png"])
 
 
+def test_the_lengths_of_pairs_say_which_side_they_measure(plot, drawn, tmp_path):
+    make_dataset(tmp_path / "pairs", [10] * 4, prompt=4, pairs=True)
+    plot(sources=["pairs"])
+    assert "median 10 · max 10" in drawn["source_len.png"]
+    assert "Tokens in a pair's longer side," in " ".join(drawn["source_len.png"])
+
+
 def test_a_source_that_falls_short_says_so(plot, drawn):
     sources = [{"name": "short", "path": "short", "weight": 3}, {"name": "long", "path": "long", "weight": 1}]
     plot(sources=sources, unit="rows", total=400, on_short="take_all")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mixprep import IndexOptions, index, visualize
+from mixprep import IndexOptions, Reader, index, visualize
 from mixprep.weighting.history import Entry, append_entry
 from tests.factories import make_dataset
 from tests.plots.layout import HARD_NAMES
@@ -18,6 +18,16 @@ def test_padding_idle_time_and_fill(drawn, tmp_path):
     assert labelled(drawn["index_packed.png"], "pack fill", "rows per pack") == ["80.0%", "median 2"]
     visualize(path, world_size=2)
     assert labelled(drawn["index_default.png"], "padding", "rank imbalance") == ["0%", "33.3%"]
+
+
+def test_a_step_s_tokens_count_both_sides_of_pairs(drawn, tmp_path):
+    path = make_dataset(tmp_path / "data", [10, 30], prompt=4, pairs=True)
+    index(path, IndexOptions(batch_size=2))
+    visualize(path)
+    (batch,) = Reader(path)
+    assert batch["chosen_attention_mask"].sum() + batch["rejected_attention_mask"].sum() == 78
+    assert labelled(drawn["index_default.png"], "tokens per step") == ["median 78"]
+    assert "count a pair as its longer side" in " ".join(drawn["index_default.png"])
 
 
 def labelled(labels, *titles):
