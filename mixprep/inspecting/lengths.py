@@ -1,6 +1,7 @@
 """The lengths in a dataset, against the limits that it was built with."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split
 from mixprep.dataset.summary import percentiles
 from mixprep.ragged import Array, Ints
@@ -54,6 +56,15 @@ def _round_up(width: int) -> int:
 
 
 @dataclass(frozen=True)
+class Overlong:
+    """The rows that were over a limit when they were tokenized."""
+
+    fates: dict[str, int]
+    """How many were dropped, truncated or split."""
+    rows_read: int
+
+
+@dataclass(frozen=True)
 class Lengths:
     """One length column of one split."""
 
@@ -69,6 +80,8 @@ class Lengths:
     """The rows that were dropped with nothing to train, in a dataset that was truncated."""
     rows: int
     """The whole of which `over` is a share: the rows read if any were cut, and else those stored."""
+    overlong: Overlong | None
+    """For `length`. Unlike `cut`, it is also set if `limit` is not the one that they were over."""
 
     @property
     def over(self) -> int:
@@ -117,16 +130,13 @@ def _length_columns(dataset: Dataset, split: Split) -> list[str]:
 
 def _read(dataset: Dataset, split: Split, column: str, max_length: int | None) -> Lengths:
     values, tally = split.column(column), split.info.tally
-    limit, cut, emptied = None, {}, 0
+    limit, cut, emptied, overlong = None, {}, 0, None
     if column == "length":
+        overlong = _overlong(dataset, split)
         built_with = None if dataset.is_mixture else dataset.manifest.options.get("max_length")
         limit = max_length or built_with
         if limit and limit == built_with:
-            cut = {
-                "dropped": tally.dropped.get("overlong", 0),
-                "truncated": tally.counts.get("truncated", 0),
-                "split": tally.counts.get("split_documents", 0),
-            }
+            cut = overlong.fates if overlong else {}
             if dataset.manifest.options.get("overlong") == "truncate":
                 emptied = sum(
                     tally.dropped.get(reason, 0) for reason in ("nothing_to_train", "identical_pair")
@@ -134,6 +144,22 @@ def _read(dataset: Dataset, split: Split, column: str, max_length: int | None) -
     elif column.endswith("_token_len") and column != "query_token_len":
         # The ids are padded to their limit, which depends on the preset and on the kind of split.
         limit = len(split.views(column.removesuffix("_len"), np.zeros(1, np.int64))[0])
-    cut = {fate: count for fate, count in cut.items() if count}
     rows = tally.rows_read if cut else len(values)
-    return Lengths(column, split.name, values, percentiles(values), limit, cut, emptied, rows)
+    return Lengths(column, split.name, values, percentiles(values), limit, cut, emptied, rows, overlong)
+
+
+def _overlong(dataset: Dataset, split: Split) -> Overlong | None:
+    record = dataset.manifest.mixture
+    tallies: list[tuple[str | None, Tally]]
+    if record and split.name == "train":
+        # These include the rows that were held out afterwards.
+        tallies = [(source.recipe, source.tally) for source in record.as_read()]
+    else:
+        tallies = [(dataset.manifest.options.get("recipe"), split.info.tally)]
+    fates = Counter[str]()
+    for recipe, tally in tallies:
+        fates["dropped"] += tally.dropped.get("overlong", 0)
+        fates["truncated"] += tally.counts.get("truncated", 0)
+        # A chat is split by `train_on: each`, whatever its length.
+        fates["split"] += tally.counts.get("split_documents", 0) if recipe == "text" else 0
+    return Overlong(dict(+fates), sum(tally.rows_read for _, tally in tallies)) if +fates else None

@@ -1,6 +1,6 @@
 """`token_len.png`: a histogram for each length column and split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from mixprep.inspecting.lengths import Bins, Lengths, choose_bins
@@ -58,15 +58,19 @@ def _panels(group: Sequence[Lengths], most_bins: int, one_split: bool) -> list[P
         # A limit far past the longest row would squeeze the rows into a corner.
         border = limit if limit and limit <= 2 * high else None
         bins[limit] = choose_bins(low, biggest.stats["p50"], high, most, border)
-    return [_panel(one, bins[one.limit], one_split) for one in group]
+    # A holdout has no drops of its own, but is taken from the rows that train's limit left.
+    any_cut = any(one.overlong for one in group)
+    return [_panel(one, bins[one.limit], one_split, any_cut) for one in group]
 
 
-def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
+def _panel(lengths: Lengths, bins: Bins, one_split: bool, any_cut: bool) -> Panel:
     stats, limit = lengths.stats, lengths.limit
     counts, borders = bins.count(lengths.values), bin_borders(bins)
     colors = [RED if limit and edge >= limit else BLUE for edge in bins.edges[:-1]]
-    keeps = " / ".join(f"{stats[name]:,}" for name in ("p95", "p99", "max"))
     alarms = [_over_limit(lengths)] if lengths.over else []
+    if lengths.overlong and not lengths.cut:
+        fates, rows_read = _fates(lengths.overlong.fates), count_of(lengths.overlong.rows_read, "row")
+        alarms.append(f"Too long when tokenized: {fates}, of {rows_read} read.")
     if lengths.emptied:
         alarms.append(
             f"Dropped with nothing to train within {limit:,} tokens: {count_of(lengths.emptied, 'row')}."
@@ -83,16 +87,32 @@ def _panel(lengths: Lengths, bins: Bins, one_split: bool) -> Panel:
         limit=limit + 0.5 if limit and limit <= bins.edges[-1] else None,
         notes=[
             f"{count_of(len(lengths.values), 'row')}, median {stats['p50']:,}, mean {stats['mean']:,.0f}.",
-            f"Limit to keep 95 / 99 / 100%{' of them' if lengths.cut else ''}: {keeps}.",
-            *([f"No row is over the limit of {limit:,}."] if limit and not alarms else []),
+            _upper_percentiles(lengths, any_cut),
+            *(
+                [f"No row is over the limit of {limit:,}."]
+                if limit and not (lengths.over or lengths.emptied)
+                else []
+            ),
         ],
         alarm=" ".join(alarms),
     )
+
+
+def _upper_percentiles(lengths: Lengths, any_cut: bool) -> str:
+    stats = lengths.stats
+    if lengths.column in ("trained_length", "prompt_length"):
+        # `max_length` doesn't apply to these, so they suggest no limit.
+        return f"p95 {stats['p95']:,}, p99 {stats['p99']:,}."
+    limits = " / ".join(f"{stats[name]:,}" for name in ("p95", "p99", "max"))
+    return f"Limit to keep 95 / 99 / 100%{' of the kept rows' if any_cut else ''}: {limits}."
+
+
+def _fates(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
 
 
 def _over_limit(lengths: Lengths) -> str:
     share, limit = percent(lengths.over / lengths.rows), lengths.limit
     if not lengths.cut:
         return f"Over the limit of {limit:,}: {count_of(lengths.over, 'row')}, {share}."
-    fates = ", ".join(f"{count:,} {fate}" for fate, count in lengths.cut.items())
-    return f"Over the limit of {limit:,}: {share} of the rows read ({fates})."
+    return f"Over the limit of {limit:,}: {share} of the rows read ({_fates(lengths.cut)})."

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mixprep import visualize
-from tests.factories import GPT2, make_dataset, write_jsonl
+from tests.factories import GPT2, SMOL, make_dataset, write_jsonl
 
 
 def test_the_limits_that_keep_most_rows_and_the_share_over_one(cli, drawn, tmp_path):
@@ -26,6 +26,32 @@ def test_rows_that_the_limit_cut_count_as_over_it(tokenize, drawn, tmp_path, ove
     tokenize(rows, "--max-length", 10, "--overlong", overlong, tokenizer=GPT2)
     assert visualize(tmp_path / "out")["lengths"]["train"]["length"]["over_limit"] == 1
     assert f"Over the limit of 10: 25.0% of the rows read (1 {fate})." in drawn["token_len.png"]
+
+
+def test_a_new_limit_does_not_hide_what_the_old_one_dropped(tokenize, drawn, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": " a" * words} for words in (3, 5, 9, 50)])
+    tokenize(rows, "--max-length", 10, "--overlong", "drop", tokenizer=GPT2)
+    visualize(tmp_path / "out", max_length=20)
+    assert {
+        "Limit to keep 95 / 99 / 100% of the kept rows: 10 / 10 / 10.",
+        "Too long when tokenized: 1 dropped, of 4 rows read.",
+    } <= set(drawn["token_len.png"])
+
+
+def test_a_chat_with_a_row_for_each_turn_is_not_over_the_limit(tokenize, tmp_path):
+    turns = [{"role": role, "content": "Hi."} for role in ("user", "assistant") * 2]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": turns}])
+    tokenize(rows, "--max-length", 500, "--train-on", "each", tokenizer=SMOL)
+    found = visualize(tmp_path / "out")["lengths"]["train"]["length"]
+    assert (sum(entry["rows"] for entry in found["histogram"]), found["over_limit"]) == (2, 0)
+
+
+def test_only_length_suggests_a_limit(drawn, tmp_path):
+    visualize(make_dataset(tmp_path / "data", list(range(11, 111)), prompt=10))
+    assert [line for line in drawn["token_len.png"] if line.startswith(("Limit", "p95 "))] == [
+        "Limit to keep 95 / 99 / 100%: 105 / 109 / 110.",
+        "p95 95, p99 99.",
+    ]
 
 
 def test_a_prompt_past_the_limit_is_not_passed_over(cli, tokenize, drawn, tmp_path):

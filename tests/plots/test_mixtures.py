@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mixprep import visualize
-from tests.factories import make_dataset, write_jsonl
+from tests.factories import GPT2, make_dataset, write_jsonl
 from tests.plots.layout import HARD_NAMES
 from tests.plots.pages import Page
 
@@ -58,6 +58,16 @@ def test_the_lengths_of_pairs_say_which_side_they_measure(plot, drawn, tmp_path)
     plot(sources=["pairs"])
     assert "median 10 · max 10" in drawn["source_len.png"]
     assert "Tokens in a pair's longer side," in " ".join(drawn["source_len.png"])
+
+
+def test_lengths_name_the_rows_that_the_sources_dropped(plot, drawn, tmp_path):
+    for name, sizes in {"a": (3, 5, 9, 50), "b": (4, 60, 70)}.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f" {name}" * words} for words in sizes])
+    plot(sources=["a.jsonl", "b.jsonl"], tokenizer=GPT2, max_length=10, overlong="drop")
+    assert {
+        "Limit to keep 95 / 99 / 100% of the kept rows: 10 / 10 / 10.",
+        "Too long when tokenized: 3 dropped, of 7 rows read.",
+    } <= set(drawn["token_len.png"])
 
 
 def test_a_source_that_falls_short_says_so(plot, drawn):
