@@ -96,11 +96,13 @@ class Plot:
     def legend(self, names: Sequence[str], colors: Sequence[str]) -> None:
         labels = shorten_all(names, INNER / 3 - 40, SIZE)
         columns = min(len(labels), int(INNER // (max(width_of(text, SIZE) for text in labels) + 36)))
+        # Matplotlib fills a column at a time, and people read a line at a time.
+        order = [at for column in range(columns) for at in range(column, len(labels), columns)]
 
         def draw(band: SubFigure) -> None:
             legend = band.legend(
-                [Patch(color=color) for color in colors],
-                [drawable(text) for text in labels],
+                [Patch(color=colors[at]) for at in order],
+                [drawable(labels[at]) for at in order],
                 loc="upper left",
                 ncols=columns,
                 frameon=False,

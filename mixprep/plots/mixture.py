@@ -1,8 +1,9 @@
 """Plots of a mixture by source: shares, epochs, drops, lengths, and shares along the run."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import cycle, pairwise
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import UNITS, MixtureRecord, SourceRecord, Unit, unit_name
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.summary import percentiles
-from mixprep.indexing.stored import usable_indexes
+from mixprep.indexing.stored import Index, usable_indexes
 from mixprep.indexing.usage import source_amounts
 from mixprep.inspecting.lengths import Bins, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
@@ -36,7 +37,6 @@ from mixprep.ragged import Array, Ints
 
 _STATS = ("min", "p50", "p90", "p99", "max")
 _MOST_WINDOWS = 100
-_MOST_STEPS = 400
 _FATE_COLORS = {"taken": BLUE, "not needed": PALE, "held out": GREY}
 
 
@@ -223,18 +223,34 @@ def _length_measure(
     return Measure(title=split, scale=bin_scale(bins), texts=texts, draw=draw)
 
 
-def _window_borders(record: MixtureRecord, rows: int) -> Ints:
-    """Runs of rows that are long enough for shares to show, and that cross no stage's border."""
-    size = max(rows / _MOST_WINDOWS, min(rows / 10, 100), 1)
+def _windows(stage_borders: Sequence[int], size: float) -> Ints:
+    """The borders of windows of about `size` rows or steps, none of which crosses a stage's border."""
     cuts = [
-        np.linspace(stage.start, stage.stop, max(round((stage.stop - stage.start) / size), 1) + 1)
-        for stage in record.stages
+        np.linspace(start, stop, max(round((stop - start) / max(size, 1)), 1) + 1)
+        for start, stop in pairwise(stage_borders)
     ]
     return np.unique(np.rint(np.concatenate(cuts)).astype(np.int64))
 
 
-def _stored_shares(split: Split, record: MixtureRecord, borders: Ints) -> pd.DataFrame:
-    """Each source's share of each window of rows."""
+@dataclass(frozen=True)
+class _Order:
+    """The train split as it is stored, or as an index goes through it."""
+
+    title: str
+    unit: Literal["row", "step"]
+    stage_borders: list[int]
+    borders: Ints
+    """Of the windows. Like those of the stages, they count from 0."""
+    shares: pd.DataFrame
+    """[windows, sources]"""
+    extremes: pd.DataFrame
+    """Each source's lowest and highest share: of a window if stored, and else of a single step."""
+
+
+def _stored_order(split: Split, record: MixtureRecord) -> _Order:
+    stage_borders = [*(stage.start for stage in record.stages), len(split)]
+    # Shares take about 100 rows to show.
+    borders = _windows(stage_borders, max(len(split) / _MOST_WINDOWS, min(len(split) / 10, 100)))
     names, codes = split.sources()
     sizes = None
     if record.unit != "rows":
@@ -243,73 +259,82 @@ def _stored_shares(split: Split, record: MixtureRecord, borders: Ints) -> pd.Dat
         np.bincount(codes[start:stop], None if sizes is None else sizes[start:stop], len(names))
         for start, stop in pairwise(borders)
     ]
-    return _as_shares(np.array(windows), names)
+    shares = _as_shares(np.array(windows), names)
+    return _Order("stored order", "row", stage_borders, borders, shares, shares.agg(["min", "max"]))
+
+
+def _index_order(dataset: Dataset, index: Index, windows: int) -> _Order:
+    """A single step has too few rows for shares to show, so steps are added up in about `windows` runs."""
+    found = source_amounts(dataset, index)
+    stage_borders = [*(step - 1 for step in index.split("train").stage_starts[0]), len(found.amounts)]
+    borders = _windows(stage_borders, len(found.amounts) / windows)
+    shares = _as_shares(np.add.reduceat(found.amounts, borders[:-1]), found.names)
+    extremes = _as_shares(found.amounts, found.names).agg(["min", "max"])
+    return _Order(f"index {index.name}", "step", stage_borders, borders, shares, extremes)
 
 
 def _as_shares(amounts: Array, names: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(amounts / np.maximum(amounts.sum(axis=1, keepdims=True), 1), columns=list(names))
 
 
+def _bands(sources: Sequence[SourceRecord]) -> dict[str, list[str]]:
+    """The sources in each band of the chart. If colours run out, those of one config entry share a band."""
+    entries: dict[str, list[str]] = {}
+    for source in sources:
+        entries.setdefault(source.entry or source.name, []).append(source.name)
+    if len(sources) <= len(PALETTE) or len(entries) == 1:
+        return {source.name: [source.name] for source in sources}
+    return {
+        f"{entry} ({len(names):,} sources)" if len(names) > 1 else names[0]: names
+        for entry, names in entries.items()
+    }
+
+
+def _order_panel(order: _Order, bands: Mapping[str, list[str]], series: Series) -> Panel:
+    values = np.array([order.shares[names].sum(axis=1) for names in bands.values()])
+    size = round(order.borders[-1] / len(order.shares))
+    subtitle = f"in windows of about {count_of(size, order.unit)}"
+    shift = 0.0
+    if order.unit == "step":
+        subtitle = f"the first epoch, {subtitle if size > 1 else 'step by step'}"
+        # Steps count from 1, and each is drawn around its number.
+        shift = 0.5
+    borders = order.borders + shift
+    return Panel(
+        title=order.title,
+        subtitle=subtitle,
+        x=Scale(borders[0], borders[-1]),
+        y=Scale(0, 1, "share"),
+        x_label=order.unit,
+        draw=lambda axes: series.draw_stack(axes, borders, values),
+        marks={f"stage {number}": start + shift for number, start in enumerate(order.stage_borders[1:-1], 2)},
+        every_line=True,
+    )
+
+
 def _along_the_run(dataset: Dataset, record: MixtureRecord) -> Plot:
     """The stored order, and the steps of each index, which differ from it if they group rows."""
-    split, unit = dataset.splits["train"], unit_name(record.unit)
-    borders = _window_borders(record, len(split))
-    stored = _stored_shares(split, record, borders)
-    names = [source.name for source in record.sources if source.name in stored.columns]
-    series = Series.of(names, stored[names].sum().to_numpy())
-
-    def panel(
-        title: str, subtitle: str, x_label: str, at: Array, shares: pd.DataFrame, **marks: Any
-    ) -> Panel:
-        values = shares.reindex(columns=names, fill_value=0).to_numpy().T
-        return Panel(
-            title=title,
-            subtitle=subtitle,
-            x=Scale(at[0], at[-1]),
-            y=Scale(0, 1, "share"),
-            x_label=x_label,
-            draw=lambda axes: series.draw_stack(axes, at, values),
-            **marks,
-        )
-
-    window = count_of(round(len(split) / len(stored)), "row")
-    stages = {f"stage {number}": stage.start for number, stage in enumerate(record.stages[1:], 2)}
-    panels = [
-        panel(
-            "stored order",
-            f"in windows of about {window}",
-            "row",
-            borders,
-            stored,
-            marks=stages,
-            every_line=True,
-        )
+    stored = _stored_order(dataset.splits["train"], record)
+    indexed = [
+        _index_order(dataset, index, len(stored.shares))
+        for index in usable_indexes(dataset)
+        if "train" in index.record.splits
     ]
-    orders = {"": stored}
-    for index in usable_indexes(dataset):
-        if "train" in index.record.splits:
-            found = source_amounts(dataset, index)
-            orders[f", index {index.name}"] = shares = _as_shares(found.amounts, found.names)
-            # Steps are skipped and not averaged, since a mean would hide how much they vary.
-            stride = -(-len(shares) // _MOST_STEPS)
-            subtitle = (
-                "each step of the first epoch"
-                if stride == 1
-                else f"one step in {stride:,} of the first epoch"
-            )
-            steps = np.append(np.arange(0, len(shares), stride), len(shares)) + 0.5
-            panels.append(panel(f"index {index.name}", subtitle, "step", steps, shares[::stride]))
-
-    extremes = pd.concat(
-        {
-            order: shares.reindex(columns=names, fill_value=0).agg(["min", "max"])
-            for order, shares in orders.items()
-        }
+    orders = [stored, *indexed]
+    sources = [source for source in record.sources if source.name in stored.shares.columns]
+    header = ["source", "lowest share", "highest share"]
+    header += [f"{end} share of a step, {order.title}" for order in indexed for end in ("lowest", "highest")]
+    rows = [
+        [source.name, *(percent(share) for order in orders for share in order.extremes[source.name])]
+        for source in sources
+    ]
+    caption = (
+        f"Each source's share of {unit_name(record.unit)}, from the start of the train split to its end."
     )
-    header = [f"{end} share{order}" for order in orders for end in ("lowest", "highest")]
-    table = NumberTable(["source", *header], [[name, *map(percent, extremes[name])] for name in names])
-    caption = f"Each source's share of {unit}, from the start of the train split to its end."
-    plot = Plot("shares_along_run.png", "Shares along the run", caption, table)
+    plot = Plot("shares_along_run.png", "Shares along the run", caption, NumberTable(header, rows))
+    bands = _bands(sources)
+    sizes = np.array([stored.shares[names].to_numpy().sum() for names in bands.values()])
+    series = Series.of(list(bands), sizes)
     series.add_legend(plot)
-    add_panels(plot, panels, 1, height=190 if len(panels) == 1 else 130)
+    add_panels(plot, [_order_panel(order, bands, series) for order in orders], 1, 130 if indexed else 190)
     return plot

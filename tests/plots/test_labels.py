@@ -2,7 +2,7 @@ import pytest
 
 from mixprep.plots.figure import NumberTable, Plot, plot_style
 from mixprep.plots.labels import drawable, font, shorten_all, width_of
-from tests.plots.layout import HARD_NAMES, layout_faults
+from tests.plots.layout import HARD_NAMES, labels_of, layout_faults
 
 
 @pytest.mark.parametrize("width", [60, 120, 300])
@@ -26,6 +26,16 @@ def test_another_font_draws_what_the_usual_one_lacks():
     letter = "\N{MATHEMATICAL BOLD FRAKTUR CAPITAL A}"
     assert drawable(letter) == letter
     assert len(font(f"a{letter}", 9).get_family()) == 2
+
+
+def test_a_legend_that_wraps_reads_line_by_line():
+    names = [f"source number {number}" for number in range(10)]
+    with plot_style():
+        plot = Plot("test.png", "Title", "Caption", NumberTable([], []))
+        plot.legend(names, ["red"] * len(names))
+        places = {label.get_text(): label.get_window_extent() for label in labels_of(plot.render())}
+    assert len({round(places[name].y0) for name in names}) == 2
+    assert sorted(names, key=lambda name: (-round(places[name].y0), places[name].x0)) == names
 
 
 def test_the_layout_check_sees_faults():

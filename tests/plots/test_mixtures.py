@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from matplotlib.legend import Legend
 
 from mixprep import visualize
 from tests.factories import GPT2, make_dataset, write_jsonl
@@ -90,6 +91,38 @@ def test_an_index_s_shares_are_those_of_its_steps(plot, drawn):
     page = plot(sources=sources, index={"strategy": "bins", "batch_size": 10, "bin_size": 16})
     assert ["short", "50.0%", "50.0%", "0%", "100%"] in page.rows
     assert "index default" in drawn["shares_along_run.png"]
+
+
+def test_an_index_is_drawn_in_windows_that_end_with_their_stage(plot, drawn, figures):
+    stages = [{"total": 120, "weights": {"short": 1, "long": 1}}, {"total": 40, "weights": {"long": 1}}]
+    sources = [{"name": name, "path": name} for name in ("short", "long")]
+    plot(sources=sources, unit="rows", stages=stages, index={"batch_size": 1})
+    assert "the first epoch, in windows of about 16 steps" in drawn["shares_along_run.png"]
+    assert drawn["shares_along_run.png"].count("stage 2") == 2
+    steps = figures["shares_along_run.png"].axes[-1]
+    assert [line.get_xdata()[0] for line in steps.lines] == [120.5]
+    # The band of `short`. A single step is all of one source, so only a window can show a share between.
+    x, y = steps.collections[0].get_paths()[0].vertices.T
+    assert 0.4 <= y[x < 120].max() < 0.8
+    assert y[x > 121].max() == 0
+
+
+@pytest.mark.parametrize(
+    ("languages", "others", "legend"),
+    [
+        (10, ["short"], {"web (10 sources)", "short"}),
+        (3, ["short"], {"web.0", "web.1", "web.2", "short"}),
+        (11, [], {*(f"web.{number}" for number in (0, 1, 10, 2, 3, 4, 5, 6, 7)), "2 others"}),
+    ],
+)
+def test_an_entry_s_sources_share_a_band_if_colours_run_out(
+    plot, figures, tmp_path, languages, others, legend
+):
+    for number in range(languages):
+        make_dataset(tmp_path / f"web/{number}", [5] * (2 if number in (8, 9) else 20))
+    plot(sources=[{"name": "web", "path": "web", "expand": "folder"}, *others])
+    (found,) = figures["shares_along_run.png"].findobj(Legend)
+    assert {text.get_text() for text in found.get_texts()} == legend
 
 
 def test_rows_from_read_to_taken(plot, drawn):
