@@ -12,10 +12,11 @@ def percent(share: float, decimals: int = 1) -> str:
     return f"{share:.2%}" if share < 0.01 or 0.999 < share < 1 else f"{share:.{decimals}%}"
 
 
-def compact(value: float) -> str:
-    """A short form for an axis, such as 12.5k."""
-    for size, suffix, least in ((1e12, "T", 1e12), (1e9, "B", 1e9), (1e6, "M", 1e6), (1e3, "k", 1e4)):
-        if abs(value) >= least:
+def compact(value: float, largest: float = 0) -> str:
+    """A short form for an axis, such as 12.5k. If the axis' `largest` value has a suffix, 5,000 is 5k."""
+    has_suffix = max(abs(value), largest) >= 1e4
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if has_suffix and abs(value) >= size:
             return f"{value / size:.8g}{suffix}"
     return f"{value:,.8g}"
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -11,13 +12,14 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import SubFigure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import Locator, MaxNLocator, NullLocator
 from matplotlib.transforms import blended_transform_factory
 
 from mixprep.inspecting.lengths import Bins
 from mixprep.inspecting.numbers import compact, count_of
 from mixprep.plots.figure import (
     BLUE,
+    DPI,
     GREY,
     INK,
     LINE,
@@ -65,23 +67,53 @@ class Scale:
         name = "x" if axis is axis.axes.xaxis else "y"
         if self.kind == "log":
             axis.axes.set(**{f"{name}scale": "log"})
-            axis.set_major_locator(LogLocator(subs=(1, 3) if self.high < 100 * self.low else (1,)))
+            axis.set_major_locator(_LogTicks(self, axis))
             axis.set_minor_locator(NullLocator())
         else:
             locator = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=self.kind == "count", min_n_ticks=1)
             # Matplotlib leaves room for labels of about five characters.
             if name == "x" and any(
-                len(self._label(at)) > 5 for at in locator.tick_values(self.low, self.high)
+                len(self.label(at)) > 5 for at in locator.tick_values(self.low, self.high)
             ):
                 locator.set_params(nbins=3)
             axis.set_major_locator(locator)
         axis.axes.set(**{f"{name}lim": (self.low, self.high)})
-        axis.set_major_formatter(lambda tick, _: self._label(tick))
+        axis.set_major_formatter(lambda tick, _: self.label(tick))
 
-    def _label(self, tick: float) -> str:
+    def label(self, tick: float) -> str:
         # Adding zero turns -0.0 into 0.0.
         value = round(tick, 12) + 0.0
-        return f"{value * 100:.4g}%" if self.kind == "share" else compact(value)
+        return f"{value * 100:.4g}%" if self.kind == "share" else compact(value, self.high)
+
+
+class _LogTicks(Locator):
+    """Round numbers along a log axis: five or more, if their labels have room."""
+
+    def __init__(self, scale: Scale, axis: Axis) -> None:
+        self._scale, self._axes, self._upright = scale, axis.axes, axis is axis.axes.yaxis
+
+    def __call__(self) -> list[float]:
+        low, high = self._scale.low, self._scale.high
+        powers = [10.0**power for power in range(math.floor(math.log10(high)) + 1)]
+        ticks = [power for power in powers if low <= power <= high]
+        if not self._have_room(ticks):
+            return ticks[::2]
+        for digits in ((1, 3), (1, 2, 5), (1, 2, 3, 5), (1, 2, 3, 5, 7)):
+            more = [digit * power for power in powers for digit in digits if low <= digit * power <= high]
+            if len(ticks) < 5 and self._have_room(more):
+                ticks = more
+        return ticks
+
+    def _have_room(self, ticks: Sequence[float]) -> bool:
+        # This is asked while drawing, since only then is the length of the axis known.
+        length = (self._axes.bbox.height if self._upright else self._axes.bbox.width) * 72 / DPI
+        for first, second in pairwise(ticks):
+            widths = [
+                SMALL if self._upright else width_of(self._scale.label(at), SMALL) for at in (first, second)
+            ]
+            if length * (self._scale.position(second) - self._scale.position(first)) < sum(widths) / 2 + 6:
+                return False
+        return True
 
 
 def _write(axes: Axes, text: dict[str, Any], at: Any, within: Any, offset: Any, **style: Any) -> Any:
@@ -218,6 +250,8 @@ class Measure:
     """The value of each name, in words."""
     draw: Callable[[Axes, slice], object]
     """Draws that slice of the names. Its first is around y = 0, its second around y = 1, and y runs down."""
+    text_room: float = 0
+    """The points to keep for `texts`. Lists that keep the same have their axes in line."""
 
 
 def draw_bars(axes: Axes, values: Array, color: str | list[str] = BLUE) -> None:
@@ -261,6 +295,9 @@ def _draw_measure(axes: Axes, measure: Measure, title: str, part: slice, lines: 
         _write(
             axes, label(text, SMALL), (1, line), axes.get_yaxis_transform(), (5, 0), color=MUTED, va="center"
         )
+    if measure.text_room:
+        # The layout makes room for a blank as for any text.
+        _write(axes, label(" ", SMALL), (1, 0.5), "axes fraction", (5 + measure.text_room, 0))
 
 
 def _draw_names(block: SubFigure, axes: Axes, names: Sequence[str], size: float) -> None:

@@ -108,13 +108,20 @@ def _bins_panel(steps: SplitIndex) -> Panel:
     size = steps.options.bin_size or 1
     low, high = int(lengths.min()) // size, int(lengths.max()) // size
     if steps.options.strategy != "bins":
-        return _counts("rows per bin of length", "this strategy doesn't group by length", "tokens", lengths)
-    bins, subtitle = Bins(np.arange(low - 1, high + 1)), "a bar for each bin"
+        return _counts("row lengths", "rows, by their tokens", "tokens", lengths)
+    bars = Bins(np.arange(low - 1, high + 1))
+    subtitle = (
+        f"a bar for each bin of {size:,} lengths" if size > 1 else "each length is a bin, and has a bar"
+    )
     if high - low > 150:
-        bins, subtitle = choose_bins(low, int(np.median(lengths)) // size, high, 60), "several bins to a bar"
+        bars = choose_bins(low, int(np.median(lengths)) // size, high, 60)
+        subtitle = "rows, by their tokens; a bar adds up neighbouring bins"
+    # From the numbers of bins to tokens: bin `n` ends just before `(n + 1) * size`.
+    edges = (bars.edges + 1) * size - 1
+    if bars.log:
+        edges[0] = lengths.min() - 1
     headline = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
-    x_label = f"bin: length // {size:,}" if size > 1 else "bin: the length itself"
-    return _histogram("rows per bin", headline, subtitle, x_label, bins, lengths // size)
+    return _histogram("rows per bin", headline, subtitle, "tokens", Bins(edges, bars.log), lengths)
 
 
 def _pack_panels(steps: SplitIndex) -> list[Panel]:

@@ -102,7 +102,7 @@ def _upper_percentiles(lengths: Lengths, any_cut: bool) -> str:
     stats = lengths.stats
     if lengths.column in ("trained_length", "prompt_length"):
         # `max_length` doesn't apply to these, so they suggest no limit.
-        return f"p95 {stats['p95']:,}, p99 {stats['p99']:,}."
+        return f"95% have at most {stats['p95']:,}, and 99% at most {stats['p99']:,}."
     limits = " / ".join(f"{stats[name]:,}" for name in ("p95", "p99", "max"))
     return f"Limit to keep 95 / 99 / 100%{' of the kept rows' if any_cut else ''}: {limits}."
 

@@ -1,7 +1,7 @@
 """Plots of a mixture by source: shares, epochs, drops, lengths, and shares along the run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 from typing import Literal
 
@@ -32,7 +32,8 @@ from mixprep.plots.charts import (
     draw_boxes,
     largest,
 )
-from mixprep.plots.figure import BLUE, GREY, INK, MUTED, PALE, PALETTE, NumberTable, Plot
+from mixprep.plots.figure import BLUE, GREY, INK, MUTED, PALE, PALETTE, SMALL, NumberTable, Plot
+from mixprep.plots.labels import width_of
 from mixprep.ragged import Array, Ints
 
 _STATS = ("min", "p50", "p90", "p99", "max")
@@ -57,7 +58,14 @@ def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequenc
         taken = [cell for unit in units for cell in (f"{source.taken[unit]:,}", percent(source.shares[unit]))]
         rows.append([source.name, source.role, source.amount, percent(source.requested_share), *taken])
     caption = f"Each source's share of the train split. The config asks in {unit_name(record.unit)}.{note}"
+    if len(record.sources) == 1:
+        caption = "The mixture has only one source, so amounts are drawn in place of shares."
     plot = Plot("shares.png", "Requested and achieved shares", caption, NumberTable(header, rows))
+    if len(record.sources) == 1:
+        add_list(
+            plot, ["available", "requested", "taken"], [_amounts_measure(record.sources[0], record.unit)]
+        )
+        return plot
     others = [unit for unit in units if unit != record.unit] if len(drawn) <= FEW else []
     keys = {"requested": INK, "achieved": BLUE} | ({"achieved, in another unit": PALE} if others else {})
     plot.legend(list(keys), list(keys.values()))
@@ -66,6 +74,16 @@ def _shares(record: MixtureRecord, drawn: Sequence[SourceRecord], units: Sequenc
     measures = [_share_measure(drawn, unit, unit == record.unit, scale) for unit in [record.unit, *others]]
     add_list(plot, [source.name for source in drawn], measures)
     return plot
+
+
+def _amounts_measure(source: SourceRecord, unit: Unit) -> Measure:
+    amounts = [source.available[unit], source.requested, source.taken[unit]]
+    return Measure(
+        title=unit_name(unit),
+        scale=Scale.up_to(max(amounts)),
+        texts=[f"{amount:,}" for amount in amounts],
+        draw=lambda axes, _: draw_bars(axes, np.array(amounts), [PALE, INK, BLUE]),
+    )
 
 
 def _share_measure(sources: Sequence[SourceRecord], unit: Unit, asked: bool, scale: Scale) -> Measure:
@@ -195,9 +213,10 @@ def _lengths(splits: Mapping[str, Mapping[str, Array]], order: Sequence[str], me
         caption += f" Only the {MOST} largest sources are drawn."
     table = NumberTable(["source", "split", "rows", *_STATS], rows)
     plot = Plot("source_len.png", "Lengths by source", caption, table)
-    for split in drawn:
-        measure = _length_measure(split, splits[split], stats[split], names, bins)
-        add_list(plot, names, [measure], pitch=42 if len(names) <= 12 else 28)
+    measures = [_length_measure(split, splits[split], stats[split], names, bins) for split in drawn]
+    room = max(width_of(text, SMALL) for measure in measures for text in measure.texts) + 2
+    for measure in measures:
+        add_list(plot, names, [replace(measure, text_room=room)], pitch=42 if len(names) <= 12 else 28)
     return plot
 
 
@@ -331,7 +350,12 @@ def _along_the_run(dataset: Dataset, record: MixtureRecord) -> Plot:
     caption = (
         f"Each source's share of {unit_name(record.unit)}, from the start of the train split to its end."
     )
+    if len(sources) == 1:
+        caption = "All rows of the train split come from one source, so there are no shares to draw."
     plot = Plot("shares_along_run.png", "Shares along the run", caption, NumberTable(header, rows))
+    if len(sources) == 1:
+        # The file is still written, since scripts may look for it.
+        return plot
     bands = _bands(sources)
     sizes = np.array([stored.shares[names].to_numpy().sum() for names in bands.values()])
     series = Series.of(list(bands), sizes)

@@ -1,5 +1,6 @@
 import pytest
 
+from mixprep.plots.charts import Panel, Scale, add_panels
 from mixprep.plots.figure import NumberTable, Plot, plot_style
 from mixprep.plots.labels import drawable, font, shorten_all, width_of
 from tests.plots.layout import HARD_NAMES, labels_of, layout_faults
@@ -36,6 +37,27 @@ def test_a_legend_that_wraps_reads_line_by_line():
         places = {label.get_text(): label.get_window_extent() for label in labels_of(plot.render())}
     assert len({round(places[name].y0) for name in names}) == 2
     assert sorted(names, key=lambda name: (-round(places[name].y0), places[name].x0)) == names
+
+
+@pytest.mark.parametrize(
+    ("scale", "across", "ticks"),
+    [
+        (Scale(35, 950, "log"), 2, "50 100 200 300 500"),
+        (Scale(15, 4000, "log"), 2, "30 100 300 1,000 3,000"),
+        (Scale(0.5, 2e6, "log"), 2, "1 10 100 1k 10k 100k 1M"),
+        (Scale(0.5, 2e9, "log"), 3, "1 100 10k 1M 100M"),
+        (Scale(0, 21_000), 3, "0 5k 10k 15k 20k"),
+    ],
+)
+def test_an_axis_has_enough_ticks_in_one_style(scale, across, ticks):
+    panel = Panel(title="title", x=scale, y=Scale(0, 1), x_label="x", draw=lambda axes: None)
+    with plot_style():
+        plot = Plot("test.png", "Title", "Caption", NumberTable([], []))
+        add_panels(plot, [panel] * across, across)
+        figure = plot.render()
+        shown = [label for label in figure.axes[0].get_xticklabels() if label in labels_of(figure)]
+        assert [label.get_text() for label in shown] == ticks.split()
+        assert not layout_faults(figure)
 
 
 def test_the_layout_check_sees_faults():

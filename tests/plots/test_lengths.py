@@ -48,9 +48,9 @@ def test_a_chat_with_a_row_for_each_turn_is_not_over_the_limit(tokenize, tmp_pat
 
 def test_only_length_suggests_a_limit(drawn, tmp_path):
     visualize(make_dataset(tmp_path / "data", list(range(11, 111)), prompt=10))
-    assert [line for line in drawn["token_len.png"] if line.startswith(("Limit", "p95 "))] == [
+    assert [line for line in drawn["token_len.png"] if line.startswith(("Limit", "95% "))] == [
         "Limit to keep 95 / 99 / 100%: 105 / 109 / 110.",
-        "p95 95, p99 99.",
+        "95% have at most 95, and 99% at most 99.",
     ]
 
 

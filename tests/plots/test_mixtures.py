@@ -139,8 +139,9 @@ def test_rows_from_read_to_taken(plot, drawn):
 
 
 def test_many_short_stages_keep_their_labels_apart(plot, drawn):
-    stages = [{"total": total, "weights": {"short": 1}} for total in (1, 1, 1, 96, 1)]
-    plot(sources=[{"name": "short", "path": "short"}], unit="rows", stages=stages)
+    stages = [{"total": total, "weights": {"short": 1}} for total in (1, 1, 1, 96)]
+    stages.append({"total": 1, "weights": {"long": 1}})
+    plot(sources=["short", "long"], unit="rows", stages=stages)
     assert {"stage 2", "stage 5"} <= set(drawn["shares_along_run.png"])
 
 
@@ -159,6 +160,23 @@ def test_300_sources(plot, drawn):
     for file in ("shares.png", "epochs.png", "source_len.png"):
         assert set(names) <= set(drawn[file])
     assert "291 others" in drawn["shares_along_run.png"]
+
+
+def test_one_source_has_amounts_in_place_of_shares(plot, drawn, figures):
+    plot(sources=[{"path": "long", "tokens": 1000}], unit="tokens")
+    assert set(drawn) == PLOTS
+    beside_bars = [text.get_text() for text in figures["shares.png"].axes[0].texts]
+    assert beside_bars[:4] == ["tokens", "9,000", "1,000", "990"]
+    assert "100%" not in drawn["shares.png"]
+    assert not figures["shares_along_run.png"].axes
+    assert "come from one source" in " ".join(drawn["shares_along_run.png"])
+
+
+def test_the_splits_axes_of_lengths_are_in_line(plot, figures, tmp_path):
+    make_dataset(tmp_path / "both", {"train": [5, 10_000, 20_000], "validation": [7]})
+    plot(sources=["both"])
+    train, validation = (axes.get_window_extent() for axes in figures["source_len.png"].axes)
+    assert (train.x0, train.x1) == pytest.approx((validation.x0, validation.x1), abs=0.5)
 
 
 def test_one_raw_row(plot, drawn, tmp_path):

@@ -34,6 +34,16 @@ def labelled(labels, *titles):
     return [labels[labels.index(title) + 1] for title in titles]
 
 
+def test_bins_are_drawn_at_their_lengths(drawn, figures, tmp_path):
+    path = make_dataset(tmp_path / "data", [100, 199, 199, 200])
+    index(path, IndexOptions(strategy="bins", batch_size=2, bin_size=100))
+    visualize(path)
+    axes = figures["index_default.png"].axes[0]
+    bars = [bar.get_extents() for bar in axes.collections[0].get_paths()]
+    assert [((bar.x0 + bar.x1) / 2, bar.y1) for bar in bars] == [(149.5, 3), (249.5, 1)]
+    assert axes.get_xlabel() == "tokens"
+
+
 @pytest.mark.parametrize(("size", "bins"), [(100, 10), (None, 999)])
 def test_rows_per_bin(drawn, tmp_path, size, bins):
     path = make_dataset(tmp_path / "data", list(range(1, 1000)))
