@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.split import Split
 from mixprep.indexing.statistics import IndexSummary, Loads, summarize_index
 from mixprep.indexing.stored import Index, SplitIndex, usable_indexes
 from mixprep.inspecting.lengths import Bins, choose_bins
@@ -30,6 +31,9 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     ours, random = measured[split]
     caption = f"Strategy {options.strategy}, {options.describe_step()} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
+    if dataset.manifest.kind == "pairs":
+        figures = "Pack fill" if options.pack_length else "Length"
+        caption += f" {figures}, padding and idle time count a pair as its longer side."
     if summary["splits"][split]["sampled"]:
         caption += " Padding and idle time come from a sample of its steps."
     plot = Plot(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
@@ -37,10 +41,10 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     if options.strategy != "random":
         loads = {GREY: random} | loads
         plot.legend(["this index", "random order"], [BLUE, GREY])
-    tokens = _counts(
-        "tokens per step", "steps, by their tokens without padding", "tokens", ours.tokens.sum(axis=1)
-    )
-    contents = _pack_panels(steps) if options.pack_length else [_bins_panel(steps), tokens]
+    if options.pack_length:
+        contents = _pack_panels(steps)
+    else:
+        contents = [_bins_panel(steps), _tokens_panel(steps, dataset.split(split))]
     add_panels(plot, [*contents, _waste_panel("padding", loads), _waste_panel("idle", loads)], 2)
     return plot
 
@@ -91,18 +95,33 @@ def _counts(title: str, subtitle: str, x_label: str, values: Array) -> Panel:
     return _histogram(title, f"median {median:,}", subtitle, x_label, bins, values)
 
 
+def _tokens_panel(steps: SplitIndex, split: Split) -> Panel:
+    # The index's own lengths won't do: they are those of a pair's longer side.
+    sizes = split.token_counts()
+    tokens = np.concatenate([run.totals(sizes[run["rows"]]) for run in steps.runs(epoch=1)])
+    x_label = "tokens of both sides" if split.kind == "pairs" else "tokens"
+    return _counts("tokens per step", "steps, by their tokens without padding", x_label, tokens)
+
+
 def _bins_panel(steps: SplitIndex) -> Panel:
     lengths = np.concatenate([run["lengths"] for run in steps.runs(epoch=1)])
     size = steps.options.bin_size or 1
     low, high = int(lengths.min()) // size, int(lengths.max()) // size
     if steps.options.strategy != "bins":
-        return _counts("rows per bin of length", "this strategy doesn't group by length", "tokens", lengths)
-    bins, subtitle = Bins(np.arange(low - 1, high + 1)), "a bar for each bin"
+        return _counts("row lengths", "rows, by their tokens", "tokens", lengths)
+    bars = Bins(np.arange(low - 1, high + 1))
+    subtitle = (
+        f"a bar for each bin of {size:,} lengths" if size > 1 else "each length is a bin, and has a bar"
+    )
     if high - low > 150:
-        bins, subtitle = choose_bins(low, int(np.median(lengths)) // size, high, 60), "several bins to a bar"
+        bars = choose_bins(low, int(np.median(lengths)) // size, high, 60)
+        subtitle = "rows, by their tokens; a bar adds up neighbouring bins"
+    # From the numbers of bins to tokens: bin `n` ends just before `(n + 1) * size`.
+    edges = (bars.edges + 1) * size - 1
+    if bars.log:
+        edges[0] = lengths.min() - 1
     headline = f"{count_of(len(np.unique(lengths // size)), 'bin')} in use"
-    x_label = f"bin: length // {size:,}" if size > 1 else "bin: the length itself"
-    return _histogram("rows per bin", headline, subtitle, x_label, bins, lengths // size)
+    return _histogram("rows per bin", headline, subtitle, "tokens", Bins(edges, bars.log), lengths)
 
 
 def _pack_panels(steps: SplitIndex) -> list[Panel]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mixprep import IndexOptions, index, visualize
+from mixprep import IndexOptions, Reader, index, visualize
 from mixprep.weighting.history import Entry, append_entry
 from tests.factories import make_dataset
 from tests.plots.layout import HARD_NAMES
@@ -20,8 +20,28 @@ def test_padding_idle_time_and_fill(drawn, tmp_path):
     assert labelled(drawn["index_default.png"], "padding", "rank imbalance") == ["0%", "33.3%"]
 
 
+def test_a_step_s_tokens_count_both_sides_of_pairs(drawn, tmp_path):
+    path = make_dataset(tmp_path / "data", [10, 30], prompt=4, pairs=True)
+    index(path, IndexOptions(batch_size=2))
+    visualize(path)
+    (batch,) = Reader(path)
+    assert batch["chosen_attention_mask"].sum() + batch["rejected_attention_mask"].sum() == 78
+    assert labelled(drawn["index_default.png"], "tokens per step") == ["median 78"]
+    assert "count a pair as its longer side" in " ".join(drawn["index_default.png"])
+
+
 def labelled(labels, *titles):
     return [labels[labels.index(title) + 1] for title in titles]
+
+
+def test_bins_are_drawn_at_their_lengths(drawn, figures, tmp_path):
+    path = make_dataset(tmp_path / "data", [100, 199, 199, 200])
+    index(path, IndexOptions(strategy="bins", batch_size=2, bin_size=100))
+    visualize(path)
+    axes = figures["index_default.png"].axes[0]
+    bars = [bar.get_extents() for bar in axes.collections[0].get_paths()]
+    assert [((bar.x0 + bar.x1) / 2, bar.y1) for bar in bars] == [(149.5, 3), (249.5, 1)]
+    assert axes.get_xlabel() == "tokens"
 
 
 @pytest.mark.parametrize(("size", "bins"), [(100, 10), (None, 999)])
