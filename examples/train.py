@@ -4,7 +4,8 @@
     torchrun --standalone --nproc-per-node 2 examples/train.py MIXTURE --out RUN --method exp3
 
 The first reads the dataset's index, and the second lets a policy weigh a mixture's sources. Run either again,
-with any number of processes, and it goes on from its checkpoint.
+with any number of processes, and it goes on from its checkpoint. To branch a run onto a mixture that was
+built `after` it, give a new --out and --init-from RUN.
 """
 
 import argparse
@@ -34,6 +35,7 @@ def parse_arguments(words=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--out", type=Path, required=True, help="the folder for the checkpoint and the logs")
+    parser.add_argument("--init-from", type=Path, help="another run's folder: start from its model alone")
     parser.add_argument("--steps", type=int, default=100, help="stop after this step")
     parser.add_argument("--save-every", type=int, default=50)
     parser.add_argument("--micro-batches", type=int, default=1, help="gradient accumulation")
@@ -45,7 +47,10 @@ def parse_arguments(words=None):
     parser.add_argument("--batch-size", type=int, default=16, help="with --method: the global batch")
     parser.add_argument("--pack-length", type=int, help="with --method: pack the rows")
     parser.add_argument("--update-every", type=int, default=1, help="with --method: steps between updates")
-    return parser.parse_args(words)
+    args = parser.parse_args(words)
+    if args.init_from and args.init_from.resolve() == args.out.resolve():
+        parser.error("--init-from starts a new run, which would replace that checkpoint. Give another --out.")
+    return args
 
 
 def start_process_group():
@@ -113,6 +118,9 @@ def train(args, device):
     if checkpoint.exists():
         for name, state in torch.load(checkpoint, map_location="cpu", weights_only=True).items():
             saved[name].load_state_dict(state)
+    elif args.init_from:
+        earlier = torch.load(args.init_from / checkpoint.name, map_location="cpu", weights_only=True)
+        model.load_state_dict(earlier["model"])
     if reader.pack_length:
         check_packing(model, reader.pack_length, flat=prefers_flat_row(model))
     model = DistributedDataParallel(model)

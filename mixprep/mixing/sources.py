@@ -27,6 +27,7 @@ from mixprep.mixing.config.paths import (
     beside,
     default_name,
     exists,
+    explaining_base,
     is_hub_id,
     shortened,
     split_prefix,
@@ -169,14 +170,14 @@ def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions)
         if config.is_idle(entry) and not entry.holds_out:
             log.info(f"source {entry.name!r} is skipped, as its amount is 0")
             continue
-        with naming(entry.name):
+        with naming(entry.name), explaining_base(base, entry.path):
             if entry.expand:
                 located += _locate_expanded(entry, base)
             else:
                 located.append((entry, _locate(entry, base, _splits_used(entry))))
     earlier_run = None
     if config.after:
-        with rewording(lambda message: f"after: {message}"):
+        with rewording(lambda message: f"after: {message}"), explaining_base(base, [config.after.path]):
             earlier_run = EarlierRun(config.after, base)
 
     sources = []
@@ -379,7 +380,7 @@ def _refuse_what_needs_tokens(config: MixConfig) -> None:
 def _find_evaluation_set(entry: Decontaminate, base: str, cache: Folder, run: RunOptions) -> "FoundSource":
     """It is kept as raw rows, like a source with no tokenizer."""
     name = entry.name or default_name(entry.path)
-    with _naming_evaluation_set(name):
+    with _naming_evaluation_set(name), explaining_base(base, [entry.path]):
         config = SourceConfig(
             name=name,
             path=(entry.path,),

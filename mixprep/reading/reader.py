@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from mixprep.dataset.mixture import AfterRecord
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.indexing.sharding import RankSharder
 from mixprep.indexing.stored import open_index
@@ -160,7 +161,8 @@ class Reader(BaseReader):
 
         The state's skipped steps stay skipped. Those given to this reader are added, if they are yet to come.
         """
-        saved = _fitting_state(state, self._state(0), self.steps)
+        mixture = self._dataset.manifest.mixture
+        saved = _fitting_state(state, self._state(0), self.steps, mixture.after if mixture else None)
         unmoved = self._start_step == self._planner.last_step + 1
         if unmoved and self._start_step != saved.step + 1:
             raise OptionError(
@@ -254,7 +256,9 @@ class ReaderState:
     skip_steps: list[int] = field(default_factory=list)
 
 
-def _fitting_state(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> ReaderState:
+def _fitting_state(
+    saved: Mapping[str, Any], ours: ReaderState, steps: int, after: AfterRecord | None
+) -> ReaderState:
     """A saved state, if it belongs to the same rows and steps as `ours`."""
     try:
         state = from_json(json.dumps(dict(saved)).encode(), ReaderState, "the reader's state")
@@ -266,6 +270,8 @@ def _fitting_state(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> R
         "the unseen rows first, and read that mixture from its start."
     )
     if state.dataset != ours.dataset:
+        if after and after.identity == state.dataset:
+            raise DataError(_explain_state_before_branch(state, after))
         raise DataError(
             f"the state was saved on a dataset with other rows: its identity was {state.dataset}, and this "
             f"one has {ours.dataset}. Open the dataset that the run began with. {branch}"
@@ -283,3 +289,16 @@ def _fitting_state(saved: Mapping[str, Any], ours: ReaderState, steps: int) -> R
             "Index again with more --epochs and --overwrite."
         )
     return state
+
+
+def _explain_state_before_branch(state: ReaderState, after: AfterRecord) -> str:
+    message = (
+        f"the state is of the earlier run, which this mixture goes on from after step {after.step:,}. "
+        "Load the checkpoint's model but not its reader state, and read this mixture from its start."
+    )
+    if state.step != after.step:
+        message += (
+            f" This checkpoint is of step {state.step:,}, though: use that of step {after.step:,}, or mix "
+            f"again with after.step={state.step}."
+        )
+    return message

@@ -171,3 +171,28 @@ def test_a_test_split_that_would_hold_seen_rows_is_refused(ab):
     first = ab.mix("a", index={"batch_size": 10}, test_split_size=0.1)
     with pytest.raises(OptionError, match=r"test_split_size.* the earlier run has trained on"):
         ab.mix("a", after=after(first, 5), test_split_size=0.1)
+
+
+def test_the_earlier_run_s_state_is_refused_with_the_way_to_branch(ab):
+    first, other = (ab.mix(name, index=INDEXES["rows"]) for name in "ab")
+    reader = Reader(ab.mix("a", index=INDEXES["rows"], after=after(first, 3))["path"])
+    with pytest.raises(DataError, match=r"goes on from after step 3\. Load .* from its start\.$"):
+        reader.load_state_dict(Reader(first["path"]).state_dict(after_step=3))
+    with pytest.raises(DataError, match=r"use that of step 3, or mix again with after\.step=5"):
+        reader.load_state_dict(Reader(first["path"]).state_dict(after_step=5))
+    with pytest.raises(DataError, match="a dataset with other rows"):
+        reader.load_state_dict(Reader(other["path"]).state_dict(after_step=3))
+
+
+@pytest.mark.parametrize("key", ["after.step=3 after.path", "sources.a.path", "sources.a.decontaminate"])
+def test_a_path_that_is_only_in_the_working_folder_is_explained(ab, cli, key):
+    ab.mix("a", index=INDEXES["rows"], out="first.run")
+    (ab.folder / "configs").mkdir()
+    (ab.folder / "configs/run.yaml").write_text("sources: [{name: a, path: ../a}]")
+
+    def error(path):
+        value = f"[{path}]" if "decontaminate" in key else path
+        return cli("mix", "configs/run.yaml", "--dry-run", "--set", *f"{key}={value}".split(), status=1).err
+
+    assert "'./first.run' in the working folder, write '../first.run'" in error("./first.run")
+    assert "working folder" not in error("./absent")

@@ -1,6 +1,7 @@
 """examples/train.py under torchrun."""
 
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -29,6 +30,24 @@ for name, steps in [("unbroken", "100"), ("stopped", "5"), ("resumed", "100")]:
 dist.destroy_process_group()
 """
 
+BRANCH = """
+import runpy, sys
+import torch.distributed as dist
+example, (first, second, out) = runpy.run_path(sys.argv[1]), sys.argv[2:]
+device, init = example["start_process_group"](), ["--init-from", f"{out}/first"]
+for dataset, name, steps, more in [
+    (first, "first", "6", []),
+    (second, "fresh", "1", []),
+    (second, "branch", "2", init),
+    (second, "stopped", "1", init),
+    (second, "stopped", "2", init),
+]:
+    words = [dataset, "--out", f"{out}/{name}", "--width", "16", "--steps", steps, *more]
+    example["train"](example["parse_arguments"](words), device)
+    dist.barrier()
+dist.destroy_process_group()
+"""
+
 
 def logs_in(out):
     return [
@@ -44,6 +63,22 @@ def test_a_stopped_and_resumed_run_has_the_losses_of_an_unbroken_one(chats, tmp_
     assert unbroken[-1]["loss"] < unbroken[0]["loss"]
     assert logs_in(tmp_path / "stopped")[0] == unbroken[:5]
     assert logs_in(tmp_path / "resumed")[0] == unbroken
+
+
+def test_a_branch_starts_from_the_earlier_model_and_resumes_from_its_own(chats, tmp_path):
+    config = {"sources": [str(chats)], "after": {"path": str(chats), "step": 6}, "index": {"batch_size": 4}}
+    mixprep.mix(config | {"max_epochs": 2}, tmp_path / "second")
+    (tmp_path / "branch.py").write_text(BRANCH)
+    torchrun(tmp_path / "branch.py", EXAMPLE, chats, tmp_path / "second", tmp_path)
+    fresh, branch, stopped = (logs_in(tmp_path / name)[0] for name in ("fresh", "branch", "stopped"))
+    assert [line["step"] for line in branch] == [1, 2] and stopped == branch
+    assert branch[0]["loss"] < fresh[0]["loss"]
+
+
+def test_a_branch_may_not_replace_the_checkpoint_that_it_starts_from(capsys):
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(EXAMPLE))["parse_arguments"](["data", "--out", "run", "--init-from", "./run"])
+    assert "Give another --out" in capsys.readouterr().err
 
 
 def test_a_policy_steers_two_ranks_alike_and_the_draw_follows(word_tokenizer, tmp_path):

@@ -3,8 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
+from mixprep.errors import MixprepError
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.finding import HUB_ID
 from mixprep.mixing.config.node import Node, convert
@@ -31,6 +33,24 @@ def shortened(path: str) -> str:
 def exists(location: str) -> bool:
     """For a local path or glob."""
     return Location.of(location).path.exists() or any(glob.iglob(location, recursive=True))  # noqa: PTH207
+
+
+@contextmanager
+def explaining_base(base: str, paths: Iterable[str]) -> Iterator[None]:
+    """Adds to an error where paths start, if one of `paths` is in the working folder and not in `base`."""
+    try:
+        yield
+    except MixprepError as error:
+        for entry in paths:
+            prefix, path = split_prefix(base, entry)
+            if exists(path) and not Location.of(base).remote and not exists(beside(base, path)):
+                way = Location.of(path).resolve().relative_to(Location.of(base).resolve())
+                error.args = (
+                    f"{error}\nPaths start in the config's folder, also those given with --set. If you mean "
+                    f"{path!r} in the working folder, write {prefix + way!r}.",
+                )
+                break
+        raise
 
 
 def is_hub_id(base: str, path: str) -> bool:
