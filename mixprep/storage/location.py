@@ -31,6 +31,8 @@ _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s('"=])(?:file://|~[\w.-]*|\.\.)?/(?:[^
 _CHAIN = re.compile(r"::(?=[/~]|\w+://)")
 # Options whose text goes into the rows. It may start with a slash, and still be no path.
 _TEXT_OPTIONS = {"query_format", "text_format", "truncate_text", "pad_token", "end_token", "delimiter"}
+# Options that hold values of the data, such as the subreddit /r/x. They name no file, but may quote a secret.
+_VALUE_OPTIONS = {"where", "template_vars", "role_names", "message_keys"}
 
 
 @dataclass(frozen=True)
@@ -205,12 +207,31 @@ def scrub_sentence(text: str) -> str:
 
 
 def scrub(value: Any) -> Any:
-    """A JSON value with `scrub_text` applied throughout."""
+    """A JSON value with `scrub_text` applied throughout, except to what is known to be no path."""
     if isinstance(value, dict):
-        return {scrub_text(key): item if _is_text(key, item) else scrub(item) for key, item in value.items()}
+        return {scrub_text(key): _scrub_entry(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [scrub(item) for item in value]
     return scrub_text(value) if isinstance(value, str) else value
+
+
+def _scrub_entry(key: str, value: Any) -> Any:
+    if key in _VALUE_OPTIONS:
+        return _scrub_values(value)
+    if key == "warnings" and isinstance(value, list):
+        return [scrub_sentence(warning) for warning in value]
+    return value if _is_text(key, value) else scrub(value)
+
+
+def _scrub_values(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_scrub_values(key): _scrub_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_scrub_values(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    # In SQL and JSON a URL ends at its closing quote, which must outlive the URL's query.
+    return "".join(map(without_credentials, re.split(r"""(['"](?=[\s,:)\]}]|$))""", value)))
 
 
 def _is_text(option: str, value: Any) -> bool:

@@ -6,8 +6,10 @@ from markdown_it import MarkdownIt
 
 from mixprep import mix
 from mixprep.errors import DataError
+from mixprep.publishing.bundle import rebuild_files
 from mixprep.publishing.front_matter import Section, merge_card, split_card
-from mixprep.remote.pushed import scrub_tokenizer_file
+from mixprep.remote.opening import open_dataset
+from mixprep.remote.pushed import detach, scrub_tokenizer_file
 from mixprep.storage.location import scrub
 from tests.conftest import ROOT
 from tests.factories import PYTHIA, write_jsonl
@@ -97,6 +99,39 @@ def test_text_that_only_looks_like_a_path_stays():
     assert scrub_tokenizer_file(name, config) == config
     leaky = b'{"sep_token": "/s/", "vocab_file": "/home/ann/vocab.txt", "token": "secret"}'
     assert scrub_tokenizer_file(name, leaky).split() == [b"{", b'"sep_token":', b'"/s/"', b"}"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"where": {"subreddit": ["/r/x", "~/y"]}},
+        {"where": "url = 'file:///a/b'"},
+        {"template_vars": ["mode=/no_think"]},
+        {"template_vars": {"mode": "/no_think"}},
+        {"role_names": ["user=/u/ann"]},
+    ],
+)
+def test_values_of_the_data_are_not_taken_for_paths(option):
+    source = {"path": "/home/ann/a.jsonl"} | option
+    assert scrub({"sources": [source]}) == {"sources": [{"path": "a.jsonl"} | option]}
+
+
+def test_values_of_the_data_still_lose_credentials():
+    given = {
+        "where": "url = 'https://ann:pw@a.org/b?sig=1' AND n > 1",
+        "template_vars": ["key=hf_" + "a" * 34],
+    }
+    assert scrub(given) == {"where": "url = 'https://a.org/b' AND n > 1", "template_vars": ["key=TOKEN"]}
+
+
+def test_a_pushed_mixture_has_its_where_and_no_local_folder(tiny, tmp_path):
+    rows = [{"text": text, "sub": "/r/x"} for text in ("a", "", "b")]
+    source = {"path": str(write_jsonl(tmp_path / "a.jsonl", rows)), "where": {"sub": ["/r/x"]}}
+    mix({"tokenizer": str(tiny), "sources": [source]}, tmp_path / "mixed")
+    pushed = detach(open_dataset(tmp_path / "mixed").manifest)
+    assert "- /r/x" in rebuild_files(pushed, [])["mixture.yaml"]
+    assert "such as a.jsonl, line 2" in pushed.mixture.sources[0].warnings[0]
+    assert str(tmp_path) not in repr(pushed)
 
 
 def test_a_mixture_s_card_counts_the_drops_of_its_sources(cli, data, tmp_path):
