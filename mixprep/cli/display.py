@@ -125,10 +125,18 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
     console.print(table, soft_wrap=False)
 
 
-def print_columns(console: "Console", columns: Result) -> None:
+def unused_columns(result: Result, source: str, unread: Iterable[str]) -> list[str]:
+    """Those unread columns of a mixture's source that are neither stored nor used to group its rows."""
+    used = {*result.get("kept_columns", ()), *result.get("grouped_by", {}).get(source, ())}
+    return [name for name in unread if name not in used]
+
+
+def print_columns(console: "Console", result: Result) -> None:
     """The input's columns that were read, each after its role if that has another name, and the others."""
+    columns, kept = result["columns"], result.get("kept_columns", [])
+    lost = [name for name in columns["unread"] if name not in kept]
     read = [role if role == column else f"{role} ({column})" for role, column in columns["read"].items()]
-    for label, names in (("read", read), ("unread", columns["unread"])):
+    for label, names in (("read", read), ("kept but unread", kept), ("unread", lost)):
         more = f" and {len(names) - _MOST_COLUMNS:,} more" if len(names) > _MOST_COLUMNS else ""
         if names:
             console.print(printable(f"{label}: {', '.join(names[:_MOST_COLUMNS])}{more}"))
@@ -141,12 +149,16 @@ def print_summary(console: "Console", summary: Result) -> None:
     console.print(summary["path"], style="bold")
     console.print(", ".join([*facts, f"identity {summary['identity']}"]))
     if "columns" in summary:
-        print_columns(console, summary["columns"])
-    lines: dict[str, list[Any]] = {"rows read": [split["rows_read"] for split in splits.values()]}
+        print_columns(console, summary)
+    # What became of the rows that a mixture's sources read is counted by source, and not by split.
+    is_mixture = bool(summary.get("mixture")) or not summary["recipe"]
+    lines: dict[str, list[Any]] = {}
+    if not is_mixture:
+        lines["rows read"] = [split["rows_read"] for split in splits.values()]
     for group, prefix in (("dropped", "dropped: "), ("counts", "")):
         for name in sorted({name for split in splits.values() for name in split[group]}):
             lines[prefix + name.replace("_", " ")] = [split[group].get(name, 0) for split in splits.values()]
-    lines["rows kept"] = [split["rows"] for split in splits.values()]
+    lines["rows" if is_mixture else "rows kept"] = [split["rows"] for split in splits.values()]
     if summary["kind"] != "raw":
         lines["tokens"] = [split["tokens"] for split in splits.values()]
         lines["trained tokens"] = [split["trained_tokens"] for split in splits.values()]

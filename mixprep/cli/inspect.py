@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import NEWLINE, print_row, print_summary, print_table, printable
+from mixprep.cli.display import NEWLINE, print_row, print_summary, print_table, printable, unused_columns
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -70,10 +70,23 @@ class InspectCommand(Command):
             _print_found(console, result)
         else:
             print_summary(console, result)
+            _print_rows_read(console, result)
             _print_shares(console, result)
-            _print_histories(console, result["audit"])
+            _print_histories(console, result)
             _print_audit(console, result)
             _print_indexes(console, result["indexes"])
+
+
+def _print_rows_read(console: "Console", result: Result) -> None:
+    entries = [entry for entry in result["audit"] if entry["rows_read"] is not None]
+    if not (result["mixture"] and entries):
+        return
+    # An entry with `expand_by` has read the rows of all the sources that it became.
+    names = {entry["source"] for entry in entries}
+    members = {source["name"] for source in result["mixture"]["sources"] if source["entry"] in names}
+    read = sum(entry["rows_read"] for entry in entries if entry["source"] not in members)
+    dropped = sum(sum(entry["dropped"].values()) for entry in entries)
+    console.print(f"Its sources read {count_of(read, 'row')} to choose from, and dropped {dropped:,}.")
 
 
 def _print_shares(console: "Console", result: Result) -> None:
@@ -93,14 +106,14 @@ def _print_shares(console: "Console", result: Result) -> None:
         print_table(console, ["source", "amount", "requested", "achieved", "epochs"], rows)
 
 
-def _print_histories(console: "Console", entries: list[Result]) -> None:
+def _print_histories(console: "Console", result: Result) -> None:
     """What was said of each source when it was tokenized. Sources that got the same line share it."""
     sources: dict[str, dict[str | None, None]] = {}
-    for entry in entries:
+    for entry in result["audit"]:
         lines = [f"warning: {warning}" for warning in entry["warnings"]]
         # The summary has named those of a dataset that is no mixture.
-        if entry["unread_columns"] and entry["source"]:
-            lines.insert(0, f"not read: {', '.join(entry['unread_columns'])}")
+        if entry["source"] and (unused := unused_columns(result, entry["source"], entry["unread_columns"])):
+            lines.insert(0, f"not read: {', '.join(unused)}")
         for line in lines:
             sources.setdefault(line, {})[entry["source"]] = None
     if sources:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_table, printable
+from mixprep.cli.display import print_table, printable, unused_columns
 from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
@@ -74,7 +74,7 @@ class MixCommand(Command):
         mixture = result["mixture"]
         _print_amounts(console, mixture)
         _explain_shares(console, mixture)
-        _print_tallies(console, mixture)
+        _print_tallies(console, result)
         if result["kind"] != "raw":
             _print_units(console, mixture)
         _print_stages(console, mixture)
@@ -114,7 +114,7 @@ def _print_amounts(console: "Console", mixture: "MixtureSummary") -> None:
         columns["seen before"] = [_percent(s["seen_rows"] / (s["available"]["rows"] or 1)) for s in sources]
     for split, amounts in mixture["splits"].items():
         sizes = [amounts[source["name"]][unit] if source["name"] in amounts else 0 for source in sources]
-        columns[f"in {split}"] = [_percent(size / (sum(sizes) or 1)) for size in sizes]
+        columns[f"share of {split}"] = [_percent(size / (sum(sizes) or 1)) for size in sizes]
     print_table(console, list(columns), zip(*columns.values(), strict=True))
 
 
@@ -144,7 +144,8 @@ def _names(sources: "Sequence[SourceSummary]") -> str:
     return f"{names} and {len(sources) - _MOST_NAMES:,} more" if len(sources) > _MOST_NAMES else names
 
 
-def _print_tallies(console: "Console", mixture: "MixtureSummary") -> None:
+def _print_tallies(console: "Console", result: Result) -> None:
+    mixture: MixtureSummary = result["mixture"]
     expanded = {entry["name"]: entry for entry in mixture["expanded"]}
     as_read = (expanded.get(source["entry"] or "", source) for source in mixture["sources"])
     for name, source in {source["name"]: source for source in as_read}.items():
@@ -158,8 +159,8 @@ def _print_tallies(console: "Console", mixture: "MixtureSummary") -> None:
             f"{what} {count:,}" for what, count in source["contaminated"].items() if count
         ):
             _say(console, f"{name!r} lost rows to these evaluation sets: {by_set}")
-        if source["unread_columns"]:
-            _say(console, f"{name!r} left unread: {', '.join(source['unread_columns'])}")
+        if unused := unused_columns(result, name, source["unread_columns"]):
+            _say(console, f"{name!r} left unread: {', '.join(unused)}")
 
 
 def _print_units(console: "Console", mixture: "MixtureSummary") -> None:

@@ -47,6 +47,6 @@ class TokenizeCommand(Command):
         if self.preview is None:
             print_summary(console, result)
             return
-        print_columns(console, result["columns"])
+        print_columns(console, result)
         for row in result["rows"]:
             print_row(console, row)

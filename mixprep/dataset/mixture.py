@@ -133,6 +133,10 @@ class MixtureRecord:
         found = (entries.get(source.entry or "", source) for source in self.sources)
         return list({source.name: source for source in found}.values())
 
+    def unread_columns(self) -> list[str]:
+        """Those of any source."""
+        return list(dict.fromkeys(name for source in self.as_read() for name in source.unread_columns))
+
     def tallies(self) -> dict[str, Tally]:
         return {source.name: source.tally for source in self.as_read()}
 

@@ -1,9 +1,11 @@
 """A dataset's counts and lengths, as the commands report them."""
 
+from collections.abc import Collection, Iterable
 from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Kind, Manifest
 from mixprep.ragged import Array
@@ -38,6 +40,14 @@ class Summary(TypedDict):
     encoder: str | None
     splits: dict[str, SplitSummary]
     columns: NotRequired[ColumnsSummary]
+    kept_columns: NotRequired[list[str]]
+    """The unread columns that are stored beside the tokens, if there are any."""
+
+
+def kept_columns(unread: Iterable[str], stored: Collection[str]) -> list[str]:
+    """Those of `unread` that are stored. A column whose name mixprep uses is stored with a prefix."""
+    own = {*TOKEN_COLUMNS, *SCALAR_COLUMNS, *MIXTURE_COLUMNS}
+    return [name for name in unread if f"original_{name}" in stored or (name in stored and name not in own)]
 
 
 def percentiles(lengths: Array) -> dict[str, float]:
@@ -81,4 +91,8 @@ def summarize(dataset: Dataset) -> Summary:
     if dataset.manifest.kind != "raw":
         for name, split in dataset.splits.items():
             summary["splits"][name]["length"] = percentiles(split.column("length"))
+    columns, mixture = dataset.manifest.columns, dataset.manifest.mixture
+    unread = mixture.unread_columns() if mixture else columns.unread if columns else []
+    if unread and (kept := kept_columns(unread, next(iter(dataset.splits.values())).schema.names)):
+        summary["kept_columns"] = kept
     return summary

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.summary import ColumnsSummary
+from mixprep.dataset.summary import ColumnsSummary, kept_columns
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.finding import find_inputs
@@ -23,6 +23,7 @@ from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
 class Preview(TypedDict):
     recipe: str
     columns: ColumnsSummary
+    kept_columns: NotRequired[list[str]]
     rows: list[RowDescription]
 
 
@@ -31,26 +32,35 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
     if count < 1:
         raise OptionError(f"--preview is {count}. Give the number of rows to show, 1 or more.")
     rows: list[RowDescription] = []
-    outcomes = []
+    outcomes, stored = [], set[str]()
     with ExitStack() as spools:
         setup, opened = set_up(find_inputs(inputs), options, spools, where=options.where or {})
         for origin, converted in _converted(setup, opened):
             outcomes.append(converted.outcome)
             if converted.rows is not None:
                 rows += _described(setup, origin, converted.rows, count - len(rows))
+                stored.update(converted.rows.kept_schema.names)
             if len(rows) == count:
                 break
     if not rows:
         setup.where.columns_in(where_columns(setup, outcomes))
     total = Tally.sum(outcome.tally for outcome in outcomes)
+    notices = merged_notices(outcomes)
+    if total.dropped or notices:
+        log.info(
+            f"a preview reads whole batches, so the counts below are of the first {total.rows_read:,} row(s)"
+        )
     for reason, dropped in total.dropped.items():
         log.warning(f"{dropped:,} of {total.rows_read:,} rows read would be dropped ({reason})")
     for warning in (*(setup.spec.warnings if setup.spec else ()), *column_warnings(setup, outcomes)):
         log.warning(warning)
-    for notice in merged_notices(outcomes):
+    for notice in notices:
         (log.warning if notice.level == "warning" else log.info)(str(notice))
     use = column_use(outcomes, setup.where)
-    return Preview(recipe=setup.options.recipe, columns={"read": use.read, "unread": use.unread}, rows=rows)
+    result = Preview(recipe=setup.options.recipe, columns={"read": use.read, "unread": use.unread}, rows=rows)
+    if kept := kept_columns(use.unread, stored):
+        result["kept_columns"] = kept
+    return result
 
 
 def _converted(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[tuple[OpenedInput, Converted]]:

@@ -1,7 +1,7 @@
 """The `inspect` command, and the overview of a dataset that it gives by default."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, cast, overload
+from typing import Any, Literal, NotRequired, TypedDict, cast, overload
 
 import msgspec
 import numpy as np
@@ -16,6 +16,7 @@ from mixprep.inspecting.audit import MEASURED, AuditEntry, audit
 from mixprep.inspecting.numbers import count_of
 from mixprep.inspecting.rows import Step, StoredRow, describe_step, describe_stored_row
 from mixprep.inspecting.search import DroppedRows, FoundRows, find_rows, list_dropped
+from mixprep.mixing.result import grouping_columns
 from mixprep.progress import human_bytes, log
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import PathOrUrl
@@ -40,6 +41,8 @@ class Overview(Summary):
     audit: list[AuditEntry]
     mixture: MixtureOverview | None
     indexes: dict[str, IndexOverview]
+    grouped_by: NotRequired[dict[str, list[str]]]
+    """For each source that has some, the unread columns that `expand_by` or `holdout_by` uses."""
 
 
 @overload
@@ -145,7 +148,10 @@ def _overview(dataset: Dataset, only: str | None) -> Overview:
         )
         for index in usable_indexes(dataset)
     }
-    return {**summary, "audit": entries, "mixture": mixture, "indexes": indexes}
+    overview = cast(Overview, {**summary, "audit": entries, "mixture": mixture, "indexes": indexes})
+    if record and (grouped_by := grouping_columns(dataset.manifest.options, record)):
+        overview["grouped_by"] = grouped_by
+    return overview
 
 
 def _is_worth_fetching(dataset: Dataset) -> bool:

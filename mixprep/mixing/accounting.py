@@ -6,10 +6,19 @@ from fractions import Fraction
 
 import numpy as np
 
-from mixprep.dataset.mixture import UNITS, Amounts, Deviation, MixtureRecord, PartRecord, SourceRecord
+from mixprep.dataset.mixture import (
+    UNITS,
+    Amounts,
+    Deviation,
+    MixtureRecord,
+    PartRecord,
+    SourceRecord,
+    Unit,
+    unit_name,
+)
 from mixprep.dataset.provenance import Link, Tally
 from mixprep.mixing.amounts import Allotment
-from mixprep.mixing.config.keys import MixConfig, SourceConfig, show
+from mixprep.mixing.config.keys import MixConfig, SourceConfig, Stage, show
 from mixprep.mixing.order import Arrangement
 from mixprep.mixing.prepared import MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
@@ -147,7 +156,7 @@ def _with_input(record: SourceRecord, selection: RowSelection) -> SourceRecord:
     source, manifest = selection.source, selection.source.dataset.manifest
     unread = manifest.columns.unread if manifest.columns else []
     if inner := manifest.mixture:
-        unread = list(dict.fromkeys(name for each in inner.as_read() for name in each.unread_columns))
+        unread = inner.unread_columns()
     return replace(
         record,
         tally=selection.tally,
@@ -235,24 +244,53 @@ def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
     for source in record.sources:
         entry = entries[source.entry or source.name]
         empty_stages = [
-            str(number)
+            number
             for number, (asked, got) in enumerate(zip(config.stages, record.stages, strict=False), 1)
             if asked.weights.get(entry.name) and not got.taken[source.name]["rows"]
         ]
         if empty_stages or (not source.taken["rows"] and not config.is_idle(entry)):
-            where = f" in stage {', '.join(empty_stages)}" if empty_stages else ""
-            log.warning(f"{source.name!r} gives no row{where}: {_why_no_row(source)}.")
-    _warn_of_wide_shares(record)
+            where = f" in stage {', '.join(map(str, empty_stages))}" if empty_stages else ""
+            shares = [_stage_share(config.stages[number - 1], source, record) for number in empty_stages]
+            why = _why_no_row(source, shares or [source.requested], record.unit)
+            log.warning(f"{source.name!r} gives no row{where}: {why}.")
+    if _asks_for_shares(config):
+        _warn_of_wide_shares(record)
 
 
-def _why_no_row(source: SourceRecord) -> str:
+def _stage_share(stage: Stage, source: SourceRecord, record: MixtureRecord) -> int:
+    """What a stage with weights asks of the source. The record has only the sum over all stages."""
+    amount = stage.total * stage.weights[source.entry or source.name] / sum(stage.weights.values())
+    if source.entry:
+        # A source has the same part of its entry in every stage.
+        whole = sum(other.requested for other in record.sources if other.entry == source.entry)
+        amount *= Fraction(source.requested, whole or 1)
+    return int(amount)
+
+
+def _why_no_row(source: SourceRecord, shares: Sequence[int], unit: Unit) -> str:
+    """`shares` is what was asked of it, in `unit`, by each stage that got no row."""
     if not source.available["rows"]:
         return "it has none to train on"
     if source.seen_rows == source.available["rows"]:
         return "the earlier run has used them all, and a higher max_epochs would repeat them"
     if source.deviation == "ran_out":
         return "it has run out, and a higher max_epochs would repeat it"
-    return f"{source.amount} comes to less than one"
+    share = max(shares)
+    if unit == "rows" or not share:
+        return "its share comes to less than one row. Ask for more of it"
+    most = "at most " if len(set(shares)) > 1 else ""
+    split = f", or split its rows with a max_length of {min(shares) or share} or less"
+    return (
+        f"its share comes to {most}{share:,} {unit_name(unit)}, which is less than its next row. "
+        f"Ask for more of it{split if source.recipe == 'text' else ''}"
+    )
+
+
+def _asks_for_shares(config: MixConfig) -> bool:
+    """Whether any amount depends on `unit`."""
+    return config.is_weighted or any(
+        source.alpha is not None or source.replay not in (None, "all") for source in config.sources
+    )
 
 
 def _warn_of_wide_shares(record: MixtureRecord) -> None:

@@ -1,5 +1,6 @@
 """What `mix` returns. These are plain dicts, typed so that an editor completes their keys."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, cast
 
 import msgspec
@@ -8,6 +9,8 @@ from mixprep.dataset.manifest import Kind
 from mixprep.dataset.mixture import Amounts, Deviation, MixtureRecord, Unit
 from mixprep.dataset.summary import SplitSummary
 from mixprep.indexing.run import IndexResult
+from mixprep.mixing.config.node import Node
+from mixprep.mixing.config.paths import source_name
 
 
 class TallySummary(TypedDict):
@@ -94,6 +97,10 @@ class MixResult(TypedDict, total=False):
     tokenizer: str | None
     encoder: str | None
     splits: dict[str, SplitSummary] | dict[str, PlannedSplit]
+    kept_columns: list[str]
+    """The unread columns that are stored beside the tokens, if there are any."""
+    grouped_by: dict[str, list[str]]
+    """For each source that has some, the unread columns that `expand_by` or `holdout_by` uses."""
     mixture: MixtureSummary
     index: IndexResult | PlannedIndex
     warnings: list[str]
@@ -107,3 +114,21 @@ def summarize_record(record: MixtureRecord) -> MixtureSummary:
     summary: Any = msgspec.to_builtins(record)
     del summary["parts"]
     return cast(MixtureSummary, summary)
+
+
+def grouping_columns(config: Mapping[str, Any], record: MixtureRecord) -> dict[str, list[str]]:
+    """`MixResult.grouped_by`, from the config as the manifest stores it."""
+    used = {}
+    for entry in config.get("sources", ()):
+        keys = {**config, **entry}
+        holds_out = keys.get("holdout") or keys.get("holdout_rows")
+        paths = (keys.get("expand_by"), keys.get("holdout_by") if holds_out else None)
+        name = source_name(Node(None, "config").wrap(entry).entries())
+        used[name] = {str(path).partition(".")[0] for path in paths if path}
+    found = {
+        source.name: [
+            name for name in source.unread_columns if name in used.get(source.entry or source.name, ())
+        ]
+        for source in (*record.expanded, *record.sources)
+    }
+    return {name: columns for name, columns in found.items() if columns}

@@ -19,6 +19,8 @@ from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_record import IndexRecord
 from mixprep.dataset.manifest import Manifest, SplitInfo, read_manifest
 from mixprep.dataset.mixture import MixtureRecord
+from mixprep.dataset.summary import kept_columns
+from mixprep.dataset.views import shared_schema
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.indexing.row_table import RowTable, mixture_table, refuse_overlong
 from mixprep.indexing.run import index, index_differences, plan_index, write_index
@@ -29,7 +31,7 @@ from mixprep.mixing.expectations import check_expectations
 from mixprep.mixing.messages import WarningLog, about_source, as_config_keys, fewer_notes, quietly, rewording
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.planning import MixturePlan, plan_mixture
-from mixprep.mixing.result import MixResult, PlannedIndex, PlannedSplit, summarize_record
+from mixprep.mixing.result import MixResult, PlannedIndex, PlannedSplit, grouping_columns, summarize_record
 from mixprep.mixing.sources import FoundInputs, PreparedSource, find_all
 from mixprep.mixing.writing import Written, identity_of_contents, mixture_files, write_shards
 from mixprep.progress import log
@@ -108,7 +110,7 @@ class _MixJob:
             else:
                 self._review_stored(folder)
         result = cast(MixResult, summarize_output(folder))
-        result |= {"mixture": summarize_record(_stored_record(folder)), "changed": changed}
+        result |= self._describe(_stored_record(folder)) | {"changed": changed}
         if self.config.index:
             # A new mixture has its index by now. One that was up to date may lack it, or have another.
             with quietly() if changed else rewording(as_config_keys):
@@ -129,8 +131,12 @@ class _MixJob:
             splits={
                 name: PlannedSplit(rows=len(order.part_of)) for name, order in plan.contents.splits.items()
             },
-            mixture=summarize_record(plan.record),
         )
+        result |= self._describe(plan.record)
+        if plan.tokenizer and (unread := plan.record.unread_columns()):
+            views = [part.view() for _, part in plan.contents.distinct[0]]
+            if kept := kept_columns(unread, shared_schema(views, plan.tokenizer.info.size).names):
+                result["kept_columns"] = kept
         if options := self.config.index:
             with rewording(_about_index):
                 steps = plan_index({name: _row_table(plan, name) for name in plan.contents.splits}, options)
@@ -143,6 +149,12 @@ class _MixJob:
             differences = self._differences(out)
             result |= {"path": str(out), "changed": bool(differences)}
             result |= {"up_to_date": not differences, "differences": differences}
+        return result
+
+    def _describe(self, record: MixtureRecord) -> MixResult:
+        result = MixResult(mixture=summarize_record(record))
+        if grouped_by := grouping_columns(self.loaded.written, record):
+            result["grouped_by"] = grouped_by
         return result
 
     def _plan(self, out: Folder | None) -> MixturePlan:

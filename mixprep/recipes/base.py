@@ -20,6 +20,8 @@ class BadRow:
     field: str
     cause: str
     """What is wrong, and the fix if there is one. The caller adds the file and the line."""
+    blames_template: bool = False
+    """Whether the row is sound, and the chat template can't print it."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class TokenizedRows:
     unread: list[str] = field(default_factory=list)
     """The batch's other columns, then the unread keys of messages, as COLUMN.KEY."""
     findings: list[Finding] = field(default_factory=list)
+    longest: int = 0
+    """The tokens of the longest row before `max_length` was applied, or 0 if that is not known."""
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -62,6 +66,8 @@ class Recipe(ABC):
     keeps_input: ClassVar[bool] = False
     """Whether the input's columns are stored beside the tokens by default."""
     adds_pad_token: ClassVar[bool] = False
+    ways_to_shorten: ClassVar[tuple[str, ...]] = ()
+    """The values of `overlong` that it takes, other than `drop`."""
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         """Raises OptionError if the options or the tokenizer don't suit the recipe."""

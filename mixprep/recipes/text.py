@@ -28,6 +28,7 @@ _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
 class TextRecipe(Recipe):
     roles = ("text",)
     option_names = ("max_length", "overlong", "special_text", "text_format", "end_token")
+    ways_to_shorten = ("split", "truncate")
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
@@ -61,11 +62,15 @@ class TextRecipe(Recipe):
             ids, kept, texts = ids.take(rows), kept[rows], [texts[row] for row in rows.tolist()]
         findings += self._findings(texts, ids, kept)
         text_of = dict(zip(kept.tolist(), texts, strict=True)) if self._loses_text else None
-        ids, kept = self._limit(self._with_special_tokens(ids), kept, drops, counts)
+        ids = self._with_special_tokens(ids)
+        longest = int(ids.lengths.max(initial=0))
+        ids, kept = self._limit(ids, kept, drops, counts)
         columns = sequence_columns(ids, None, self.encoder.spec.info.size)
         # The pieces of a split document share its text, which only the first needs.
         plain = None if text_of is None else [("", text_of.pop(position, "")) for position in kept.tolist()]
-        return TokenizedRows(columns, kept, bad, drops, counts, plain_text=plain, findings=findings)
+        return TokenizedRows(
+            columns, kept, bad, drops, counts, plain_text=plain, findings=findings, longest=longest
+        )
 
     @property
     def _loses_text(self) -> bool:

@@ -32,6 +32,8 @@ from mixprep.tokenizing.passthrough import KeptColumns
 from mixprep.tokenizing.planning import TokenizeSetup, for_recipe
 
 _HELD_OUT_SPLIT = re.compile(r"(val|valid|validation|dev|eval|test)[\d_]*", re.IGNORECASE)
+_MEND_ROW = "Mend that row, or add --on-error skip to list bad rows and go on."
+_CHANGE_TEMPLATE = "The row is sound. Change the template, or use a tokenizer whose template prints it."
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,7 @@ class Converter:
                 role for role in whole.roles if any(value is not None for value in whole.column(role))
             ],
             notices=self._notices([*made.findings, *_other_splits(batch, origin)], batch, place),
+            longest=made.longest,
         )
         return Converted(outcome, rejects, rows)
 
@@ -188,10 +191,13 @@ class Converter:
         """The bad rows in the order of their lines. Raises DataError unless they may be skipped."""
         if not unreadable and not bad:
             return []
-        explained = [_explain(batch, min(bad, key=attrgetter("position")))] if bad else []
-        first = Reject.of(origin, min(unreadable + explained, key=attrgetter("line")))
+        first_bad = min(bad, key=attrgetter("position"), default=None)
+        explained = [_explain(batch, first_bad)] if first_bad else []
+        earliest = min(unreadable + explained, key=attrgetter("line"))
+        first = Reject.of(origin, earliest)
         if not self.setup.reading.skip_bad:
-            raise DataError(f"{first}\nMend that row, or add --on-error skip to list bad rows and go on.")
+            blames_template = first_bad and first_bad.blames_template and earliest in explained
+            raise DataError(f"{first}\n{_CHANGE_TEMPLATE if blames_template else _MEND_ROW}")
         self.setup.reading.stop_if_hopeless(len(unreadable) + len(bad), len(batch) - len(bad), first)
         rows = sorted(unreadable + [_explain(batch, row) for row in bad], key=attrgetter("line"))
         return [Reject.of(origin, row) for row in rows]

@@ -8,6 +8,7 @@ from mixprep.dataset.shards import unpack_numbers
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS
 from mixprep.inputs.options import fold
+from mixprep.recipes.registry import RECIPES
 from mixprep.tokenizing.convert import Converter
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import Outcome, columns_seen, merged_notices
@@ -47,6 +48,9 @@ def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: 
     if not any_kept:
         main_reason = max(total.dropped, key=total.dropped.__getitem__, default="")
         fix = _where_hint(plan) if main_reason.startswith("where") else _fix(main_reason, options)
+        longest = max((outcome.longest for outcome in outcomes), default=0)
+        if main_reason == "overlong" and longest:
+            fix = f"The longest has {longest:,} tokens, and the limit is {options.max_length:,}. {fix}"
         raise DataError(
             f"no row was kept of the {total.rows_read:,} read ({_reasons(total.dropped)}). "
             f"{fix or 'Check the input.'}{_first_bad_row(outcomes)}"
@@ -105,9 +109,11 @@ def column_warnings(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> Iterat
 def _fix(reason: str, options: TokenizeOptions) -> str:
     if reason == "nothing_to_train" and options.max_length:
         return "They have no assistant turn to train within --max-length. Raise it, or check the rows."
+    if reason == "overlong":
+        ways = " or ".join(way for way in RECIPES[options.recipe].ways_to_shorten if way != options.overlong)
+        return f"Raise --max-length, or give --overlong {ways}." if ways else "Raise --max-length."
     fixes = {
         "nothing_to_train": "They have no assistant turn to train. For prompts, give --recipe prompt.",
-        "overlong": "Raise --max-length, or choose another --overlong.",
         "too_short": "Lower --min-length.",
         "special_text": "They quote a control token, which --special-text escape would keep as text.",
         "map": "The function of --map must return the row to keep it.",

@@ -75,6 +75,8 @@ class Outcome:
     roles_found: list[str] = field(default_factory=list)
     """The roles of `--columns` that some row has a value for."""
     notices: list[PlacedFinding] = field(default_factory=list)
+    longest: int = 0
+    """The tokens of the longest row before `max_length` was applied, or 0 if that is not known."""
 
 
 def columns_seen(outcomes: Iterable[Outcome]) -> list[str]:

@@ -189,3 +189,29 @@ def test_the_drops_of_an_expanded_entry_are_counted_once(cli, tmp_path, tiny):
     listed = [(row["source"], row["line"]) for row in inspect(path, dropped=True)["rows"]]
     assert listed == [("a", 3), ("a.de", 2)]
     assert [row["line"] for row in inspect(path, where="source = 'a.en'")["rows"]] == [4]
+
+
+def test_columns_that_a_mixture_uses_or_keeps_are_not_said_to_be_unread(cli, tmp_path, tiny):
+    for name in "ab":
+        rows = [{"text": f"{name}{n}", "lang": "de", "site": n, "id": n, "source": "x"} for n in range(20)]
+        write_jsonl(tmp_path / f"{name}.jsonl", rows)
+    sources = [
+        {"path": "a.jsonl", "expand_by": "lang"},
+        {"path": "b.jsonl", "holdout": 0.2, "holdout_by": "site"},
+    ]
+    path = mix(cli, tmp_path, sources, tokenizer=str(tiny), keep_columns=["id"])
+    for flags in (["--dry-run"], ["--out", path]):
+        shown = cli("mix", tmp_path / "mix.json", *flags).out
+        assert "'a' left unread: site, source\n" in shown and "'b' left unread: lang, source\n" in shown
+    shown = cli("inspect", path).out
+    assert "a - not read: site, source\n" in shown and "b - not read: lang, source\n" in shown
+    assert inspect(path)["audit"][0]["unread_columns"] == ["lang", "site", "id", "source"]
+
+
+def test_a_mixture_s_overview_counts_the_rows_that_its_sources_read(cli, tmp_path, tiny):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": text, "lang": "de"} for text in ("x", "x", "", "y")])
+    write_jsonl(tmp_path / "b.jsonl", [{"text": text} for text in ("p", "q", "r", "")])
+    sources = [{"path": "a.jsonl", "expand_by": "lang"}, {"path": "b.jsonl", "rows": 1}]
+    shown = cli("inspect", mix(cli, tmp_path, sources, tokenizer=str(tiny), dedup=True)).out
+    assert "Its sources read 8 rows to choose from, and dropped 3." in shown
+    assert "rows read" not in shown and "rows kept" not in shown

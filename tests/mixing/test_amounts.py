@@ -121,7 +121,37 @@ def test_a_small_replay_source_lasts_through_the_stages(ab):
 def test_weight_0_is_skipped_and_a_tiny_one_is_reported(ab, caplog):
     (ab.folder / "empty.jsonl").touch()
     assert ab.taken(*weights(1, 1e-9), {"path": "empty.jsonl", "weight": 0}) == {"a": 100, "b": 0}
-    assert "'b' gives no row" in caplog.text
+    assert "'b' gives no row: its share comes to less than one row" in caplog.text
+
+
+def test_a_share_that_is_less_than_a_row_is_given_in_tokens(bench, tiny, caplog):
+    rows = [{"text": "x" * 9, "lang": "en"}] * 150 + [{"text": "y" * 99, "lang": "ru"}] * 5
+    bench.raw("wiki.jsonl", rows)
+    bench.raw("web.jsonl", [{"text": "z" * 9}] * 200)
+    stages = [{"total": 1000, "weights": {"wiki": 1}}, {"total": 800, "weights": {"wiki": 1, "web": 9}}]
+    sources = [{"path": "wiki.jsonl", "expand_by": "lang"}, "web.jsonl"]
+    # The second time, the mixture is up to date and the warning comes from its record.
+    for _ in range(2):
+        caplog.clear()
+        bench.mix(*sources, out="out", tokenizer=str(tiny), unit="tokens", stages=stages)
+        assert "'wiki.ru' gives no row in stage 2: its share comes to 20 tokens, which is less" in caplog.text
+        assert "with a max_length of 20 or less" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "warns"),
+    [
+        ({}, {}, False),
+        ({}, {"rows": 5}, False),
+        ({"weight": 9}, {"weight": 1}, True),
+        ({}, {"replay": 0.1}, True),
+    ],
+)
+def test_only_a_config_that_asks_for_shares_is_warned_of_their_unit(bench, short, long, warns):
+    bench.prepared("short", [2] * 90)
+    bench.prepared("long", [100] * 10)
+    result = bench.mix({"path": "short"} | short, {"path": "long"} | long)
+    assert any("set unit: trained_tokens" in warning for warning in result["warnings"]) == warns
 
 
 @pytest.mark.parametrize(

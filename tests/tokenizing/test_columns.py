@@ -183,3 +183,45 @@ def test_news_comparisons_alone_leave_no_empty_train_split(tokenize, tmp_path):
     made = tokenize(path, f"test={empty}").json
     assert list(made["splits"]) == ["test", "train_cnndm"]
     assert made["warnings"] == ["split test has no rows, and is left out"]
+
+
+@pytest.mark.parametrize("preview", [True, False])
+def test_a_kept_column_is_told_from_one_that_is_lost(cli, tmp_path, preview):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"question": "2 + 2?", "answer": "4", "id": 1}])
+    words = ["tokenize", path, "--tokenizer", SMOL, "--recipe", "prompt", "--keep-columns", "answer"]
+    words += ["--preview", 1] if preview else ["--out", tmp_path / "out"]
+    assert "\nkept but unread: answer\nunread: id\n" in cli(*words).out
+    assert cli(*words, "--json").json["columns"]["unread"] == ["answer", "id"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "choices"),
+    [
+        (["--recipe", "text", "--overlong", "drop"], "give --overlong split or truncate."),
+        (["--recipe", "chat"], "give --overlong truncate or drop-oldest-turns."),
+        (["--recipe", "chat", "--overlong", "drop-oldest-turns"], "give --overlong truncate."),
+        (["--recipe", "prompt"], "give --overlong drop-oldest-turns."),
+    ],
+)
+def test_when_all_rows_are_overlong_the_longest_and_the_choices_are_named(tokenize, tmp_path, flags, choices):
+    texts = ["one two " * count for count in (5, 30, 9)]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": t, "question": t, "answer": "Yes."} for t in texts])
+    longest = tokenize(path, *flags, tokenizer=SMOL).json["splits"]["train"]["length"]["max"]
+    error = tokenize(path, *flags, "--max-length", 4, tokenizer=SMOL, out="short", status=1).err
+    assert f"The longest has {longest} tokens, and the limit is 4. Raise --max-length, or {choices}" in error
+
+
+def test_a_row_that_the_template_can_t_print_is_not_said_to_need_mending(tokenize, tmp_path):
+    call = {"type": "function", "function": {"name": "brew", "arguments": {"cups": 2}}}
+    sound = {"messages": [user("Tea?"), {"role": "assistant", "content": "", "tool_calls": [call]}]}
+    plain, broken = {"messages": [user("Tea?"), assistant("Yes.")]}, {"messages": 7}
+    error = tokenize(write_jsonl(tmp_path / "a.jsonl", [plain, sound, broken]), tokenizer=SMOL, status=1).err
+    assert "leaves out a tool call" in error and "The row is sound" in error and "Mend" not in error
+    error = tokenize(write_jsonl(tmp_path / "b.jsonl", [plain, broken, sound]), tokenizer=SMOL, status=1).err
+    assert "Mend that row" in error
+
+
+def test_a_preview_says_which_rows_its_counts_are_of(tokenize, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in ("a", "b", "long")])
+    assert "are of the first 3 row(s)" in tokenize(path, "--preview", 1, "--where", "text != 'long'").err
+    assert "are of the first" not in tokenize(path, "--preview", 1).err

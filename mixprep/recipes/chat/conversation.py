@@ -30,6 +30,10 @@ class Refusal(Exception):
         self.role = role
 
 
+class TemplateRefusal(Refusal):
+    """The row is sound, and the template leaves out a part of it."""
+
+
 @dataclass(slots=True)
 class Conversation:
     messages: list[Message]

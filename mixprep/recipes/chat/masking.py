@@ -30,6 +30,7 @@ from mixprep.recipes.chat.conversation import (
     Message,
     Refusal,
     Span,
+    TemplateRefusal,
     any_of,
     map_texts,
 )
@@ -244,7 +245,7 @@ class TurnLocator:
         ignores_tools = bool(tools) and self._renders_to(whole, messages, None)
         # A template that prints calls expects their definitions in the system message.
         if ignores_tools and not any(map(self._renderer.adapter.takes_arguments, (dict, str))):
-            raise Refusal(f"the chat template leaves out the tools. {_OTHER_TEMPLATE}", "tools")
+            raise TemplateRefusal(f"the chat template leaves out the tools. {_OTHER_TEMPLATE}", "tools")
         turns: Turns = []
         if self._finds_turns:
             try:
@@ -302,10 +303,14 @@ def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int
         role, number, content = message["role"], position + 1, holes_in(message.get("content"))
         thoughts = holes_in([message.get(key) for key in REASONING_KEYS])
         if holes_in([message.get("tool_calls"), message.get("function_calls")]) & missing:
-            raise Refusal(f"the chat template leaves out a tool call of message {number}. {_OTHER_TEMPLATE}")
+            raise TemplateRefusal(
+                f"the chat template leaves out a tool call of message {number}. {_OTHER_TEMPLATE}"
+            )
         is_gone = content and content <= missing and not message.get("tool_calls")
         if is_gone and role not in SYSTEM_ROLES and (content - blank or thoughts <= missing):
-            raise Refusal(f"the chat template leaves out message {number} ({role}). {_OTHER_TEMPLATE}")
+            raise TemplateRefusal(
+                f"the chat template leaves out message {number} ({role}). {_OTHER_TEMPLATE}"
+            )
         if missing & (content | thoughts) - blank:
             is_reasoning = missing & thoughts or "</think>" in str(message.get("content"))
             lost[position] = (

@@ -20,7 +20,15 @@ from mixprep.ragged import Ints, Mask
 from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
 from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, lost_messages
-from mixprep.recipes.chat.conversation import Conversation, Dropped, Refusal, Span, content_text, plain_text
+from mixprep.recipes.chat.conversation import (
+    Conversation,
+    Dropped,
+    Refusal,
+    Span,
+    TemplateRefusal,
+    content_text,
+    plain_text,
+)
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import Masker, Rendered
 from mixprep.recipes.chat.messages import MessageReader
@@ -64,7 +72,7 @@ class _LeftOut:
         if isinstance(error, Dropped):
             self.reasons.setdefault(position, str(error))
         else:
-            self.bad.append(BadRow(position, column, str(error)))
+            self.bad.append(BadRow(position, column, str(error), isinstance(error, TemplateRefusal)))
             self.reasons.pop(position, None)
 
 
@@ -73,6 +81,7 @@ class ConversationRecipe(Recipe):
 
     sides: ClassVar[int] = 1
     option_names: ClassVar[tuple[str, ...]] = _OPTIONS
+    ways_to_shorten: ClassVar[tuple[str, ...]] = ("truncate", "drop-oldest-turns")
     generation_prompt: ClassVar[bool] = False
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
@@ -128,6 +137,7 @@ class ConversationRecipe(Recipe):
             for row in np.flatnonzero(self._too_long(sides)).tolist():
                 examples[row] = self._shortened(examples[row], batch)
             sides = self._sides(examples)
+        longest = max(int(side.ids.lengths.max(initial=0)) for side in sides)
         examples, sides = self._within_limit(examples, sides, left_out.reasons)
         made = TokenizedRows(
             self.columns(examples, sides),
@@ -136,6 +146,7 @@ class ConversationRecipe(Recipe):
             text_columns=self._text_columns(examples),
             plain_text=[example.plain_text for example in examples],
             read=columns_read(batch, [role for role in self.roles if role in roles]),
+            longest=longest,
         )
         return self._accounted(made, examples, left_out.reasons)
 
@@ -427,6 +438,7 @@ class PromptRecipe(ConversationRecipe):
     kind = "prompts"
     roles = _PROMPT_ROLES
     keeps_input = True
+    ways_to_shorten = ("drop-oldest-turns",)
     generation_prompt = True
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
