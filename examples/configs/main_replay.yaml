@@ -11,7 +11,7 @@ sources:                          # paths start in this file's folder
   # The main part: as much as these two allow at 60 to 40, with no row twice.
   - {name: chats, path: ../data/chats.jsonl, weight: 0.6}
   - {name: math, path: ../data/math.jsonl, weight: 0.4}
-  # Replay comes on top: a tenth of the main part's size.
-  - {name: web, path: ../data/web.jsonl, replay: 10%}
+  # Replay comes on top: a tenth of the main part's size. Its documents end as in pretraining.
+  - {name: web, path: ../data/web.jsonl, replay: 10%, end_token: <|endoftext|>}
 
 index: {strategy: bins, batch_size: 16}
