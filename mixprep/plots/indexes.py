@@ -38,7 +38,7 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
         caption += " Padding and idle time come from a sample of its steps."
     plot = Plot(f"index_{index.name}.png", f"Index “{index.name}”", caption, _table(summary))
     loads = {BLUE: ours}
-    if options.strategy != "random":
+    if options.strategy != "random" and not options.pack_length:
         loads = {GREY: random} | loads
         plot.legend(["this index", "random order"], [BLUE, GREY])
     if options.pack_length:
@@ -65,10 +65,10 @@ def _table(summary: IndexSummary) -> NumberTable:
     rows = [
         [
             *(name, split["steps"], split["rows"], split["dropped_rows"], split["repeated_rows"]),
-            *map(
-                percent,
-                (split["padding"], split["random"]["padding"], split["idle"], split["random"]["idle"]),
-            ),
+            percent(split["padding"]),
+            percent(split["random"]["padding"]) if split["fill"] is None else "",
+            percent(split["idle"]),
+            percent(split["random"]["idle"]) if split["fill"] is None else "",
             "" if split["fill"] is None else percent(split["fill"]),
         ]
         for name, split in summary["splits"].items()

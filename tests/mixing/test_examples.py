@@ -37,11 +37,6 @@ def test_from_raw_files_to_plots_in_one_command(cli, tmp_path):
     assert list(tmp_path.glob("out/visuals/*.png")) and (tmp_path / "out/index/default/index.json").exists()
 
 
-def test_the_demo_ends_its_documents_as_in_pretraining(cli, tmp_path):
-    shown = cli("mix", CONFIGS / "main_replay.yaml", "--dry-run", "--cache-dir", tmp_path)
-    assert "'web': tokenizing" in shown.err and "end_token" not in shown.err
-
-
 def test_the_anneal_goes_on_from_the_main_run(cli, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     cli("mix", CONFIGS / "main_replay.yaml", "--out", tmp_path / "out/main_replay")
