@@ -206,5 +206,5 @@ def test_a_tokenizer_that_sanitizes_control_tokens(tokenize, tmp_path, request, 
 def test_both_pad_ids_are_named_with_their_use(tokenize, tmp_path):
     row = {"subreddit": "a", "title": "b", "post": "c", "summary": "d"}
     made = tokenize(write_jsonl(tmp_path / "in.jsonl", [row]), "--preset", "cleanrl-pythia", tokenizer=PYTHIA)
-    assert "id 50277: the *_token columns are padded with it" in made.err
+    assert "id 50277. The *_token columns and the saved tokenizer pad with it" in made.err
     assert "A Reader pads its batches with id 1" in made.err

@@ -13,12 +13,18 @@ def data(tmp_path):
 
 
 def test_it_prints_the_waste_beside_that_of_random(cli, data):
-    arguments = "index", data, "--strategy", "pack", "--pack-length", 64, "--batch-size", 4, "--world-size", 2
+    arguments = "index", data, "--strategy", "bins", "--batch-size", 4, "--world-size", 2
     result, text = cli(*arguments, "--json").json, cli(*arguments).out
     train = result["splits"]["train"]
     assert (result["changed"], result["world_size"], train["steps"]) == (True, 2, len(Reader(data)))
-    for share in (train["fill"], train["padding"], train["idle"], *train["random"].values()):
+    for share in (train["padding"], train["idle"], *train["random"].values()):
         assert f"{share:.1%}" in text
+
+
+def test_packs_get_their_fill_and_no_comparison_with_single_rows(cli, data):
+    arguments = "index", data, "--strategy", "pack", "--pack-length", 64, "--batch-size", 4
+    train, text = cli(*arguments, "--json").json["splits"]["train"], cli(*arguments).out
+    assert f"{train['fill']:.1%}" in text and "with random" not in text
 
 
 def test_running_again(cli, data):

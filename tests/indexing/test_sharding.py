@@ -62,7 +62,7 @@ def test_bins_save_padding_and_balanced_saves_idle_time(data):
 
 def test_a_large_split_is_measured_on_a_sample(data, monkeypatch):
     whole = build(data, batch_size=16, world_size=2, strategy="balanced")["splits"]["train"]
-    monkeypatch.setattr(statistics, "_SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(statistics, "SAMPLE_ROWS", 1000)
     part = build(data, batch_size=16, world_size=2, strategy="balanced")["splits"]["train"]
     assert part["sampled"] and not whole["sampled"]
     assert part["padding"] == pytest.approx(whole["padding"], abs=0.03)
