@@ -76,8 +76,9 @@ def collate(samples):
     labels = np.where(mask, ids, -100)
     return {"input_ids": ids, "labels": labels, "attention_mask": mask.astype(np.int64), "lengths": lengths}
 started, size = time.perf_counter(), int(sys.argv[3])
-# By default it looks only eight batches ahead, and spends its time waiting.
-dataset = StreamingDataset(remote=sys.argv[1], local=sys.argv[2], batch_size=size, predownload=200_000)
+# Its threads compete with the loop until they have passed every sample, so it is fastest when they may run
+# ahead without limit. By default they stay within eight batches. On two cores, loader workers add nothing.
+dataset = StreamingDataset(remote=sys.argv[1], local=sys.argv[2], batch_size=size, predownload=10**9)
 tokens = sum(int(batch["lengths"].sum()) for batch in DataLoader(dataset, size, collate_fn=collate))
 print(json.dumps({"seconds": time.perf_counter() - started, "tokens": tokens}))
 """
