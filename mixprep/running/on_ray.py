@@ -67,8 +67,14 @@ def run_on_ray(job: Callable[[Any], Any], items: Iterable[Any], workers: int) ->
     except ray.exceptions.RayError as error:
         raise MixprepError(f"Ray gave up on a task: {error}\nRun the command again to go on.") from error
     finally:
-        # A task that is still writing must end before its folder is cleared or used again.
         with suppress(ray.exceptions.RayError):
-            for reference in pending:
-                ray.cancel(reference)
-            ray.wait(list(pending), num_returns=len(pending) or 1, timeout=60)
+            _end_tasks(ray, list(pending))
+
+
+def _end_tasks(ray: Any, references: list[Any]) -> None:
+    """A task that is still writing must end before its folder is cleared or used again."""
+    # Cancelling a task just as it completes makes Ray abort this process, so quick ones are left to finish.
+    _, slow = ray.wait(references, num_returns=len(references) or 1, timeout=1)
+    for reference in slow:
+        ray.cancel(reference)
+    ray.wait(slow, num_returns=len(slow) or 1, timeout=60)

@@ -75,6 +75,30 @@ def test_ray_reports_a_bad_row_as_a_local_run_does(cluster, tiny, source, tmp_pa
     assert list(tmp_path.iterdir()) == [source]
 
 
+LEAVING_EARLY = """
+from mixprep.running.on_ray import run_on_ray
+
+def first(job, items):
+    results = run_on_ray(job, items, 2)
+    found = next(results)
+    results.close()
+    return found
+"""
+
+
+@pytest.mark.parametrize("tasks", [1, 4])
+def test_leaving_ray_tasks_just_as_they_complete_is_safe(cluster, tasks):
+    code = LEAVING_EARLY + f"print(sum(first(abs, [-1] * {tasks}) for _ in range(500)))"
+    assert cluster.run(sys.executable, "-c", code).stdout == "500\n"
+
+
+def test_leaving_a_slow_ray_task_stops_it(cluster, tmp_path):
+    slow = f"import time\nfor _ in range(300): time.sleep(0.1)\nopen('{tmp_path}/written', 'w').close()"
+    code = LEAVING_EARLY + f"print(first(exec, ['pass', {slow!r}]))"
+    assert cluster.run(sys.executable, "-c", code).stdout == "None\n"
+    assert not (tmp_path / "written").exists()
+
+
 def test_ray_mixes_from_and_to_s3(cluster, s3, cli, tiny, source, tmp_path):
     s3(f"fs.put('{source}', 'data/ray/in.jsonl')")
     config = write_config(tmp_path / "remote.json", tiny, "s3://data/ray/in.jsonl")
