@@ -15,10 +15,12 @@ from harness import MIXPREP, machine, measure, verdict
 
 from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.ragged import Ragged, offsets_of
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.output import claim
 
 SHARD_ROWS = 50_000
@@ -37,14 +39,22 @@ def many_rows(path: Path, rows: int) -> Path:
     batch = pa.record_batch(sequence_columns(Ragged(np.arange(offsets[-1]) % 50_000, offsets), None, 50_000))
     with claim(path) as output:
         folder = output.begin("benchmark").data
-        first = write_shard(folder, "train", "0", batch, "sequences")
+        first = write_shard(folder, "train", "0", ShardRows(batch), KINDS["sequences"])
         shards = [replace(first, file=f"train/{number:05}.arrow") for number in range(rows // SHARD_ROWS)]
         for shard in shards:
             folder.path(shard.file).hardlink_to(folder.path(first.file))
         splits = {"train": SplitInfo(shards, Tally(rows))}
         tokenizer = TokenizerInfo("made-up", "made-up", "made-up", 50_000, pad_id=0)
         publish_dataset(
-            output, Manifest(command="tokenize", kind="sequences", tokenizer=tokenizer, splits=splits), {}
+            output,
+            Manifest(
+                build_key=BuildKey(0),
+                command="tokenize",
+                kind="sequences",
+                tokenizer=tokenizer,
+                splits=splits,
+            ),
+            {},
         )
     return path
 

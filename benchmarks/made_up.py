@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.hashing import random_bits, stream
 from mixprep.ragged import Ragged, offsets_of, to_arrow
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.output import claim
 
 TOKENIZER = TokenizerInfo("made-up", "made-up", "made-up", 1 << 16, pad_id=0, eos_id=0)
@@ -35,9 +37,16 @@ def make_source(path: Path, rows: int, mean_length: int, *, lengths_only: bool =
                 "row_hash": to_arrow(random_bits(key, count, start)),
             }
             shards.append(
-                write_shard(area.data, "train", f"{len(shards):05}", pa.record_batch(columns), "sequences")
+                write_shard(
+                    area.data,
+                    "train",
+                    f"{len(shards):05}",
+                    ShardRows(pa.record_batch(columns)),
+                    KINDS["sequences"],
+                )
             )
         manifest = Manifest(
+            build_key=BuildKey(0),
             command="tokenize",
             kind="sequences",
             options={"recipe": "text"},

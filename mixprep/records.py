@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,8 +10,9 @@ import msgspec
 from mixprep.errors import DataError
 from mixprep.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 T = TypeVar("T")
+Json = dict[str, Any]
 
 
 def to_json(value: Any) -> bytes:
@@ -19,8 +21,11 @@ def to_json(value: Any) -> bytes:
     return msgspec.json.format(json.dumps(msgspec.to_builtins(value)).encode(), indent=1) + b"\n"
 
 
-def from_json(data: bytes, kind: type[T], place: str) -> T:
-    """A stored dataclass with a `format_version`, checked. A newer format is refused by name."""
+def from_json(data: bytes, kind: type[T], place: str, upgrade: Callable[[Json], Json] | None = None) -> T:
+    """A stored dataclass with a `format_version`, checked. A newer format is refused by name.
+
+    `upgrade` is the function of `dataset/upgrade.py` for a record whose format has changed.
+    """
     try:
         value = msgspec.json.decode(data, type=dict[str, Any])
         version = value.get("format_version")
@@ -29,8 +34,10 @@ def from_json(data: bytes, kind: type[T], place: str) -> T:
                 f"{place} has format version {version}, and mixprep {__version__} reads up to "
                 f"version {FORMAT_VERSION}. Upgrade mixprep."
             )
+        if upgrade and version == 1:
+            value = upgrade(value) | {"format_version": FORMAT_VERSION}
         return msgspec.convert(value, kind)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise DataError(
             f"{place} is damaged: {error}. Restore it, or build again with --overwrite."
         ) from error

@@ -32,19 +32,28 @@ def private_cache(tmp_path_factory):
     )
 
 
+@pytest.fixture(autouse=True)
+def private_parts(private_cache, tmp_path_factory, monkeypatch):
+    """A cache for this test alone, so that no part of another spares it the work. Tokenizers are shared."""
+    tokenizers, own = Path(os.environ["MIXPREP_CACHE"], "tokenizers"), tmp_path_factory.mktemp("cache")
+    tokenizers.mkdir(parents=True, exist_ok=True)
+    (own / "tokenizers").symlink_to(tokenizers)
+    monkeypatch.setenv("MIXPREP_CACHE", str(own))
+
+
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of public data and expected results that lies beside the checkout."""
-    folder = ROOT.parent / "shared"
-    if not (folder / "data").is_dir():
-        missing("the public data in ../shared/data", "docs/performance.md lists it")
-    return folder
+    """The folder that MIXPREP_TEST_DATA names: public data in `data`, and known results in `expected`."""
+    folder = os.environ.get("MIXPREP_TEST_DATA")
+    if not folder or not Path(folder, "data").is_dir():
+        missing("the public data, in the folder that MIXPREP_TEST_DATA names", "docs/performance.md lists it")
+    return Path(folder).resolve()
 
 
 @pytest.fixture(scope="session")
 def large_tokenizers():
     """The folder that holds the tokenizers `llama3`, `qwen3` and `mistral`."""
-    folder = ROOT / ".venv" / "tokenizers"
+    folder = Path(sys.prefix, "tokenizers")
     if not (folder / "mistral").is_dir():
         missing("the Llama 3, Qwen and Mistral tokenizers in .venv/tokenizers")
     return folder

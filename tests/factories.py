@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from mixprep.dataset.columns import pair_columns, sequence_columns
 from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.ragged import Ragged, offsets_of
 from mixprep.remote.opening import open_dataset
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.output import claim
 
 GPT2 = "openai-community/gpt2"
@@ -50,13 +52,20 @@ def make_dataset(path, lengths, *, first=1, size=50_000, prompt=None, pairs=Fals
                 else:
                     columns = sequence_columns(ids, None if prompt is None else ~ids.leading(prompts), size)
                 shards.append(
-                    write_shard(area.data, name, f"{len(shards):05}", pa.record_batch(columns), kind)
+                    write_shard(
+                        area.data, name, f"{len(shards):05}", ShardRows(pa.record_batch(columns)), KINDS[kind]
+                    )
                 )
             splits[name] = SplitInfo(shards, Tally(len(all_lengths)))
         tokenizer = TokenizerInfo("ranges", f"ranges-{size}", f"ranges-{size}", size, pad_id=0, eos_id=0)
         options = {"recipe": "preference" if pairs else "text" if prompt is None else "chat"}
         manifest = Manifest(
-            command="tokenize", kind=kind, options=options, tokenizer=tokenizer, splits=splits
+            build_key=BuildKey(0),
+            command="tokenize",
+            kind=kind,
+            options=options,
+            tokenizer=tokenizer,
+            splits=splits,
         )
         publish_dataset(output, manifest, {})
     return path

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.text import Text
@@ -16,6 +16,9 @@ from rich.text import Text
 from mixprep import progress
 from mixprep.cli.command import Result
 from mixprep.progress import Advance, human_bytes
+
+if TYPE_CHECKING:
+    from mixprep.dataset.kinds import RowKind
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_FRAMES = 5, 0.1
 _ShowProgress = Callable[[int, str], None]
@@ -125,6 +128,13 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
     console.print(table, soft_wrap=False)
 
 
+def result_kind(result: Result) -> "RowKind":
+    # Imported here, since it brings NumPy and Arrow, which `--help` does without.
+    from mixprep.dataset.kinds import KINDS
+
+    return KINDS[result["kind"]]
+
+
 def unused_columns(result: Result, source: str, unread: Iterable[str]) -> list[str]:
     """Those unread columns of a mixture's source that are neither stored nor used to group its rows."""
     used = {*result.get("kept_columns", ()), *result.get("grouped_by", {}).get(source, ())}
@@ -159,7 +169,7 @@ def print_summary(console: "Console", summary: Result) -> None:
         for name in sorted({name for split in splits.values() for name in split[group]}):
             lines[prefix + name.replace("_", " ")] = [split[group].get(name, 0) for split in splits.values()]
     lines["rows" if is_mixture else "rows kept"] = [split["rows"] for split in splits.values()]
-    if summary["kind"] != "raw":
+    if result_kind(summary).has_tokens:
         lines["tokens"] = [split["tokens"] for split in splits.values()]
         lines["trained tokens"] = [split["trained_tokens"] for split in splits.values()]
     if any("length" in split for split in splits.values()):

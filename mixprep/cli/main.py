@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any, get_args
 
 from mixprep.errors import MixprepError, OptionError, suggest
+from mixprep.findings import Finding, collected
 from mixprep.version import __version__
 
 # Command NAME is the class NameCommand in mixprep/cli/NAME.py.
@@ -98,17 +99,18 @@ def run(arguments: Sequence[str]) -> int:
 
     from mixprep.cli.display import Display, make_console
 
-    name, display = arguments[0], Display()
+    name, display, findings = arguments[0], Display(), list[Finding]()
     try:
         if name not in COMMANDS:
             raise OptionError(f"there is no command {name!r}. {suggest(name, COMMANDS)}")
         kind = command_class(name)
         words = _spell_out_numbers(kind, arguments[1:])
         command = tyro.cli(kind, args=words, prog=f"mixprep {name}", config=tyro_config())
-        with display.installed():
+        with display.installed(), collected() as findings:
             result = command.run()
         if command.json:
-            print(json.dumps({**result, "warnings": display.warnings}))
+            summaries = [finding.summary() for finding in findings]
+            print(json.dumps({**result, "warnings": display.warnings, "findings": summaries}))
         else:
             command.show(result, make_console())
         return 0
@@ -124,8 +126,9 @@ def run(arguments: Sequence[str]) -> int:
         message, status = _explain(error)
         display.say("error: ", "bold red", message)
         if "--json" in arguments:
-            details = error.details if isinstance(error, MixprepError) else {}
-            print(json.dumps({"error": message, **details}))
+            known = error if isinstance(error, MixprepError) else MixprepError(message)
+            summaries = [finding.summary() for finding in (*findings, known.finding)]
+            print(json.dumps({"error": message, **known.details, "findings": summaries}))
         return status
 
 

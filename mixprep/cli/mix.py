@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_table, printable, unused_columns
+from mixprep.cli.display import print_table, printable, result_kind, unused_columns
 from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
@@ -17,7 +17,6 @@ from mixprep.running.options import RunOptions
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from mixprep.mixing.result import MixtureSummary, SourceSummary
 
 _MOST_NAMES = 5
 
@@ -75,7 +74,7 @@ class MixCommand(Command):
         _print_amounts(console, mixture)
         _explain_shares(console, mixture)
         _print_tallies(console, result)
-        if result["kind"] != "raw":
+        if result_kind(result).has_tokens:
             _print_units(console, mixture)
         _print_stages(console, mixture)
         sizes = ", ".join(f"{name} {split['rows']:,}" for name, split in result["splits"].items())
@@ -97,7 +96,7 @@ def _say(console: "Console", text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-def _print_amounts(console: "Console", mixture: "MixtureSummary") -> None:
+def _print_amounts(console: "Console", mixture: Result) -> None:
     """What each source was asked for and gave, with its shares of the other splits beside train's."""
     unit, sources = mixture["unit"], mixture["sources"]
     console.print(f"train, in {unit.replace('_', ' ')}", style="bold")
@@ -118,7 +117,7 @@ def _print_amounts(console: "Console", mixture: "MixtureSummary") -> None:
     print_table(console, list(columns), zip(*columns.values(), strict=True))
 
 
-def _explain_shares(console: "Console", mixture: "MixtureSummary") -> None:
+def _explain_shares(console: "Console", mixture: Result) -> None:
     """Says what set the mixture's size, and why a requested share was missed."""
     unit = mixture["unit"]
     if mixture["limited_by"]:
@@ -139,13 +138,13 @@ def _explain_shares(console: "Console", mixture: "MixtureSummary") -> None:
             _say(console, f"{_names(sources)} {verb} {amounts}: {reason}.")
 
 
-def _names(sources: "Sequence[SourceSummary]") -> str:
+def _names(sources: "Sequence[Result]") -> str:
     names = ", ".join(repr(source["name"]) for source in sources[:_MOST_NAMES])
     return f"{names} and {len(sources) - _MOST_NAMES:,} more" if len(sources) > _MOST_NAMES else names
 
 
 def _print_tallies(console: "Console", result: Result) -> None:
-    mixture: MixtureSummary = result["mixture"]
+    mixture: Result = result["mixture"]
     expanded = {entry["name"]: entry for entry in mixture["expanded"]}
     as_read = (expanded.get(source["entry"] or "", source) for source in mixture["sources"])
     for name, source in {source["name"]: source for source in as_read}.items():
@@ -163,7 +162,7 @@ def _print_tallies(console: "Console", result: Result) -> None:
             _say(console, f"{name!r} left unread: {', '.join(unused)}")
 
 
-def _print_units(console: "Console", mixture: "MixtureSummary") -> None:
+def _print_units(console: "Console", mixture: Result) -> None:
     rows = []
     for source in mixture["sources"]:
         cells: list[Any] = [source["name"]]
@@ -174,7 +173,7 @@ def _print_units(console: "Console", mixture: "MixtureSummary") -> None:
     print_table(console, ["source", "rows", "share", "tokens", "share", "trained tokens", "share"], rows)
 
 
-def _print_stages(console: "Console", mixture: "MixtureSummary") -> None:
+def _print_stages(console: "Console", mixture: Result) -> None:
     stages, unit = mixture["stages"], mixture["unit"]
     if len(stages) == 1:
         return

@@ -88,16 +88,3 @@ def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -
         "trained_length": to_arrow(trained_length.astype(np.int32)),
         "row_hash": to_arrow(row_hash),
     }
-
-
-def count_tokens(batch: pa.RecordBatch, kind: str) -> tuple[int, int]:
-    """The tokens and the trained tokens of rows of this kind. A pair's tokens count both sides."""
-
-    def total(name: str) -> int:
-        return int(to_numpy(batch[name]).sum(dtype=np.int64))
-
-    if kind == "raw":
-        return 0, 0
-    if kind == "pairs":
-        return total("trained_length") + 2 * total("prompt_length"), total("trained_length")
-    return total("length"), total("trained_length")

@@ -1,13 +1,13 @@
 """Committing a prepared dataset to its folder, and checking what the folder already holds."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mixprep.dataset.dataset import Dataset, link_location
+from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.files import INDEX_MARKER
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.index_record import RECORD, IndexRecord, parse_record
@@ -16,6 +16,7 @@ from mixprep.dataset.manifest import (
     MANIFEST,
     REJECTS,
     Manifest,
+    Shard,
     encode_manifest,
     parse_manifest,
     read_manifest,
@@ -25,22 +26,16 @@ from mixprep.dataset.visuals import MARKER, VISUALS
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import log
 from mixprep.records import to_json
-from mixprep.storage.cache import note_dependent
+from mixprep.storage.build_key import BuildKey, OutputKind
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import PART, Output, claim, listed_files
-from mixprep.storage.up_to_date import Built, OutputKind
 
 
-def _built(data: bytes, place: str) -> Built:
+def _built(data: bytes, place: str) -> tuple[BuildKey, dict[str, int | None]]:
     manifest = parse_manifest(data, place)
-    record = manifest.mixture
-    inputs = [
-        *manifest.inputs,
-        *(each for source in (record.sources if record else ()) for each in source.inputs),
-    ]
     sizes: dict[str, int | None] = {shard.file: shard.bytes for shard in manifest.shards}
-    return Built(manifest.request, sizes | dict.fromkeys(manifest.files), {i.hash: i.name for i in inputs})
+    return manifest.build_key, sizes | dict.fromkeys(manifest.files)
 
 
 DATASET = OutputKind("a prepared dataset", MANIFEST, _built)
@@ -88,8 +83,6 @@ def publish_dataset(
     others = sorted(found[1] for name in made - set(files) if (found := INDEX_MARKER.fullmatch(name)))
     kept = [name for name in others if _index_still_fits(output.target, name, manifest)]
     made = {name for name in made if not name.startswith(tuple(f"index/{each}/" for each in kept))}
-    for link in manifest.links:
-        note_dependent(Folder.at(link_location(output.target, link)), output.target)
     output.publish(staged, files | {MANIFEST: encode_manifest(manifest)}, made)
     if gone := [name for name in others if name not in kept]:
         log.warning(
@@ -97,6 +90,29 @@ def publish_dataset(
             "Make them again with `mixprep index`."
         )
     return manifest
+
+
+def write_listing(
+    home: Folder,
+    manifest: Manifest,
+    files: Mapping[str, bytes],
+    members: Sequence[Folder],
+    member_of: Callable[[Shard], int | None],
+) -> None:
+    """Makes `home` a dataset whose shards lie in `members`. It is a folder of the cache, named by its key.
+
+    Any run that writes it writes the same, and the manifest last, so this needs no lock.
+    """
+    splits = {
+        name: replace(split, shards=[replace(shard, member=member_of(shard)) for shard in split.shards])
+        for name, split in manifest.splits.items()
+    }
+    paths = [member.place.relative_to(home.place) for member in members]
+    hashes = {name: hashlib.sha256(data).hexdigest() for name, data in sorted(files.items())}
+    manifest = replace(manifest, identity=identity_of(splits), splits=splits, members=paths, files=hashes)
+    for name, data in {**files, MANIFEST: encode_manifest(manifest)}.items():
+        if home.read(name) != data:
+            home.write(name, [data])
 
 
 @contextmanager
@@ -132,13 +148,8 @@ def _index_still_fits(folder: Folder, name: str, new: Manifest) -> bool:
     """Whether an index in `folder` was made for the rows of `new`, cut into the same stages."""
     with suppress(DataError):
         record = parse_record(folder.read(f"index/{name}/{RECORD}") or b"", name)
-        return record.dataset == new.identity and _stage_starts(read_manifest(folder)) == _stage_starts(new)
+        return record.dataset == new.identity and read_manifest(folder).stage_starts == new.stage_starts
     return False
-
-
-def _stage_starts(manifest: Manifest) -> list[int]:
-    record = manifest.mixture
-    return [stage.start for stage in record.stages] if record else [0]
 
 
 def datasets_layout(shards: Mapping[str, Sequence[str]], fingerprint: str) -> dict[str, bytes]:

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-from mixprep.dataset.manifest import Kind, TokenizerInfo
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.errors import DataError
 
-_ROWS = {"raw": "raw rows", "unpaired": "unpaired answers"}
 
-
-def check_alike(sources: Mapping[str, tuple[Kind, TokenizerInfo | None]]) -> int:
+def check_alike(sources: Mapping[str, tuple[RowKind, TokenizerInfo | None]]) -> int:
     """Refuses sources, given by name, whose rows can't share a batch. Returns the size of their vocabulary.
 
     That is the largest of their sizes, since an added pad token makes no other vocabulary. Raw rows give 0.
@@ -16,11 +15,12 @@ def check_alike(sources: Mapping[str, tuple[Kind, TokenizerInfo | None]]) -> int
     (first, (kind, tokenizer)), *others = sources.items()
     for name, (other_kind, other) in others:
         if other_kind != kind:
-            fix = "Add `tokenizer:` at the top." if "raw" in (kind, other_kind) else "Keep them apart."
-            raise DataError(
-                f"{first!r} holds {_ROWS.get(kind, kind)} and {name!r} holds "
-                f"{_ROWS.get(other_kind, other_kind)}. {fix}"
+            fix = (
+                "Keep them apart."
+                if kind.has_tokens and other_kind.has_tokens
+                else "Add `tokenizer:` at the top."
             )
+            raise DataError(f"{first!r} holds {kind.noun} and {name!r} holds {other_kind.noun}. {fix}")
         if tokenizer and other and tokenizer.vocabulary != other.vocabulary:
             raise DataError(
                 f"{first!r} and {name!r} have different vocabularies, those of {tokenizer.name} and "

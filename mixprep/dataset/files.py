@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 import pyarrow as pa
 
+from mixprep.dataset.identity import Hashes
 from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import MANIFEST, Shard
-from mixprep.dataset.shards import read_arrow
+from mixprep.dataset.shards import keys_in, map_file, read_arrow
 from mixprep.errors import DataError
 from mixprep.storage.cache import Lease
 from mixprep.storage.download import sha256_of
@@ -95,6 +97,13 @@ class DatasetFiles:
         """`columns` of each shard in turn."""
         return (self.columns(shard, names) for shard in shards)
 
+    def keys(self, shard: Shard) -> Hashes:
+        """The document keys that a shard stores, memory-mapped."""
+        try:
+            return keys_in(map_file(self.path(shard)), shard.rows)
+        except FileNotFoundError:
+            self.refuse_missing(shard.file)
+
     def fetch(self, shards: Sequence[Shard]) -> None:
         """Returns once these shards are on the local disk."""
 
@@ -139,3 +148,69 @@ class DatasetFiles:
     def _stored_name(self, name: str) -> str:
         waits = name in self._waiting and self.home.size(f"{WAITING}/{name}") is not None
         return f"{WAITING}/{name}" if waits else name
+
+
+class JoinedFiles(DatasetFiles):
+    """The files of a dataset that is a list of others. Each shard is read from the member that holds it."""
+
+    def __init__(self, own: DatasetFiles, members: Sequence[DatasetFiles]) -> None:
+        super().__init__(own.home)
+        self._own, self.members = own, members
+
+    def _holder(self, stored: StoredFile) -> DatasetFiles:
+        return (
+            self.members[stored.member]
+            if isinstance(stored, Shard) and stored.member is not None
+            else self._own
+        )
+
+    def _by_holder(self, shards: Iterable[Shard]) -> dict[DatasetFiles, list[Shard]]:
+        held: dict[DatasetFiles, list[Shard]] = {}
+        for shard in shards:
+            held.setdefault(self._holder(shard), []).append(shard)
+        return held
+
+    @property
+    def cache_limit(self) -> int | None:
+        return next((each.cache_limit for each in self.members if each.cache_limit is not None), None)
+
+    def read(self, name: str) -> bytes | None:
+        return self._own.read(name)
+
+    def listed(self, name: str, sha256: str) -> Path:
+        return self._own.listed(name, sha256)
+
+    def path(self, stored: StoredFile, under: str = "") -> Path:
+        return self._holder(stored).path(stored, under)
+
+    def header_path(self, shard: Shard) -> Path:
+        return self._holder(shard).header_path(shard)
+
+    def arrow(self, stored: StoredFile, under: str = "") -> pa.RecordBatch:
+        return self._holder(stored).arrow(stored, under)
+
+    def schema(self, shard: Shard) -> pa.Schema:
+        return self._holder(shard).schema(shard)
+
+    def columns(self, shard: Shard, names: Sequence[str] | None) -> pa.RecordBatch:
+        return self._holder(shard).columns(shard, names)
+
+    def scan(self, shards: Iterable[Shard], names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+        return (batch for holder, own in groupby(shards, self._holder) for batch in holder.scan(own, names))
+
+    def keys(self, shard: Shard) -> Hashes:
+        return self._holder(shard).keys(shard)
+
+    def fetch(self, shards: Sequence[Shard]) -> None:
+        for holder, own in self._by_holder(shards).items():
+            holder.fetch(own)
+
+    def prefetch(self, shards: Sequence[Shard]) -> None:
+        for holder, own in self._by_holder(shards).items():
+            holder.prefetch(own)
+
+    def check_size(self, stored: StoredFile, under: str = "") -> None:
+        self._holder(stored).check_size(stored, under)
+
+    def check_hash(self, stored: StoredFile, under: str = "") -> None:
+        self._holder(stored).check_hash(stored, under)

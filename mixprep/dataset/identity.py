@@ -7,7 +7,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from mixprep.dataset.columns import TOKEN_COLUMNS, hash_rows
-from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Shard, SplitInfo
 from mixprep.errors import DataError
 from mixprep.hashing import scramble, stream
 from mixprep.ragged import Ragged, to_numpy
@@ -71,25 +72,29 @@ def _bits(array: pa.Array) -> Hashes:
     return hash_rows(Ragged(np.frombuffer(values or b"", np.uint8), borders))
 
 
-def hash_batch(batch: pa.RecordBatch, kind: Kind) -> str:
+def hash_batch(batch: pa.RecordBatch, kind: RowKind) -> str:
     """`Shard.content`: a hash of all rows, in order."""
     # `row_hash` stands for the token columns.
-    names = [name for name in batch.schema.names if kind == "raw" or name not in TOKEN_COLUMNS]
+    names = [name for name in batch.schema.names if not kind.has_tokens or name not in TOKEN_COLUMNS]
     columns = {name: batch[name] for name in names}
     if "source" in columns and pa.types.is_string(columns["source"].type):
         # A mixture has few names in many rows.
         columns["source"] = columns["source"].dictionary_encode()
-    hashes = hash_columns(columns, len(batch))
-    powers = np.cumprod(np.full(len(batch), _BASE, np.uint64))
+    return hash_in_order(hash_columns(columns, len(batch)))
+
+
+def hash_in_order(hashes: Hashes) -> str:
+    """One hash of many, which joins with that of those before and after."""
+    powers = np.cumprod(np.full(len(hashes), _BASE, np.uint64))
     return f"{int((hashes * powers).sum()):016x}"
 
 
-def join_content(shards: Iterable[Shard]) -> str:
-    """What `hash_batch` would give for the rows of all `shards`."""
+def join_content(shards: Iterable[Shard], *, of_keys: bool = False) -> str:
+    """What `hash_batch` would give for the rows of all `shards`, or `hash_in_order` for their keys."""
     total, power = 0, 1
     for shard in shards:
         try:
-            content = int(shard.content, 16)
+            content = int((of_keys and shard.keys) or shard.content, 16)
         except ValueError:
             raise DataError(f"the manifest is damaged: {shard.file} has no valid hash. Restore it.") from None
         total = (total + content * power) % _MODULUS

@@ -7,7 +7,6 @@ from typing import Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
-from mixprep.storage.up_to_date import Request, settings_of
 
 Tail = Literal["drop", "repeat", "keep"]
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
@@ -36,12 +35,6 @@ _USED_BY = {
     "pack_length": ["pack", "concat"],
     "window": ["bins", "pack"],
     "even_sources": ["bins", "pack"],
-}
-
-# The first release stored these even at their defaults, and saved states hold a hash of them. Don't add any.
-_ALWAYS_STORED = {
-    *("strategy", "batch_size", "bin_size", "order", "pack_length"),
-    *("window", "by_source", "epochs", "tail", "seed"),
 }
 
 
@@ -129,13 +122,6 @@ class IndexOptions:
                 f"pack_length is {self.pack_length:,}, which is no multiple of pad_to_multiple, "
                 f"{self.pad_to_multiple:,}. Use one that is, such as {fitting}."
             )
-
-    def request(self) -> Request:
-        """The options that decide the steps, as an index stores them.
-
-        Newer options are left out at their defaults, so adding one outdates no index and no saved state.
-        """
-        return settings_of(self, "name", "world_size", always=_ALWAYS_STORED)
 
     def describe_step(self) -> str:
         """A step's size in words, such as "64 rows" or "up to 8,192 tokens in packs of 2,048"."""

@@ -1,11 +1,14 @@
 """`index.json`: what an index holds and how it was made."""
 
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Finding
 from mixprep.records import FORMAT_VERSION, from_json
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.folder import check_inside
 from mixprep.version import __version__
 
@@ -41,6 +44,7 @@ class Epoch:
     counts: EpochCounts
     cache_bytes: int | None = None
     """What it takes to stream this epoch: see `usage.StreamingCost`. Recorded for the first two."""
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -49,6 +53,8 @@ class Epoch:
 
 @dataclass(frozen=True)
 class SplitRecord:
+    identity: str
+    """A hash of the steps, which saved states hold. An index that only adds epochs has the same."""
     tail: Tail
     epochs: list[Epoch]
     sources: list[str] = field(default_factory=list)
@@ -60,11 +66,14 @@ class IndexRecord:
     mixprep_version: str = __version__
     dataset: str
     """The identity of the dataset."""
-    options: dict[str, Any]
-    """What `IndexOptions.request` gave. Saved states hold a hash of it, so it is kept as it was written."""
+    build_key: BuildKey
     splits: dict[str, SplitRecord]
     files: dict[str, str]
     """The SHA-256 of every shard, by name."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [found for split in self.splits.values() for epoch in split.epochs for found in epoch.findings]
 
     @property
     def shards(self) -> list[IndexShard]:
@@ -72,9 +81,9 @@ class IndexRecord:
 
 
 def parse_record(data: bytes, place: str) -> IndexRecord:
-    record = from_json(data, IndexRecord, place)
+    record = from_json(data, IndexRecord, place, upgrade.index)
     try:
-        IndexOptions(**record.options)
+        IndexOptions(**record.build_key.options)
         for name in [*record.files, *(shard.file for shard in record.shards)]:
             check_inside(name)
         for name, split in record.splits.items():

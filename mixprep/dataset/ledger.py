@@ -3,7 +3,7 @@
 It is one compressed Arrow stream beside the manifest, and a dataset that dropped nothing has none.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -64,21 +64,14 @@ def ledger_files(batches: Iterable[pa.RecordBatch]) -> dict[str, bytes]:
     return {LEDGER: sink.getvalue().to_pybytes()} if rows else {}
 
 
-def read_ledger(path: Path, file_names: Mapping[str, str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The entries of the ledger at `path`, a batch at a time. `file_names` maps old names to new ones."""
+def read_ledger(path: Path) -> Iterator[pa.RecordBatch]:
+    """The entries of the ledger at `path`, a batch at a time."""
     try:
         with pa.OSFile(str(path)) as file:
             for batch in pa.ipc.open_stream(file):
                 batch.validate(full=True)
-                yield _renamed(batch, file_names) if file_names else batch
+                yield batch
     except (pa.ArrowException, OSError) as error:
         raise DataError(
             f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
         ) from error
-
-
-def _renamed(batch: pa.RecordBatch, file_names: Mapping[str, str]) -> pa.RecordBatch:
-    files = batch["file"].dictionary_encode()
-    names = [file_names.get(name, name) for name in files.dictionary.to_pylist()]
-    column = _text_column(names, len(names)).take(files.indices)
-    return batch.set_column(SCHEMA.get_field_index("file"), "file", column)

@@ -7,17 +7,22 @@ from typing import Any, Literal
 
 import msgspec
 
+from mixprep.dataset import upgrade
+from mixprep.dataset.kinds import KINDS, KindName, RowKind
 from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.provenance import Input, Link, Tally
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Finding, warnings_in
 from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.version import __version__
 
 MANIFEST = "mixprep.json"
 REJECTS = "rejects.jsonl"
 LEDGER = "dropped.arrow"
-Kind = Literal["sequences", "pairs", "unpaired", "prompts", "raw"]
+KEYS = "keys.bin"
+"""In a pushed dataset, whose Parquet files can't hold them: the document keys of all shards, end to end."""
 
 # `datasets` reserves "all"; the others are folders and files beside the splits.
 _RESERVED = {"all", "index", "tokenizer", "visuals", MANIFEST, "dataset_dict.json", REJECTS, LEDGER}
@@ -37,6 +42,10 @@ class Shard:
     """The position in `Manifest.inputs` of the file that the rows came from."""
     trained_starts: int | None = None
     """The rows that are only partly trained, and whose first token is. None if there are no labels."""
+    keys: str = ""
+    """A hash of the document keys that it stores. Without any, the rows' own hashes are their keys."""
+    member: int | None = None
+    """The position in `Manifest.members` of the folder that holds it, if the dataset's own does not."""
 
 
 @dataclass(frozen=True)
@@ -89,25 +98,41 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     mixprep_version: str = __version__
     command: Literal["tokenize", "mix"]
-    kind: Kind
+    kind: KindName
     identity: str = ""
-    request: dict[str, Any] = field(default_factory=dict)
-    """All that decides the output, with files given by content. An equal request is up to date."""
+    build_key: BuildKey
+    """What it was made from."""
     options: dict[str, Any] = field(default_factory=dict)
     """The options or the config as a user would write them to build this again."""
     tokenizer: TokenizerInfo | None = None
     encoder: str | None = None
     inputs: list[Input] = field(default_factory=list)
-    columns: ColumnUse | None = None
-    """None for a mixture, for raw rows, and in a dataset that was made before this was recorded."""
-    warnings: list[str] = field(default_factory=list)
-    """What the build warned of, so that a run which finds it up to date or cached can say so again."""
+    columns: ColumnUse = ColumnUse()
+    """Empty for a mixture, whose record has those of each source, and for raw rows."""
+    findings: list[Finding] = field(default_factory=list)
+    """What the build said about the rows, so that a run which finds it up to date can say so again."""
     mixture: MixtureRecord | None = None
     links: list[Link] = field(default_factory=list)
+    members: list[str] = field(default_factory=list)
+    """For a source in the cache: the parts, or prepared datasets, whose shards it lists as its own."""
     splits: dict[str, SplitInfo]
     """A split whose rows were all dropped is listed with its tally and no shard."""
     files: dict[str, str] = field(default_factory=dict)
     """The SHA-256 of every file but the shards, by name."""
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """The first train row of each stage."""
+        return [stage.start for stage in self.mixture.stages] if self.mixture else [0]
+
+    @property
+    def tokenizer_hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file of the tokenizer, by name."""
+        return {name: sha256 for name, sha256 in self.files.items() if name.startswith("tokenizer/")}
+
+    @property
+    def row_kind(self) -> RowKind:
+        return KINDS[self.kind]
 
     @property
     def shards(self) -> list[Shard]:
@@ -126,6 +151,8 @@ def check_split_name(name: str) -> str:
 def encode_manifest(manifest: Manifest) -> bytes:
     """The manifest's file. It ends with `checksum`, a hash of all its other keys."""
     content = json.loads(json.dumps(msgspec.to_builtins(manifest)))
+    # For whoever reads the file without mixprep.
+    content["warnings"] = warnings_in(manifest.findings)
     return to_json(content | {"checksum": digest(content)})
 
 
@@ -134,13 +161,14 @@ def matches_checksum(data: bytes, kind: type[Manifest] = Manifest) -> bool:
     content = json.loads(data)
     if "checksum" not in content:
         # A key that is unknown may be the checksum's own, damaged.
-        return set(content) <= {each.name for each in fields(kind)}
+        known = {"warnings", *(each.name for each in fields(kind))}
+        return content["format_version"] == 1 and set(upgrade.manifest(content)) <= known
     stated = content.pop("checksum")
     return bool(stated == digest(content))
 
 
 def parse_manifest(data: bytes, place: str) -> Manifest:
-    manifest = from_json(data, Manifest, place)
+    manifest = from_json(data, Manifest, place, upgrade.manifest)
     try:
         for name in manifest.splits:
             check_split_name(name)

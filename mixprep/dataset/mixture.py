@@ -50,8 +50,6 @@ class SourceRecord:
     license: str | None = None
     contaminated: dict[str, int] = field(default_factory=dict)
     """The rows that `decontaminate` dropped, by evaluation set."""
-    warnings: list[str] = field(default_factory=list)
-    """Those given when the source was tokenized."""
     unread_columns: list[str] = field(default_factory=list)
     """The columns and message keys of its input that its recipe didn't read."""
     longest_unsplittable: int | None = None
@@ -83,7 +81,7 @@ class PartRecord:
 
 @dataclass(frozen=True)
 class SeenRecord:
-    """The rows that one earlier run used of one split of a prepared dataset."""
+    """The rows that one earlier run used, or held out, of one split of a prepared dataset."""
 
     source: str
     identity: str
@@ -100,6 +98,10 @@ class AfterRecord:
     step: int
     seen: list[SeenRecord]
     """Of that run and of all before it. The file `SEEN` holds their rows, end to end."""
+    partly_seen_rows: int = 0
+    """The long texts of which that run saw only the first packs. They count as seen."""
+    unreached_tokens: int = 0
+    """The tokens of their other packs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +121,6 @@ class MixtureRecord:
     splits: dict[str, dict[str, Amounts]] = field(default_factory=dict)
     """What each source gives to each split beside train."""
     after: AfterRecord | None = None
-    warnings: list[str] = field(default_factory=list)
-    """Those given while rows were chosen and amounts worked out."""
     parts: dict[str, list[PartRecord]] = field(default_factory=dict)
     """By split. Train has one part for each source; any other split holds its parts end to end."""
 

@@ -1,24 +1,33 @@
-"""One shard: an uncompressed Arrow stream that holds one record batch."""
+"""One shard: an uncompressed Arrow stream that holds one record batch.
+
+After the stream, where readers of Arrow don't look, come its side columns and then its document keys: eight
+bytes for each row, which end the file and so can be mapped or fetched alone.
+"""
 
 import hashlib
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import IGNORE, count_tokens
-from mixprep.dataset.identity import hash_batch
-from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset import upgrade
+from mixprep.dataset.columns import IGNORE
+from mixprep.dataset.identity import Hashes, hash_batch, hash_in_order
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Shard
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.side_columns import encode_side_columns
+from mixprep.dataset.side_columns import encode_side_columns, side_columns_in
 from mixprep.errors import DataError
 from mixprep.ragged import Ints, Mask, Ragged, to_numpy
 from mixprep.storage.folder import Folder
 
 # Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
 _ORIGINS, _CONTINUED = "origins", "continued"
+KEY_TYPE = np.dtype("<u8")
 
 
 class BufferList(list[Any]):
@@ -28,28 +37,50 @@ class BufferList(list[Any]):
     write = list.append
 
 
+@dataclass(frozen=True)
+class ShardRows:
+    """Rows, and what a shard stores about them outside their identity."""
+
+    batch: pa.RecordBatch
+    keys: Hashes | None = None
+    """The key of each row's document."""
+    lines: Ints | None = None
+    """Each row's line in its input."""
+    documents: Ints | None = None
+    """A number for each row, which is equal for the consecutive rows that a recipe made of one."""
+    side_columns: pa.RecordBatch | None = None
+
+
 def write_arrow(
     folder: Folder,
     stem: str,
     batch: pa.RecordBatch,
     metadata: dict[bytes, bytes] | None = None,
-    side_columns: pa.RecordBatch | None = None,
+    trailer: Sequence[pa.Buffer] = (),
 ) -> tuple[str, int, str]:
-    """Writes `batch` as STEM-HASH.arrow, and returns that name, its size and its SHA-256.
+    """Writes `batch`, and then `trailer`, as STEM-HASH.arrow. Returns that name, its size and its SHA-256.
 
     With the hash in the name, a new file never replaces one that a live manifest points to.
     """
     parts = BufferList()
     with pa.ipc.new_stream(pa.PythonFile(parts, mode="w"), batch.schema) as writer:
         writer.write_batch(batch, custom_metadata=metadata)
-    if side_columns is not None:
-        parts.append(encode_side_columns(side_columns))
+    parts += trailer
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)
-    name = f"{stem}-{hasher.hexdigest()[:12]}.arrow"
+    name = _hashed_name(stem, hasher.hexdigest())
     folder.write(name, parts)
     return name, sum(len(part) for part in parts), hasher.hexdigest()
+
+
+def _hashed_name(stem: str, sha256: str) -> str:
+    return f"{stem}-{sha256[:12]}.arrow"
+
+
+def shard_name(split: str, label: str, sha256: str) -> str:
+    """The name that `write_shard` gives."""
+    return _hashed_name(f"{split}/data-{label}", sha256)
 
 
 def pack_numbers(values: Ints) -> bytes:
@@ -61,33 +92,44 @@ def unpack_numbers(data: bytes) -> Ints:
     return np.cumsum(np.frombuffer(zlib.decompress(data), "<i8"))
 
 
-def write_shard(
-    folder: Folder,
-    split: str,
-    label: str,
-    batch: pa.RecordBatch,
-    kind: Kind,
-    *,
-    input: int | None = None,
-    origins: Ints | None = None,
-    documents: Ints | None = None,
-    side_columns: pa.RecordBatch | None = None,
-) -> Shard:
-    """Writes rows of a dataset, and returns their entry for the manifest. `label` sorts the shards.
-
-    `origins` is each row's line in its input. `documents` has a number for each row, which is equal for
-    the consecutive rows that were made from one input row.
-    """
-    arrays = {}
-    if origins is not None:
-        arrays[_ORIGINS] = origins
-    if documents is not None:
-        arrays[_CONTINUED] = np.flatnonzero(documents[1:] == documents[:-1]) + 1
+def write_shard(folder: Folder, split: str, label: str, rows: ShardRows, kind: RowKind) -> Shard:
+    """Writes rows of a dataset, and returns their entry for the manifest. `label` sorts the shards."""
+    batch, arrays = rows.batch, {}
+    if rows.lines is not None:
+        arrays[_ORIGINS] = rows.lines
+    if rows.documents is not None:
+        arrays[_CONTINUED] = np.flatnonzero(rows.documents[1:] == rows.documents[:-1]) + 1
     metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
-    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None, side_columns)
-    tokens, trained = count_tokens(batch, kind)
-    starts = _trained_starts(batch) if kind != "raw" and "labels" in batch.schema.names else None
-    return Shard(name, len(batch), size, sha256, hash_batch(batch, kind), tokens, trained, input, starts)
+    trailer = [] if rows.side_columns is None else [encode_side_columns(rows.side_columns)]
+    trailer += [] if rows.keys is None else [pa.py_buffer(rows.keys.astype(KEY_TYPE))]
+    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None, trailer)
+    starts = _trained_starts(batch) if kind.has_tokens and "labels" in batch.schema.names else None
+    keys = "" if rows.keys is None else hash_in_order(rows.keys)
+    content, counts = hash_batch(batch, kind), kind.count_tokens(batch)
+    return Shard(name, len(batch), size, sha256, content, *counts, trained_starts=starts, keys=keys)
+
+
+def parse_shard(data: bytes) -> ShardRows:
+    """All that `write_shard` stored of tokenized rows."""
+    batch, metadata = pa.ipc.open_stream(data).read_next_batch_with_custom_metadata()
+    lines, continued = (
+        unpack_numbers(metadata[f"mixprep.{name}".encode()]) for name in (_ORIGINS, _CONTINUED)
+    )
+    documents = np.cumsum(~np.isin(np.arange(len(batch)), continued), dtype=np.int64)
+    return ShardRows(
+        batch, keys_in(data, len(batch)), lines, documents, side_columns_in(pa.BufferReader(data))
+    )
+
+
+def keys_in(data: "bytes | pa.Buffer", rows: int) -> Hashes:
+    """The keys that end `data`."""
+    return np.frombuffer(data, KEY_TYPE, rows, len(data) - rows * KEY_TYPE.itemsize)
+
+
+def map_file(path: Path) -> pa.Buffer:
+    # The mapping outlives the descriptor, so any number of shards can be open.
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
 
 
 def _trained_starts(batch: pa.RecordBatch) -> int:
@@ -98,10 +140,7 @@ def _trained_starts(batch: pa.RecordBatch) -> int:
 
 def _open(path: Path) -> Any:
     try:
-        # The mapping outlives the descriptor, so any number of shards can be open.
-        with pa.memory_map(str(path)) as file:
-            buffer = file.read_buffer()
-        return pa.ipc.open_stream(buffer).read_next_batch_with_custom_metadata()
+        return pa.ipc.open_stream(map_file(path)).read_next_batch_with_custom_metadata()
     except (pa.ArrowException, OSError, StopIteration) as error:
         raise DataError(
             f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
@@ -135,7 +174,5 @@ def read_document_starts(path: Path, tally: Tally) -> Mask:
     if continued is not None:
         starts[continued] = False
     elif tally.counts.get("split_documents") and (lines := read_origins(path)) is not None:
-        # Older shards have only the lines, which rows of a JSON array may share. A piece follows a full row.
-        lengths = to_numpy(batch["length"])
-        starts[1:] = (lines[1:] != lines[:-1]) | (lengths[:-1] < lengths.max())
+        starts = upgrade.document_starts(lines, to_numpy(batch["length"]))
     return starts

@@ -15,8 +15,18 @@ import pyarrow as pa
 from mixprep.errors import DataError
 from mixprep.ragged import to_binary
 
+_STREAM_START = b"\xff\xff\xff\xff"
+
 PlainText = tuple[str, str]
 """What a row says, with no system prompt, tool definitions or markup: its prompt, and all after that."""
+
+
+def of_text(text: str) -> PlainText:
+    """That of a row which is one text, with no prompt."""
+    return "", text
+
+
+NO_TEXT = of_text("")
 
 
 def text_columns(texts: Sequence[PlainText]) -> pa.RecordBatch:
@@ -38,18 +48,23 @@ def encode_side_columns(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
+def side_columns_in(shard: pa.NativeFile) -> pa.RecordBatch | None:
+    """None if the shard has none."""
+    pa.ipc.open_stream(shard).read_all()
+    # What follows may also be the keys, or nothing.
+    if shard.read_at(len(_STREAM_START), shard.tell()) != _STREAM_START:
+        return None
+    batch = pa.ipc.open_stream(shard, options=pa.ipc.IpcReadOptions(use_threads=False)).read_next_batch()
+    batch.validate(full=True)
+    return batch
+
+
 def read_side_columns(path: Path) -> pa.RecordBatch | None:
     """The side columns of the shard at `path`, or None if it has none."""
     try:
         with pa.memory_map(str(path)) as file:
-            pa.ipc.open_stream(file).read_all()
-            if file.tell() == file.size():
-                return None
-            options = pa.ipc.IpcReadOptions(use_threads=False)
-            batch = pa.ipc.open_stream(file, options=options).read_next_batch()
-        batch.validate(full=True)
+            return side_columns_in(file)
     except (pa.ArrowException, OSError, StopIteration) as error:
         raise DataError(
             f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
         ) from error
-    return batch

@@ -6,15 +6,18 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import TOKEN_COLUMNS
+from mixprep.dataset.columns import MIXTURE_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.files import DatasetFiles
-from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.dataset.identity import Hashes, hash_raw_rows
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Shard, SplitInfo
 from mixprep.dataset.shards import read_annotation, read_document_starts, read_origins
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, to_arrow, to_numpy
@@ -34,7 +37,7 @@ class Split(Protocol):
     """
 
     name: str
-    kind: Kind
+    kind: RowKind
     info: SplitInfo
     home: Folder
     """The dataset that it belongs to."""
@@ -98,9 +101,7 @@ class Split(Protocol):
 
     def token_counts(self) -> Array:
         """The tokens of each row, on both sides of a pair."""
-        if self.kind == "pairs":
-            return np.asarray(self.column("trained_length") + 2 * self.column("prompt_length"))
-        return self.column("length")
+        return self.kind.tokens(self.column)
 
     def sources(self) -> tuple[list[str], Array]:
         """The sorted names of a mixture's sources, and each row's position among them."""
@@ -118,14 +119,15 @@ class Split(Protocol):
 class StoredSplit(Split):
     """A split as a dataset stores it. A shard is mapped, and if need be fetched, when it is first used."""
 
-    def __init__(self, files: DatasetFiles, name: str, info: SplitInfo, kind: Kind) -> None:
+    def __init__(self, files: DatasetFiles, name: str, info: SplitInfo, kind: RowKind) -> None:
         self.files, self.home, self.name, self.info, self.kind = files, files.home, name, info, kind
         self.starts = offsets_of([shard.rows for shard in info.shards])
         self._mapped: dict[int, pa.RecordBatch] = {}
         self._lists: dict[tuple[int, str], tuple[Array, memoryview]] = {}
+        self._keys: dict[int, Hashes] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_mapped": {}, "_lists": {}}
+        return self.__dict__ | {"_mapped": {}, "_lists": {}, "_keys": {}}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -146,6 +148,7 @@ class StoredSplit(Split):
         """Forgets the mappings of all shards but these. Each ends once no array points into it."""
         self._mapped = {number: self._mapped[number] for number in keep if number in self._mapped}
         self._lists = {key: lists for key, lists in self._lists.items() if key[0] in self._mapped}
+        self._keys = {}
 
     def views(self, name: str, rows: Ints) -> list[Array]:
         # Memory views give plain ints, which index much faster than NumPy's.
@@ -186,6 +189,35 @@ class StoredSplit(Split):
         self, columns: Sequence[str] | None = None, shards: Iterable[int] | None = None
     ) -> Iterator[pa.RecordBatch]:
         return self.files.scan(self.info.shards if shards is None else self._entries(shards), columns)
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether its rows are known by what was read, and not only by their tokens."""
+        return all(shard.keys for shard in self.info.shards)
+
+    def keys(self, rows: Ints | None = None) -> Hashes:
+        """The key of each row's document, for `rows` or for all."""
+        keys = np.empty(len(self) if rows is None else len(rows), np.uint64)
+        if rows is None:
+            for number, (start, stop) in enumerate(pairwise(self.starts)):
+                keys[start:stop] = self._keys_of(number)
+            return keys
+        shards, within = self.locate(rows)
+        for number, at in groups(shards):
+            if (own := self._keys.get(number)) is None:
+                _mappings.add(self)
+                own = self._keys[number] = self._keys_of(number)
+            keys[at] = own[within[at]]
+        return keys
+
+    def _keys_of(self, number: int) -> Hashes:
+        shard = self.info.shards[number]
+        if shard.keys:
+            return self.files.keys(shard)
+        if self.kind.has_tokens:
+            return to_numpy(self.files.columns(shard, ["row_hash"])["row_hash"])
+        own = [name for name in self.schema.names if name not in MIXTURE_COLUMNS]
+        return hash_raw_rows([self.files.columns(shard, own or None)])
 
     def path(self, number: int) -> Path:
         """A shard's file on the local disk."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Kind, Manifest
+from mixprep.dataset.kinds import KindName
+from mixprep.dataset.manifest import Manifest
 from mixprep.ragged import Array
 
 
@@ -33,7 +34,7 @@ class ColumnsSummary(TypedDict):
 
 class Summary(TypedDict):
     path: str
-    kind: Kind
+    kind: KindName
     identity: str
     recipe: str | None
     tokenizer: str | None
@@ -80,7 +81,7 @@ def summarize_manifest(location: str, manifest: Manifest) -> Summary:
         encoder=manifest.encoder,
         splits=splits,
     )
-    if manifest.columns:
+    if manifest.columns.read:
         summary["columns"] = ColumnsSummary(read=manifest.columns.read, unread=manifest.columns.unread)
     return summary
 
@@ -88,11 +89,11 @@ def summarize_manifest(location: str, manifest: Manifest) -> Summary:
 def summarize(dataset: Dataset) -> Summary:
     """`summarize_manifest`, with the percentiles of `length` in each tokenized split."""
     summary = summarize_manifest(dataset.home.location, dataset.manifest)
-    if dataset.manifest.kind != "raw":
+    if dataset.kind.has_tokens:
         for name, split in dataset.splits.items():
             summary["splits"][name]["length"] = percentiles(split.column("length"))
     columns, mixture = dataset.manifest.columns, dataset.manifest.mixture
-    unread = mixture.unread_columns() if mixture else columns.unread if columns else []
+    unread = mixture.unread_columns() if mixture else columns.unread
     if unread and (kept := kept_columns(unread, next(iter(dataset.splits.values())).schema.names)):
         summary["kept_columns"] = kept
     return summary

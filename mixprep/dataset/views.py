@@ -10,7 +10,9 @@ import pyarrow as pa
 from mixprep.arrow_types import convert, holds_json, merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, label_dtype
 from mixprep.dataset.files import DatasetFiles
-from mixprep.dataset.manifest import Kind, SplitInfo
+from mixprep.dataset.identity import Hashes
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import SplitInfo
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
 from mixprep.errors import DataError
@@ -27,7 +29,7 @@ _TEXT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "tool
 def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
     """The columns that survive a mix of tokenized splits, less `source` and `source_row`."""
     # Prompts keep every column, since a reward function reads them. The others keep those that all have.
-    keeps_all = parts[0].kind == "prompts"
+    keeps_all = not parts[0].kind.has_answers
     names = dict.fromkeys(name for part in (parts if keeps_all else parts[:1]) for name in part.schema.names)
     fields = []
     for name in names:
@@ -93,6 +95,14 @@ def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema
     return restore_order(batches, [at for _, at in found])
 
 
+def gather_keys(parts: Sequence[StoredSplit], part_of: Array, rows: Ints) -> Hashes:
+    """The document keys of the rows that `gather` gives."""
+    keys = np.empty(len(rows), np.uint64)
+    for number, at in groups(part_of):
+        keys[at] = parts[number].keys(rows[at])
+    return keys
+
+
 class LinkedSplit(StoredSplit):
     """A split whose shards hold the scalar columns, `source`, `source_row` and `link`, but no tokens."""
 
@@ -101,7 +111,7 @@ class LinkedSplit(StoredSplit):
         files: DatasetFiles,
         name: str,
         info: SplitInfo,
-        kind: Kind,
+        kind: RowKind,
         parts: list[StoredSplit],
         vocabulary_size: int,
     ) -> None:
@@ -127,6 +137,14 @@ class LinkedSplit(StoredSplit):
             part, at = self.parts[number], np.flatnonzero(links == number)
             found.update(zip(at.tolist(), part.views(_stored_name(part, name), source_rows[at]), strict=True))
         return [found[position] for position in range(len(rows))]
+
+    @property
+    def has_keys(self) -> bool:
+        return all(part.has_keys for part in self.parts)
+
+    def keys(self, rows: Ints | None = None) -> Hashes:
+        own = super().take(np.arange(len(self)) if rows is None else rows, [LINK, "source_row"])
+        return gather_keys(self.parts, to_numpy(own[LINK]), to_numpy(own["source_row"]))
 
     def _own_values(self, name: str, rows: Ints) -> Ints:
         shards, positions = self.locate(rows)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import count_tokens
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import hash_batch, join_content
-from mixprep.dataset.manifest import Kind, Shard
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Shard
 from mixprep.dataset.split import check_shards
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.exporting.finetuning import Axolotl, LlamaFactory, Verl
@@ -90,13 +90,13 @@ def _cut(sizes: Ints, start: int, stop: int, limit: int | None) -> list[int]:
 class _DescribedTable:
     """Counts the tokens and hashes the rows of what is read through it."""
 
-    def __init__(self, table: ExportTable, kind: Kind) -> None:
+    def __init__(self, table: ExportTable, kind: RowKind) -> None:
         self._table, self._kind, self.schema, self.sizes = table, kind, table.schema, table.sizes
         self._seen: list[Shard] = []
 
     def read(self, start: int, stop: int, columns: list[str]) -> pa.RecordBatch:
         batch = self._table.read(start, stop, columns)
-        content, tokens = hash_batch(batch, self._kind), count_tokens(batch, self._kind)
+        content, tokens = hash_batch(batch, self._kind), self._kind.count_tokens(batch)
         self._seen.append(Shard("", len(batch), 0, "", content, *tokens))
         return batch
 
@@ -141,7 +141,7 @@ class FileWriter:
         if plan.split not in self._tables:
             self._tables[plan.split] = open_table(self.dataset, plan.split, self.options.index)
         table = self._tables[plan.split]
-        described = _DescribedTable(table, self.dataset.manifest.kind) if self.describe else None
+        described = _DescribedTable(table, self.dataset.kind) if self.describe else None
         contents = FORMATS[self.options.target](self.dataset, self.options).encode(plan, described or table)
         first, *beside = (self._store(plan.stem + ending, buffers) for ending, buffers in contents.items())
         first = replace(first, rows=plan.rows)

@@ -12,6 +12,7 @@ import yaml
 from mixprep.arrow_types import as_text, from_arrow
 from mixprep.dataset.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.commit import datasets_layout
+from mixprep.dataset.kinds import PAIRS, PROMPTS, SEQUENCES, UNPAIRED
 from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.exporting.formats import Contents, ExportFormat, FilePlan, FilesBySplit, parquet_of
@@ -56,7 +57,7 @@ def _sequences(plan: FilePlan, table: ExportTable) -> Iterator[pa.RecordBatch]:
 class Axolotl(ExportFormat):
     """Parquet with the three columns by which axolotl knows tokenized rows."""
 
-    name, tool, kinds = "parquet", "axolotl", ("sequences",)
+    name, tool, kinds = "parquet", "axolotl", (SEQUENCES,)
 
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         return parquet_of(_sequences(plan, table))
@@ -75,14 +76,14 @@ class Axolotl(ExportFormat):
 class LlamaFactory(ExportFormat):
     """A folder as `save_to_disk` writes it, with the columns of LLaMA-Factory's collators and no others."""
 
-    name, tool, kinds = "arrow", "LLaMA-Factory", ("sequences", "pairs", "unpaired")
+    name, tool, kinds = "arrow", "LLaMA-Factory", (SEQUENCES, PAIRS, UNPAIRED)
 
     def stem(self, split: str, number: int, count: int, ending: str) -> str:
         return f"{split}/data-{number:05}-of-{count:05}-{ending}"
 
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
-        kind = self.dataset.manifest.kind
-        rows = {"sequences": _sequences, "pairs": self._pairs, "unpaired": self._unpaired}[kind]
+        kind = self.dataset.kind
+        rows = {SEQUENCES: _sequences, PAIRS: self._pairs, UNPAIRED: self._unpaired}[kind]
         return {".arrow": _encode_stream(rows(plan, table))}
 
     def _pairs(self, plan: FilePlan, table: ExportTable) -> Iterator[pa.RecordBatch]:
@@ -115,7 +116,7 @@ class LlamaFactory(ExportFormat):
 
     def config(self, folder: str, files: FilesBySplit) -> str:
         # Plain text too goes to `sft`, since `pt` makes its own labels.
-        stage = {"sequences": "sft", "pairs": "dpo", "unpaired": "kto"}[self.dataset.manifest.kind]
+        stage = {SEQUENCES: "sft", PAIRS: "dpo", UNPAIRED: "kto"}[self.dataset.kind]
         # It wants these names, although it reads only tokenized_path.
         names = {"dataset": "unused"} | ({"eval_dataset": "unused"} if "validation" in files else {})
         return _as_yaml({"stage": stage, "tokenized_path": folder} | names)
@@ -138,12 +139,12 @@ def _encode_stream(batches: Iterator[pa.RecordBatch]) -> Iterator[Any]:
 class Verl(ExportFormat):
     """Parquet with each prompt's messages, which verl tokenizes for itself, and its right answer."""
 
-    name, tool, kinds = "parquet", "verl", ("prompts",)
+    name, tool, kinds = "parquet", "verl", (PROMPTS,)
 
     def check(self) -> None:
-        if self.dataset.manifest.kind != "prompts":
+        if self.dataset.kind not in self.kinds:
             raise DataError(
-                f"verl reads prompts, and {self.dataset.home} holds the kind {self.dataset.manifest.kind}. "
+                f"verl reads prompts, and {self.dataset.home} holds the kind {self.dataset.kind.name}. "
                 "Tokenize with --recipe prompt."
             )
         for split in map(self.dataset.split, self.options.splits):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RowKind
 from mixprep.errors import DataError
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import ExportTable
@@ -17,14 +17,6 @@ Contents = dict[str, Iterable[Any]]
 """The buffers of each file of a plan, by what follows the stem in its name. The first file has the rows."""
 
 FilesBySplit = Mapping[str, Sequence[str]]
-
-_KINDS = {
-    "sequences": "sequences",
-    "pairs": "pairs",
-    "unpaired": "answers marked as good or bad",
-    "prompts": "prompts with no answers",
-    "raw": "rows that are not tokenized",
-}
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class ExportFormat:
     name: ClassVar[str]
     """The result's `format`."""
     tool: ClassVar[str] = ""
-    kinds: ClassVar[tuple[Kind, ...] | None] = None
+    kinds: ClassVar[tuple[RowKind, ...] | None] = None
     """The kinds of rows that it can hold. None is all."""
     # In data/, `datasets` takes the split from the file's name, whatever that split is called.
     folder: ClassVar[str] = "data/"
@@ -62,11 +54,11 @@ class ExportFormat:
 
     def check(self) -> None:
         """Refuses what the format can't hold."""
-        kind = self.dataset.manifest.kind
+        kind = self.dataset.kind
         if self.kinds is not None and kind not in self.kinds:
-            held = " or ".join(_KINDS[each] for each in self.kinds)
+            held = " or ".join(each.noun for each in self.kinds)
             raise DataError(
-                f"{self.dataset.home} holds {_KINDS[kind]}, and the files for {self.tool} hold {held}. "
+                f"{self.dataset.home} holds {kind.noun}, and the files for {self.tool} hold {held}. "
                 "Use --format parquet."
             )
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import IGNORE
+from mixprep.dataset.kinds import SEQUENCES
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.errors import DataError
 from mixprep.exporting.formats import Contents, ExportFormat, FilePlan, FilesBySplit
@@ -24,7 +25,7 @@ _NANOGPT_VOCABULARY = 50_304
 
 
 class IdArrays(ExportFormat):
-    kinds = ("sequences",)
+    kinds = (SEQUENCES,)
     folder = ""
 
     @property

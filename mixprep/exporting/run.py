@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NotRequired, TypedDict
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.kinds import PAIRS, SEQUENCES
 from mixprep.errors import MixprepError
 from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_files
 from mixprep.exporting.formats import ExportFormat
@@ -15,15 +17,14 @@ from mixprep.progress import log
 from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
+from mixprep.storage.build_key import BuildKey, Freshness, KeyInput, OutputKind, freshness, options_of
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import Output, claim, listed_files
-from mixprep.storage.up_to_date import Built, OutputKind, Request, is_up_to_date, settings_of
 from mixprep.version import __version__
 
 RECORD = "export.json"
 
-# Requests have always held these, and the names of the files hold a hash of the request.
-_ALWAYS_RECORDED = ("format", "index", "splits", "columns", "drop_mask", "shard_bytes")
+_REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ class ExportedFile:
 class ExportRecord:
     format_version: int = FORMAT_VERSION
     mixprep_version: str = __version__
-    request: Request
-    """The dataset's identity, the index's, and the options."""
+    build_key: BuildKey
     files: dict[str, ExportedFile]
 
 
@@ -101,34 +101,39 @@ def export(
     writer = FORMATS[options.target](dataset, options)
     writer.check()
     tokens = {name: dataset.split(name).info.tokens for name in options.splits}
-    request = {"dataset": dataset.identity, **settings_of(options, always=_ALWAYS_RECORDED)}
+    inputs = [
+        KeyInput("dataset", "", dataset.identity),
+        KeyInput("division into stages", "", digest(dataset.manifest.stage_starts)),
+        KeyInput("tokenizer", "", digest(dataset.manifest.tokenizer_hashes)),
+    ]
     if options.index is not None:
         packs = {name: PackExport(dataset, options.index, name) for name in options.splits}
-        request["packs"] = {name: table.index.identity for name, table in packs.items()}
+        inputs += [KeyInput("index of", name, table.index.identity) for name, table in packs.items()]
         tokens = {name: _packed_tokens(table) for name, table in packs.items()}
-    mixture = dataset.manifest.mixture
-    # Megatron's files once held all stages together. With this key, such an export is out of date.
-    if mixture and len(mixture.stages) > 1 and options.target not in ("parquet", "jsonl"):
-        request["stages"] = [stage.stop for stage in mixture.stages]
+    key = BuildKey(_REVISION, options_of(options), inputs)
     with claim(out) as output:
-        changed = not is_up_to_date(output, _EXPORT, request, overwrite=run.overwrite)
+        changed = freshness(output, _EXPORT, key, overwrite=run.overwrite) is not Freshness.UP_TO_DATE
         if changed:
-            record = _build(writer, output, request, run)
+            record = _build(writer, output, key, run)
         else:
-            record = from_json(output.target.read(RECORD) or b"", ExportRecord, f"{output.target}/{RECORD}")
+            record = _read_record(output.target.read(RECORD) or b"", f"{output.target}/{RECORD}")
     return _result(writer, str(output.target), record, tokens, changed=changed)
 
 
-def _parse(data: bytes, place: str) -> Built:
-    record = from_json(data, ExportRecord, place)
-    return Built(record.request, {name: file.bytes for name, file in record.files.items()})
+def _read_record(data: bytes, place: str) -> ExportRecord:
+    return from_json(data, ExportRecord, place, upgrade.export)
+
+
+def _parse(data: bytes, place: str) -> tuple[BuildKey, dict[str, int]]:
+    record = _read_record(data, place)
+    return record.build_key, {name: file.bytes for name, file in record.files.items()}
 
 
 _EXPORT = OutputKind("an export", RECORD, _parse)
 
 
-def _build(writer: ExportFormat, output: Output, request: Request, run: RunOptions) -> ExportRecord:
-    dataset, options, key = writer.dataset, writer.options, digest(request)
+def _build(writer: ExportFormat, output: Output, build_key: BuildKey, run: RunOptions) -> ExportRecord:
+    dataset, options, key = writer.dataset, writer.options, build_key.digest()
     plans = plan_files(dataset, options.splits, options, key, by_stage=True)
     if options.trainer == "nanogpt" and output.data.location == output.target.location:
         _refuse_to_write_over(output, {f"{plan.stem}.bin" for plan in plans})
@@ -148,7 +153,7 @@ def _build(writer: ExportFormat, output: Output, request: Request, run: RunOptio
     listed = {
         name: ExportedFile("", 0, len(data), hashlib.sha256(data).hexdigest()) for name, data in small.items()
     }
-    record = ExportRecord(request=request, files=written | listed)
+    record = ExportRecord(build_key=build_key, files=written | listed)
     output.publish(written, small | {RECORD: to_json(record)}, listed_files(output.target, RECORD))
     return record
 
@@ -197,8 +202,7 @@ def _result(
         return writer.config(f"{path}/{folder}".rstrip("/"), _by_split(record.files, folder))
 
     def rows(files: Mapping[str, ExportedFile]) -> int:
-        # Older records count the rows of a .bin for its .idx too.
-        return sum(file.rows for name, file in files.items() if not name.endswith(".idx"))
+        return sum(file.rows for file in files.values())
 
     def describe_split(split: str) -> ExportedSplit:
         files = {name: file for name, file in record.files.items() if file.split == split}
@@ -226,6 +230,6 @@ def _result(
 
 
 def _trl_settings(dataset: Dataset, options: ExportOptions) -> TrlSettings | None:
-    if options.target not in ("parquet", "jsonl") or dataset.manifest.kind not in ("sequences", "pairs"):
+    if options.target not in ("parquet", "jsonl") or dataset.kind not in (SEQUENCES, PAIRS):
         return None
     return {"max_length": None, "packing": False} if options.index else {"max_length": None}

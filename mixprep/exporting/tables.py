@@ -59,7 +59,7 @@ class RowExport:
         return self.split.schema
 
     def sizes(self) -> Ints:
-        if self.split.kind != "raw":
+        if self.split.kind.has_tokens:
             return (self.split.token_counts() * bytes_per_token(self.split)).astype(np.int64)
         shards = self.split.info.shards
         return np.repeat([shard.bytes // shard.rows for shard in shards], [shard.rows for shard in shards])
@@ -78,9 +78,10 @@ class PackExport:
                 f"index {index!r} has the strategy {self.index.options.strategy}, and no packs. "
                 "Leave out --index to export rows, or make an index with --strategy pack."
             )
-        if self.split.kind != "sequences" or dataset.manifest.tokenizer is None:
+        if not self.split.kind.has_one_loss or dataset.manifest.tokenizer is None:
             raise OptionError(
-                f"no trainer reads packs of the kind {self.split.kind}. Leave out --index to export the rows."
+                f"no trainer reads packs of the kind {self.split.kind.name}. "
+                "Leave out --index to export the rows."
             )
         self._label_type = label_dtype(dataset.manifest.tokenizer.size)
         # Each shard of the index, with the first entry of each of its packs.

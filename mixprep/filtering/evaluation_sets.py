@@ -12,9 +12,9 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.decontamination import SHORTEST_ITEM, ItemIndex
 from mixprep.filtering.texts import TextSplit, rows_of, strings_in, text_of_rows
 from mixprep.filtering.words import split_words
+from mixprep.findings import warn
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import lookup
-from mixprep.progress import log
 from mixprep.ragged import Ragged
 
 _EXCERPT_CHARACTERS = 200
@@ -83,7 +83,7 @@ def _fields(name: str, split: TextSplit, fields: Sequence[str]) -> Iterator[tupl
 
 def _prompts(name: str, split: TextSplit) -> Iterator[tuple[int, str]]:
     rows = split.rows
-    if rows.kind != "raw":
+    if rows.kind.has_tokens:
         for shard in range(len(rows.info.shards)):
             firsts = np.flatnonzero(rows.document_starts(shard)) + rows.starts[shard]
             texts = [prompt or rest for batch in split.texts(shard) for prompt, rest in batch]
@@ -107,12 +107,14 @@ def _warn_of_weak_items(name: str, index: ItemIndex, shortest: int) -> None:
             "by chance. Check its fields."
         )
     if short:
-        log.warning(
+        warn(
+            "short_items",
             f"{short:,} of the {items:,} items of {name!r} have fewer than {shortest} words, and are not "
-            "looked for, since they would match rows by chance."
+            "looked for, since they would match rows by chance.",
         )
     if common := int(index.mostly_boilerplate.sum()):
-        log.warning(
+        warn(
+            "common_items",
             f"{common:,} of the {items:,} items of {name!r} have so much text in common with other items "
-            "that a row is dropped for that text alone. Name fields that leave it out, or raise overlap."
+            "that a row is dropped for that text alone. Name fields that leave it out, or raise overlap.",
         )

@@ -1,5 +1,7 @@
 """Which rows go to validation. Their hashes alone decide: not the seed, the amounts or the order."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mixprep.dataset.identity import Hashes
@@ -29,16 +31,22 @@ def choose_held_out(groups: Hashes, usable: Mask, count: int) -> Mask:
     return held
 
 
-def with_related_rows(held: Mask, usable: Mask, contents: Hashes, groups: Hashes | None) -> Mask:
-    """`held`, and every usable row that equals a held one or is in its group, however many steps away.
+def with_related_rows(held: Mask, usable: Mask, relations: Sequence[Hashes]) -> Mask:
+    """`held`, and every usable row that has a hash in common with a held one, however many steps away.
 
-    So no content and no group is on both sides. Without `groups`, only equal rows follow.
+    Each of `relations` has a hash for each row, such as that of its content. None is then on both sides.
     """
-    held = held | (usable & HashSet(contents[held]).contains(contents))
-    while groups is not None:
-        of_held_groups = usable & ~held & HashSet(groups[held]).contains(groups)
-        if not of_held_groups.any():
-            break
-        held |= of_held_groups
-        held |= usable & HashSet(contents[of_held_groups]).contains(contents)
+    held, latest = held.copy(), held
+    while latest.any():
+        related = np.zeros(len(held), bool)
+        for hashes in relations:
+            related |= HashSet(hashes[latest]).contains(hashes)
+        latest = related & usable & ~held
+        held |= latest
     return held
+
+
+def too_common(groups: Hashes, usable: Mask, most: int) -> Mask:
+    """The rows whose group has more than `most` usable rows."""
+    ordered = np.sort(groups[usable])
+    return HashSet(ordered[most:][ordered[most:] == ordered[: max(len(ordered) - most, 0)]]).contains(groups)

@@ -22,7 +22,7 @@ from mixprep.ragged import Array, Ints, Ragged, offsets_of
 from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
-from mixprep.storage.cache import Lease, cache_home, make_cache_folder
+from mixprep.storage.cache import Lease, cache_home, make_cache_folder, sources_cache
 from mixprep.storage.folder import Folder
 
 Arrays = Mapping[str, Array]
@@ -99,7 +99,7 @@ class PassCache:
     def __init__(self, cache: Folder, run: RunOptions) -> None:
         """`cache` is where raw sources are kept. If the user chose a local one, the results go there too."""
         home = cache_home()
-        if not cache.remote and cache != Folder.at(home / "sources"):
+        if not cache.remote and cache != sources_cache():
             home = cache.path()
         self._path, self.run = home / "filters" / "passes", run
 

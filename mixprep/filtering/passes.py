@@ -66,7 +66,7 @@ class _WherePass(ShardPass):
         batch = split.rows.shard_columns(task.shard, self.columns or split.rows.schema.names[-1:])
         outcomes = np.zeros(len(batch), np.uint8)
         # As in tokenizing, the conditions on the input come first, and then those on lengths.
-        parts = RowFilter(self.where).partition(() if split.rows.kind == "raw" else LENGTHS)
+        parts = RowFilter(self.where).partition(() if not split.rows.kind.has_tokens else LENGTHS)
         for by_length, row_filter in zip((False, True), parts, strict=True):
             for reason, rows in row_filter(batch).drops.items():
                 outcomes[rows & (outcomes == 0)] = WHERE_FAILURES.index((reason, by_length)) + 1
@@ -130,10 +130,9 @@ def _hash_words(words: Ragged) -> Hashes:
     return hashes
 
 
-def hash_prompts(split: TextSplit, cache: PassCache, shards: int | None = None) -> Hashes:
-    """A hash of the words of each document's prompt, or 0 if it has none. `shards` reads only that many."""
-    tasks = [ShardTask(0, shard) for shard in range(len(split.rows.info.shards))][:shards]
-    return _joined(cache.results(_PromptPass(), [split], tasks), "hashes")
+def hash_prompts(split: TextSplit, cache: PassCache) -> Hashes:
+    """A hash of the words of each document's prompt, or 0 if it has none."""
+    return _joined(cache.results(_PromptPass(), [split]), "hashes")
 
 
 @dataclass(frozen=True)

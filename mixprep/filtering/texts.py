@@ -92,7 +92,7 @@ class TextSplit:
     @cached_property
     def _text_columns(self) -> dict[str, str]:
         """The columns that hold the text, if any do: all those of raw rows, or the input's of TL;DR rows."""
-        if self.rows.kind == "raw":
+        if not self.rows.kind.has_tokens:
             return self.columns
         stored = {fold(name): name for name in self.rows.schema.names}
         for names in _SUMMARY_COLUMNS if "query_token" in stored else ():
@@ -103,7 +103,7 @@ class TextSplit:
     @property
     def has_prompts(self) -> bool:
         """False for plain text, where there is no need to look."""
-        return self.rows.kind != "sequences" or "labels" in self.rows.schema.names
+        return not self.rows.kind.is_plain_text(self.rows.schema.names)
 
     def lacks_plain_text(self) -> bool:
         """Whether its conversations have only ids, from which markup is removed as far as it can be."""
@@ -130,14 +130,14 @@ class TextSplit:
             elif self._text_columns:
                 rows = rows_of(split, firsts + split.starts[shard], self._text_columns)
                 # Tokenized rows have text columns only if a TL;DR recipe made them.
-                texts = text_of_rows(rows) if split.kind == "raw" else map(_summary_text, rows)
+                texts = text_of_rows(rows) if not split.kind.has_tokens else map(_summary_text, rows)
                 yield [text or ("", _all_text(row)) for text, row in zip(texts, rows, strict=True)]
             else:
                 yield self._decode(firsts + split.starts[shard], borders[batch + 1] - firsts)
 
     def _sizes(self, shard: int, borders: Ints) -> Ints:
         """About how many bytes of text each document has."""
-        if self.rows.kind == "raw":
+        if not self.rows.kind.has_tokens:
             info = self.rows.info.shards[shard]
             return np.diff(borders) * (info.bytes // info.rows)
         lengths = to_numpy(self.rows.shard_columns(shard, ["length"])["length"])
@@ -159,7 +159,7 @@ class TextSplit:
             ids = Ragged.from_arrow(split.take(ranges(firsts, counts), ["input_ids"])["input_ids"])
             whole = Ragged(ids.values, ids.offsets[offsets_of(counts)])
             return [("", text) for text in self._decoder.decode(whole, True)]
-        if split.kind == "pairs":
+        if split.kind.is_paired:
             batch = split.take(firsts, ["chosen_ids", "rejected_ids", "prompt_length"])
             sides = [Ragged.from_arrow(batch[name]) for name in ("chosen_ids", "rejected_ids")]
             prompt_lengths = to_numpy(batch["prompt_length"])

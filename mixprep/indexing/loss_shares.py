@@ -27,7 +27,7 @@ class LossShares:
     @staticmethod
     def matter_for(table: RowTable) -> bool:
         """Whether the user has asked for shares of tokens, in rows whose loss is a mean over tokens."""
-        return table.split == "train" and table.kind == "sequences" and table.unit != "rows"
+        return table.split == "train" and table.kind.has_one_loss and table.unit != "rows"
 
     def add(self, steps: Steps) -> None:
         steps = sample_steps(steps, -(-len(self._table) // SAMPLE_ROWS))

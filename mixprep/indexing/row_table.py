@@ -1,6 +1,6 @@
 """What planning needs to know of a split's rows: small columns, and never a token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import ColumnReader, RowKind
 from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LINK, LinkedSplit
@@ -18,9 +18,6 @@ from mixprep.indexing.steps import StepShape
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_numpy
 
 _SAMPLE_RUN = 256
-
-ColumnReader = Callable[[str], Array]
-"""Gives a numeric column of all rows, such as `length`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class RowTable:
     """The rows of one split, stored or only planned."""
 
     split: str
-    kind: Kind
+    kind: RowKind
     column: ColumnReader
     lengths: Array
     borders: list[int]
@@ -89,7 +86,7 @@ def read_tables(dataset: Dataset) -> dict[str, RowTable]:
 
 
 def read_table(dataset: Dataset, split: Split) -> RowTable:
-    plain_text = split.kind == "sequences" and "labels" not in split.schema.names
+    plain_text = split.kind.is_plain_text(split.schema.names)
     if dataset.is_mixture:
         table = _mixture_table(
             split.name, split.kind, dataset.manifest.mixture, *split.sources(), split.column
@@ -108,7 +105,7 @@ def read_table(dataset: Dataset, split: Split) -> RowTable:
 
 def mixture_table(
     split: str,
-    kind: Kind,
+    kind: RowKind,
     record: MixtureRecord | None,
     source_names: Sequence[str],
     sources: Array,
@@ -127,7 +124,7 @@ def mixture_table(
 
 def _mixture_table(
     split: str,
-    kind: Kind,
+    kind: RowKind,
     record: MixtureRecord | None,
     names: list[str],
     sources: Array,
@@ -142,7 +139,7 @@ def _mixture_table(
         split=split,
         kind=kind,
         column=column,
-        lengths=column("length") if kind != "raw" else np.zeros(len(sources), np.int32),
+        lengths=column("length") if kind.has_tokens else np.zeros(len(sources), np.int32),
         borders=borders,
         shard_starts=np.array([0, len(sources)]),
         mixture=record,
@@ -152,19 +149,19 @@ def _mixture_table(
     )
 
 
-def row_amounts(unit: Unit, kind: Kind, lengths: Array, column: ColumnReader) -> Array:
+def row_amounts(unit: Unit, kind: RowKind, lengths: Array, column: ColumnReader) -> Array:
     """Each row's size in `unit`. A pair's tokens are those of both sides."""
     if unit == "rows":
         return np.ones(len(lengths), np.int8)
     if unit == "trained_tokens":
         return column("trained_length")
-    return np.asarray(column("trained_length") + 2 * column("prompt_length")) if kind == "pairs" else lengths
+    return kind.tokens(lambda name: lengths if name == "length" else column(name))
 
 
 def predicted_tokens(split: Split) -> Array:
     """For each row, the trained tokens that a model predicts: all but one that comes first."""
     trained = split.column("trained_length")
-    if split.kind == "pairs":
+    if split.kind.is_paired:
         trained[split.column("prompt_length") == 0] -= 2
     else:
         trained -= _starts_trained(split, trained)
@@ -202,7 +199,7 @@ def refuse_overlong(table: RowTable, options: IndexOptions) -> None:
         row = int(table.lengths.argmax())
         needed = max(int(shape.padded(table.lengths[row : row + 1])[0]), 1)
         if needed > shape.budget:
-            needed *= 2 if table.kind == "pairs" else 1
+            needed *= len(table.kind.sides)
             raise DataError(
                 f"{_name_row(table, row)} of {table.split!r} takes {needed:,} tokens, and a step has only "
                 f"{options.batch_tokens:,}. Use --batch-tokens {needed} or more, or tokenize again with a "

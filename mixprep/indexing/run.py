@@ -2,36 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
 
 from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import IndexOptions, Tail
 from mixprep.dataset.index_record import RECORD, Epoch, IndexRecord, IndexShard, SplitRecord, parse_record
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Manifest
 from mixprep.dataset.shards import write_arrow
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Option, collected, report, warn
 from mixprep.indexing.counting import EpochCounter, step_tokens
 from mixprep.indexing.loss_shares import LossShares
 from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
 from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
-from mixprep.indexing.stored import open_index
+from mixprep.indexing.stored import open_index, read_index
 from mixprep.indexing.strategies import plan_stage
 from mixprep.indexing.usage import bytes_in_use
 from mixprep.progress import Advance, log, track
 from mixprep.ragged import Array, Ints
 from mixprep.records import digest, to_json
 from mixprep.remote.opening import open_dataset
+from mixprep.storage.build_key import (
+    BuildKey,
+    Freshness,
+    KeyInput,
+    OutputKind,
+    freshness,
+    options_of,
+    what_differs,
+)
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import PART, Output, StagingDir, listed_files
-from mixprep.storage.up_to_date import Built, OutputKind, Request, is_up_to_date, what_differs
-from mixprep.version import __version__
+
+_REVISION = 1
+_KEEP_TAIL = (Option("tail", "keep"), " or ", Option("tail", "repeat"), ".")
 
 
 class IndexResult(IndexSummary):
@@ -48,24 +59,25 @@ def index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) ->
         result = index("web", IndexOptions(strategy="bins", batch_size=64, epochs=2))
         result["splits"]["train"]["steps"]
     """
+    result = ensure_index(path, options, overwrite=overwrite)
+    if not result["changed"]:
+        log.info(f"{result['path']} is up to date")
+    return result
+
+
+def ensure_index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = False) -> IndexResult:
+    """As `index`, with no word about one that is up to date."""
     dataset = open_dataset(path)
-    _check_options(options, dataset.manifest.kind, dataset.is_mixture, str(dataset.home))
+    _check_options(options, dataset.kind, dataset.is_mixture, str(dataset.home))
     with claim_inside(dataset, f"index/{options.name}") as output:
-        changed = not is_up_to_date(output, _INDEX, _request(dataset.identity, options), overwrite=overwrite)
+        key = index_key(dataset.manifest, options)
+        changed = freshness(output, _INDEX, key, overwrite=overwrite) is not Freshness.UP_TO_DATE
         tables = read_tables(dataset)
         if changed:
-            build = digest(
-                [
-                    __version__,
-                    dataset.identity,
-                    msgspec.to_builtins(dataset.manifest.mixture),
-                    options.request(),
-                ]
-            )
-            record = _write_index(output.begin(build), dataset, tables, options)
+            record = _write_index(output.begin(key.digest()), dataset, tables, options)
             output.publish(record.files, {RECORD: to_json(record)}, _made_files(output))
         else:
-            log.info(f"{output.target} is up to date")
+            report(*read_index(dataset, options.name).record.findings)
     if dataset.home.remote and changed:
         dataset = open_dataset(path)
     summary, _ = summarize_index(dataset, open_index(dataset, options.name), options.world_size, tables)
@@ -85,7 +97,7 @@ def plan_index(tables: Mapping[str, RowTable], options: IndexOptions) -> dict[st
 
 def write_index(staging: StagingDir, dataset: Dataset, options: IndexOptions) -> IndexRecord:
     """Writes the shards of steps, less those that a stopped run has finished, and returns their record."""
-    _check_options(options, dataset.manifest.kind, dataset.is_mixture, str(dataset.home))
+    _check_options(options, dataset.kind, dataset.is_mixture, str(dataset.home))
     return _write_index(staging, dataset, read_tables(dataset), options)
 
 
@@ -97,11 +109,12 @@ def _write_index(
     splits = {name: _write_split(staging, dataset, table, options) for name, table in tables.items()}
     shards = [shard for split in splits.values() for epoch in split.epochs for shard in epoch.shards]
     files = {shard.file: shard.sha256 for shard in shards}
-    return IndexRecord(dataset=dataset.identity, options=options.request(), splits=splits, files=files)
+    key = index_key(dataset.manifest, options)
+    return IndexRecord(dataset=dataset.identity, build_key=key, splits=splits, files=files)
 
 
-def _check_options(options: IndexOptions, kind: Kind, is_mixture: bool, place: str) -> None:
-    if kind == "raw":
+def _check_options(options: IndexOptions, kind: RowKind, is_mixture: bool, place: str) -> None:
+    if not kind.has_tokens:
         raise DataError(f"{place} holds raw rows, with no lengths. Mix it again with a tokenizer.")
     for name in ("by_source", "even_sources"):
         if getattr(options, name) and not is_mixture:
@@ -131,13 +144,18 @@ def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[
             place = f"stage {stage} of {table.split!r}" if len(table.borders) > 2 else repr(table.split)
             raise DataError(
                 f"{place} has {rows:,} rows, too few for one step of {options.describe_step()}"
-                f"{' from one source' if options.by_source else ''}, so all would be dropped. Use a smaller "
-                f"--batch-{'size' if options.batch_size else 'tokens'}, or --tail keep or --tail repeat."
+                f"{' from one source' if options.by_source else ''}, so all would be dropped. Use a smaller ",
+                Option("batch_size" if options.batch_size else "batch_tokens"),
+                ", or ",
+                *_KEEP_TAIL,
             )
     for source in sorted(absent):
-        log.warning(
+        warn(
+            "source_in_no_step",
             f"source {table.source_names[source]!r} is in no step of epoch {epoch} of "
-            f"{table.split!r}: its rows all lie in a dropped tail. Use --tail keep or --tail repeat."
+            f"{table.split!r}: its rows all lie in a dropped tail. Use ",
+            *_KEEP_TAIL,
+            source=table.source_names[source],
         )
 
 
@@ -149,7 +167,9 @@ def _write_split(
     writer = _EpochWriter(staging, split, table, predicted_tokens(split), options)
     with track(f"index {name}", count * len(table)) as advance:
         epochs = [writer.write(number, advance) for number in range(1, count + 1)]
-    return SplitRecord(_tail(options, name), epochs, table.source_names)
+    # The later epochs are left out, so that a run can go on in an index that only adds some.
+    plan = [options_of(options, "name", "world_size", "epochs"), [shard.sha256 for shard in epochs[0].shards]]
+    return SplitRecord(digest(plan)[:32], _tail(options, name), epochs, table.source_names)
 
 
 @dataclass(frozen=True)
@@ -162,9 +182,17 @@ class _EpochWriter:
 
     def write(self, number: int, advance: Advance) -> Epoch:
         task = f"{self.table.split}-{number:03}"
-        if finished := self.staging.finished(task, Epoch):
+        if epoch := self.staging.finished(task, Epoch):
             advance(len(self.table))
-            return finished
+        else:
+            with collected(shown=False) as findings:
+                epoch = self._write(number, advance)
+            epoch = replace(epoch, findings=findings)
+            self.staging.commit(task, epoch, {shard.file: shard.bytes for shard in epoch.shards})
+        report(*epoch.findings)
+        return epoch
+
+    def _write(self, number: int, advance: Advance) -> Epoch:
         counter = EpochCounter(
             self.table.lengths, self.options.pack_length, concat=self.options.strategy == "concat"
         )
@@ -183,10 +211,8 @@ class _EpochWriter:
             advance(int((steps["starts"] == 0).sum()) if self.options.pack_length else len(steps["rows"]))
         for stage, of_stage in shares.items():
             if warning := of_stage.warning(self.options):
-                log.warning(f"in stage {stage}, {warning}" if len(stages) > 1 else warning)
-        epoch = Epoch(shards, stages, counter.counts(), cache_bytes)
-        self.staging.commit(task, epoch, {shard.file: shard.bytes for shard in shards})
-        return epoch
+                warn("loss_shares", f"in stage {stage}, {warning}" if len(stages) > 1 else warning)
+        return Epoch(shards, stages, counter.counts(), cache_bytes)
 
     def _write_shard(self, label: str, steps: Steps, tokens: Ints) -> IndexShard:
         split = self.table.split
@@ -198,23 +224,31 @@ class _EpochWriter:
         return shard
 
 
-def index_differences(identity: str, home: Folder, options: IndexOptions) -> list[str]:
+def index_key(manifest: Manifest, options: IndexOptions) -> BuildKey:
+    """What the index of that dataset is made from."""
+    inputs = [KeyInput("dataset", "", manifest.identity)]
+    if mixture := manifest.mixture:
+        passes = {source.name: [source.available["rows"], source.first_passes] for source in mixture.sources}
+        inputs.append(KeyInput("mixture's plan", "", digest([manifest.stage_starts, mixture.unit, passes])))
+    # Without `shard_window`, the shards decide only the size that the index recommends for the cache.
+    shards = digest([[shard.rows, shard.bytes] for shard in manifest.shards])
+    if options.shard_window:
+        inputs.append(KeyInput("division into shards", "", digest([shard.rows for shard in manifest.shards])))
+    return BuildKey(_REVISION, options_of(options, "name", "world_size"), inputs, {"shards": shards})
+
+
+def index_differences(manifest: Manifest, home: Folder, options: IndexOptions) -> list[str]:
     """How the index of that name in the dataset `home` differs from the one asked for: [] if it doesn't.
 
-    `identity` is that of the dataset's rows. This takes no lock, so a dry run can ask.
+    This takes no lock, so a dry run can ask.
     """
-    found = what_differs(home / f"index/{options.name}", _INDEX, _request(identity, options))
+    found = what_differs(home / f"index/{options.name}", _INDEX, index_key(manifest, options))
     return [f"the index {options.name} is new"] if found is None else found
 
 
-def _request(identity: str, options: IndexOptions) -> Request:
-    return options.request() | {"the dataset's identity": identity}
-
-
-def _parse_built(data: bytes, place: str) -> Built:
+def _parse_built(data: bytes, place: str) -> tuple[BuildKey, dict[str, int]]:
     record = parse_record(data, place)
-    sizes = {shard.file: shard.bytes for shard in record.shards}
-    return Built(_request(record.dataset, IndexOptions(**record.options)), sizes)
+    return record.build_key, {shard.file: shard.bytes for shard in record.shards}
 
 
 _INDEX = OutputKind("an index", RECORD, _parse_built, alternative="give the new index another --name")

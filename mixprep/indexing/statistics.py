@@ -82,7 +82,7 @@ def summarize_index(
     has read the splits' `tables` already saves time by giving them.
     """
     tables = tables or read_tables(dataset)
-    size = StepShape.of(index.options, dataset.manifest.kind).size
+    size = StepShape.of(index.options, dataset.kind).size
     world_size = world_size or min(_USUAL_WORLD_SIZE, size or _USUAL_WORLD_SIZE)
     splits: dict[str, SplitFigures] = {}
     loads = {}
@@ -109,7 +109,7 @@ def summarize_index(
             "streaming": streaming_cost(dataset.split(name), steps),
         }
     return IndexSummary(
-        name=index.name, options=index.record.options, world_size=world_size, splits=splits
+        name=index.name, options=index.record.build_key.options, world_size=world_size, splits=splits
     ), loads
 
 

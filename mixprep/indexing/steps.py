@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.index_options import IndexOptions
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RowKind
 from mixprep.errors import OptionError
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_arrow
 
@@ -32,9 +32,9 @@ class StepShape:
     multiple: int = 1
 
     @staticmethod
-    def of(options: IndexOptions, kind: Kind) -> "StepShape":
+    def of(options: IndexOptions, kind: RowKind) -> "StepShape":
         size, budget = options.batch_size, options.batch_tokens
-        sides = 2 if kind == "pairs" else 1
+        sides = len(kind.sides)
         if budget is not None:
             budget //= sides
         if budget is not None and options.pack_length:

@@ -15,7 +15,6 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.indexing.steps import Steps, StepShape
 from mixprep.progress import log
 from mixprep.ragged import Array, Ints, to_numpy
-from mixprep.records import digest
 from mixprep.storage.folder import Folder
 
 
@@ -27,7 +26,7 @@ class SplitIndex:
         self.home, self.record = index.home, record.splits[split]
         self._files, self._folder = index.dataset.files, index.folder
         self.options = index.options
-        self.shape = StepShape.of(self.options, index.dataset.manifest.kind)
+        self.shape = StepShape.of(self.options, index.dataset.kind)
         self.sources = self.record.sources
         epochs = self.record.epochs
         self.shards = [shard for epoch in epochs for shard in epoch.shards]
@@ -37,9 +36,7 @@ class SplitIndex:
             list(accumulate(epoch.stages[:-1], initial=first))
             for epoch, first in zip(epochs, self.epoch_starts, strict=True)
         ]
-        # The later epochs are left out, so that a run can go on in an index that only adds some.
-        plan = [record.options | {"epochs": 1}, [shard.sha256 for shard in epochs[0].shards]]
-        self.identity = digest(plan)[:32]
+        self.identity = self.record.identity
         self._mapped: dict[int, tuple[Steps, Ints]] = {}
 
     def __len__(self) -> int:
@@ -114,7 +111,7 @@ class Index:
 
     @property
     def options(self) -> IndexOptions:
-        return IndexOptions(**self.record.options, name=self.name)
+        return IndexOptions(**self.record.build_key.options, name=self.name)
 
     def split(self, name: str) -> SplitIndex:
         if name not in self.record.splits:

@@ -21,10 +21,11 @@ _FEW_SHARDS = 16
 _MATERIALIZE = "mix again with materialize: true"
 
 
-def times_used(dataset: Dataset, step: int, index: str = "default") -> Array:
-    """For each row of `train`, how often the first `step` steps used it.
+def rows_used(dataset: Dataset, step: int, index: str = "default") -> tuple[Array, Array]:
+    """For each row of `train`, how often the first `step` steps used it, and its tokens that none reached.
 
-    A text that is split over several packs counts as used as soon as any piece of it is.
+    A text that is split over several packs counts as used as soon as any piece of it is. Only such a text
+    has tokens that were not reached.
     """
     stored, split = open_index(dataset, index).split("train"), dataset.split("train")
     if not 0 <= step <= len(stored):
@@ -40,9 +41,11 @@ def times_used(dataset: Dataset, step: int, index: str = "default") -> Array:
         sizes = np.maximum(steps["lengths"], 1).astype(used.dtype) if packed else 1
         np.add.at(used, steps["rows"], sizes)
         left -= len(steps)
-    if packed:
-        used = -(-used // np.maximum(split.column("length"), 1))
-    return used.astype(np.int32, copy=False)
+    if not packed:
+        return used, np.zeros(len(split), np.uint8)
+    lengths = np.maximum(split.column("length"), 1)
+    unreached = np.where(used > 0, np.maximum(lengths - used, 0), 0)
+    return (-(-used // lengths)).astype(np.int32), unreached.astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import bz2
 import gzip
 import io
 import lzma
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import pyarrow as pa
@@ -86,15 +87,30 @@ def open_raw(location: str) -> Any:
     return io.BufferedReader(_ReadAhead(system.open(path, "rb", cache_type="none")), _FIRST_REQUEST_BYTES)
 
 
-def stamp(location: str) -> tuple[int, str]:
-    """A file's size, and something that changes when it is written."""
+@dataclass(frozen=True)
+class Stamp:
+    """What can be told of a file without reading it."""
+
+    size: int
+    version: str
+    """It changes when the file is written."""
+    is_proof: bool = field(compare=False)
+    """Whether no later write can leave `version` as it is."""
+
+
+def stamp(location: str) -> Stamp:
     place = Location.of(location)
     if place.remote:
         system, path = place.filesystem()
         info = system.info(path)
-        return info["size"], str(info.get("ETag") or info.get("mtime"))
+        tag = info.get("ETag") or info.get("etag")
+        return Stamp(info["size"], str(tag or info.get("mtime") or info.get("last_modified")), bool(tag))
     status = place.path.stat()
-    return status.st_size, str(status.st_mtime_ns)
+    # A program can set the time of modification back, but not the time of change. That has a tick, though,
+    # within which a second write goes unnoticed: milliseconds, or two seconds on the coarsest file systems.
+    tick = 50_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
+    version = f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return Stamp(status.st_size, version, time.time_ns() - status.st_ctime_ns > tick)
 
 
 @contextmanager
@@ -114,7 +130,7 @@ def zip_members(file: InputFile) -> list[str]:
     with _open_zip(file) as archive:
         members = [member for member in archive.infolist() if not member.is_dir()]
     size = sum(member.file_size for member in members)
-    if size > max(_SMALL_ZIP_BYTES, _MOST_ZIP_RATIO * stamp(file.location)[0]):
+    if size > max(_SMALL_ZIP_BYTES, _MOST_ZIP_RATIO * stamp(file.location).size):
         raise DataError(
             f"{file.name} unpacks to {size:,} bytes, over the limit of {_MOST_ZIP_RATIO} times its size. "
             "If that is real, unpack it yourself."

@@ -4,15 +4,15 @@ import glob
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from mixprep.dataset.manifest import MANIFEST, check_split_name
 from mixprep.errors import DataError, MixprepError, OptionError, suggest
+from mixprep.findings import note, warn
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, zip_members
-from mixprep.progress import log
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.storage.location import URL, Address, Location, parse_address, without_credentials
 
@@ -27,7 +27,7 @@ _NOT_DATA = re.compile(
 )
 
 
-def find_inputs(inputs: Sequence[str], splits: Collection[str] | None = None) -> list[InputFile]:
+def find_inputs(inputs: Sequence[str], splits: Container[str] | None = None) -> list[InputFile]:
     """The files of each `[SPLIT=]INPUT`, in the order given.
 
     Those on the Hub are downloaded. If `splits` are given, files of other splits are only listed.
@@ -48,7 +48,7 @@ def find_inputs(inputs: Sequence[str], splits: Collection[str] | None = None) ->
         if times > 1 and location == STANDARD_INPUT:
             raise OptionError("standard input (-) can be read only once.")
         if times > 1:
-            log.warning(f"{Location.of(location)} is given {times} times, and is read as often")
+            warn("repeated_file", f"{Location.of(location)} is given {times} times, and is read as often")
     return files
 
 
@@ -118,7 +118,7 @@ def _find_on_hub(address: Address, path: str) -> list[InputFile]:
     return [hub.input_file(snapshot, name, split) for name, split in splits.items()]
 
 
-def _from_hub(files: list[InputFile], splits: Collection[str] | None) -> list[InputFile]:
+def _from_hub(files: list[InputFile], splits: Container[str] | None) -> list[InputFile]:
     from mixprep.inputs.hub import download
 
     wanted = [file for file in files if splits is None or file.split in splits]
@@ -211,12 +211,20 @@ def _data_files(place: str, names: list[str]) -> dict[str, str]:
         # Beside data in another format, a text file that names no split is somebody's notes.
         splits = {name: split for name, split in splits.items() if split or format_by_name(name) != "text"}
     if splits and (others := [name for name in names if name not in splits]):
-        log.warning(f"{place}: left out {len(others)} file(s) that seem not to be data, such as {others[0]}")
+        warn(
+            "not_data",
+            f"{place}: left out {len(others)} file(s) that seem not to be data, such as {others[0]}",
+        )
     if any(splits.values()) and (unnamed := [name for name, split in splits.items() if not split]):
-        log.warning(f"{place}: {len(unnamed)} file(s) name no split and go to train, such as {unnamed[0]}")
+        warn(
+            "no_split", f"{place}: {len(unnamed)} file(s) name no split and go to train, such as {unnamed[0]}"
+        )
     if set(splits.values()) - {None, "train"}:
         counts = Counter(split or "train" for split in splits.values())
-        log.info(f"{place}: splits by file name: {', '.join(f'{s} ({n})' for s, n in counts.items())}")
+        note(
+            "splits_by_name",
+            f"{place}: splits by file name: {', '.join(f'{s} ({n})' for s, n in counts.items())}",
+        )
     order = ["train", "validation", "test"]
     return dict(
         sorted(((name, split or "train") for name, split in splits.items()), key=lambda e: order.index(e[1]))

@@ -11,6 +11,7 @@ from fsspec.utils import glob_translate
 
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import DataError, OptionError, suggest
+from mixprep.findings import warn
 from mixprep.inputs.files import InputFile
 from mixprep.progress import human_bytes, log, track
 from mixprep.storage.hub import NotFound, Snapshot, retrying
@@ -131,7 +132,7 @@ def _declared_splits(snapshot: Snapshot, address: Address) -> Splits:
                 if key in _ROW_SETTINGS
                 else "it finds the format by itself"
             )
-            log.warning(f"the card of {address} sets {key}, which mixprep ignores: {effect}")
+            warn("card_setting", f"the card of {address} sets {key}, which mixprep ignores: {effect}")
     return splits
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.errors import DataError
+from mixprep.findings import Option, Words
 from mixprep.inputs.options import ReadOptions, fold
 from mixprep.ragged import Ints, to_arrow
 
@@ -129,6 +130,8 @@ class Unreadable:
     cause: str
     text: str = ""
     field: str = ""
+    fix: Words = ()
+    """Whole sentences, which follow the cause."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,8 @@ class RawRows:
     """The column for each role that the user has mapped."""
     skipped: Mapping[str, pa.DataType] = field(default_factory=dict)
     """The columns of a Parquet or Arrow file that are not in `rows`, since nothing reads them."""
+    input_rows: Ints | None = None
+    """After `map`: for each row, the position of the one that it was made from."""
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "RawRows":
@@ -202,7 +207,9 @@ class RawRows:
         """Those rows, and none of the unreadable ones."""
         rows = [self.rows[position] for position in positions.tolist()]
         table = None if self.table is None else self.table.take(to_arrow(positions))
-        return replace(self, rows=rows, lines=self.lines[positions], unreadable=[], table=table)
+        made_from = None if self.input_rows is None else self.input_rows[positions]
+        lines = self.lines[positions]
+        return replace(self, rows=rows, lines=lines, unreadable=[], table=table, input_rows=made_from)
 
 
 @dataclass(frozen=True)
@@ -229,7 +236,7 @@ class ReadSettings:
     def needs(self, column: str) -> bool:
         return self.uses(column) or self.stores(column)
 
-    def stop_if_hopeless(self, bad: int, good: int, first_bad: object) -> None:
+    def stop_if_hopeless(self, bad: int, good: int, first_bad: Words) -> None:
         """Gives up on rows that are nearly all bad, without waiting for the share at the end of the run."""
         if (
             self.skip_bad
@@ -237,25 +244,30 @@ class ReadSettings:
             and bad > max(self.max_errors, _HOPELESS_SHARE) * (bad + good)
         ):
             raise DataError(
-                f"{bad:,} of {bad + good:,} rows are bad, far over --max-errors {self.max_errors:g}. "
-                f"Mend them, or give --max-errors 1 to go on regardless. The first bad row: {first_bad}"
+                f"{bad:,} of {bad + good:,} rows are bad, far over ",
+                Option("max_errors", f"{self.max_errors:g}"),
+                ". Mend them, or give ",
+                Option("max_errors", 1),
+                " to go on regardless. The first bad row: ",
+                *first_bad,
             )
 
     def may_stop(self, name: str, unreadable: Sequence[Unreadable], good: int) -> bool:
         """Whether a parser can leave the rest of its chunk, since the run will fail. It may raise instead."""
         if unreadable and len(unreadable) % 1000 == 0:
             self.stop_if_hopeless(
-                len(unreadable), good, f"{name}, line {unreadable[0].line}: {unreadable[0].cause}."
+                len(unreadable), good, (f"{name}, line {unreadable[0].line}: {unreadable[0].cause}.",)
             )
         # A lone bad row may turn out to be the last of a file that is cut short.
         return len(unreadable) > 1 and not self.skip_bad
 
     def too_large(self, name: str, line: int, *, unit: str = "line", fatal: bool = False) -> Unreadable:
         """Raises at once unless bad rows are skipped, so that the rest of the row is never read."""
-        cause = f"the row has over {self.options.max_row_bytes:,} bytes. Raise --max-row-bytes if it is real"
+        cause = f"the row has over {self.options.max_row_bytes:,} bytes"
+        fix = ("Raise ", Option("max_row_bytes"), " if it is real.")
         if fatal or not self.skip_bad:
-            raise DataError(f"{name}, {unit} {line}: {cause}.")
-        return Unreadable(line, cause)
+            raise DataError(f"{name}, {unit} {line}: {cause}. ", *fix)
+        return Unreadable(line, cause, fix=fix)
 
 
 def excerpt_of(row: Row) -> str:

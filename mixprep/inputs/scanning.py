@@ -1,4 +1,4 @@
-"""Opening the inputs so that they can be read many times, and one quick pass that hashes them."""
+"""Opening the inputs so that they can be read many times, and hashing those that may have changed."""
 
 import shutil
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,17 +16,20 @@ from xxhash import xxh3_128
 
 from mixprep.errors import DataError
 from mixprep.inputs.detection import FileLayout, detect
-from mixprep.inputs.files import STANDARD_INPUT, InputFile, open_member, open_raw, open_unpacked, stamp
+from mixprep.inputs.files import STANDARD_INPUT, InputFile, Stamp, open_member, open_raw, open_unpacked, stamp
 from mixprep.inputs.formats.lines import count_lines
 from mixprep.inputs.options import ReadOptions
 from mixprep.progress import track
 from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
+from mixprep.storage.cache import sources_cache
 from mixprep.storage.location import Location
+from mixprep.storage.output import StagingDir
 
 # An input's hash is that of its blocks' hashes, so this can never change.
 _BLOCK_BYTES = 1 << 25
+_REMEMBERED = "input-hashes"
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,15 @@ class OpenedInput:
 
     file: InputFile
     layout: FileLayout
-    size: int
-    version: str
+    stamp: Stamp
     only_here: bool
     """Whether it lies where other machines can't read it."""
+    damage: DataError | None
+    """Why it can't be read. The run goes on with the other inputs, and then fails."""
+
+    @property
+    def size(self) -> int:
+        return self.stamp.size
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class ScannedInput(OpenedInput):
     """The line breaks in each block of `shard_bytes`."""
 
     def check_unchanged(self) -> None:
-        if stamp(self.file.location) != (self.size, self.version):
+        if stamp(self.file.location) != self.stamp:
             raise DataError(f"{self.file.name} changed while it was read. Run again once it is complete.")
 
 
@@ -67,13 +75,17 @@ def open_input(
     elif not Location.of(original).remote and not Path(original).is_file():
         with open_raw(original) as stream:
             file = _spool(file, stream, spools)
-    layout = detect(file, options, known_columns)
-    if layout.format == "parquet" and layout.compression:
-        with open_unpacked(file, layout.compression) as (stream, _):
-            file, layout = _spool(file, stream, spools), replace(layout, compression=None)
-    return OpenedInput(
-        file, layout, *stamp(file.location), file.location != original or file.revision is not None
-    )
+    layout, damage = FileLayout("text"), None
+    try:
+        layout = detect(file, options, known_columns)
+        if layout.format == "parquet" and layout.compression:
+            with open_unpacked(file, layout.compression) as (stream, _):
+                file, layout = _spool(file, stream, spools), replace(layout, compression=None)
+    except DataError as error:
+        damage = error
+    is_copy, found = file.location != original, stamp(file.location)
+    found = replace(found, is_proof=found.is_proof and not is_copy)
+    return OpenedInput(file, layout, found, is_copy or file.revision is not None, damage)
 
 
 def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack) -> InputFile:
@@ -113,6 +125,27 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
 
 
 def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
+    """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
+    folder = sources_cache() / _REMEMBERED
+    memory, scanned = StagingDir(folder, folder), {}
+    names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
+    for number, opened in enumerate(inputs):
+        # Tokenizing needs no cache, so one that can't be used is no error.
+        with suppress(OSError):
+            known = memory.finished(names[number], tuple[Stamp, str, list[int]])
+            if known and known[0] == opened.stamp:
+                scanned[number] = ScannedInput(**vars(opened), hash=known[1], lines=known[2])
+    if unknown := [number for number in range(len(inputs)) if number not in scanned]:
+        scanned |= dict(zip(unknown, _read([inputs[n] for n in unknown], shard_bytes, run), strict=True))
+    for number in unknown:
+        # Should the file have changed meanwhile, it will never have this stamp again.
+        if (each := scanned[number]).stamp.is_proof:
+            with suppress(OSError):
+                memory.commit(names[number], (each.stamp, each.hash, each.lines), {})
+    return [scanned[number] for number in range(len(inputs))]
+
+
+def _read(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     starts = [range(0, opened.size, _BLOCK_BYTES) for opened in inputs]
     blocks = [
         (opened.file.location, range(start, min(start + _BLOCK_BYTES, opened.size)), shard_bytes)

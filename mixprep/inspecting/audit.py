@@ -14,6 +14,7 @@ from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.encoding.pipeline import AddedToken
+from mixprep.findings import warnings_in, warnings_of_source
 from mixprep.inspecting.pairs import measure_pairs
 from mixprep.ragged import Array, Ints, Ragged, to_numpy
 
@@ -86,7 +87,7 @@ def audit(
     histories = _histories(dataset, split, record, names)
     tokenizer = dataset.manifest.tokenizer
     measures = {}
-    if tokenizer and split.kind != "raw":
+    if tokenizer and split.kind.has_tokens:
         measures = _measure_lengths(split)
         if read_tokens:
             measures |= _measure_ids(split, tokenizer, _marker_table(dataset, tokenizer))
@@ -102,16 +103,21 @@ def audit(
 def _histories(
     dataset: Dataset, split: Split, record: MixtureRecord | None, present: list[str | None]
 ) -> dict[str | None, _History]:
+    manifest = dataset.manifest
     if record is None:
-        columns = dataset.manifest.columns
-        return {
-            None: _History(split.info.tally, columns.unread if columns else [], dataset.manifest.warnings)
-        }
+        return {None: _History(split.info.tally, manifest.columns.unread, warnings_in(manifest.findings))}
     if split.name == "train":
         sources = [*(_without_members(entry, record) for entry in record.expanded), *record.sources]
-        return {s.name: _History(s.tally, s.unread_columns, s.warnings) for s in sources}
+        return {
+            s.name: _History(s.tally, s.unread_columns, warnings_of_source(manifest.findings, s.name))
+            for s in sources
+        }
     # A mixture has its sources' tallies only for train.
-    return {s.name: _History(None, s.unread_columns, s.warnings) for s in record.sources if s.name in present}
+    return {
+        s.name: _History(None, s.unread_columns, warnings_of_source(manifest.findings, s.name))
+        for s in record.sources
+        if s.name in present
+    }
 
 
 def _without_members(entry: SourceRecord, record: MixtureRecord) -> SourceRecord:
@@ -145,22 +151,22 @@ def _measure_lengths(split: Split) -> dict[str, Array]:
     trained = split.column("trained_length")
     measures = {"tokens": split.token_counts(), "trained_tokens": trained}
     # Prompts for RL have no answer to train on.
-    if split.kind != "prompts":
+    if split.kind.has_answers:
         measures["nothing_trained"] = trained == 0
-    if split.kind == "unpaired":
+    if "label" in split.kind.batch_columns:
         labels = (split.shard_columns(n, ["label"])["label"] for n in range(len(split.info.shards)))
         measures["desirable"] = np.concatenate([to_numpy(column.cast("uint8")) for column in labels])
     return measures
 
 
 def _measure_ids(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None) -> dict[str, Array]:
-    if split.kind != "pairs" and "labels" not in split.schema.names:
+    if split.kind.is_plain_text(split.schema.names):
         is_marker = None
     doubled_bos, doubled_eos, doubled_marker = _doubled(split, tokenizer, is_marker)
     measures = {"doubled_bos": doubled_bos, "doubled_eos": doubled_eos}
     if is_marker is not None:
         measures["doubled_marker"] = doubled_marker
-    if split.kind == "pairs":
+    if split.kind.is_paired:
         pairs = measure_pairs(split)
         measures["contradicted"] = pairs.contradicted
         measures["chosen_longer"] = pairs.chosen_length > pairs.rejected_length
@@ -194,7 +200,7 @@ def _doubled(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None) ->
             flags[:, at] = measured[id(part)][:, source_rows[at]]
         return flags
     start = 0
-    for batch in split.batches(["chosen_ids", "rejected_ids"] if split.kind == "pairs" else ["input_ids"]):
+    for batch in split.batches(list(split.kind.sides)):
         for ids in map(Ragged.from_arrow, batch.columns):
             rows = np.flatnonzero(ids.lengths > 1)
             ends = (ids.offsets[rows], tokenizer.bos_id), (ids.offsets[rows + 1] - 2, tokenizer.eos_id)

@@ -1,4 +1,4 @@
-"""`mixprep diff`: what changed between two datasets. It reads lengths and row hashes, and no tokens."""
+"""`mixprep diff`: what changed between two datasets. It reads lengths, keys and row hashes, and no tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from mixprep.dataset.identity import Hashes, hash_raw_rows
 from mixprep.dataset.manifest import MANIFEST, Manifest
 from mixprep.dataset.split import groups
 from mixprep.dataset.summary import percentiles
+from mixprep.findings import note
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import source_name
-from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.remote.opening import open_dataset
+from mixprep.storage.build_key import value_differences
 from mixprep.storage.location import PathOrUrl
-from mixprep.storage.up_to_date import differences
 
 
 class RowChanges(TypedDict):
@@ -97,20 +97,27 @@ _NO_ROWS = _Rows(np.empty(0, np.uint64), *[np.empty(0, np.int32)] * 3)
 def diff(a: PathOrUrl, b: PathOrUrl) -> DiffResult:
     """What changed from dataset `a` to dataset `b`: options, tokenizer, and rows by split and by source.
 
+    Rows are compared by their tokens, or, if the tokenizers differ, by their documents' keys.
     Everywhere, `kept + removed` are the rows of `a`, and `kept + added` those of `b`. Either may be a URL.
 
         diff("last-week", "prepared")["splits"]["train"]["sources"]["web"]["added"]
     """
     old, new = open_dataset(a), open_dataset(b)
     tokenizer = _tokenizer_changes(old.manifest, new.manifest)
-    if tokenizer:
-        log.info("the tokenizers differ, so the same text may count as one row removed and one added")
-    splits = {name: _compare_split(old, new, name) for name in {**old.splits, **new.splits}}
+    by_key = bool(tokenizer) and all(split.has_keys for each in (old, new) for split in each.splits.values())
+    if by_key:
+        note(
+            "compared_by_key",
+            "the tokenizers differ, so rows are compared by the text that they were made of",
+        )
+    elif tokenizer:
+        note("no_keys", "the tokenizers differ, so the same text may count as one row removed and one added")
+    splits = {name: _compare_split(old, new, name, by_key) for name in {**old.splits, **new.splits}}
     return DiffResult(
         a=_side(old),
         b=_side(new),
         same=old.identity == new.identity,
-        options=differences(_options(old.manifest), _options(new.manifest)),
+        options=_option_changes(_options(old.manifest), _options(new.manifest)),
         tokenizer=tokenizer,
         splits=splits,
         **_total(splits.values()),
@@ -132,6 +139,17 @@ def _options(manifest: Manifest) -> dict[str, Any]:
     return manifest.options | {"sources": {source_name(each.entries()): each.plain() for each in sources}}
 
 
+def _option_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    before, after = old.get("sources", {}), new.get("sources", {})
+    phrases = [f"the source {name} is gone" for name in before if name not in after]
+    phrases += [f"the source {name} is new" for name in after if name not in before]
+    old, new = (
+        each | {"sources": {name: own[name] for name in own if name in before and name in after}}
+        for each, own in ((old, before), (new, after))
+    )
+    return [*value_differences(old, new, ""), *phrases]
+
+
 def _tokenizer_changes(old: Manifest, new: Manifest) -> list[str]:
     a, b = old.tokenizer, new.tokenizer
     if a is None or b is None:
@@ -143,8 +161,8 @@ def _tokenizer_changes(old: Manifest, new: Manifest) -> list[str]:
     return [] if a.identity == b.identity else ["the chat template or the special tokens have changed"]
 
 
-def _compare_split(old: Dataset, new: Dataset, name: str) -> SplitDiff:
-    a, b = _read(old, name), _read(new, name)
+def _compare_split(old: Dataset, new: Dataset, name: str, by_key: bool) -> SplitDiff:
+    a, b = _read(old, name, by_key), _read(new, name, by_key)
     sources = {}
     if old.is_mixture and new.is_mixture:
         by_source = _by_source(old, name, a), _by_source(new, name, b)
@@ -156,19 +174,21 @@ def _compare_split(old: Dataset, new: Dataset, name: str) -> SplitDiff:
     return SplitDiff(a=a.size(a), b=b.size(b), sources=sources, **changes)
 
 
-def _read(dataset: Dataset, name: str) -> _Rows:
+def _read(dataset: Dataset, name: str, by_key: bool) -> _Rows:
     if name not in dataset.splits:
         return _NO_ROWS
     split, record = dataset.splits[name], dataset.manifest.mixture
     ones = np.ones(len(split), np.uint8)
-    if split.kind == "raw":
+    if not split.kind.has_tokens:
         names = [name for name in split.schema.names if name not in MIXTURE_COLUMNS]
         return _Rows(hash_raw_rows(split.batches(names)), ones, np.zeros_like(ones), ones)
     tokens, unit = split.token_counts(), record.unit if record else "rows"
     amounts = (
         split.column("trained_length") if unit == "trained_tokens" else {"rows": ones, "tokens": tokens}[unit]
     )
-    return _Rows(split.column("row_hash"), split.column("length"), tokens, amounts)
+    return _Rows(
+        split.keys() if by_key else split.column("row_hash"), split.column("length"), tokens, amounts
+    )
 
 
 def _by_source(dataset: Dataset, split: str, rows: _Rows) -> dict[str, _Rows]:

@@ -105,7 +105,7 @@ class Lengths:
 
 def read_lengths(dataset: Dataset, max_length: int | None = None) -> list[Lengths]:
     """Every length column of every split, by column. `max_length` stands in for the limit of `length`."""
-    if dataset.manifest.kind == "raw":
+    if not dataset.kind.has_tokens:
         return []
     found = [
         _read(dataset, split, column, max_length)
@@ -117,9 +117,9 @@ def read_lengths(dataset: Dataset, max_length: int | None = None) -> list[Length
 
 
 def _length_columns(dataset: Dataset, split: Split) -> list[str]:
-    names = ["length", "prompt_length"] if split.kind in ("pairs", "unpaired") else ["length"]
-    if split.kind != "prompts" and split.info.trained_tokens != split.info.tokens:
-        names.append("trained_length")
+    names = list(split.kind.length_columns)
+    if split.info.trained_tokens == split.info.tokens:
+        names = [name for name in names if name != "trained_length"]
     if dataset.manifest.options.get("recipe") not in ("tldr", "comparisons") or dataset.is_mixture:
         return names
     # A kept input column of the same name has the prefix, and was not made with these limits.

@@ -6,17 +6,19 @@ from typing import NotRequired, TypedDict
 
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.provenance import Tally
+from mixprep.dataset.shards import ShardRows
 from mixprep.dataset.summary import ColumnsSummary, kept_columns
 from mixprep.encoding.encoder import Encoder
-from mixprep.errors import OptionError
+from mixprep.errors import OptionError, raise_together
+from mixprep.findings import report, warn
 from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.scanning import OpenedInput
 from mixprep.inspecting.rows import RowDescription, describe_row
 from mixprep.progress import log
-from mixprep.tokenizing.convert import Converted, Converter, StoredRows
-from mixprep.tokenizing.drop_checks import column_warnings, where_columns
+from mixprep.tokenizing.convert import Converted, Converter, without_short_rows
+from mixprep.tokenizing.drop_checks import findings_of_rows_read, where_columns
 from mixprep.tokenizing.options import TokenizeOptions
-from mixprep.tokenizing.outcome import column_use, merged_notices
+from mixprep.tokenizing.outcome import column_use
 from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
 
 
@@ -36,26 +38,31 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
     with ExitStack() as spools:
         setup, opened = set_up(find_inputs(inputs), options, spools, where=options.where or {})
         for origin, converted in _converted(setup, opened):
-            outcomes.append(converted.outcome)
-            if converted.rows is not None:
-                rows += _described(setup, origin, converted.rows, count - len(rows))
-                stored.update(converted.rows.kept_schema.names)
+            outcome, kept_rows = converted.outcome, converted.rows
+            if kept_rows:
+                outcome, kept_rows = without_short_rows(outcome, kept_rows, options.min_length or 0)
+            outcomes.append(outcome)
+            if kept_rows:
+                rows += _described(setup, origin, kept_rows, count - len(rows))
+                stored.update(kept_rows.batch.schema.names)
             if len(rows) == count:
                 break
+    raise_together([each.damage for each in opened if each.damage], "files")
     if not rows:
         setup.where.columns_in(where_columns(setup, outcomes))
     total = Tally.sum(outcome.tally for outcome in outcomes)
-    notices = merged_notices(outcomes)
-    if total.dropped or notices:
+    findings = list(findings_of_rows_read(setup, outcomes))
+    if total.dropped or any(finding.place for finding in findings):
         log.info(
             f"a preview reads whole batches, so the counts below are of the first {total.rows_read:,} row(s)"
         )
     for reason, dropped in total.dropped.items():
-        log.warning(f"{dropped:,} of {total.rows_read:,} rows read would be dropped ({reason})")
-    for warning in (*(setup.spec.warnings if setup.spec else ()), *column_warnings(setup, outcomes)):
-        log.warning(warning)
-    for notice in notices:
-        (log.warning if notice.level == "warning" else log.info)(str(notice))
+        warn(
+            "dropped",
+            f"{dropped:,} of {total.rows_read:,} rows read would be dropped ({reason})",
+            count=dropped,
+        )
+    report(*findings)
     use = column_use(outcomes, setup.where)
     result = Preview(recipe=setup.options.recipe, columns={"read": use.read, "unread": use.unread}, rows=rows)
     if kept := kept_columns(use.unread, stored):
@@ -66,14 +73,14 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
 def _converted(setup: TokenizeSetup, inputs: list[OpenedInput]) -> Iterator[tuple[OpenedInput, Converted]]:
     convert = Converter(setup, fast=False)
     for opened in inputs:
-        for batch in first_batches(opened, setup.reading):
+        for batch in () if opened.damage else first_batches(opened, setup.reading):
             yield from ((opened, converted) for converted in convert(batch, opened))
 
 
 def _described(
-    setup: TokenizeSetup, origin: OpenedInput, stored: StoredRows, count: int
+    setup: TokenizeSetup, origin: OpenedInput, stored: ShardRows, count: int
 ) -> list[RowDescription]:
-    assert setup.spec
+    assert setup.spec and stored.lines is not None
     tokenizer, place = Encoder(setup.spec, fast=False).reference, f"{origin.file.name}, {origin.layout.unit}"
     names = [name for name in stored.batch.schema.names if name in (*TOKEN_COLUMNS, *SCALAR_COLUMNS, "label")]
     rows = stored.batch.select(names).slice(0, count).to_pylist()

@@ -145,7 +145,7 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
         link = record.origin(split.name, row, values["source"])
         phrase += f", from source {values['source']!r}, row {values['source_row']} of its {link.split}"
     tracer.explain_gaps(int(origin["file"] is None))
-    if split.kind == "raw":
+    if not split.kind.has_tokens:
         description = describe_raw_row(values, phrase)
     else:
         description = describe_row(values, stored_tokenizer(dataset), phrase)
@@ -199,9 +199,9 @@ def _openings(split: StoredSplit, columns: Mapping[str, Array], tokenizer: "Toke
     """How the trained part of each entry starts, since prompts often start alike. Of a prompt, its end."""
     rows: Ints = columns["rows"].astype("int64")
     starts = columns["starts"].tolist() if "starts" in columns else [0] * len(rows)
-    if split.kind == "pairs":
+    if split.kind.is_paired:
         name, starts = "chosen_ids", split.take(rows, ["prompt_length"])["prompt_length"].to_pylist()
-    elif split.kind == "prompts":
+    elif not split.kind.has_answers:
         name, starts = "input_ids", [-_OPENING_TOKENS] * len(rows)
     else:
         name = "labels" if "labels" in split.schema.names else "input_ids"

@@ -143,7 +143,7 @@ def _overview(dataset: Dataset, only: str | None) -> Overview:
         mixture = MixtureOverview(unit=record.unit, sources=msgspec.to_builtins(record.sources))
     indexes = {
         index.name: IndexOverview(
-            options=dict(index.record.options),
+            options=dict(index.record.build_key.options),
             steps={name: len(index.split(name)) for name in index.record.splits},
         )
         for index in usable_indexes(dataset)
@@ -156,7 +156,7 @@ def _overview(dataset: Dataset, only: str | None) -> Overview:
 
 def _is_worth_fetching(dataset: Dataset) -> bool:
     size = sum(shard.bytes for shard in dataset.manifest.shards)
-    if dataset.manifest.kind == "raw" or (size <= _MOST_FETCHED_BYTES and not dataset.manifest.links):
+    if not dataset.kind.has_tokens or (size <= _MOST_FETCHED_BYTES and not dataset.manifest.links):
         return True
     log.info(
         f"the tokens were not fetched, so doubled markers are not counted. To count them, pull the dataset "

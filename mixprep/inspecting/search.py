@@ -103,7 +103,7 @@ def _passing_rows(
     needed = where.columns_in([*made, *stored])
     # Only the rows that pass the rest of the expression are decoded, and at a URL only their shards fetched.
     early, late = where.partition(["text"] if "text" in made else [])
-    decoder = _decoder(dataset) if late and split.kind != "raw" else None
+    decoder = _decoder(dataset) if late and split.kind.has_tokens else None
     for shard in range(len(split.info.shards)):
         rows = np.arange(split.starts[shard], split.starts[shard + 1])
         columns = {"row": to_arrow(rows)}
@@ -135,7 +135,7 @@ def _texts(split: StoredSplit, rows: Ints, decoder: Decoder | None) -> list[str]
     if decoder is None:
         columns = {name: name for name in split.schema.names if name != "source"}
         return [strings_in(list(row.values())) for row in rows_of(split, rows, columns)]
-    batch = split.take(rows, ["chosen_ids", "rejected_ids"] if split.kind == "pairs" else ["input_ids"])
+    batch = split.take(rows, list(split.kind.sides))
     sides = [decoder.decode(Ragged.from_arrow(ids), False) for ids in batch.columns]
     return ["\n".join(texts) for texts in zip(*sides, strict=True)]
 

@@ -9,7 +9,6 @@ from typing import TypedDict
 
 import pyarrow as pa
 
-from mixprep.dataset.columns import IGNORE, count_tokens, pair_columns, sequence_columns, unpaired_columns
 from mixprep.dataset.compatibility import check_vocabulary
 from mixprep.dataset.dataset import Dataset, link_location
 from mixprep.dataset.files import DatasetFiles
@@ -21,7 +20,7 @@ from mixprep.errors import DataError, MixprepError
 from mixprep.indexing.checking import misfits
 from mixprep.indexing.stored import Index, list_indexes, read_index
 from mixprep.progress import log, track
-from mixprep.ragged import Ragged, to_numpy
+from mixprep.ragged import Ragged
 from mixprep.remote.opening import open_dataset, open_files
 from mixprep.remote.pushed import PushedManifest
 from mixprep.storage.download import sha256_of
@@ -140,10 +139,10 @@ def _shard_problem(files: DatasetFiles, manifest: Manifest, shard: Shard) -> str
 
 
 def _count_fault(batch: pa.RecordBatch, shard: Shard, manifest: Manifest) -> str | None:
-    found = (len(batch), *count_tokens(batch, manifest.kind))
+    found = (len(batch), *manifest.row_kind.count_tokens(batch))
     if found != (stated := (shard.rows, shard.tokens, shard.trained_tokens)):
         return f"its rows, tokens and trained tokens are {found}, and the manifest says {stated}"
-    if hash_batch(batch, manifest.kind) != shard.content:
+    if hash_batch(batch, manifest.row_kind) != shard.content:
         return "its rows are not those of the manifest"
     return None
 
@@ -153,26 +152,15 @@ def _token_fault(batch: pa.RecordBatch, manifest: Manifest) -> str | None:
     if manifest.tokenizer is None or manifest.links:
         return None
     size = manifest.tokenizer.size
-    names = ("chosen_ids", "rejected_ids") if manifest.kind == "pairs" else ("input_ids",)
-    sides = [Ragged.from_arrow(batch[name]) for name in names]
+    sides = [Ragged.from_arrow(batch[name]) for name in manifest.row_kind.sides]
     if (highest := max(int(ids.values.max(initial=0)) for ids in sides)) >= size:
         return f"it holds the id {highest}, and the vocabulary has {size:,} ids"
-    if manifest.kind == "pairs":
-        expected = pair_columns(sides[0], sides[1], to_numpy(batch["prompt_length"]), size)
-    elif "labels" in batch.schema.names:
-        labels = Ragged.from_arrow(batch["labels"])
-        if (labels.offsets != sides[0].offsets).any():
-            return "its labels are not as long as its ids"
-        trained = labels.values != IGNORE
-        if manifest.kind == "unpaired":
-            expected = unpaired_columns(
-                sides[0], trained, to_numpy(batch["label"].cast(pa.uint8())) == 1, size
-            )
-        else:
-            expected = sequence_columns(sides[0], trained, size)
-    else:
-        expected = sequence_columns(sides[0], None, size)
-    for name, column in expected.items():
+    if (
+        "labels" in batch.schema.names
+        and (Ragged.from_arrow(batch["labels"]).offsets != sides[0].offsets).any()
+    ):
+        return "its labels are not as long as its ids"
+    for name, column in manifest.row_kind.columns_from_ids(batch, size).items():
         if not column.cast(batch[name].type).equals(batch[name]):
             return f"its column {name} doesn't match its ids"
     return None

@@ -17,6 +17,7 @@ from mixprep.dataset.mixture import (
     unit_name,
 )
 from mixprep.dataset.provenance import Link, Tally
+from mixprep.findings import Option, warn
 from mixprep.mixing.amounts import Allotment
 from mixprep.mixing.config.keys import MixConfig, SourceConfig, Stage, show
 from mixprep.mixing.order import Arrangement
@@ -24,7 +25,6 @@ from mixprep.mixing.prepared import MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
 from mixprep.mixing.streams import SourceStream
 from mixprep.mixing.writing import Contents
-from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location
@@ -153,15 +153,14 @@ def _deviation(config: MixConfig, allotment: Allotment, name: str, taken: int) -
 
 def _with_input(record: SourceRecord, selection: RowSelection) -> SourceRecord:
     """`record`, with what became of the source's input."""
-    source, manifest = selection.source, selection.source.dataset.manifest
-    unread = manifest.columns.unread if manifest.columns else []
+    manifest = selection.source.dataset.manifest
+    unread = manifest.columns.unread
     if inner := manifest.mixture:
         unread = inner.unread_columns()
     return replace(
         record,
         tally=selection.tally,
         contaminated=selection.contaminated,
-        warnings=source.warnings,
         unread_columns=unread,
     )
 
@@ -207,7 +206,7 @@ def _split_amounts(contents: Contents, split: str) -> dict[str, Amounts]:
     for (source, part), rows in zip(contents.parts, contents.splits[split].rows, strict=True):
         if len(rows):
             own: Amounts = {"rows": len(rows), "tokens": 0, "trained_tokens": 0}
-            if part.split.kind != "raw":
+            if part.split.kind.has_tokens:
                 # The members of an expanded entry share one part.
                 if id(part) not in trained_lengths:
                     trained_lengths = {id(part): part.split.column("trained_length")}
@@ -221,7 +220,7 @@ def _longest_unsplittable(contents: Contents) -> dict[str, int]:
     """For the sources that are mixtures, whose rows may be both plain text, which a pack may cut, and not."""
     longest: dict[str, int] = {}
     for number, (source, part) in enumerate(contents.parts):
-        if part.split.kind == "sequences" and (inner := source.dataset.manifest.mixture):
+        if part.split.kind.has_one_loss and (inner := source.dataset.manifest.mixture):
             lengths = _unsplittable_lengths(inner, part)
             for order in contents.splits.values():
                 if number < len(order.rows):
@@ -252,7 +251,7 @@ def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
             where = f" in stage {', '.join(map(str, empty_stages))}" if empty_stages else ""
             shares = [_stage_share(config.stages[number - 1], source, record) for number in empty_stages]
             why = _why_no_row(source, shares or [source.requested], record.unit)
-            log.warning(f"{source.name!r} gives no row{where}: {why}.")
+            warn("no_row", f"{source.name!r} gives no row{where}: {why}.", source=source.name)
     if _asks_for_shares(config):
         _warn_of_wide_shares(record)
 
@@ -302,8 +301,12 @@ def _warn_of_wide_shares(record: MixtureRecord) -> None:
 
     source = max(record.sources, key=gap)
     if gap(source) >= _WIDE_GAP:
-        log.warning(
+        warn(
+            "wide_shares",
             f"{source.name!r} is {source.shares[record.unit]:.1%} of the {record.unit} but "
             f"{source.shares['trained_tokens']:.1%} of the trained tokens, which the loss counts. "
-            "To ask for shares of those, set unit: trained_tokens."
+            "To ask for shares of those, set ",
+            Option("unit", "trained_tokens"),
+            ".",
+            source=source.name,
         )

@@ -19,9 +19,9 @@ from math import ceil, floor
 
 from mixprep.dataset.mixture import Unit, unit_name
 from mixprep.errors import OptionError
+from mixprep.findings import warn
 from mixprep.mixing.config.keys import MixConfig, SourceConfig, Stage, show
 from mixprep.mixing.streams import SourceStream
-from mixprep.progress import log
 
 Quotas = dict[str, Fraction]
 """An amount for each source, by name, before rounding."""
@@ -364,9 +364,11 @@ def _allot_replay(
             if wanted[name] > room[name]:
                 allotment.short.add(name)
                 if not made_up_for:
-                    log.warning(
+                    warn(
+                        "short_replay",
                         f"{name!r} is too small for its replay of {wanted[name]:,} {unit_name(unit)}. "
-                        f"Taking all {room[name]:,} that it has."
+                        f"Taking all {room[name]:,} that it has.",
+                        source=name,
                     )
             # Each stage gets its share of what there is, so that a small source doesn't run out early.
             taken = min(granted[name], room[name])
@@ -388,7 +390,7 @@ def _report_short(stream: SourceStream, asked: str, needed: int, unit: Unit, fix
         has += f" in {show(max_epochs)} epochs"
     problem = f"{stream.name!r} is too small for {asked}: it has {has} and needs {needed:,}"
     if stream.config.on_short == "take_all":
-        log.warning(f"{problem}. Taking all that it has.")
+        warn("short_source", f"{problem}. Taking all that it has.", source=stream.name)
         return
     enough = ceil(Fraction(needed, stream.available[unit]))
     while stream.amount(stream.rows_within(Fraction(enough)), unit) < needed:

@@ -14,12 +14,12 @@ import numpy as np
 
 from mixprep.errors import OptionError
 from mixprep.filtering.where import RowFilter, column_texts
+from mixprep.findings import warn
 from mixprep.inputs.files import InputFile
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import without_extensions
 from mixprep.mixing.prepared import MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
-from mixprep.progress import log
 from mixprep.ragged import Array, to_numpy
 
 MOST_SOURCES = 10_000
@@ -40,9 +40,10 @@ def by_file(config: SourceConfig, files: Sequence[InputFile]) -> dict[str, list[
             else:
                 strays.append(file)
     if strays:
-        log.warning(
+        warn(
+            "stray_files",
             f"left out {len(strays):,} file(s) that belong to another split and to none of its sources, "
-            f"such as {strays[0].name}. To train on all files, write the path as train={config.path[0]}."
+            f"such as {strays[0].name}. To train on all files, write the path as train={config.path[0]}.",
         )
     return groups
 
@@ -120,8 +121,11 @@ def members_of(selection: RowSelection) -> dict[int, MixSource]:
         members[number] = replace(entry, config=replace(entry.config, name=name, entry=entry.name))
         is_null = name == entry.config.member(_NO_VALUE).name
         if is_null and (count := np.count_nonzero(selection.usable & (entry.members == number))):
-            log.warning(
+            warn(
+                "no_value",
                 f"{count:,} rows have no {column}, and make the source {name!r}. "
-                f'To leave them out, add where: "{column} IS NOT NULL".'
+                f'To leave them out, add where: "{column} IS NOT NULL".',
+                count=int(count),
+                source=name,
             )
     return members

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from mixprep.dataset.mixture import MixtureRecord, SourceRecord
 from mixprep.errors import DataError
+from mixprep.findings import Finding, warnings_in
 from mixprep.mixing.config.keys import Expect, MixConfig, show
 
 # Rows that these leave out were never wanted.
@@ -20,7 +21,7 @@ class Failure(TypedDict):
 
 
 def check_expectations(
-    config: MixConfig, record: MixtureRecord, identity: str | None, warnings: Sequence[str]
+    config: MixConfig, record: MixtureRecord, identity: str | None, findings: Sequence[Finding]
 ) -> None:
     """Raises a DataError whose `details["failures"]` lists all that doesn't hold."""
     expected = {source.name: source.expect for source in config.sources}
@@ -32,7 +33,7 @@ def check_expectations(
     if config.expect.identity not in (None, identity):
         message = f"the identity is {identity}, and {config.expect.identity} is expected"
         failures.append(Failure(key="identity", source=None, message=message))
-    for warning in warnings if config.expect.no_warnings else ():
+    for warning in warnings_in(findings) if config.expect.no_warnings else ():
         message = f"no_warnings is set, and there is one: {warning}"
         failures.append(Failure(key="no_warnings", source=None, message=message))
     if failures:

@@ -1,4 +1,4 @@
-"""`after`: which rows the earlier runs have used, and where those rows are in today's sources.
+"""`after`: which rows the earlier runs have used or held out, and where those rows are in today's sources.
 
 A mixture stores the history that it was built on, so the next one needs only its last predecessor.
 """
@@ -11,47 +11,53 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.identity import Hashes
-from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord
 from mixprep.dataset.shards import read_arrow
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError
 from mixprep.filtering.duplicates import HashSet
+from mixprep.findings import note, warn
+from mixprep.hashing import scramble
 from mixprep.indexing.stored import open_index
-from mixprep.indexing.usage import times_used
+from mixprep.indexing.usage import rows_used
 from mixprep.mixing.config.keys import After
 from mixprep.mixing.config.paths import beside
 from mixprep.mixing.prepared import MixSource
-from mixprep.mixing.selection import RowSelection
 from mixprep.mixing.streams import copy_numbers
-from mixprep.progress import log
 from mixprep.ragged import Array, Mask, to_arrow, to_numpy
 from mixprep.records import digest
 from mixprep.remote.opening import open_dataset
+from mixprep.storage.build_key import KeyInput
 from mixprep.storage.download import sha256_of
 
-_COLUMNS = {"source_row": np.uint64, "row_hash": np.uint64, "times": np.uint32}
-
-_UsesByHash = tuple[Hashes, Array]
-"""The hashes of rows, and how often each was used."""
+_COLUMNS = {"source_row": np.uint64, "key": np.uint64, "row_hash": np.uint64, "times": np.uint32}
 
 
 @dataclass(frozen=True)
-class SeenRows:
-    """The rows that one run used of one source."""
+class Uses:
+    """Some rows, and how often each was trained on. For a row that was held out, that is 0."""
 
-    record: SeenRecord
     source_row: Array
+    key: Hashes
     row_hash: Hashes
     times: Array
 
-    def is_of(self, source: MixSource) -> bool:
-        """Whether `source` is the very dataset that the run read, so that `source_row` numbers its rows."""
-        return (self.record.identity, self.record.split) == (source.dataset.identity, source.train.split.name)
+    def __getitem__(self, rows: Mask) -> "Uses":
+        return Uses(*(getattr(self, name)[rows] for name in _COLUMNS))
 
-    def uses(self, rows: Mask | slice) -> _UsesByHash:
-        return self.row_hash[rows], self.times[rows]
+    def __len__(self) -> int:
+        return len(self.times)
+
+    @staticmethod
+    def joined(parts: Sequence["Uses"]) -> "Uses":
+        return Uses(
+            *(
+                np.concatenate([np.empty(0, kind), *(getattr(part, name).astype(kind) for part in parts)])
+                for name, kind in _COLUMNS.items()
+            )
+        )
 
 
 class EarlierRun:
@@ -61,20 +67,24 @@ class EarlierRun:
         self.after = after
         self.dataset = open_dataset(beside(base, after.path))
         self._record = self.dataset.manifest.mixture
-        self._times_used = times_used(self.dataset, after.step, after.index)
+        self._times_used, self._tokens_left = rows_used(self.dataset, after.step, after.index)
 
     @property
-    def request(self) -> dict[str, str | int]:
+    def key_input(self) -> KeyInput:
         """All that decides which rows were seen."""
-        steps = open_index(self.dataset, self.after.index).split("train").identity
-        run = digest([self.dataset.identity, steps, self.dataset.manifest.files.get(SEEN)])
-        return {"run": run, "step": self.after.step}
+        steps, manifest = (
+            open_index(self.dataset, self.after.index).split("train").identity,
+            self.dataset.manifest,
+        )
+        parts = [part.link.identity for part in self._record.parts["train"]] if self._record else []
+        run = [self.dataset.rows_and_keys, parts, steps, manifest.files.get(SEEN), self.after.step]
+        return KeyInput("run that after names", "", digest(run))
 
     @cached_property
-    def seen(self) -> list[SeenRows]:
-        return [*self._inherited(), *self._used_in_this_run()]
+    def _history(self) -> list[tuple[SeenRecord, Uses]]:
+        return [*self._inherited(), *self._used_in_this_run(), *self._held_out_in_this_run()]
 
-    def _inherited(self) -> Iterator[SeenRows]:
+    def _inherited(self) -> Iterator[tuple[SeenRecord, Uses]]:
         if not (self._record and self._record.after):
             return
         path = self.dataset.file(SEEN) if SEEN in self.dataset.manifest.files else None
@@ -84,15 +94,16 @@ class EarlierRun:
                 "or damaged. Restore it, or name the folder that `mixprep mix` wrote."
             )
         batch, start = read_arrow(path), 0
+        columns = upgrade.seen_columns({name: to_numpy(batch[name]) for name in batch.schema.names})
         for record in self._record.after.seen:
-            yield SeenRows(record, *(to_numpy(batch[name])[start : start + record.rows] for name in _COLUMNS))
+            yield record, Uses(*(columns[name][start : start + record.rows] for name in _COLUMNS))
             start += record.rows
 
-    def _used_in_this_run(self) -> Iterator[SeenRows]:
+    def _used_in_this_run(self) -> Iterator[tuple[SeenRecord, Uses]]:
         train, used = self.dataset.split("train"), np.flatnonzero(self._times_used)
-        hashes, times = train.column("row_hash")[used], self._times_used[used]
+        keys, hashes, times = train.keys(used), train.column("row_hash")[used], self._times_used[used]
         if self._record is None:
-            yield SeenRows(SeenRecord("", self.dataset.identity, "train", len(used)), used, hashes, times)
+            yield SeenRecord("", self.dataset.identity, "train", len(used)), Uses(used, keys, hashes, times)
             return
         names, sources = train.sources()
         source_rows = train.column("source_row")[used]
@@ -100,103 +111,169 @@ class EarlierRun:
         for number, at in groups(sources[used]):
             # A source that was repeated has the same row in several places of the mixture.
             rows, first, which = np.unique(source_rows[at], return_index=True, return_inverse=True)
-            link = links[names[number]]
+            link, total = links[names[number]], np.bincount(which, times[at]).astype(np.uint32)
             record = SeenRecord(link.source, link.identity, link.split, len(rows))
-            yield SeenRows(record, rows, hashes[at][first], np.bincount(which, times[at]).astype(np.uint32))
+            yield record, Uses(rows, keys[at][first], hashes[at][first], total)
 
-    def check_tokenizer(self, tokenizer: TokenizerInfo | None) -> None:
-        own = self.dataset.manifest.tokenizer
-        if own and tokenizer and own.vocabulary != tokenizer.vocabulary:
-            raise DataError(
-                f"after: {self.dataset.home} was tokenized with {own.name}, whose vocabulary differs from "
-                f"that of {tokenizer.name}, so its rows can't be recognised. Use the same tokenizer."
+    def _held_out_in_this_run(self) -> Iterator[tuple[SeenRecord, Uses]]:
+        if split := self.dataset.splits.get("validation"):
+            uses = Uses(
+                np.arange(len(split)), split.keys(), split.column("row_hash"), np.zeros(len(split), int)
             )
+            yield SeenRecord("", self.dataset.identity, "validation", len(split)), uses
 
-    def times_seen(self, selections: Sequence[RowSelection]) -> list[NDArray[np.uint32]]:
-        """For each source, how often each of its train rows was used.
+    @cached_property
+    def _all(self) -> Uses:
+        return Uses.joined([uses for _, uses in self._history])
 
-        A use counts for the source that had the row then. If that source is gone, or no longer gives the
-        row, it counts for any source that has an equal one. So a row stays seen when its source is renamed,
-        when it moves to another file, and when `dedup` now keeps its copy in another source.
-        """
-        all_names = {name for selection in selections for name in selection.source.names}
-        moved = [uses for selection in selections for uses in self._no_longer_given(selection)]
-        return [self._times_seen_in(selection, all_names, moved) for selection in selections]
+    @cached_property
+    def _known(self) -> dict[bool, HashSet]:
+        """The keys and the row hashes of all rows that were trained on, and of those that were held out."""
+        found = {trained: self._all[(self._all.times > 0) == trained] for trained in (True, False)}
+        return {trained: HashSet(np.append(uses.key, uses.row_hash)) for trained, uses in found.items()}
 
-    def _no_longer_given(self, selection: RowSelection) -> Iterator[_UsesByHash]:
-        """The uses under the source's name of rows that equal none of its usable ones."""
-        source, usable = selection.source, selection.usable
-        own_names, doubtful = set(source.names), []
-        for seen in self.seen:
-            if seen.record.source in own_names:
-                doubtful.append(seen.uses(~usable[seen.source_row] if seen.is_of(source) else slice(None)))
-        if any(len(hashes) for hashes, _ in doubtful):
-            given = HashSet(source.train.row_hashes()[usable])
-            for hashes, times in doubtful:
-                lost = ~given.contains(hashes)
-                yield hashes[lost], times[lost]
+    def was_trained_on(self, hashes: Hashes) -> Mask:
+        """For each key, or hash of a row, whether an earlier run has trained on it."""
+        return self._known[True].contains(hashes)
 
-    def _times_seen_in(
-        self, selection: RowSelection, all_names: Collection[str], moved: Sequence[_UsesByHash]
-    ) -> NDArray[np.uint32]:
-        source, usable = selection.source, selection.usable
-        own_names = set(source.names)
-        times, by_hash, changed = np.zeros(len(usable), np.uint32), list(moved), []
-        for seen in self.seen:
-            if seen.record.source in all_names and seen.record.source not in own_names:
+    def was_held_out(self, hashes: Hashes) -> Mask:
+        return self._known[False].contains(hashes)
+
+    def check_can_recognise(self, sources: Sequence[MixSource]) -> None:
+        """Refuses another vocabulary where rows are known only by their tokens."""
+        own = self.dataset.manifest.tokenizer
+        for source in sources:
+            other = source.dataset.manifest.tokenizer
+            if not (own and other) or own.vocabulary == other.vocabulary:
                 continue
-            if seen.is_of(source):
-                times[seen.source_row] += seen.times.astype(np.uint32)
+            is_old_run = bool((self._all.key == self._all.row_hash).any())
+            if is_old_run or not source.train.split.has_keys:
+                rows = "Its rows" if is_old_run else f"The rows of {source.name!r}"
+                raise DataError(
+                    f"after: {self.dataset.home} was tokenized with {own.name}, whose vocabulary differs "
+                    f"from that of {other.name}. {rows} were stored with no document keys, so they can't be "
+                    "recognised. Use the same tokenizer."
+                )
+
+    def times_seen(self, source: MixSource, usable: Mask, all_names: Collection[str]) -> NDArray[np.uint32]:
+        """How often each of a source's train rows was used. `all_names` are those of today's sources.
+
+        Its own uses are those under its name, or under a name that is gone. A row that another source gave
+        to the run counts as seen too. So it stays seen when its source is renamed, when it moves to another
+        file, and when two sources take from one file.
+        """
+        times, own, others, changed = np.zeros(len(usable), np.uint32), [], [], []
+        names, identity = set(source.names), (source.dataset.identity, source.train.split.name)
+        for record, uses in self._history:
+            if not uses.times.any():
+                continue
+            if record.source in all_names and record.source not in names:
+                others.append(uses)
+            elif (record.identity, record.split) == identity:
+                times[uses.source_row] += uses.times.astype(np.uint32)
                 # A row that is now dropped as a duplicate has a copy that stays.
-                by_hash.append(seen.uses(~usable[seen.source_row]))
+                own.append(uses[~usable[uses.source_row]])
             else:
-                by_hash.append(seen.uses(slice(None)))
-                if seen.record.source in own_names:
-                    changed.append(seen.row_hash)
-        if any(len(hashes) for hashes, _ in by_hash):
-            hashes, counts = (np.concatenate(column) for column in zip(*by_hash, strict=True))
-            own_hashes = source.train.row_hashes()
-            times += _match_by_hash(own_hashes, usable, hashes, counts)
-            if changed:
-                _report_change(source.name, own_hashes, np.unique(np.concatenate(changed)))
-        return times
+                own.append(uses)
+                changed += [uses] if record.source in names else []
+        if not any(map(len, [*own, *others])):
+            return times
+        rows = _Rows(source.train.split.keys(), source.train.row_hashes(), usable)
+        if changed:
+            _report_change(source.name, rows, Uses.joined(changed))
+        times += rows.match(Uses.joined(own))
+        return np.maximum(times, rows.match(Uses.joined(others)), out=times)
 
     def record(self) -> AfterRecord:
-        seen = [rows.record for rows in self.seen]
-        return AfterRecord(self.dataset.identity, self.after.index, self.after.step, seen)
+        """With a note of the tokens that no run will see."""
+        rows, tokens = int(np.count_nonzero(self._tokens_left)), int(self._tokens_left.sum(dtype=np.int64))
+        if rows:
+            note(
+                "partly_seen",
+                f"the earlier run stopped within {rows:,} long text(s) that its index had split over packs. "
+                f"They count as seen, with the {tokens:,} tokens of them that it had not reached.",
+                count=tokens,
+            )
+        seen = [record for record, _ in self._history]
+        return AfterRecord(self.dataset.identity, self.after.index, self.after.step, seen, rows, tokens)
 
     def files(self) -> dict[str, bytes]:
         """What the new mixture stores, so that a later one can go on from it."""
-        columns = {}
-        for name, dtype in _COLUMNS.items():
-            parts = [getattr(rows, name).astype(dtype) for rows in self.seen]
-            columns[name] = to_arrow(np.concatenate([np.empty(0, dtype), *parts]))
-        batch, sink = pa.record_batch(columns), pa.BufferOutputStream()
-        with pa.ipc.new_stream(
-            sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")
-        ) as writer:
+        batch = pa.record_batch({name: to_arrow(getattr(self._all, name)) for name in _COLUMNS})
+        sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
+        with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
             writer.write_batch(batch)
         return {SEEN: sink.getvalue().to_pybytes()}
 
 
-def _match_by_hash(hashes: Hashes, usable: Mask, seen: Hashes, times: Array) -> NDArray[np.uint32]:
-    """For each row, the uses of rows with its hash. Usable rows that are equal share them evenly."""
-    distinct, which = np.unique(seen, return_inverse=True)
-    places = np.minimum(np.searchsorted(distinct, hashes), len(distinct) - 1)
-    uses = np.where(distinct[places] == hashes, np.bincount(which, times).astype(np.int64)[places], 0)
-    rows = np.flatnonzero((uses > 0) & usable)
-    copies = np.bincount(places[rows])[places[rows]]
-    uses[rows] = (uses[rows] + copies - 1 - copy_numbers(places[rows])) // copies
-    return uses.astype(np.uint32)
+def _exactly(keys: Hashes, hashes: Hashes) -> Hashes:
+    """Equal for rows that have the same tokens and are of the same document."""
+    return scramble(keys) + hashes
 
 
-def _report_change(name: str, hashes: Hashes, seen: Hashes) -> None:
-    found, total = int(np.isin(seen, hashes).sum()), len(seen)
+@dataclass(frozen=True)
+class _Rows:
+    """Today's rows of one source."""
+
+    keys: Hashes
+    hashes: Hashes
+    usable: Mask
+
+    @cached_property
+    def _exact(self) -> Hashes:
+        return _exactly(self.keys, self.hashes)
+
+    @cached_property
+    def _sets(self) -> tuple[HashSet, HashSet]:
+        return HashSet(self._exact), HashSet(self.keys)
+
+    def match(self, uses: Uses) -> NDArray[np.uint32]:
+        """For each row, the uses that are of it. Usable rows that are equal share them evenly.
+
+        A use is of the very row, if that is still there. If its document has other tokens now, it is of all
+        that document's rows. If its key is unknown, as in an older run, it is of a row with the same tokens.
+        """
+        distinct, first, which = np.unique(_exactly(uses.key, uses.row_hash), True, True)
+        keys, hashes, times = (
+            uses.key[first],
+            uses.row_hash[first],
+            np.bincount(which, uses.times, len(first)),
+        )
+        is_there, has_document = self._sets[0].contains(distinct), self._sets[1].contains(keys)
+        retokenized = has_document & ~is_there
+        found = np.maximum(
+            _looked_up(self._exact, distinct[is_there], times[is_there], np.add),
+            _looked_up(self.keys, keys[retokenized], times[retokenized], np.maximum),
+        ) + _looked_up(self.hashes, hashes[~has_document], times[~has_document], np.add)
+        rows = np.flatnonzero((found > 0) & self.usable)
+        _, copy_of, copies = np.unique(self._exact[rows], return_inverse=True, return_counts=True)
+        found[rows] = (found[rows] + copies[copy_of] - 1 - copy_numbers(copy_of)) // copies[copy_of]
+        return np.asarray(found, np.uint32)
+
+
+def _looked_up(wanted: Hashes, hashes: Hashes, times: Array, combine: np.ufunc) -> Array:
+    """For each of `wanted`, the `times` of those `hashes` that equal it, combined."""
+    known, found = HashSet(hashes), np.zeros(len(wanted), np.int64)
+    if len(hashes):
+        combined = np.zeros(len(known.members), np.int64)
+        combine.at(combined, known.find(hashes)[1], times.astype(np.int64))
+        positions, members = known.find(wanted)
+        found[positions] = combined[members]
+    return found
+
+
+def _report_change(name: str, rows: _Rows, seen: Uses) -> None:
+    _, first = np.unique(_exactly(seen.key, seen.row_hash), return_index=True)
+    is_found = HashSet(rows.keys).contains(seen.key[first]) | HashSet(rows.hashes).contains(
+        seen.row_hash[first]
+    )
+    found, total = int(is_found.sum()), len(first)
     message = (
         f"{name!r} has changed since an earlier run, so its rows are matched by content: "
         f"{found:,} of the {total:,} that were used are still in it."
     )
     if 2 * found < total:
-        log.warning(f"{message} If they are only tokenized differently now, they will be trained on again.")
+        again = "If they are only written or read differently now, they will be trained on again."
+        warn("source_changed", f"{message} {again}", count=total - found, source=name)
     else:
-        log.info(message)
+        note("source_changed", message, count=total - found, source=name)

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.mixture import UNITS, MixtureRecord, Unit, unit_name
 from mixprep.dataset.provenance import Link, Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError
-from mixprep.mixing.accounting import Contribution, links_of, make_record
+from mixprep.findings import warn
+from mixprep.mixing.accounting import Contribution, links_of, make_record, warn_of_surprises
 from mixprep.mixing.amounts import allot
 from mixprep.mixing.config.keys import Decontaminate, MixConfig
 from mixprep.mixing.expansion import members_of, refuse_equal_names
 from mixprep.mixing.history import EarlierRun
-from mixprep.mixing.messages import WarningLog
 from mixprep.mixing.order import Arrangement, RowOrder, arrange
 from mixprep.mixing.prepared import (
     EvaluationInput,
@@ -28,7 +28,6 @@ from mixprep.mixing.prepared import (
 from mixprep.mixing.selection import RowSelection, filter_rows
 from mixprep.mixing.streams import Candidates, SourceStream, gather
 from mixprep.mixing.writing import Contents
-from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
@@ -54,7 +53,7 @@ class MixturePlan:
     record: MixtureRecord
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> RowKind:
         return self.contents.parts[0][1].split.kind
 
     def sources_of(self, split: str) -> tuple[list[str], Array]:
@@ -83,22 +82,20 @@ class MixturePlan:
 
 def plan_mixture(config: MixConfig, inputs: PlanInputs, out: Folder | None, run: RunOptions) -> MixturePlan:
     """Which row of which source stands at each place of each split. Nothing is written to `out`."""
-    with WarningLog() as warnings:
-        tokenizer = choose_tokenizer(inputs.sources)
-        selections = filter_rows(
-            config, conform(config, inputs.sources), run, inputs.cache, inputs.evaluation_sets
-        )
-        contributions = _contributions(config, selections, inputs.earlier_run)
-        streams = [contribution.stream for contribution in contributions]
-        allotment = allot(config, streams)
-        arrangement = arrange(config, streams, allotment)
-        contents = _gather_contents(contributions, arrangement)
+    earlier_run, tokenizer = inputs.earlier_run, choose_tokenizer(inputs.sources)
+    if earlier_run:
+        earlier_run.check_can_recognise(inputs.sources)
+    sources = conform(config, inputs.sources)
+    selections = filter_rows(config, sources, run, inputs.cache, inputs.evaluation_sets, earlier_run)
+    contributions = _contributions(config, selections, earlier_run)
+    streams = [contribution.stream for contribution in contributions]
+    allotment = allot(config, streams)
+    arrangement = arrange(config, streams, allotment)
+    contents = _gather_contents(contributions, arrangement)
     links = links_of(contents, out)
-    record = replace(
-        make_record(config, contributions, allotment, arrangement, contents, links),
-        after=inputs.earlier_run.record() if inputs.earlier_run else None,
-        warnings=warnings.messages,
-    )
+    record = make_record(config, contributions, allotment, arrangement, contents, links)
+    record = replace(record, after=earlier_run.record() if earlier_run else None)
+    warn_of_surprises(config, record)
     return MixturePlan(selections, contents, links, tokenizer, record)
 
 
@@ -106,15 +103,16 @@ def _contributions(
     config: MixConfig, selections: Sequence[RowSelection], earlier_run: EarlierRun | None
 ) -> list[Contribution]:
     """One for each source, with the entries that have `expand_by` expanded."""
-    refuse_equal_names([name for selection in selections for name in selection.source.names])
-    all_times_seen = earlier_run.times_seen(selections) if earlier_run else [None] * len(selections)
-    contributions = []
-    for selection, times_seen in zip(selections, all_times_seen, strict=True):
+    names = [name for selection in selections for name in selection.source.names]
+    refuse_equal_names(names)
+    contributions, all_names = [], set(names)
+    for selection in selections:
         entry = selection.source
+        times_seen = earlier_run.times_seen(entry, selection.usable, all_names) if earlier_run else None
         candidates = Candidates(
             usable=selection.usable,
             sizes=_sizes(entry.train),
-            hashes=entry.train.row_hashes() if entry.config.select == "by_content" else None,
+            keys=entry.train.split.keys() if entry.config.select == "by_content" else None,
             times_seen=times_seen,
         )
         subsets = _by_member(entry.train, None, len(entry.member_names)) if entry.member_names else [None]
@@ -124,16 +122,19 @@ def _contributions(
             own.append(Contribution(source, selection, stream, member))
         _check_has_rows(config, selection, [contribution.stream for contribution in own])
         if times_seen is not None and (seen := np.count_nonzero(times_seen[selection.held])):
-            log.warning(
+            warn(
+                "holdout_was_seen",
                 f"{seen:,} of the rows that {entry.name!r} holds out were trained on by the earlier run, so "
-                "their loss will be too low. Use the holdout that the earlier mixture had."
+                "their loss will be too low. Use the holdout that the earlier mixture had.",
+                count=int(seen),
+                source=entry.name,
             )
         contributions += own
     return contributions
 
 
 def _sizes(part: SourceSplit) -> dict[Unit, Array]:
-    if part.split.kind == "raw":
+    if not part.split.kind.has_tokens:
         return {}
     all_trained = part.split.info.trained_tokens == part.split.info.tokens
     trained = part.tokens if all_trained else part.split.column("trained_length")

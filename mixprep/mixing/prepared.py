@@ -20,8 +20,8 @@ from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import find_column
+from mixprep.findings import note, warn
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
-from mixprep.progress import log
 from mixprep.ragged import Array
 from mixprep.records import digest
 
@@ -56,7 +56,7 @@ class SourceSplit:
 
     def row_hashes(self) -> Hashes:
         """Equal for rows with equal ids and masks, or for raw rows with equal columns."""
-        if self.split.kind != "raw":
+        if self.split.kind.has_tokens:
             return self.split.column("row_hash")
         return hash_raw_rows(self.view().batches())
 
@@ -71,11 +71,9 @@ class MixSource:
     carried: list[SourceSplit]
     """The splits that go to the mixture whole, such as `validation`."""
     inputs: list[Input]
-    warnings: list[str]
-    """Those that were given when its rows were tokenized."""
     where: str | Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """Unset if the rows were already chosen while they were tokenized."""
     min_length: int | None = None
-    """This and `where` are unset if the rows were already chosen while they were tokenized."""
     unfiltered: "MixSource | None" = None
     """The carried splits as they were before `where`, if that was applied while tokenizing."""
     member_names: list[str] = field(default_factory=list)
@@ -122,6 +120,19 @@ class EvaluationInput:
     inputs: list[Input]
 
 
+@dataclass(frozen=True)
+class UsedSplits:
+    """The names of the splits that a source trains on or carries, whether it is raw or prepared."""
+
+    config: SourceConfig
+
+    def __contains__(self, name: object) -> bool:
+        carry = self.config.carry
+        return name == self.config.split or bool(
+            _CARRIED_SPLIT.fullmatch(str(name)) if carry is None else name in carry
+        )
+
+
 def choose_splits(
     config: SourceConfig, dataset: Dataset, keep: Sequence[str] | None, rename: Mapping[str, str]
 ) -> tuple[SourceSplit, list[SourceSplit]]:
@@ -137,7 +148,7 @@ def choose_splits(
 
     carry = config.carry
     if carry is None:
-        names = [name for name in dataset.splits if _CARRIED_SPLIT.fullmatch(name) and name != config.split]
+        names = [name for name in dataset.splits if name in UsedSplits(config) and name != config.split]
         carry = {name: name for name in names}
         note_unused_splits(config, set(dataset.splits) - set(carry))
     carried = [source_split(name, target) for name, target in carry.items() if name in dataset.splits]
@@ -146,7 +157,7 @@ def choose_splits(
 
 def note_unused_splits(config: SourceConfig, uncarried: set[str]) -> None:
     if others := sorted(uncarried - {config.split, "train"}):
-        log.info(f"splits not used: {', '.join(others)}. `carry` would keep them.")
+        note("unused_splits", f"splits not used: {', '.join(others)}. `carry` would keep them.")
 
 
 # Columns
@@ -169,7 +180,9 @@ def conform(config: MixConfig, sources: Sequence[MixSource]) -> list[MixSource]:
     unmissed = {*OWN_COLUMNS, *(key.partition(".")[0] for key in grouping)}
     unmissed -= {name for source in sources for name in source.config.keep_columns}
     if lost := [name for name in offered if name not in schema.names and name not in unmissed]:
-        log.info(f"columns left out, since not all sources have them alike: {', '.join(lost)}")
+        note(
+            "unshared_columns", f"columns left out, since not all sources have them alike: {', '.join(lost)}"
+        )
     if not config.materialize:
         _check_linkable(sources)
     if vocabulary_size:
@@ -196,7 +209,7 @@ def choose_columns(
     split: Split, keep: Sequence[str] | None, rename: Mapping[str, str], *, is_mixture: bool
 ) -> dict[str, str]:
     """For each column that the source offers, the stored column. `keep` may use old or new names."""
-    schema, own = split.schema, () if split.kind == "raw" else OWN_COLUMNS
+    schema, own = split.schema, () if not split.kind.has_tokens else OWN_COLUMNS
     new_names = {_require_column(schema, old, "rename"): new for old, new in rename.items()}
     stored = [name for name in schema.names if not (is_mixture and name in MIXTURE_COLUMNS)]
     if keep is not None:
@@ -282,10 +295,11 @@ def choose_tokenizer(sources: Sequence[MixSource]) -> MixtureTokenizer | None:
     chat, template = templates[0] if templates else (None, {})
     if other := next((source for source, its in templates if its != template), None):
         assert chat
-        log.warning(
+        warn(
+            "two_templates",
             f"{chat.name!r} and {other.name!r} were tokenized with different chat templates, so the model "
             f"will see both. The saved tokenizer has that of {chat.name!r}. To use one for all, set "
-            "chat_template at the top."
+            "chat_template at the top.",
         )
     widest = max(sources, key=lambda source: (_vocabulary_size(source), source is chat))
     info, files = widest.dataset.manifest.tokenizer, widest.tokenizer_files()

@@ -1,35 +1,34 @@
-"""A source that is raw files: it is tokenized into the cache, under a hash of its content and options.
+"""A source that is raw files: each is tokenized into a part in the cache, and the source is their list.
 
 This is the only part of mixing that needs the recipes, so it is imported only for such a source.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from mixprep.dataset.commit import write_listing
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import MANIFEST, Kind, TokenizerInfo, matches_checksum
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.provenance import Input
-from mixprep.dataset.split import check_shards
-from mixprep.errors import DataError
+from mixprep.findings import collected, report
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.options import fold
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import beside, tokenizer_at
-from mixprep.mixing.messages import as_config_keys, quietly
 from mixprep.mixing.prepared import MixSource, choose_splits
-from mixprep.progress import log
 from mixprep.recipes.registry import RECIPES
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
-from mixprep.storage.cache import Lease
-from mixprep.storage.download import sha256_of
+from mixprep.storage.build_key import BuildKey
+from mixprep.storage.cache import Lease, make_cache_folder
 from mixprep.storage.folder import Folder
+from mixprep.tokenizing.assembling import assemble
 from mixprep.tokenizing.options import TokenizeOptions
+from mixprep.tokenizing.parts import in_cache, make_parts
 from mixprep.tokenizing.planning import TokenizePlan, first_batches, make_plan
-from mixprep.tokenizing.run import build
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,8 @@ class RawSource:
     plan: TokenizePlan
     cache: Folder
 
-    @cached_property
-    def _lease(self) -> Lease:
-        """Keeps `mixprep cache` from pruning the entry while this run needs it."""
-        return Lease(Folder.at(self.home))
-
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> RowKind:
         return self.plan.kind
 
     @property
@@ -54,22 +48,19 @@ class RawSource:
 
     @cached_property
     def home(self) -> str:
-        return (self.cache / self.plan.cache_key).location
+        return (self.cache / self.key.digest()[:32]).location
 
     @property
     def locations(self) -> list[str]:
         return [self.home, *(file.location for file in self.files)]
 
     @property
-    def request(self) -> dict[str, Any]:
-        return self.plan.request
+    def key(self) -> BuildKey:
+        return self.plan.key
 
-    @cached_property
+    @property
     def inputs(self) -> list[Input]:
-        return [
-            Input(s.file.name, s.file.split, s.size, s.hash, s.layout.unit, s.file.revision)
-            for s in self.plan.inputs
-        ]
+        return self.plan.recorded_inputs
 
     @property
     def revisions(self) -> set[str | None]:
@@ -77,36 +68,30 @@ class RawSource:
 
     @property
     def options(self) -> TokenizeOptions:
-        return self.plan.options
+        """Those of its keys that it takes."""
+        return replace(self.plan.options, min_length=self._min_length)
+
+    @property
+    def _min_length(self) -> int | None:
+        return self.config.tokenize.min_length if self.plan.spec else None
 
     def open(self, run: RunOptions, other_bytes: int = 0) -> Dataset:
-        """Its dataset in the cache. One that is missing, unfinished or damaged is built first.
+        """Its dataset in the cache. Parts that are missing, unfinished or damaged are made first.
 
         `other_bytes` is the text of the config's other sources, which helps to repay a faster encoder.
         """
-        folder = self._lease.folder
-        if (dataset := self._sound_entry()) is not None:
-            for warning in dataset.manifest.warnings:
-                log.warning(warning)
-            return dataset
-        is_damaged = folder.size(MANIFEST) is not None
-        doing = "reading" if self.kind == "raw" else "tokenizing"
-        log.info(f"{doing} again, as its copy in the cache is damaged" if is_damaged else doing)
-        run = replace(run, overwrite=is_damaged)
-        build(self.plan, self.home, run, wait=True, tokenizer_files=False, other_bytes=other_bytes)
-        return open_dataset(self.home)
-
-    def _sound_entry(self) -> Dataset | None:
-        if (manifest := Folder.at(self.home).read(MANIFEST)) is None:
-            return None
-        with suppress(DataError, FileNotFoundError):
-            dataset = open_dataset(self.home)
-            if matches_checksum(manifest) and dataset.manifest.request == self.request:
-                check_shards(dataset.splits.values())
-                files = dataset.manifest.files
-                if all(sha256_of(dataset.file(name)) == sha256 for name, sha256 in files.items()):
-                    return dataset
-        return None
+        if not self.cache.remote:
+            make_cache_folder(self.cache.path())
+        destinations = [in_cache(self.cache, key) for key in self.plan.part_keys]
+        # These keep `mixprep cache` from pruning, until the opened dataset has leases of its own.
+        folders = [Folder(self.home), *(each.staging.data for each in destinations)]
+        leases = list(map(Lease, folders))
+        manifest, files = assemble(self.plan, make_parts(self.plan, destinations, run, other_bytes))
+        write_listing(folders[0], manifest, files, folders[1:], member_of=lambda shard: shard.input)
+        dataset = open_dataset(self.home)
+        del leases
+        report(*manifest.findings)
+        return dataset
 
     def prepare(self, run: RunOptions, other_bytes: int) -> MixSource:
         config, dataset = self.config, self.open(run, other_bytes)
@@ -115,8 +100,8 @@ class RawSource:
         if not (config.where and carried):
             return source
         # Train rows must be matched against all of a test split, and not only what `where` leaves of it.
-        with quietly():
-            plan = make_plan(carried, self.options, run, raw=self.kind == "raw")
+        with collected(shown=False):
+            plan = make_plan(carried, self.plan.options, run, raw=not self.kind.has_tokens)
             whole = RawSource(config, carried, plan, self.cache)
             dataset = whole.open(run)
         unfiltered = whole._as_source(replace(config, split=next(iter(dataset.splits)), carry={}), dataset)
@@ -136,9 +121,8 @@ class RawSource:
             dataset=dataset,
             train=train,
             carried=carried,
-            # Not the manifest's, since the cache may know the same content under another name.
             inputs=self.inputs,
-            warnings=[as_config_keys(warning) for warning in dataset.manifest.warnings],
+            min_length=self._min_length,
             planned_tokenizer=self.plan.spec.files if self.plan.spec else None,
         )
 
@@ -156,16 +140,15 @@ def plan_raw_source(
 
     # `holdout_by` and `expand_by` read their columns from the prepared rows. Where all columns are kept
     # anyway, naming these would leave out the others.
-    grouping = (config.holdout_by if config.holds_out else None, config.expand_by)
+    grouping = (config.holdout_column, config.expand_by)
     needed = [path.partition(".")[0] for path in grouping if path and (options.keep_columns or not raw)]
-    # `holdout_by: prompt` needs no such column, but uses it if there is one.
-    certain = [name for name in needed if name != "prompt" or config.expand_by == "prompt"]
-    plan = plan_keeping(certain)
-    with quietly():
-        if not raw and not options.keep_columns and RECIPES[plan.options.recipe].keeps_input:
-            plan = plan_keeping([]) if certain else plan
-        elif needed != certain and _has_column(plan, "prompt"):
-            plan = plan_keeping(needed)
+    plan = plan_keeping(needed)
+    with collected(shown=False):
+        if needed and not raw and not options.keep_columns and RECIPES[plan.options.recipe].keeps_input:
+            plan = plan_keeping([])
+        elif config.holdout_by == "prompt" and plan.options.recipe == "text" and _has_column(plan, "prompt"):
+            # Plain text has no prompt of its own, so this can only mean the column.
+            plan = plan_keeping([*needed, "prompt"])
     return RawSource(config, files, plan, cache)
 
 
@@ -178,7 +161,8 @@ def _tokenize_options(config: SourceConfig, base: str) -> TokenizeOptions:
     """With paths taken from the config's folder, and `rename` turned into what tokenizing understands."""
     options, old_names = config.tokenize, {new: old for old, new in config.rename.items()}
     kept = tuple(old_names.get(name, name) for name in options.keep_columns)
-    changes: dict[str, Any] = {"keep_columns": kept}
+    # `min_length` is applied when rows are selected, as for a prepared source.
+    changes: dict[str, Any] = {"keep_columns": kept, "min_length": None}
     if options.tokenizer:
         roles = [f"{new}={old}" for old, new in config.rename.items() if old not in kept]
         changes |= {"tokenizer": tokenizer_at(base, options.tokenizer), "columns": (*options.columns, *roles)}

@@ -1,70 +1,17 @@
 """What `mix` returns. These are plain dicts, typed so that an editor completes their keys."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, TypedDict, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 import msgspec
 
-from mixprep.dataset.manifest import Kind
-from mixprep.dataset.mixture import Amounts, Deviation, MixtureRecord, Unit
+from mixprep.dataset.kinds import KindName
+from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.summary import SplitSummary
+from mixprep.findings import Finding, FindingSummary, warnings_in, warnings_of_source
 from mixprep.indexing.run import IndexResult
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import source_name
-
-
-class TallySummary(TypedDict):
-    rows_read: int
-    dropped: dict[str, int]
-    counts: dict[str, int]
-
-
-class SourceSummary(TypedDict):
-    """The fields of `SourceRecord`, which says what they mean."""
-
-    name: str
-    entry: str | None
-    role: Literal["main", "replay"]
-    amount: str
-    requested: int
-    requested_share: float
-    available: Amounts
-    taken: Amounts
-    shares: dict[Unit, float]
-    deviation: Deviation | None
-    epochs: float
-    held_out: int
-    tally: TallySummary
-    recipe: str | None
-    inputs: list[dict[str, Any]]
-    license: str | None
-    contaminated: dict[str, int]
-    warnings: list[str]
-    unread_columns: list[str]
-    longest_unsplittable: int | None
-    seen_rows: int
-    first_passes: list[int]
-
-
-class StageSummary(TypedDict):
-    start: int
-    stop: int
-    taken: dict[str, Amounts]
-
-
-class MixtureSummary(TypedDict):
-    """The fields of `MixtureRecord`, less `parts`."""
-
-    unit: Unit
-    seed: int
-    shuffle: bool
-    sources: list[SourceSummary]
-    expanded: list[SourceSummary]
-    stages: list[StageSummary]
-    limited_by: str | None
-    splits: dict[str, dict[str, Amounts]]
-    after: dict[str, Any] | None
-    warnings: list[str]
 
 
 class PlannedSplit(TypedDict):
@@ -90,7 +37,7 @@ class MixResult(TypedDict, total=False):
     unused_keys: list[str]
     config: dict[str, Any]
     path: str
-    kind: Kind
+    kind: KindName
     identity: str
     """A dry run has it only if `expect` names one."""
     recipe: str | None
@@ -101,19 +48,25 @@ class MixResult(TypedDict, total=False):
     """The unread columns that are stored beside the tokens, if there are any."""
     grouped_by: dict[str, list[str]]
     """For each source that has some, the unread columns that `expand_by` or `holdout_by` uses."""
-    mixture: MixtureSummary
+    mixture: dict[str, Any]
+    """The fields of `MixtureRecord`, which says what they mean."""
     index: IndexResult | PlannedIndex
     warnings: list[str]
+    findings: list[FindingSummary]
+    """The warnings and notes, as data."""
     dry_run: bool
     up_to_date: bool
     differences: list[str]
     """This and `up_to_date` come from a dry run with an output."""
 
 
-def summarize_record(record: MixtureRecord) -> MixtureSummary:
-    summary: Any = msgspec.to_builtins(record)
+def summarize_record(record: MixtureRecord, findings: Sequence[Finding]) -> dict[str, Any]:
+    """The record less `parts`, with each source's warnings from tokenizing, and the others."""
+    summary: dict[str, Any] = msgspec.to_builtins(record)
     del summary["parts"]
-    return cast(MixtureSummary, summary)
+    for source in [*summary["sources"], *summary["expanded"]]:
+        source["warnings"] = warnings_of_source(findings, source["name"])
+    return summary | {"warnings": warnings_in(finding for finding in findings if not finding.subjects)}
 
 
 def grouping_columns(config: Mapping[str, Any], record: MixtureRecord) -> dict[str, list[str]]:

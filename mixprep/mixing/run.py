@@ -10,44 +10,44 @@ The steps, each with the module that holds it:
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
 
 from mixprep.dataset.commit import DATASET, protect_inputs, publish_dataset
-from mixprep.dataset.identity import identity_of
-from mixprep.dataset.index_record import IndexRecord
 from mixprep.dataset.manifest import Manifest, SplitInfo, read_manifest
 from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.summary import kept_columns
-from mixprep.dataset.views import shared_schema
 from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.findings import Finding, about, collected, report, warnings_in
 from mixprep.indexing.row_table import RowTable, mixture_table, refuse_overlong
-from mixprep.indexing.run import index, index_differences, plan_index, write_index
-from mixprep.mixing.accounting import link_path, warn_of_surprises
+from mixprep.indexing.run import ensure_index, index_differences, plan_index, write_index
+from mixprep.mixing.accounting import link_path
 from mixprep.mixing.config.keys import MixConfig
 from mixprep.mixing.config.loading import LoadedConfig, load_config
 from mixprep.mixing.expectations import check_expectations
-from mixprep.mixing.messages import WarningLog, about_source, as_config_keys, fewer_notes, quietly, rewording
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.planning import MixturePlan, plan_mixture
 from mixprep.mixing.result import MixResult, PlannedIndex, PlannedSplit, grouping_columns, summarize_record
 from mixprep.mixing.sources import FoundInputs, PreparedSource, find_all
-from mixprep.mixing.writing import Written, identity_of_contents, mixture_files, write_shards
+from mixprep.mixing.writing import identity_of_contents, mixture_files, write_shards
 from mixprep.progress import log
 from mixprep.records import digest
-from mixprep.remote.opening import open_staged, summarize_output
+from mixprep.remote.opening import open_dataset, open_staged, summarize_output
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import one_pool, run_tasks, worker_count
+from mixprep.storage.build_key import BuildKey, Freshness, KeyInput, freshness, options_of, what_differs
+from mixprep.storage.cache import note_dependent
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import Output, StagingDir, claim
-from mixprep.storage.up_to_date import Request, is_up_to_date, settings_of, what_differs
-from mixprep.version import __version__
 
 _MANY_ROWS = 3_000_000
-# These keys say where a source is, or only check it. Its rows are in the request by their content.
-_NOT_IN_REQUEST = ("name", "path", "config", "revision", "expect", "decontaminate", "tokenize", "inherited")
+_REVISION = 1
+"""Raise it when the same sources and config give other rows, another order, or another record."""
+# The key has what these name by its content, and `expect` only checks the rows.
+_NAMING_KEYS = ("path", "config", "revision", "decontaminate", "tokenize", "inherited", "expect")
 
 
 def mix(
@@ -66,24 +66,23 @@ def mix(
         result["mixture"]["sources"][0]["shares"]
     """
     options, run = options or MixOptions(), run or RunOptions()
-    with one_pool(), WarningLog() as warnings, fewer_notes():
+    with one_pool(), collected() as findings:
         loaded = load_config(config, options)
-        about = MixResult(form=loaded.form, unused_keys=loaded.unused_keys)
+        form = MixResult(form=loaded.form, unused_keys=loaded.unused_keys)
         if options.print_config:
-            return MixResult(changed=False, config=loaded.written) | about
+            return MixResult(changed=False, config=loaded.written) | form
         if out is None and not options.dry_run:
             raise OptionError(
                 "there is no folder for the mixture. Add --out DIR, or --dry-run to see the plan."
             )
         found = find_all(loaded.config, loaded.base, options, run)
-        job = _MixJob(
-            loaded, found, run, warnings, config_file=None if isinstance(config, Mapping) else config
-        )
+        job = _MixJob(loaded, found, run, findings, None if isinstance(config, Mapping) else config)
         if out is None or options.dry_run:
             result = job.dry_run(Folder.at(out) if out else None)
         else:
             result = job.bring_up_to_date(out)
-    return result | about | MixResult(warnings=warnings.messages)
+    summaries = [finding.summary() for finding in findings]
+    return result | form | MixResult(warnings=warnings_in(findings), findings=summaries)
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,8 @@ class _MixJob:
     loaded: LoadedConfig
     found: FoundInputs
     run: RunOptions
-    warnings: WarningLog
+    findings: list[Finding]
+    """All that this run has reported so far."""
     config_file: PathOrUrl | None
 
     @property
@@ -101,20 +101,28 @@ class _MixJob:
     def bring_up_to_date(self, out: PathOrUrl) -> MixResult:
         with claim(out) as output:
             self._check_output(output)
-            folder, request = output.target, self._request(output.target)
-            changed = not is_up_to_date(
-                output, DATASET, request, overwrite=self.run.overwrite, file_names=self._file_names
-            )
-            if changed:
-                self._build(output, request)
+            folder, key = output.target, self._key(output.target)
+            state = freshness(output, DATASET, key, overwrite=self.run.overwrite)
+            if changed := state is not Freshness.UP_TO_DATE:
+                self._build(output, key, keep_rows=state is Freshness.RELABELLED)
             else:
-                self._review_stored(folder)
+                log.info(f"{folder} is up to date")
+                if not self.config.materialize:
+                    # It needs its sources, and the cache may have been cleared.
+                    self.found.prepare(self.run)
+        manifest = read_manifest(folder)
+        record = _record_in(manifest, folder)
+        report(*manifest.findings)
+        if manifest.links:
+            note_dependent(open_dataset(folder.location).locations, folder)
+        check_expectations(self.config, record, manifest.identity, self.findings)
         result = cast(MixResult, summarize_output(folder))
-        result |= self._describe(_stored_record(folder)) | {"changed": changed}
+        result |= self._describe(record, manifest.findings) | {"changed": changed}
         if self.config.index:
             # A new mixture has its index by now. One that was up to date may lack it, or have another.
-            with quietly() if changed else rewording(as_config_keys):
-                indexed = index(out, self.config.index)
+            with _about_index():
+                indexed = ensure_index(out, self.config.index)
+            check_expectations(self.config, record, manifest.identity, self.findings)
             indexed["changed"] |= changed
             result |= {"index": indexed, "changed": indexed["changed"]}
         return result
@@ -123,22 +131,16 @@ class _MixJob:
         """All that a run would do, up to writing."""
         if out:
             self._check_output(Output(out))
-        plan = self._plan(out)
-        result = MixResult(
-            changed=False,
-            dry_run=True,
-            kind=plan.kind,
-            splits={
-                name: PlannedSplit(rows=len(order.part_of)) for name, order in plan.contents.splits.items()
-            },
-        )
-        result |= self._describe(plan.record)
-        if plan.tokenizer and (unread := plan.record.unread_columns()):
-            views = [part.view() for _, part in plan.contents.distinct[0]]
-            if kept := kept_columns(unread, shared_schema(views, plan.tokenizer.info.size).names):
-                result["kept_columns"] = kept
+        plan, findings = self._plan(out)
+        rows = {name: PlannedSplit(rows=len(order.part_of)) for name, order in plan.contents.splits.items()}
+        result = MixResult(changed=False, dry_run=True, kind=plan.kind.name, splits=rows)
+        result |= self._describe(plan.record, findings)
+        if plan.tokenizer and (
+            kept := kept_columns(plan.record.unread_columns(), plan.contents.schema.names)
+        ):
+            result["kept_columns"] = kept
         if options := self.config.index:
-            with rewording(_about_index):
+            with _about_index():
                 steps = plan_index({name: _row_table(plan, name) for name in plan.contents.splits}, options)
             result["index"] = PlannedIndex(
                 name=options.name, splits={s: {"steps": n} for s, n in steps.items()}
@@ -151,85 +153,76 @@ class _MixJob:
             result |= {"up_to_date": not differences, "differences": differences}
         return result
 
-    def _describe(self, record: MixtureRecord) -> MixResult:
-        result = MixResult(mixture=summarize_record(record))
+    def _describe(self, record: MixtureRecord, findings: list[Finding]) -> MixResult:
+        result = MixResult(mixture=summarize_record(record, findings))
         if grouped_by := grouping_columns(self.loaded.written, record):
             result["grouped_by"] = grouped_by
         return result
 
-    def _plan(self, out: Folder | None) -> MixturePlan:
-        inputs = self.found.prepare(self.run)
-        if sum(len(source.train.split) for source in inputs.sources) > _MANY_ROWS:
-            _start_workers(self.run)
-        plan = plan_mixture(self.config, inputs, out, self.run)
-        warn_of_surprises(self.config, plan.record)
-        return plan
+    def _plan(self, out: Folder | None) -> tuple[MixturePlan, list[Finding]]:
+        """The plan, and what there is to say about the rows, which the mixture stores."""
+        with collected() as findings:
+            inputs = self.found.prepare(self.run)
+            if sum(len(source.train.split) for source in inputs.sources) > _MANY_ROWS:
+                _start_workers(self.run)
+            with about(in_config=True):
+                return plan_mixture(self.config, inputs, out, self.run), findings
 
     def _check_plan(self, plan: MixturePlan) -> str | None:
         """Checks `expect`. Returns the identity that the mixture will have, if that had to be worked out."""
         identity = identity_of_contents(plan.contents, self.run) if self.config.expect.identity else None
-        check_expectations(self.config, plan.record, identity, self.warnings.messages)
+        check_expectations(self.config, plan.record, identity, self.findings)
         return identity
 
-    def _build(self, output: Output, request: Request) -> None:
-        options = self.config.index
-        manifest, files, staging = self._stage_rows(output, request)
-        indexes: dict[str, IndexRecord] = {}
-        if options:
-            with rewording(_about_index):
+    def _build(self, output: Output, key: BuildKey, *, keep_rows: bool) -> None:
+        """With `keep_rows`, the shards and indexes that are there stay, and all else is written again."""
+        options, indexes = self.config.index, {}
+        manifest, files, staging = self._stage_rows(output, key, keep_rows)
+        if options and not keep_rows:
+            with _about_index():
                 staged = open_staged(output, manifest)
                 indexes[options.name] = write_index(staging.within(f"index/{options.name}"), staged, options)
-        if record := manifest.mixture:
             # Indexing may have added a warning.
-            check_expectations(self.config, record, manifest.identity, self.warnings.messages)
+            check_expectations(
+                self.config, _record_in(manifest, output.target), manifest.identity, self.findings
+            )
         publish_dataset(output, manifest, files, indexes=indexes)
 
-    def _stage_rows(self, output: Output, request: Request) -> tuple[Manifest, dict[str, bytes], StagingDir]:
+    def _stage_rows(
+        self, output: Output, key: BuildKey, keep_rows: bool
+    ) -> tuple[Manifest, dict[str, bytes], StagingDir]:
         """Plans and writes the shards. The plan's memory is free again when the index needs it."""
-        config, plan = self.config, self._plan(output.target)
+        config, (plan, findings) = self.config, self._plan(output.target)
         if config.index and config.index.pack_length:
-            with rewording(_about_index):
+            with _about_index():
                 for name in plan.contents.splits:
                     refuse_overlong(_row_table(plan, name), config.index)
         self._check_plan(plan)
         if not config.materialize and not all(isinstance(s, PreparedSource) for s in self.found.sources):
             log.info(f"the mixture points into the cache, and needs {self.found.cache} to stay")
-
-        staging = output.begin(digest([__version__, request, config.index and settings_of(config.index)]))
-        written = write_shards(staging, plan.contents, self.run, materialize=config.materialize)
-        # An unmaterialized mixture has the identity of the rows that a reader gets from it.
-        as_read = [replace(each, shard=replace(each.shard, content=each.content)) for each in written]
+        staging = output.begin(digest([key.rows_digest(), config.index and options_of(config.index)]))
+        if keep_rows:
+            old = read_manifest(output.target)
+            output.keep(shard.file for shard in old.shards)
+            identity, shards = old.identity, {name: split.shards for name, split in old.splits.items()}
+        else:
+            identity, shards = write_shards(staging, plan.contents, self.run, materialize=config.materialize)
         manifest = Manifest(
             command="mix",
-            kind=plan.kind,
-            identity=identity_of(_split_infos(plan, as_read)),
-            request=request,
-            options=self._config_to_rebuild(),
+            kind=plan.kind.name,
+            identity=identity,
+            build_key=key,
+            options=self._config_to_rebuild,
             tokenizer=plan.tokenizer.info if plan.tokenizer else None,
+            findings=findings,
             mixture=plan.record,
             links=[] if config.materialize else plan.links,
-            splits=_split_infos(plan, written),
+            splits={name: SplitInfo(own, plan.tally(name)) for name, own in shards.items()},
         )
         files = mixture_files(plan.selections, plan.contents)
         files |= plan.tokenizer.files if plan.tokenizer else {}
         files |= self.found.earlier_run.files() if self.found.earlier_run else {}
         return manifest, files, staging
-
-    def _review_stored(self, folder: Folder) -> None:
-        """For a mixture that is up to date: gives its warnings again, and checks `expect`."""
-        record = _stored_record(folder)
-        if self.config.materialize:
-            for source in record.as_read():
-                for warning in source.warnings:
-                    log.warning(about_source(source.name, warning))
-        else:
-            # It needs its sources, and the cache may have been cleared. This gives their warnings too.
-            self.found.prepare(self.run)
-        for warning in record.warnings:
-            log.warning(warning)
-        warn_of_surprises(self.config, record)
-        check_expectations(self.config, record, read_manifest(folder).identity, self.warnings.messages)
-        log.info(f"{folder} is up to date")
 
     def _check_output(self, output: Output) -> None:
         protect_inputs(output, [*self.found.locations, *([self.config_file] if self.config_file else [])])
@@ -244,7 +237,7 @@ class _MixJob:
     def _differences(self, out: Folder) -> list[str]:
         """In plain words, why a run would write to `out`."""
         try:
-            differences = what_differs(out, DATASET, self._request(out), self._file_names)
+            differences = what_differs(out, DATASET, self._key(out))
         except MixprepError:
             if not self.run.overwrite:
                 raise
@@ -252,37 +245,36 @@ class _MixJob:
         if differences is None:
             return ["it holds no mixture yet"]
         if self.config.index:
-            of_index = index_differences(read_manifest(out).identity, out, self.config.index)
+            of_index = index_differences(read_manifest(out), out, self.config.index)
             differences += [f"index: {difference}" for difference in of_index]
         return differences
 
-    def _request(self, out: Folder) -> Request:
-        """All that decides the mixture. Sources are given by content, so they may move."""
-        found, sources = self.found, {}
+    def _key(self, out: Folder) -> BuildKey:
+        """What the mixture is made from. Sources are given by content, so they may move."""
+        found, inputs = self.found, []
         for source in found.sources:
-            settings = settings_of(source.config, *_NOT_IN_REQUEST) | {"data": source.request}
-            if not self.config.materialize:
-                settings["link"] = link_path(source.home, out)
-            if source.config.decontaminate:
-                settings["decontaminate"] = [
-                    settings_of(entry, "path", "config", "revision")
-                    | {"data": found.evaluation_sets[entry].request}
-                    for entry in source.config.decontaminate
-                ]
-            sources[source.config.name] = settings
-        top = settings_of(
-            self.config, "sources", "tokenizer", "after", "index", "expect", always=("seed", "unit")
-        )
+            config, data = source.config, source.key
+            settings = data.options | options_of(config, *_NAMING_KEYS)
+            settings["min_length"] = config.tokenize.min_length
+            sets = []
+            for entry in config.decontaminate:
+                items = found.evaluation_sets[entry]
+                its_key = replace(items.key, options=items.key.options | options_of(entry, *_NAMING_KEYS))
+                sets.append(KeyInput("evaluation set", items.config.name, its_key))
+            labels = dict(data.labels)
+            # Another cache, as on a CI runner, is no reason to tokenize for a mixture that has its rows.
+            if isinstance(source, PreparedSource) or not self.config.materialize:
+                labels["link"] = link_path(source.home, out)
+            key = BuildKey(data.revision, settings, data.inputs + sets, labels)
+            inputs.append(KeyInput("source", config.name, key))
         if found.earlier_run:
-            top["after"] = found.earlier_run.request
-        return top | {"sources": sources, "source_order": list(sources)}
+            inputs.append(found.earlier_run.key_input)
+        settings = options_of(self.config, "sources", "tokenizer", "after", "index", "expect")
+        return BuildKey(_REVISION, settings, inputs, {"config": digest(self._config_to_rebuild)})
 
     @cached_property
-    def _file_names(self) -> dict[str, str]:
-        return {each.hash: each.name for source in self.found.sources for each in source.inputs}
-
     def _config_to_rebuild(self) -> dict[str, Any]:
-        """The config in mixprep's form, with each Hub source pinned to the commit that was read."""
+        """The config in mixprep's form, less `expect`, and with each Hub source pinned to the commit read."""
         commits: dict[str, set[str | None]] = {}
         for source in self.found.sources:
             commits.setdefault(source.config.entry_name, set()).update(source.revisions)
@@ -290,7 +282,12 @@ class _MixJob:
         for source_config, entry in zip(self.config.sources, self.loaded.written["sources"], strict=True):
             found = list(commits.get(source_config.name, ()))
             entries.append(entry | {"revision": found[0]} if len(found) == 1 and found[0] else entry)
-        return self.loaded.written | {"sources": entries}
+        return _without_expect(self.loaded.written) | {"sources": list(map(_without_expect, entries))}
+
+
+def _without_expect(keys: dict[str, Any]) -> dict[str, Any]:
+    """So adding a check leaves a mixture up to date."""
+    return {key: value for key, value in keys.items() if key != "expect"}
 
 
 def _start_workers(run: RunOptions) -> None:
@@ -299,8 +296,8 @@ def _start_workers(run: RunOptions) -> None:
         list(run_tasks(int, range(worker_count(run)), run))
 
 
-def _about_index(message: str) -> str:
-    return f"index: {as_config_keys(message)}"
+def _about_index() -> AbstractContextManager[None]:
+    return about("index", in_config=True)
 
 
 def _row_table(plan: MixturePlan, split: str) -> RowTable:
@@ -308,14 +305,7 @@ def _row_table(plan: MixturePlan, split: str) -> RowTable:
     return mixture_table(split, plan.kind, plan.record, names, sources, partial(plan.column, split))
 
 
-def _split_infos(plan: MixturePlan, written: list[Written]) -> dict[str, SplitInfo]:
-    return {
-        name: SplitInfo([each.shard for each in written if each.split == name], plan.tally(name))
-        for name in plan.contents.splits
-    }
-
-
-def _stored_record(folder: Folder) -> MixtureRecord:
-    if (record := read_manifest(folder).mixture) is None:
+def _record_in(manifest: Manifest, folder: Folder) -> MixtureRecord:
+    if manifest.mixture is None:
         raise DataError(f"{folder} has lost the record of its sources. Add --overwrite to build again.")
-    return record
+    return manifest.mixture

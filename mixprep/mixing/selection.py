@@ -1,4 +1,4 @@
-"""Which rows of each source may be trained on: `where`, `decontaminate`, `dedup`, and then `holdout`.
+"""Which rows of each source may be trained on: `where`, `decontaminate`, `dedup`, leaks, and `holdout`.
 
 They work on whole documents: the rows that one input row became stay or go together, and a document that
 goes is counted once and has one entry in the ledger. Only a condition on length judges, and counts, each
@@ -25,20 +25,20 @@ from mixprep.filtering import passes
 from mixprep.filtering.decontamination import Matches
 from mixprep.filtering.duplicates import HashSet, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
-from mixprep.filtering.holdout import choose_held_out, with_related_rows
+from mixprep.filtering.holdout import choose_held_out, too_common, with_related_rows
 from mixprep.filtering.pass_cache import PassCache
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import RowFilter
+from mixprep.findings import note, warn
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
+from mixprep.mixing.history import EarlierRun
 from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
-from mixprep.progress import log
 from mixprep.ragged import Array, Ints, Mask, Ragged, to_arrow
 from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
 
-# Looking for prompts on both sides of the holdout is only for a warning, so it reads a source's start.
-_PROMPT_SAMPLE_BYTES = 32_000_000
-_WORRYING_SHARE_OF_PROMPTS, _WORRYING_ROWS = 0.1, 5
+# However small the holdout, a prompt with this many answers may go to it whole.
+_FEW_ANSWERS = 20
 _WORRYING_SHARE_OF_NULLS = 0.03
 
 
@@ -127,6 +127,7 @@ def filter_rows(
     run: RunOptions,
     cache: Folder,
     evaluation_sets: Mapping[Decontaminate, EvaluationInput],
+    earlier_run: EarlierRun | None,
 ) -> list[RowSelection]:
     """A selection for each source. It depends on neither the seed nor the amounts.
 
@@ -136,7 +137,8 @@ def filter_rows(
     selector.apply_where()
     selector.decontaminate(evaluation_sets)
     selector.deduplicate()
-    selector.hold_out()
+    selector.drop_leaked()
+    selector.hold_out(earlier_run)
     return selector.finish()
 
 
@@ -160,6 +162,10 @@ class _Documents:
     @property
     def are_rows(self) -> bool:
         return self._starts is None
+
+    @property
+    def is_plain_text(self) -> bool:
+        return self.part.split.kind.is_plain_text(self.part.split.schema.names)
 
     @cached_property
     def _borders(self) -> Ints:
@@ -230,6 +236,13 @@ class _Selector:
         return hashes
 
     @cached_property
+    def keys(self) -> Hashes:
+        keys = np.empty(len(self.kept), np.uint64)
+        for documents in self.splits:
+            keys[documents.span] = documents.by_document(documents.part.split.keys())
+        return keys
+
+    @cached_property
     def tokenizer_json(self) -> bytes | None:
         """That of any source, since all have one vocabulary."""
         return next(filter(None, (selection.source.tokenizer_json() for selection in self.selections)), None)
@@ -239,6 +252,8 @@ class _Selector:
             selection, span = documents.selection, documents.span
             selection.held = selection.usable & documents.by_row(self.held[span])
             selection.usable &= documents.by_row(self.kept[span] & ~self.held[span])
+        if self.held.any() and not all(documents.are_rows for documents in self.train):
+            self._drop_held_rows_that_are_trained()
         return self.selections
 
     # where
@@ -253,7 +268,7 @@ class _Selector:
                 selection.carried[part.split.name] = self._passing_rows(carried)
 
     def _passing_rows(self, documents: _Documents) -> Mask:
-        """Applies `where` and `min_length` to a prepared source. A raw one had them when it was tokenized."""
+        """Applies `min_length`, and to a prepared source `where`, which a raw one had when tokenized."""
         source, split = documents.source, documents.part.split
         passing = np.ones(len(split), bool)
         if source.where and (outcomes := self._where_outcomes(documents)) is not None:
@@ -284,7 +299,11 @@ class _Selector:
                 raise OptionError(f"source {source.name!r}: {error}") from error
             lacking = [] if is_train else found.empty_columns
         if lacking:
-            log.info(f"split {split.name} of {source.name!r} has no {lacking[0]}, so `where` keeps it whole")
+            note(
+                "split_kept_whole",
+                f"split {split.name} of {source.name!r} has no {lacking[0]}, so `where` keeps it whole",
+                source=source.name,
+            )
             return None
         if is_train and found.outcomes.all() and not self.config.is_idle(source.config):
             columns = row_filter.columns_in(split.schema.names)
@@ -335,17 +354,17 @@ class _Selector:
 
     def deduplicate(self) -> None:
         if not self.config.dedup:
-            self._warn_of_overlap()
             return
-        self._warn_of_unknown_documents("dedup", self.train)
+        self._warn_of_unknown_documents()
         if self.config.dedup == "near":
             texts = [documents.text(self.tokenizer_json) for documents in self.splits]
             for text in texts:
                 if text.lacks_plain_text():
-                    log.warning(
+                    warn(
+                        "no_plain_text",
                         f"{text.address.source!r} holds only the ids of its conversations, as a mixture, a "
                         "pulled dataset or an older one does. A system prompt that its template prints in "
-                        "the user's turn counts towards dedup: near. To avoid that, name its raw files."
+                        "the user's turn counts towards dedup: near. To avoid that, name its raw files.",
                     )
             near = passes.find_near_duplicates(
                 texts, self.contents, self.kept, self.first_train, self.config.near_threshold, self.cache
@@ -364,89 +383,157 @@ class _Selector:
             describe = partial(_describe_originals, self.splits, originals[own], alike)
             documents.drop(reason, documents.first_rows(copies[own] - documents.span.start), describe)
 
-    def _warn_of_overlap(self) -> None:
-        if not self.first_train:
-            return
-        evaluated = HashSet(self.contents[: self.first_train])
+    def _warn_of_unknown_documents(self) -> None:
+        """A mixture and a pulled dataset don't keep the pieces of one document together."""
         for documents in self.train:
-            span = documents.span
-            if count := np.count_nonzero(evaluated.contains(self.contents[span]) & self.kept[span]):
-                log.warning(
-                    f"{count:,} train rows of {documents.source.name!r} are also in a validation or test "
-                    "split. dedup: true drops them from train."
-                )
-
-    def _warn_of_unknown_documents(self, key: str, splits: Sequence[_Documents]) -> None:
-        """A mixture and a pulled dataset don't say which of their rows are pieces of one document."""
-        for documents in splits:
-            record = documents.source.dataset.manifest.mixture
+            record, name = documents.source.dataset.manifest.mixture, documents.source.name
             tallies = record.tallies().values() if record else [documents.part.split.info.tally]
             count = sum(tally.counts.get("split_documents", 0) for tally in tallies)
             if count and documents.are_rows:
-                log.warning(
-                    f"{documents.source.name!r} has {count:,} documents in several rows, and doesn't record "
-                    f"which rows those are, so {key} treats each row by itself. Name its raw files instead."
+                warn(
+                    "unknown_documents",
+                    f"{name!r} has {count:,} documents in several rows, and doesn't keep those together, so "
+                    "dedup treats each row by itself. Name its raw files instead.",
+                    count=count,
+                    source=name,
                 )
+
+    # leaks
+
+    def drop_leaked(self) -> None:
+        """Drops the train rows that a validation or test split has too, by their text or by their tokens."""
+        if self.config.keep_leaked or not self.first_train:
+            return
+        evaluated = slice(self.first_train)
+        contents, keys = HashSet(self.contents[evaluated]), HashSet(self.keys[evaluated])
+        for documents in self.train:
+            span = documents.span
+            is_leaked = contents.contains(self.contents[span]) | keys.contains(self.keys[span])
+            leaked = np.flatnonzero(is_leaked & self.kept[span])
+            self.kept[span][leaked] = False
+            documents.drop("leaked", documents.first_rows(leaked))
+        if all(documents.are_rows or documents.is_plain_text for documents in self.splits):
+            return
+        # Two conversations that start alike have equal rows, where each turn has a row of its own.
+        rows = HashSet(np.concatenate([each.part.row_hashes() for each in self.splits[: -len(self.train)]]))
+        for documents in (each for each in self.train if not each.is_plain_text):
+            usable, kept = documents.selection.usable, self.kept[documents.span]
+            leaked_rows = rows.contains(documents.part.row_hashes()) & usable & documents.by_row(kept)
+            documents.drop("leaked", np.flatnonzero(leaked_rows))
+            usable &= ~leaked_rows
+            kept &= documents.any_row(usable)
 
     # holdout
 
-    def hold_out(self) -> None:
-        """Each source holds out those of its documents that hash lowest. Related ones then follow."""
+    def hold_out(self, earlier_run: EarlierRun | None) -> None:
+        """Each source holds out those of its documents that hash lowest. Related ones then follow.
+
+        Only keys and plain text choose them, so they are the same for every tokenizer. What an earlier run
+        held out stays held out, and what it trained on is chosen last.
+        """
         holding = [documents for documents in self.train if documents.config.holds_out]
-        if not holding:
+        if not holding and not earlier_run:
             return
-        self._warn_of_unknown_documents("holdout", [each for each in holding if not each.config.holdout_by])
-        usable, keys = self.kept.copy(), None
+        usable, seen = self.kept.copy(), np.zeros(len(self.kept), bool)
         usable[: self.first_train] = False
-        if grouped := [documents for documents in self.train if documents.config.holdout_by]:
-            keys = self.contents.copy()
-            for documents in grouped:
-                hashes = self._group_hashes(documents)
-                np.copyto(keys[documents.span], hashes, where=hashes != 0)
-        asked = [self._choose(each, (self.contents if keys is None else keys)[each.span]) for each in holding]
+        if earlier_run:
+            seen = earlier_run.was_trained_on(self.keys) | earlier_run.was_trained_on(self.contents)
+            was_held = earlier_run.was_held_out(self.keys) | earlier_run.was_held_out(self.contents)
+            self.held = usable & was_held & ~seen
+        if not holding and not self.held.any():
+            return
+        groups = self._groups()
+        if seen.any():
+            seen = HashSet(groups[seen]).contains(groups)
+        asked = [
+            self._choose(documents, groups[documents.span], seen[documents.span]) for documents in holding
+        ]
         chosen = [int(np.count_nonzero(self.held[documents.span])) for documents in holding]
-        self.held = with_related_rows(self.held, usable, self.contents, keys)
+        relations = [self.contents, self.keys, *([] if groups is self.keys else [groups])]
+        self.held = with_related_rows(self.held, usable, relations)
         for documents in self.train:
             self._check_rows_are_left(documents)
         for documents, *counts in zip(holding, asked, chosen, strict=True):
             self._warn_of_large_holdout(documents, *counts)
-            if not documents.config.holdout_by:
-                self._warn_of_shared_prompts(documents)
 
-    def _group_hashes(self, documents: _Documents) -> Hashes:
-        """Equal for documents that must stay on one side, and 0 for those that belong to no group."""
-        name, key = documents.source.name, str(documents.config.holdout_by)
-        hashes = passes.hash_column(documents.text(), key, self.cache)
-        if hashes is None and key == "prompt":
-            text = documents.text(self.tokenizer_json)
-            hashes = np.zeros(documents.span.stop - documents.span.start, np.uint64)
-            if text.has_prompts:
-                hashes = passes.hash_prompts(text, self.cache)
-            if not hashes.any():
-                log.info(f"{name!r} has no prompts, so each row is held out by its own content")
-            return hashes
+    def _groups(self) -> Hashes:
+        """Equal for documents that must stay on one side."""
+        groups = self.keys
+        for documents in self.train:
+            if (hashes := self._group_hashes(documents)) is not None:
+                groups = groups.copy() if groups is self.keys else groups
+                np.copyto(groups[documents.span], hashes, where=hashes != 0)
+        return groups
+
+    def _group_hashes(self, documents: _Documents) -> Hashes | None:
+        """Those of `holdout_by`, with 0 for a document that belongs to no group. None if none does."""
+        name, by = documents.source.name, documents.config.holdout_by
+        if by == "document":
+            return None
+        if by is None:
+            if (prompts := self._prompt_hashes(documents)) is not None:
+                kept = self.kept[documents.span]
+                available = int(np.count_nonzero(kept))
+                most = min(max(_asked(documents.config, available), _FEW_ANSWERS), max(available // 2, 1))
+                prompts[too_common(prompts, kept, most)] = 0
+            return prompts
+        hashes = passes.hash_column(documents.text(), by, self.cache)
+        if hashes is None and by == "prompt":
+            if (prompts := self._prompt_hashes(documents)) is None:
+                note("no_prompts", f"{name!r} has no prompts, so each row is held out by its own content")
+            return prompts
         if hashes is None:
-            choices = suggest(key.partition(".")[0], [*documents.part.split.schema.names, "prompt"])
-            raise OptionError(f"holdout_by of source {name!r} names {key!r}, which it lacks. {choices}")
-        if missing := np.count_nonzero(hashes == 0):
-            problem = f"{missing:,} of the {len(hashes):,} rows of {name!r} have no {key}"
+            choices = suggest(
+                by.partition(".")[0], [*documents.part.split.schema.names, "prompt", "document"]
+            )
+            raise OptionError(f"holdout_by of source {name!r} names {by!r}, which it lacks. {choices}")
+        if missing := int(np.count_nonzero(hashes == 0)):
+            problem = f"{missing:,} of the {len(hashes):,} rows of {name!r} have no {by}"
             if missing == len(hashes):
                 raise DataError(f"{problem}. Check holdout_by.")
-            log.warning(f"{problem}. Each is held out, or not, by its own content.")
+            warn(
+                "no_group",
+                f"{problem}. Each is held out, or not, by its own content.",
+                count=missing,
+                source=name,
+            )
         return hashes
 
-    def _choose(self, documents: _Documents, keys: Hashes) -> int:
+    def _prompt_hashes(self, documents: _Documents) -> Hashes | None:
+        text = documents.text(self.tokenizer_json)
+        if not text.has_prompts or (self.tokenizer_json is None and text.lacks_plain_text()):
+            return None
+        hashes = passes.hash_prompts(text, self.cache)
+        return hashes if hashes.any() else None
+
+    def _choose(self, documents: _Documents, groups: Hashes, seen: Mask) -> int:
         """Marks the documents that a source holds out, and returns how many it asked for."""
-        config, kept, held = documents.config, self.kept[documents.span], self.held[documents.span]
-        asked = 0
+        kept, held, asked = self.kept[documents.span], self.held[documents.span], 0
         for member in _members(documents):
-            usable = kept[member]
-            available = int(np.count_nonzero(usable))
-            if available > 1:
-                count = min(config.holdout_rows or max(floor(config.holdout * available), 1), available)
-                held[member] = choose_held_out(keys[member], usable, count)
-                asked += count
+            if (available := int(np.count_nonzero(kept[member]))) <= 1:
+                continue
+            count = min(_asked(documents.config, available), available)
+            asked += count
+            unseen = kept[member] & ~seen[member]
+            for candidates in (unseen, kept[member]):
+                candidates = candidates & ~held[member]
+                missing = min(count - np.count_nonzero(held[member]), np.count_nonzero(candidates))
+                if missing > 0:
+                    held[member] |= choose_held_out(groups[member], candidates, int(missing))
         return asked
+
+    def _drop_held_rows_that_are_trained(self) -> None:
+        """A row that two documents share, such as a first exchange, stays in train and leaves validation."""
+        hashes = [documents.part.row_hashes() for documents in self.train]
+        pairs = list(zip(self.train, hashes, strict=True))
+        held = HashSet(np.concatenate([own[each.selection.held] for each, own in pairs]))
+        shared = HashSet(
+            np.concatenate([own[each.selection.usable & held.contains(own)] for each, own in pairs])
+        )
+        for documents, own in pairs:
+            leaked = documents.selection.held & shared.contains(own)
+            documents.drop("leaked", np.flatnonzero(leaked))
+            documents.selection.held &= ~leaked
 
     def _check_rows_are_left(self, documents: _Documents) -> None:
         config, kept, held = documents.config, self.kept[documents.span], self.held[documents.span]
@@ -481,24 +568,8 @@ class _Selector:
         else:
             cause = "held-out rows have many exact copies, which go with them. dedup: true drops those first."
         share = held / np.count_nonzero(self.kept[documents.span])
-        log.warning(f"{_asked_for(config)} holds out {held:,} rows of {config.name!r} ({share:.0%}): {cause}")
-
-    def _warn_of_shared_prompts(self, documents: _Documents) -> None:
-        split = documents.part.split
-        if not documents.text().has_prompts or (split.kind != "raw" and self.tokenizer_json is None):
-            return
-        sizes = np.cumsum([shard.bytes for shard in split.info.shards])
-        shards = max(int(np.searchsorted(sizes, _PROMPT_SAMPLE_BYTES)), 1)
-        prompts = passes.hash_prompts(documents.text(self.tokenizer_json), self.cache, shards)
-        held, kept = (flags[documents.span][: len(prompts)] for flags in (self.held, self.kept))
-        in_train = HashSet(prompts[kept & ~held & (prompts != 0)])
-        shared, count = np.count_nonzero(in_train.contains(prompts[held])), np.count_nonzero(held)
-        if shared >= max(_WORRYING_SHARE_OF_PROMPTS * count, _WORRYING_ROWS):
-            which = "the" if shards == len(sizes) else "the first"
-            log.warning(
-                f"{shared:,} of {which} {count:,} held-out rows of {documents.source.name!r} share their "
-                "prompt with a train row. holdout_by: prompt keeps each prompt on one side."
-            )
+        problem = f"{_asked_for(config)} holds out {held:,} rows of {config.name!r} ({share:.0%})"
+        warn("large_holdout", f"{problem}: {cause}", count=int(held), source=config.name)
 
 
 def _members(documents: _Documents) -> Iterator[slice | Ints]:
@@ -514,10 +585,19 @@ def _warn_of_null_results(name: str, outcomes: Array) -> None:
     nulls = [n for n, (reason, _) in enumerate(passes.WHERE_FAILURES, 1) if reason == "where_null"]
     count = sum(int(np.count_nonzero(outcomes == outcome)) for outcome in nulls)
     if count > _WORRYING_SHARE_OF_NULLS * len(outcomes):
-        log.warning(
+        warn(
+            "many_dropped",
             f"{count / len(outcomes):.1%} of the rows of {name!r} were dropped (where_null). For them, where "
-            "is null: a value is missing, or is text that is no number. coalesce(NAME, 0) gives it a default."
+            "is null: a value is missing, or is text that is no number. "
+            "coalesce(NAME, 0) gives it a default.",
+            count=count,
+            source=name,
         )
+
+
+def _asked(config: SourceConfig, available: int) -> int:
+    """How many of its documents a source is to hold out."""
+    return config.holdout_rows or max(floor(config.holdout * available), 1 if config.holdout else 0)
 
 
 def _asked_for(config: SourceConfig) -> str:

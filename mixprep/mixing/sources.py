@@ -5,19 +5,21 @@ first is tokenized. What is found then says whether the output is up to date, an
 """
 
 import glob
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mixprep.dataset.compatibility import check_alike, check_vocabulary
-from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.manifest import Kind, TokenizerInfo
+from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.origins import inputs_of
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import check_shards
-from mixprep.errors import OptionError, suggest
+from mixprep.errors import DataError, OptionError, raise_together, suggest
+from mixprep.findings import about, note, report, warn
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.finding import find_inputs
@@ -34,14 +36,14 @@ from mixprep.mixing.config.paths import (
     tokenizer_at,
 )
 from mixprep.mixing.history import EarlierRun
-from mixprep.mixing.messages import about_source, naming, rewording
+from mixprep.mixing.joining import join_datasets
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.planning import PlanInputs
-from mixprep.mixing.prepared import EvaluationInput, MixSource, choose_splits, note_unused_splits
-from mixprep.progress import log
+from mixprep.mixing.prepared import EvaluationInput, MixSource, UsedSplits, choose_splits, note_unused_splits
 from mixprep.remote.opening import is_prepared, open_dataset
 from mixprep.running.options import RunOptions
-from mixprep.storage.cache import cache_home
+from mixprep.storage.build_key import BuildKey
+from mixprep.storage.cache import sources_cache
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location
 from mixprep.tokenizing.options import TokenizeOptions
@@ -62,8 +64,8 @@ class PreparedSource:
     dataset: Dataset
 
     @property
-    def kind(self) -> Kind:
-        return self.dataset.manifest.kind
+    def kind(self) -> RowKind:
+        return self.dataset.kind
 
     @property
     def tokenizer(self) -> TokenizerInfo | None:
@@ -76,13 +78,11 @@ class PreparedSource:
     @property
     def locations(self) -> list[str]:
         """What the output must not replace."""
-        return [self.home, *(link_location(self.dataset.home, link) for link in self.dataset.manifest.links)]
+        return self.dataset.locations
 
     @property
-    def request(self) -> dict[str, Any]:
-        """Its rows, by content."""
-        min_length = self.config.tokenize.min_length
-        return {"identity": self.dataset.identity} | ({"min_length": min_length} if min_length else {})
+    def key(self) -> BuildKey:
+        return self.dataset.key
 
     @property
     def inputs(self) -> list[Input]:
@@ -102,18 +102,13 @@ class PreparedSource:
         config, manifest = self.config, self.dataset.manifest
         train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
         check_shards(part.split for part in (train, *carried))
-        warnings = manifest.warnings
-        if record := manifest.mixture:
-            warnings = [about_source(s.name, warning) for s in record.as_read() for warning in s.warnings]
-        for warning in warnings:
-            log.warning(warning)
+        report(*(finding for finding in manifest.findings if finding.level == "warning"))
         return MixSource(
             config=config,
             dataset=self.dataset,
             train=train,
             carried=carried,
             inputs=self.inputs,
-            warnings=warnings,
             where=config.where,
             min_length=config.tokenize.min_length,
         )
@@ -143,15 +138,20 @@ class FoundInputs:
     def prepare(self, run: RunOptions) -> PlanInputs:
         """Tokenizes the raw files that the cache lacks, and checks every shard against its hash."""
         raw_bytes = sum(s.plan.unpacked_bytes for s in self.sources if not isinstance(s, PreparedSource))
-        sources = []
+        sources, errors = [], list[DataError]()
         for found in self.sources:
-            with naming(found.config.name, as_keys=not isinstance(found, PreparedSource)):
+            # The findings of a prepared source keep the words of the command that made it.
+            with (
+                _listing(errors),
+                about(source=found.config.name, in_config=not isinstance(found, PreparedSource)),
+            ):
                 if isinstance(found, PreparedSource):
                     source = found.prepare()
                 else:
                     source = found.prepare(run, other_bytes=raw_bytes - found.plan.unpacked_bytes)
                 column = source.config.expand_by
                 sources.append(expansion.by_column(source, column) if column else source)
+        raise_together(errors, "sources")
         evaluation_sets = {}
         for entry, found in self.evaluation_sets.items():
             with _naming_evaluation_set(found.config.name):
@@ -163,48 +163,51 @@ class FoundInputs:
 
 def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions) -> FoundInputs:
     """All that the config names, checked to go together. `base` is the folder in which its paths start."""
-    cache = Folder.at(options.cache_dir or cache_home() / "sources")
+    cache = sources_cache(options.cache_dir)
     located: list[tuple[SourceConfig, Located]] = []
     for entry in config.sources:
         # One that has a holdout is still read, so that the validation split doesn't depend on the amounts.
         if config.is_idle(entry) and not entry.holds_out:
-            log.info(f"source {entry.name!r} is skipped, as its amount is 0")
+            note("skipped_source", f"source {entry.name!r} is skipped, as its amount is 0", source=entry.name)
             continue
-        with naming(entry.name), explaining_base(base, entry.path):
+        with _about_source(entry.name), explaining_base(base, entry.path):
             if entry.expand:
-                located += _locate_expanded(entry, base)
+                located += _locate_expanded(entry, base, cache)
             else:
-                located.append((entry, _locate(entry, base, _splits_used(entry))))
+                located.append((entry, _locate(entry, base, cache, UsedSplits(entry))))
     earlier_run = None
     if config.after:
-        with rewording(lambda message: f"after: {message}"), explaining_base(base, [config.after.path]):
+        with about("after"), explaining_base(base, [config.after.path]):
             earlier_run = EarlierRun(config.after, base)
 
-    sources = []
+    sources, errors = [], list[DataError]()
     for source, place in located:
-        with naming(source.name):
+        with _listing(errors), _about_source(source.name):
             sources.append(_as_found(source, _wanted_splits(source, place), base, cache, run))
+    raise_together(errors, "sources")
     expansion.refuse_equal_names([source.config.name for source in sources])
     check_alike({source.config.name: (source.kind, source.tokenizer) for source in sources})
     _warn_of_unused_defaults(sources)
-    if sources[0].kind == "raw":
+    if not sources[0].kind.has_tokens:
         _refuse_what_needs_tokens(config)
-    if earlier_run:
-        earlier_run.check_tokenizer(sources[0].tokenizer)
 
     entries = dict.fromkeys(entry for source in sources for entry in source.config.decontaminate)
     evaluation_sets = {entry: _find_evaluation_set(entry, base, cache, run) for entry in entries}
     return FoundInputs(sources, evaluation_sets, earlier_run, cache)
 
 
-def _locate(config: SourceConfig, base: str, splits: Collection[str] | None) -> Located:
+def _locate(config: SourceConfig, base: str, cache: Folder, splits: Container[str] | None) -> Located:
     """The source's dataset, or its files. No row is read, and from the Hub only `splits` are fetched."""
-    location = _hub_url(config, config.path[0]) or beside(base, config.path[0])
-    if len(config.path) == 1 and is_prepared(location):
-        dataset = open_dataset(location)
-        # With a tokenizer, a mixture of raw rows is an input like any other.
-        if dataset.manifest.kind != "raw" or not config.tokenize.tokenizer:
-            return dataset
+    locations = [_hub_url(config, path) or beside(base, path) for path in config.path]
+    datasets = [open_dataset(location) for location in locations if is_prepared(location)]
+    # With a tokenizer, a mixture of raw rows is an input like any other.
+    if datasets := [each for each in datasets if each.kind.has_tokens or not config.tokenize.tokenizer]:
+        if len(datasets) < len(locations):
+            raise OptionError(
+                f"its path names both the prepared dataset {datasets[0].home} and raw files. "
+                "Make them two sources."
+            )
+        return datasets[0] if len(datasets) == 1 else join_datasets(datasets, cache)
     files = [file for path in config.path for file in find_inputs([_as_input(config, base, path)], splits)]
     return [replace(file, name=shortened(file.name)) for file in files]
 
@@ -241,15 +244,15 @@ def _as_input(config: SourceConfig, base: str, entry: str) -> str:
     return prefix + (location if is_explicit else f"./{location}")
 
 
-def _locate_expanded(entry: SourceConfig, base: str) -> list[tuple[SourceConfig, Located]]:
+def _locate_expanded(entry: SourceConfig, base: str, cache: Folder) -> list[tuple[SourceConfig, Located]]:
     """The sources of an entry with `expand`."""
     places: Mapping[str, Located]
     if entry.expand == "folder" and (folders := _subfolders(entry, base)):
         places = {
-            name: _locate(replace(entry, path=(path,), config=None), ".", None)
+            name: _locate(replace(entry, path=(path,), config=None), ".", cache, None)
             for name, path in folders.items()
         }
-    elif isinstance(files := _locate(entry, base, _splits_used(entry)), Dataset):
+    elif isinstance(files := _locate(entry, base, cache, UsedSplits(entry)), Dataset):
         raise OptionError(
             f"{files.home} is one prepared dataset, which expand can't divide. Use expand_by with a column."
         )
@@ -275,7 +278,9 @@ def _subfolders(entry: SourceConfig, base: str) -> dict[str, str]:
         visible = [name for name in names if not name.startswith((".", "_"))]
         inside = {name.partition("/")[0] for name in visible if "/" in name}
         if inside and (loose := [name for name in visible if "/" not in name and format_by_name(name)]):
-            log.warning(f"left out {len(loose):,} file(s) that are in no subfolder, such as {loose[0]}")
+            warn(
+                "stray_files", f"left out {len(loose):,} file(s) that are in no subfolder, such as {loose[0]}"
+            )
         return {name: (folder / name).location for name in inside}
     matches = [Path(path) for place in places for path in glob.glob(place.text)]  # noqa: PTH207
     if all(path.is_dir() for path in matches) and len({path.name for path in matches}) == len(matches):
@@ -289,19 +294,15 @@ def _entries_of(folder: Path) -> Iterator[str]:
         yield f"{path.name}/" if path.is_dir() else path.name
 
 
-def _splits_used(config: SourceConfig) -> set[str]:
-    return {config.split, *(("validation", "test") if config.carry is None else config.carry)}
-
-
 def _wanted_splits(config: SourceConfig, place: Located) -> Located:
     """Checks that the splits which the source names are there, and leaves out the files of the others."""
     if isinstance(place, Dataset):
         _check_splits(config, list(place.manifest.splits))
         return place
     _check_splits(config, [file.split for file in place])
-    wanted = _splits_used(config)
+    wanted = UsedSplits(config)
     if config.carry is None:
-        note_unused_splits(config, {file.split for file in place} - wanted)
+        note_unused_splits(config, {file.split for file in place if file.split not in wanted})
     return [file for file in place if file.split in wanted]
 
 
@@ -334,7 +335,10 @@ def _check_prepared_alike(config: SourceConfig, dataset: Dataset, base: str) -> 
         if key not in config.inherited:
             raise OptionError(f"{problem} Remove that key, or name the raw files.")
         if _recipe_takes(manifest.options.get("recipe"), key):
-            log.warning(f"{problem} To apply it, name the raw files. If not, move it to the other sources.")
+            warn(
+                "already_prepared",
+                f"{problem} To apply it, name the raw files. If not, move it to the other sources.",
+            )
     if manifest.tokenizer and options.tokenizer:
         from mixprep.encoding.loading import load_tokenizer
 
@@ -358,7 +362,7 @@ def _warn_of_unused_defaults(sources: "Sequence[FoundSource]") -> None:
         default = _DEFAULT_OPTIONS[key]
         is_set = getattr(heirs[0].config.tokenize, key) != default
         if is_set and all(getattr(source.options, key) == default for source in raw):
-            log.warning(f"{key} at the top has no effect, as no source's recipe takes it. Remove it.")
+            warn("unused_key", f"{key} at the top has no effect, as no source's recipe takes it. Remove it.")
 
 
 def _refuse_what_needs_tokens(config: MixConfig) -> None:
@@ -388,7 +392,7 @@ def _find_evaluation_set(entry: Decontaminate, base: str, cache: Folder, run: Ru
             revision=entry.revision,
             tokenize=TokenizeOptions(tokenizer=""),
         )
-        place = _locate(config, base, [entry.split] if entry.split else None)
+        place = _locate(config, base, cache, [entry.split] if entry.split else None)
         if not isinstance(place, Dataset):
             splits = _evaluated_splits(entry, list(dict.fromkeys(file.split for file in place)))
             place = [file for file in place if file.split in splits]
@@ -403,4 +407,17 @@ def _evaluated_splits(entry: Decontaminate, present: list[str]) -> list[str]:
 
 
 def _naming_evaluation_set(name: str) -> AbstractContextManager[None]:
-    return rewording(lambda message: f"decontaminate, {name!r}: {message}")
+    return about(f"decontaminate, {name!r}")
+
+
+def _about_source(name: str) -> AbstractContextManager[None]:
+    return about(source=name, in_config=True)
+
+
+@contextmanager
+def _listing(errors: list[DataError]) -> Iterator[None]:
+    """Goes on after bad data in one source, so that a run names all that there is, and does the others."""
+    try:
+        yield
+    except DataError as error:
+        errors.append(error)

@@ -34,8 +34,8 @@ class Candidates:
     """False for a row that was dropped or held out."""
     sizes: Mapping[Unit, Array]
     """The tokens and the trained tokens. Empty for raw rows."""
-    hashes: Hashes | None = None
-    """Of the rows' content, for `select: by_content`."""
+    keys: Hashes | None = None
+    """Of the rows' documents, for `select: by_content`."""
     times_seen: Array | None = None
     """With `after`, how often earlier runs have used the row."""
     subset: Array | None = None
@@ -103,8 +103,8 @@ class SourceStream:
                 rows = candidates.subset[permutation(key, len(candidates.subset))].astype(self._row_type)
             return rows if len(rows) == candidates.count() else rows[gather(candidates.usable, rows)]
         rows = candidates.numbers().astype(self._row_type)
-        if candidates.hashes is not None and self.config.select == "by_content":
-            return rows[order_by_content(gather(candidates.hashes, rows), key)]
+        if candidates.keys is not None and self.config.select == "by_content":
+            return rows[order_by_content(gather(candidates.keys, rows), key)]
         return rows
 
     def _least_seen_first(self, rows: Array) -> Array:

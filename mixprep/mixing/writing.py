@@ -1,22 +1,24 @@
 """Writing a mixture: its rows, in shards that each commit alone, and the files that account for them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, pairwise
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.dataset.identity import hash_batch, identity_of
+from mixprep.dataset.identity import Hashes, hash_batch, identity_of
+from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.ledger import Texts, entries, ledger_files, read_ledger
-from mixprep.dataset.manifest import LEDGER, Kind, Shard, SplitInfo
+from mixprep.dataset.manifest import LEDGER, Shard, SplitInfo
 from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import write_shard
-from mixprep.dataset.split import groups
-from mixprep.dataset.views import LINK, View, gather, shared_schema
+from mixprep.dataset.shards import ShardRows, write_shard
+from mixprep.dataset.split import StoredSplit, groups
+from mixprep.dataset.views import LINK, View, gather, gather_keys, shared_schema
 from mixprep.filtering.texts import SplitAddress
 from mixprep.mixing.order import RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
@@ -75,7 +77,9 @@ class Contents:
 
     def tasks(self, *, materialize: bool) -> Iterator[ShardPlan]:
         """Shards of about `SHARD_BYTES`. Their borders depend on the rows alone."""
-        token_bytes = _token_bytes(self.schema) if materialize and self.parts[0][1].split.kind != "raw" else 0
+        token_bytes = (
+            _token_bytes(self.schema) if materialize and self.parts[0][1].split.kind.has_tokens else 0
+        )
         row_bytes = [_SCALAR_BYTES + _other_bytes(part) for _, part in self.parts]
         for split, order in self.splits.items():
             number = 0
@@ -119,7 +123,7 @@ def _token_bytes(schema: pa.Schema) -> int:
 def _other_bytes(part: SourceSplit) -> int:
     """About what a row holds in kept columns."""
     split, stored = part.split, sum(shard.bytes for shard in part.split.info.shards)
-    if split.kind == "raw":
+    if not split.kind.has_tokens:
         return stored // len(split)
     if set(part.columns) <= set(OWN_COLUMNS):
         return 0
@@ -139,18 +143,23 @@ class _RowGatherer:
 
     def __init__(self, contents: Contents, *, with_tokens: bool) -> None:
         distinct, self._view_of = contents.distinct
-        self.kind: Kind = distinct[0][1].split.kind
+        self.kind: RowKind = distinct[0][1].split.kind
         self._names = [source.name.encode() for source, _ in contents.parts]
         self._addresses = [
             (SplitAddress.of(source.name, source.dataset, part.split), part.columns, part.schema)
             for source, part in distinct
         ]
-        left_out = () if with_tokens or self.kind == "raw" else TOKEN_COLUMNS
+        left_out = () if with_tokens or not self.kind.has_tokens else TOKEN_COLUMNS
         self._schema = pa.schema([field for field in contents.schema if field.name not in left_out])
         self._views = [part.view() for _, part in distinct]
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_views": []}
+
+    def keys(self, plan: ShardPlan) -> Hashes:
+        """The document keys of rows that have just been built."""
+        splits = [cast(StoredSplit, view.split) for view in self._views]
+        return gather_keys(splits, self._view_of[plan.part_of], plan.rows.astype(np.int64))
 
     def __call__(self, plan: ShardPlan) -> pa.RecordBatch:
         if not self._views:
@@ -175,7 +184,9 @@ class _ShardWriter:
         if not self.materialize:
             own = [name for name in batch.schema.names if name in (*SCALAR_COLUMNS, *MIXTURE_COLUMNS)]
             stored = batch.select(own).append_column(LINK, to_arrow(plan.part_of))
-        shard = write_shard(self.staging.data, plan.split, f"{plan.number:05}", stored, kind)
+        # An unmaterialized mixture gets its keys, as it does its tokens, from its sources.
+        rows = ShardRows(stored, self.rows_of.keys(plan) if self.materialize else None)
+        shard = write_shard(self.staging.data, plan.split, f"{plan.number:05}", rows, kind)
         written = Written(plan.split, shard, shard.content if self.materialize else hash_batch(batch, kind))
         self.staging.commit(task, written, {shard.file: shard.bytes})
         return written
@@ -207,18 +218,29 @@ def _run(
 
 def write_shards(
     staging: StagingDir, contents: Contents, run: RunOptions, *, materialize: bool
-) -> list[Written]:
-    """Writes the shards of every split, and returns them in order. Those of an unfinished run are kept."""
+) -> tuple[str, dict[str, list[Shard]]]:
+    """Returns the mixture's identity and each split's shards. Those of an unfinished run are kept."""
     writer = _ShardWriter(_RowGatherer(contents, with_tokens=materialize), staging, materialize)
-    return _run(writer, contents, run, materialize=materialize)
+    written = _run(writer, contents, run, materialize=materialize)
+    return _identity(written), {
+        name: [w.shard for w in written if w.split == name] for name in contents.splits
+    }
 
 
 def identity_of_contents(contents: Contents, run: RunOptions) -> str:
     """The identity that the mixture would have. It reads no tokens, and writes nothing."""
     hasher = _ShardHasher(_RowGatherer(contents, with_tokens=False))
-    results = _run(hasher, contents, run, materialize=False)
-    shards = {name: [result.shard for result in results if result.split == name] for name in contents.splits}
-    return identity_of({name: SplitInfo(own, Tally()) for name, own in shards.items()})
+    return _identity(_run(hasher, contents, run, materialize=False))
+
+
+def _identity(written: Sequence[Written]) -> str:
+    """An unmaterialized mixture has the identity of the rows that a reader gets from it."""
+    splits: dict[str, SplitInfo] = {}
+    for each in written:
+        splits.setdefault(each.split, SplitInfo([], Tally())).shards.append(
+            replace(each.shard, content=each.content)
+        )
+    return identity_of(splits)
 
 
 def mixture_files(selections: Sequence[RowSelection], contents: Contents) -> dict[str, bytes]:
@@ -240,10 +262,8 @@ def _drops_while_tokenizing(source: MixSource) -> Iterator[pa.RecordBatch]:
     # What a mixture has dropped is its own affair, and is not counted again where it is a source.
     if dataset.is_mixture or LEDGER not in dataset.manifest.files:
         return
-    # The cache may know the same content under another name.
-    names = {old.name: new.name for old, new in zip(dataset.manifest.inputs, source.inputs, strict=True)}
     targets = {part.split.name: part.target for part in (source.train, *source.carried)}
-    for batch in read_ledger(dataset.file(LEDGER), names):
+    for batch in read_ledger(dataset.file(LEDGER)):
         splits = batch["split"].dictionary_encode()
         for number, at in groups(to_numpy(splits.indices)):
             if target := targets.get(splits.dictionary[number].as_py()):

@@ -31,7 +31,7 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     ours, random = measured[split]
     caption = f"Strategy {options.strategy}, {options.describe_step()} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
-    if dataset.manifest.kind == "pairs":
+    if dataset.kind.is_paired:
         figures = "Pack fill" if options.pack_length else "Length"
         caption += f" {figures}, padding and idle time count a pair as its longer side."
     if summary["splits"][split]["sampled"]:
@@ -99,7 +99,7 @@ def _tokens_panel(steps: SplitIndex, split: Split) -> Panel:
     # The index's own lengths won't do: they are those of a pair's longer side.
     sizes = split.token_counts()
     tokens = np.concatenate([run.totals(sizes[run["rows"]]) for run in steps.runs(epoch=1)])
-    x_label = "tokens of both sides" if split.kind == "pairs" else "tokens"
+    x_label = "tokens of both sides" if split.kind.is_paired else "tokens"
     return _counts("tokens per step", "steps, by their tokens without padding", x_label, tokens)
 
 

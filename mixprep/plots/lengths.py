@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
+from mixprep.dataset.kinds import RowKind
 from mixprep.inspecting.lengths import Bins, Lengths, choose_bins
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.plots.charts import Panel, Scale, add_panels, bin_borders, bin_scale, draw_histogram
@@ -11,7 +12,7 @@ from mixprep.plots.figure import BLUE, RED, NumberTable, Plot
 _STATS = ("min", "p50", "p90", "p95", "p99", "max")
 
 
-def length_plots(lengths: Sequence[Lengths], kind: str) -> Iterator[Plot]:
+def length_plots(lengths: Sequence[Lengths], kind: RowKind) -> Iterator[Plot]:
     if not lengths:
         return
     header = ["column", "split", "rows", *_STATS, "limit", "rows over"]
@@ -27,10 +28,10 @@ def length_plots(lengths: Sequence[Lengths], kind: str) -> Iterator[Plot]:
     yield plot
 
 
-def _caption(lengths: Sequence[Lengths], kind: str) -> str:
+def _caption(lengths: Sequence[Lengths], kind: RowKind) -> str:
     meanings = {
-        "length": "the longer side of a pair" if kind == "pairs" else "a row as it is stored",
-        "trained_length": "both answers" if kind == "pairs" else "the tokens that have a label",
+        "length": "the longer side of a pair" if kind.is_paired else "a row as it is stored",
+        "trained_length": "both answers" if kind.is_paired else "the tokens that have a label",
     }
     names = {one.column for one in lengths}
     parts = [f"{name} is {meaning}" for name, meaning in meanings.items() if name in names]

@@ -178,9 +178,9 @@ def _times(epochs: float) -> str:
 
 def source_plots(dataset: Dataset, record: MixtureRecord) -> Iterator[Plot]:
     order = [source.name for source in record.sources]
-    if dataset.manifest.kind != "raw":
+    if dataset.kind.has_tokens:
         splits = {name: _lengths_by_source(split) for name, split in dataset.splits.items()}
-        yield _lengths(splits, order, "a pair's longer side" if dataset.manifest.kind == "pairs" else "a row")
+        yield _lengths(splits, order, "a pair's longer side" if dataset.kind.is_paired else "a row")
     if "train" in dataset.splits:
         yield _along_the_run(dataset, record)
 

@@ -40,7 +40,7 @@ _DENSITY = LinearSegmentedColormap.from_list("density", [PALE, BLUE, INK])
 
 
 def pair_plots(dataset: Dataset) -> Iterator[Plot]:
-    if dataset.manifest.kind != "pairs":
+    if not dataset.kind.is_paired:
         return
     figures = {name: measure_pairs(split) for name, split in dataset.splits.items()}
     yield _answer_lengths(figures)

@@ -17,8 +17,6 @@ from mixprep.plots.figure import NumberTable, Plot
 from mixprep.storage.location import scrub_text
 
 REPORT = "report.html"
-_TITLES = {"sequences": "Prepared sequences", "pairs": "Prepared pairs", "raw": "Raw rows"}
-_TITLES |= {"unpaired": "Prepared answers with labels", "prompts": "Prepared prompts"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def _head(manifest: Manifest) -> dict[str, Any]:
     return {
         "title": f"A mixture of {count_of(len(record.sources), 'source')}"
         if record
-        else _TITLES[manifest.kind],
+        else f"Prepared {manifest.row_kind.noun}",
         "facts": {name: value for name, value in facts.items() if value} | {"identity": manifest.identity},
         "totals": totals,
         "tables": tables,

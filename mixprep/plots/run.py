@@ -106,10 +106,10 @@ def visualize(
 
 
 def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _PlotOptions) -> Iterator[Plot]:
-    yield from length_plots(lengths, dataset.manifest.kind)
+    yield from length_plots(lengths, dataset.kind)
     yield from pair_plots(dataset)
     if record := dataset.manifest.mixture:
-        yield from mixture_plots(record, raw=dataset.manifest.kind == "raw")
+        yield from mixture_plots(record, raw=not dataset.kind.has_tokens)
         yield from source_plots(dataset, record)
     yield from index_plots(dataset, options.world_size)
 

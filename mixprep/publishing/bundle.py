@@ -10,14 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.identity import identity_of
+from mixprep.dataset.identity import hash_in_order, identity_of
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.index_record import RECORD
-from mixprep.dataset.manifest import Manifest, Shard
+from mixprep.dataset.manifest import KEYS, Manifest, Shard
 from mixprep.dataset.provenance import Input
+from mixprep.dataset.shards import KEY_TYPE
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
 from mixprep.errors import DataError
 from mixprep.exporting.files import plan_files, write_files
@@ -143,7 +145,7 @@ def rebuild_files(manifest: Manifest, indexes: Sequence[Index]) -> dict[str, str
         inputs = [_pin(entry, hub_commits(manifest.inputs)) for entry in options.get("inputs", [])]
         commands = [["tokenize", *inputs, "--out", _OUT, *_flags(TokenizeOptions, options)]]
     for index in indexes:
-        flags = _flags(IndexOptions, index.record.options | {"name": index.name})
+        flags = _flags(IndexOptions, index.record.build_key.options | {"name": index.name})
         # A mixture's config may have made another index of that name.
         commands.append(["index", _OUT, *flags, *(["--overwrite"] if options.get("index") else [])])
     return files | {REBUILD: "".join(shlex.join(["mixprep", *command]) + "\n" for command in commands)}
@@ -162,6 +164,9 @@ class Bundle:
         files |= {name: Upload(text.encode()) for name, text in self.rebuild.items()}
         for index in self.indexes:
             files |= index_files(index)
+        self._keys = {name: split.keys() for name, split in dataset.splits.items() if split.has_keys}
+        if len(self._keys) == len(dataset.splits):
+            files[KEYS] = Upload(b"".join(keys.astype(KEY_TYPE).tobytes() for keys in self._keys.values()))
         self.files = dict(sorted(files.items()))
 
         self._export, self._run = (
@@ -187,7 +192,8 @@ class Bundle:
     def describe(self, shards: dict[str, list[Shard]], prepared_bytes: dict[str, int]) -> PushedManifest:
         """The manifest to upload, given the Parquet files of each split."""
         splits = {
-            name: replace(info, shards=shards.get(name, [])) for name, info in self.manifest.splits.items()
+            name: replace(info, shards=self._with_keys(name, shards.get(name, [])))
+            for name, info in self.manifest.splits.items()
         }
         if identity_of(splits) != self.dataset.identity:
             raise DataError(
@@ -196,6 +202,12 @@ class Bundle:
         hashes = {name: upload.sha256 for name, upload in self.files.items()}
         manifest = replace(self.manifest, splits=splits, files=hashes)
         return PushedManifest(**vars(manifest), prepared_bytes=prepared_bytes)
+
+    def _with_keys(self, split: str, shards: list[Shard]) -> list[Shard]:
+        if KEYS not in self.files or not shards:
+            return [replace(shard, keys="") for shard in shards]
+        keys = np.split(self._keys[split], np.cumsum([shard.rows for shard in shards])[:-1])
+        return [replace(shard, keys=hash_in_order(own)) for shard, own in zip(shards, keys, strict=True)]
 
     def write_rows(self, folder: Path) -> PushedManifest:
         """Writes the Parquet files to `folder`, keeping those that an earlier push finished there."""

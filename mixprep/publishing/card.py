@@ -29,16 +29,6 @@ _MEANINGS = {
     "trained_length": "How many of its tokens are trained; for a pair, on both sides.",
     "row_hash": "A hash of the ids and the mask. Equal rows have equal hashes.",
 }
-_MEANINGS_BY_KIND = {
-    "unpaired": {
-        "label": "Whether the answer is a good one.",
-        "prompt_length": "How many leading tokens are the prompt.",
-    },
-    "prompts": {
-        "input_ids": "Token ids of the prompt, ending where the model starts to answer.",
-        "prompt": "The prompt, as messages.",
-    },
-}
 _MIXTURE_MEANINGS = {"source": "The name of the row's source.", "source_row": "Its row number there, from 0."}
 _TLDR_MEANINGS = {
     r"query": "The post in the query format, cut to fit.",
@@ -61,8 +51,7 @@ def _is_tldr(manifest: Manifest) -> bool:
 
 def meaning_of(column: str, manifest: Manifest) -> str:
     """A sentence in Markdown."""
-    known = _MEANINGS if manifest.kind != "raw" else {}
-    known = known | _MEANINGS_BY_KIND.get(manifest.kind, {})
+    known = {**_MEANINGS, **manifest.row_kind.meanings} if manifest.row_kind.has_tokens else {}
     if manifest.mixture:
         known = known | _MIXTURE_MEANINGS
     if column in known:
@@ -164,9 +153,7 @@ def card_section(bundle: Bundle, address: Address, license: str | None) -> Secti
         manifest=manifest,
         tokenizer=manifest.tokenizer,
         mixture=mixture,
-        noun={"prompts": "tokenized prompts", "pairs": "tokenized pairs", "raw": "rows"}.get(
-            manifest.kind, "tokenized rows"
-        ),
+        noun=f"tokenized {manifest.row_kind.noun}" if manifest.row_kind.has_tokens else "rows",
         tallies=_tallies(manifest),
         columns_pad=_columns_pad(bundle.dataset),
         rows=sum(split.rows for split in manifest.splits.values()),

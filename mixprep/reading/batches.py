@@ -111,14 +111,13 @@ class BatchBuilder:
 
     def _sides(self, rows: Ints) -> list["_RowViews"]:
         split = self._split
-        if split.kind == "pairs":
-            prompts = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
-            return [
-                _RowViews(side, split.views(f"{side}ids", rows), None, prompts)
-                for side in ("chosen_", "rejected_")
-            ]
+        kind, masked = split.kind, [1] * len(rows)
+        if kind.is_paired:
+            masked = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
         labels = split.views("labels", rows) if self._has_labels else None
-        return [_RowViews("", split.views("input_ids", rows), labels, [1] * len(rows))]
+        return [
+            _RowViews(prefix, split.views(name, rows), labels, masked) for name, prefix in kind.sides.items()
+        ]
 
     def _padded(self, sides: list["_RowViews"]) -> dict[str, Any]:
         """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
@@ -216,7 +215,7 @@ def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
             raise OptionError(f"{split.home} has no column {name!r}. {suggest(name, split.schema.names)}")
         if name in Batch.__annotations__ and name != "label":
             raise OptionError(f"a batch has its own {name!r}, so that column can't be added. Leave it out.")
-    return list(dict.fromkeys([*names, "label"] if split.kind == "unpaired" else names))
+    return list(dict.fromkeys([*names, *split.kind.batch_columns]))
 
 
 def _to_array(column: pa.Array, pad_id: int) -> Array:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import KindName
 from mixprep.errors import OptionError
 from mixprep.reading.batches import Batch
 from mixprep.reading.held_out import HeldOutBatches
@@ -37,7 +37,7 @@ class Planner(Protocol):
 
 
 class BaseReader(ABC):
-    kind: Kind
+    kind: KindName
     """What the rows are, such as `sequences` or `pairs`."""
     sources: list[str]
     rank: int

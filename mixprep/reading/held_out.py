@@ -96,4 +96,4 @@ def _for_evaluation(training: IndexOptions, table: RowTable, world_size: int, pa
     if shape.budget is None:
         return options
     budget = max(shape.budget // parts, int(shape.padded(table.lengths).max()))
-    return replace(options, batch_size=None, batch_tokens=budget * (2 if table.kind == "pairs" else 1))
+    return replace(options, batch_size=None, batch_tokens=budget * len(table.kind.sides))

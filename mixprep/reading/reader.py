@@ -60,7 +60,7 @@ class Reader(BaseReader):
         self._dataset, self.pad_id = open_tokenized(path, cache_limit=cache_limit)
         rows = self._dataset.split(split)
         self._index = stored = open_index(self._dataset, index).split(split)
-        self.split, self.kind, self.sources = split, rows.kind, stored.sources or [split]
+        self.split, self.kind, self.sources = split, rows.kind.name, stored.sources or [split]
         self.batch_size, self.batch_tokens = stored.shape.size, stored.options.batch_tokens
         self.steps, self.pack_length = len(stored), stored.shape.pack_length
         self.epoch_starts, self.stage_starts = stored.epoch_starts, stored.stage_starts

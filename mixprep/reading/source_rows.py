@@ -87,7 +87,7 @@ def _from_folders(paths: Mapping[str, PathOrUrl], split: str, pack_length: int |
         raise OptionError(f"got the sources {dict(paths)!r}. Give prepared folders by name: {{'web': PATH}}.")
     opened = {name: open_tokenized(path) for name, path in paths.items()}
     datasets = {name: dataset for name, (dataset, _) in opened.items()}
-    size = check_alike({name: (own.manifest.kind, own.manifest.tokenizer) for name, own in datasets.items()})
+    size = check_alike({name: (own.kind, own.manifest.tokenizer) for name, own in datasets.items()})
     splits = [_packable_split(dataset, split, pack_length) for dataset in datasets.values()]
     whole = JoinedSplit(splits, size)
     starts = whole.part_starts.tolist()

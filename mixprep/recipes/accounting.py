@@ -3,8 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from mixprep.findings import Finding, Level, Words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell
 from mixprep.recipes.forms import (
@@ -28,41 +29,40 @@ from mixprep.recipes.forms import (
     words_of,
 )
 
-Level = Literal["warning", "note"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that the user should know about some rows of a batch.
-
-    Findings of several batches are the same one if their messages are equal: their `rows` add up.
-    """
-
-    level: Level
-    message: str
-    """The cause and the fix, in whole sentences that hold no count and no place."""
-    rows: int
-    position: int
-    """The first of those rows in the batch."""
-    unread: str = ""
-    """The column, or COLUMN.KEY, if this is about unread data. `--ignore-columns` silences it."""
-
 
 @dataclass(frozen=True)
 class Remark:
-    """What a `Finding` says, about one row. With no message, it only names something as unread."""
+    """What there is to say about one row. With no message, it only names something as unread."""
 
     message: str
+    """The cause, in whole sentences that hold no count and no place."""
     level: Level = "warning"
     unread: str = ""
+    """The column, or COLUMN.KEY, if this is about unread data. `ignore_columns` silences it."""
     counted_as: str = ""
     """The name under which the summary counts such rows, if it does."""
+    code: str = "row"
+    fix: Words = ()
+    """Whole sentences, which follow the message."""
 
-    def at(self, positions: Sequence[int]) -> list[Finding]:
-        """The finding for the rows at these ascending positions, if there is anything to say."""
-        if not self.message or not positions:
-            return []
-        return [Finding(self.level, self.message, len(positions), positions[0], self.unread)]
+    def at(self, positions: Sequence[int]) -> list["Remarked"]:
+        """The remark about the rows at these ascending positions, if there is anything to say."""
+        return [Remarked(self, len(positions), positions[0])] if self.message and positions else []
+
+
+@dataclass(frozen=True)
+class Remarked:
+    """A remark about some rows of a batch. Only the caller knows their file and lines."""
+
+    remark: Remark
+    rows: int
+    position: int
+    """The first of those rows in the batch."""
+
+    def finding(self, place: str) -> Finding:
+        remark = self.remark
+        words = (remark.message, " ", *remark.fix) if remark.fix else (remark.message,)
+        return Finding(remark.code, words, remark.level, place, self.rows)
 
 
 USE_MAP = "Put it into the conversation with --map"
@@ -126,7 +126,7 @@ def columns_unread(batch: RawRows, read: Mapping[str, str]) -> list[str]:
 
 def unread_warnings(
     batch: RawRows, unread: Iterable[str], roles: Collection[str], read: Collection[str], kept: bool
-) -> list[Finding]:
+) -> list[Remarked]:
     """A warning for each unread column that could change what is trained.
 
     `roles` are the recipe's, which judges the columns of those names itself, and `read` are those that it

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from mixprep.dataset.columns import Columns
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import SEQUENCES, RowKind
+from mixprep.dataset.side_columns import PlainText
 from mixprep.encoding.encoder import Encoder
+from mixprep.findings import Words
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
-from mixprep.recipes.accounting import Finding, columns_read, columns_unread, unread_warnings
+from mixprep.recipes.accounting import Remarked, columns_read, columns_unread, unread_warnings
 from mixprep.recipes.options import RecipeOptions
 
 
@@ -20,9 +22,11 @@ class BadRow:
     position: int
     field: str
     cause: str
-    """What is wrong, and the fix if there is one. The caller adds the file and the line."""
+    """What is wrong. The caller adds the file and the line."""
     blames_template: bool = False
     """Whether the row is sound, and the chat template can't print it."""
+    fix: Words = ()
+    """Whole sentences, which follow the cause."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,13 @@ class TokenizedRows:
     counts: dict[str, int] = field(default_factory=dict)
     text_columns: dict[str, list[Any]] = field(default_factory=dict)
     """JSON values to store beside the tokens, one for each output row."""
-    plain_text: list[tuple[str, str]] | None = None
+    plain_text: list[PlainText] | None = None
     """For each output row, its prompt and the rest of its text, where the ids can't give them back."""
     read: dict[str, str] = field(default_factory=dict)
     """The column that played each role in some row."""
     unread: list[str] = field(default_factory=list)
     """The batch's other columns, then the unread keys of messages, as COLUMN.KEY."""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Remarked] = field(default_factory=list)
     longest: int = 0
     """The tokens of the longest row before `max_length` was applied, or 0 if that is not known."""
 
@@ -57,7 +61,7 @@ class TokenizedRows:
 class Recipe(ABC):
     """Each process builds its own, so a recipe need not be picklable."""
 
-    kind: ClassVar[Kind] = "sequences"
+    kind: ClassVar[RowKind] = SEQUENCES
     revision: ClassVar[int] = 1
     """Raise it whenever the same rows and options give other output, so that no cache serves the old."""
     roles: ClassVar[tuple[str, ...]]

@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 
+from mixprep.dataset.side_columns import PlainText
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows
 from mixprep.recipes.base import Recipe
-from mixprep.recipes.chat.conversation import Conversation, Refusal, plain_text
+from mixprep.recipes.chat.conversation import Conversation, Refusal
 from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of
+from mixprep.recipes.chat.plain_text import plain_text
 from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe, PromptRecipe, UnpairedRecipe
 from mixprep.recipes.forms import COLUMNS
 from mixprep.recipes.options import RecipeOptions
@@ -43,7 +45,7 @@ def choose_recipe(batch: RawRows, options: RecipeOptions) -> str | None:
     return None
 
 
-def plain_text_of(batch: RawRows) -> list[tuple[str, str] | None]:
+def plain_text_of(batch: RawRows) -> list[PlainText | None]:
     """Each row's prompt and the rest of its text, as `TokenizedRows.plain_text` would have them.
 
     It needs no tokenizer, and never raises. A row that is no conversation, pair or prompt gives None.

@@ -5,6 +5,7 @@ from collections.abc import Set
 import numpy as np
 
 from mixprep.dataset.columns import sequence_columns
+from mixprep.dataset.side_columns import of_text
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError, suggest
 from mixprep.inputs.rows import RawRows
@@ -13,8 +14,8 @@ from mixprep.recipes.accounting import (
     DOUBLED_MARKER,
     JSON_SOURCE,
     QUOTED_TOKEN,
-    Finding,
     Remark,
+    Remarked,
     is_json_source,
 )
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_faults
@@ -67,7 +68,9 @@ class TextRecipe(Recipe):
         ids, kept = self._limit(ids, kept, drops, counts)
         columns = sequence_columns(ids, None, self.encoder.spec.info.size)
         # The pieces of a split document share its text, which only the first needs.
-        plain = None if text_of is None else [("", text_of.pop(position, "")) for position in kept.tolist()]
+        plain = (
+            None if text_of is None else [of_text(text_of.pop(position, "")) for position in kept.tolist()]
+        )
         return TokenizedRows(
             columns, kept, bad, drops, counts, plain_text=plain, findings=findings, longest=longest
         )
@@ -107,7 +110,7 @@ class TextRecipe(Recipe):
         texts = self._format.fill_all(columns) if self._format else columns["text"]
         return texts, kept, list(bad.values())
 
-    def _findings(self, texts: list[str], ids: Ragged, kept: Ints) -> list[Finding]:
+    def _findings(self, texts: list[str], ids: Ragged, kept: Ints) -> list[Remarked]:
         """`ids` have no special tokens yet, and no row is empty."""
         spec, doubled = self.encoder.spec, np.zeros(len(ids), bool)
         if spec.prefix:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import Columns, id_dtype, pair_columns, sequence_columns
+from mixprep.dataset.kinds import PAIRS
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows, lookup
@@ -227,7 +228,7 @@ class TldrRecipe(SummaryRecipe):
 
 
 class ComparisonsRecipe(SummaryRecipe):
-    kind = "pairs"
+    kind = PAIRS
     roles = ("info", "summaries", "choice")
     limits = (153, 665)
     preset_limits = (169, 638)

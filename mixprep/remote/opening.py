@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.files import DatasetFiles
+from mixprep.dataset.files import DatasetFiles, JoinedFiles
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.manifest import MANIFEST, Manifest, read_manifest
 from mixprep.dataset.provenance import Link
@@ -46,11 +46,7 @@ def open_staged(output: Output, manifest: Manifest) -> Dataset:
     """The dataset whose shards are staged in `output`, so that it can be indexed before it is published."""
     manifest = replace(manifest, identity=manifest.identity or identity_of(manifest.splits))
     budget = CacheBudget(cache_home() / "datasets")
-    if output.data.remote:
-        from mixprep.remote.streaming import RemoteFiles
-
-        return _assemble(RemoteFiles(output.data, manifest.kind, budget), manifest, output.target, budget)
-    return _assemble(DatasetFiles(output.data), manifest, output.target, budget)
+    return _assemble(_files_in(output.data, manifest, budget), manifest, output.target, budget)
 
 
 def is_prepared(location: PathOrUrl) -> bool:
@@ -79,6 +75,29 @@ def _open(place: Location, budget: CacheBudget) -> Dataset:
 
 def open_files(place: Location, budget: CacheBudget) -> tuple[DatasetFiles, Manifest]:
     """A dataset's files and its manifest. No shard is looked at, and no link is followed."""
+    files, manifest = _open_own_files(place, budget)
+    if manifest.members:
+        places = (Location(link_location(files.home, member)) for member in manifest.members)
+        files = JoinedFiles(files, [_member_files(each, manifest, budget) for each in places])
+    return files, manifest
+
+
+def _member_files(place: Location, whole: Manifest, budget: CacheBudget) -> DatasetFiles:
+    """A member needs no manifest, since that of the whole lists its shards with their hashes."""
+    if place.scheme == "hf":
+        return _open_own_files(place, budget)[0]
+    return _files_in(Folder(place.text), whole, budget)
+
+
+def _files_in(folder: Folder, manifest: Manifest, budget: CacheBudget) -> DatasetFiles:
+    if not folder.remote:
+        return DatasetFiles(folder)
+    from mixprep.remote.streaming import RemoteFiles
+
+    return RemoteFiles(folder, manifest.row_kind, budget)
+
+
+def _open_own_files(place: Location, budget: CacheBudget) -> tuple[DatasetFiles, Manifest]:
     if not place.remote:
         home = Folder.at(place)
         return DatasetFiles(home, unfinished_commit(home)), _read_prepared(home)
@@ -92,7 +111,7 @@ def open_files(place: Location, budget: CacheBudget) -> tuple[DatasetFiles, Mani
         return PushedFiles(home, pushed, budget), with_local_sizes(pushed)
     home = Folder.at(place)
     manifest, commit = with_retries(lambda: (_read_prepared(home), unfinished_commit(home)))
-    return RemoteFiles(home, manifest.kind, budget, commit), manifest
+    return RemoteFiles(home, manifest.row_kind, budget, commit), manifest
 
 
 def _read_prepared(home: Folder) -> Manifest:
@@ -118,9 +137,11 @@ def _assemble(files: DatasetFiles, manifest: Manifest, home: Folder, budget: Cac
             [opened[link.path].split(link.split) for link in manifest.links],
             manifest.tokenizer.size,
         )
-        splits = {name: LinkedSplit(files, name, filled[name], manifest.kind, parts, size) for name in filled}
+        splits = {
+            name: LinkedSplit(files, name, filled[name], manifest.row_kind, parts, size) for name in filled
+        }
     else:
-        splits = {name: StoredSplit(files, name, filled[name], manifest.kind) for name in filled}
+        splits = {name: StoredSplit(files, name, filled[name], manifest.row_kind) for name in filled}
     return Dataset(files, manifest, splits)
 
 
@@ -141,6 +162,6 @@ def _follow(home: Folder, link: Link, budget: CacheBudget) -> Dataset:
             f"source {link.source!r} at {place} has changed since {home} was mixed: its identity was "
             f"{link.identity} and is {source.identity}. Restore it, or mix again with --overwrite."
         )
-    # Also here, for a mixture that was moved, or built by a release that left no note.
-    note_dependent(source.home, home)
+    # Also here, for a mixture that was moved.
+    note_dependent(source.locations, home)
     return source

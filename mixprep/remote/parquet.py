@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mixprep.dataset.columns import count_tokens
 from mixprep.dataset.identity import hash_batch, join_content
-from mixprep.dataset.manifest import Kind, Shard, SplitInfo
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import Shard, SplitInfo
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError
@@ -49,12 +49,12 @@ def decode_parquet(path: Path) -> Iterator[pa.RecordBatch]:
             yield pa.concat_batches(group.to_batches())
 
 
-def read_pushed_shard(path: Path, listed: Shard, kind: Kind, origin: str) -> Iterator[pa.RecordBatch]:
+def read_pushed_shard(path: Path, listed: Shard, kind: RowKind, origin: str) -> Iterator[pa.RecordBatch]:
     """The batches of a pushed Parquet file. After the last, it refuses rows that aren't those `listed`."""
     found = []
     try:
         for batch in decode_parquet(path):
-            found.append(Shard("", len(batch), 0, "", hash_batch(batch, kind), *count_tokens(batch, kind)))
+            found.append(Shard("", len(batch), 0, "", hash_batch(batch, kind), *kind.count_tokens(batch)))
             yield batch
     except (pa.ArrowException, KeyError, TypeError) as error:
         raise DataError(f"{origin}/{listed.file} is damaged: it can't be read ({error}).") from error

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,6 +17,7 @@ from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import human_bytes, log
 from mixprep.storage.cache import (
     KINDS,
+    ORIGIN,
     cache_entry_of,
     cache_home,
     dependents_folder,
@@ -23,7 +25,6 @@ from mixprep.storage.cache import (
     parse_bytes,
     unless_leased,
 )
-from mixprep.storage.fetched import ORIGIN
 from mixprep.storage.folder import Folder
 from mixprep.storage.lock import Locked, locked
 from mixprep.storage.output import WORK
@@ -61,12 +62,13 @@ def prune_cache(
 
     An entry that a running command or an unmaterialized mixture needs always stays.
 
-    >>> prune_cache(max_size="50GB", max_age="30d")["removed"]
+        prune_cache(max_size="50GB", max_age="30d")["removed"]
     """
     limit = None if max_size is None else parse_bytes(max_size, "max_size")
     oldest = None if max_age is None else time.time() - _parse_age(max_age)
     found = sorted((*_last_use_and_size(path), path) for path in _entry_paths())
     total = sum(size for _, size, _ in found)
+    needs = cache(_entries_needed_by)
     kept: list[EntrySummary] = []
     removed: list[EntrySummary] = []
     for last_use, size, path in found:
@@ -79,7 +81,7 @@ def prune_cache(
                 "bytes": size,
                 "last_used": datetime.fromtimestamp(last_use, UTC).isoformat(timespec="seconds"),
                 "in_use": not free,
-                "needed_by": [str(each) for each in noted_dependents(path) if _still_links(each, path)],
+                "needed_by": [str(each) for each in noted_dependents(path) if _needs(needs(each), path)],
             }
             if unwanted and free and not entry["needed_by"]:
                 if not dry_run:
@@ -145,14 +147,27 @@ def _unless_in_use(entry: Path) -> Iterator[bool]:
         yield free
 
 
-def _still_links(mixture: Folder, entry: Path) -> bool:
+def _entries_needed_by(dataset: Folder) -> set[Path | None] | None:
+    """The entries that a dataset reads, through its links and their members. None if that can't be told."""
+    needed, waiting, seen = set(), [dataset], {dataset}
     try:
-        data = mixture.read(MANIFEST)
-        links = parse_manifest(data, MANIFEST).links if data else []
+        while waiting:
+            folder = waiting.pop()
+            needed.add(cache_entry_of(folder))
+            if data := folder.read(MANIFEST):
+                manifest = parse_manifest(data, MANIFEST)
+                paths = [*(link.path for link in manifest.links), *manifest.members]
+                others = {Folder.at(link_location(folder, path)) for path in paths}
+                waiting += others - seen
+                seen |= others
     except (MixprepError, OSError):
-        # It is there, and may be mended.
-        return True
-    return any(cache_entry_of(Folder.at(link_location(mixture, link))) == entry for link in links)
+        return None
+    return needed
+
+
+def _needs(needed: set[Path | None] | None, entry: Path) -> bool:
+    # A mixture that can't be read now may be mended.
+    return needed is None or entry in needed
 
 
 def _remove(entry: Path) -> None:

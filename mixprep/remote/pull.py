@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from mixprep.dataset.commit import DATASET, publish_dataset
 from mixprep.dataset.files import DatasetFiles
+from mixprep.dataset.identity import hash_in_order
 from mixprep.dataset.index_record import RECORD, parse_record
-from mixprep.dataset.manifest import LEDGER, REJECTS, Kind, Manifest, Shard, read_manifest
-from mixprep.dataset.mixture import SEEN
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import KEYS, LEDGER, REJECTS, Manifest, Shard, read_manifest
+from mixprep.dataset.shards import KEY_TYPE, ShardRows, write_shard
 from mixprep.dataset.summary import Summary, summarize_manifest
 from mixprep.dataset.visuals import MARKER, VISUALS, read_visuals
 from mixprep.errors import DataError, MixprepError, OptionError
@@ -24,18 +27,20 @@ from mixprep.remote.pushed import (
     SIDE_FILES,
     PushedManifest,
     detach,
+    key_stops,
     pin_commit,
     read_pushed,
 )
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
+from mixprep.storage.build_key import BuildKey, Freshness, KeyInput, freshness
 from mixprep.storage.cache import announce_room
 from mixprep.storage.download import download
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl, parse_address, prefix_of
 from mixprep.storage.output import PART, Output, StagingDir, claim, unfinished_commit
-from mixprep.storage.up_to_date import is_up_to_date
 
+_REVISION = 1
 # A dataset in an object store also has its lists of dropped rows, which a push leaves out.
 _SINGLE_FILES = (*SIDE_FILES, REJECTS, LEDGER)
 
@@ -60,7 +65,7 @@ def pull(
     Indexes and plots come with it. Every file is checked against its hash, and the copy appears whole or not
     at all.
 
-    >>> pull("ann/sft-mix", "mix")["commit"]
+        pull("OWNER/sft-mix", "mix")["commit"]
     """
     origin, run = _find_origin(source, config_name, revision), run or RunOptions()
     if origin == Folder.at(out):
@@ -95,6 +100,8 @@ class _WantedFile:
     sha256: str | None
     rows: tuple[str, int, Shard] | None = None
     """For a shard: its split, its position there, and its entry in the manifest."""
+    keys: range | None = None
+    """For a pushed shard: where in `KEYS` its document keys lie."""
 
 
 def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
@@ -103,16 +110,15 @@ def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
         raise DataError(f"the run that wrote {origin} was stopped just before its end. Run it again first.")
     manifest, data = read_pushed(origin)
     hashes = _companions(origin, manifest)
-    manifest_hash = hashlib.sha256(data).hexdigest()
-    # Stored requests don't cover SEEN here, and must stay up to date. The manifest has its hash anyway.
-    files_hash = digest({name: sha256 for name, sha256 in hashes.items() if name != SEEN})
-    request = {"pulled": {"identity": manifest.identity, "manifest": manifest_hash, "files": files_hash}}
-    if is_up_to_date(output, DATASET, request, overwrite=run.overwrite):
+    listed = digest([hashlib.sha256(data).hexdigest(), hashes])
+    key = BuildKey(_REVISION, inputs=[KeyInput("pulled dataset", "", listed)])
+    if freshness(output, DATASET, key, overwrite=run.overwrite) is Freshness.UP_TO_DATE:
         return False
     large = [_WantedFile(name, sha256) for name, sha256 in hashes.items() if HASHED.fullmatch(name)]
     small = [_WantedFile(name, sha256) for name, sha256 in hashes.items() if not HASHED.fullmatch(name)]
+    stops = key_stops(manifest)
     rows = [
-        _WantedFile(shard.file, shard.sha256, (split, number, shard))
+        _WantedFile(shard.file, shard.sha256, (split, number, shard), _key_range(shard, stops))
         for split, info in manifest.splits.items()
         for number, shard in enumerate(info.shards)
     ]
@@ -120,10 +126,10 @@ def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
     if lost := [wanted.name for wanted in rows + large + small if wanted.name not in sizes]:
         raise DataError(f"{origin}/{lost[0]} is missing. Upload the dataset again.")
 
-    staging = output.begin(digest(request))
+    staging = output.begin(key.digest())
     if not output.target.remote:
         _announce_room(origin, manifest, sum(sizes[name] for name in hashes), output)
-    fetcher = _Fetcher(origin, manifest.kind, staging)
+    fetcher = _Fetcher(origin, manifest.row_kind, staging)
     shards: dict[str, list[Shard]] = {name: [] for name in manifest.splits}
     with track("pull", sum(sizes[wanted.name] for wanted in rows + large), "bytes") as advance:
         for wanted, made in zip(rows + large, run_tasks(fetcher, rows + large, run), strict=True):
@@ -136,11 +142,17 @@ def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
             files[wanted.name] = path.read_bytes()
 
     splits = {name: replace(info, shards=shards[name]) for name, info in manifest.splits.items()}
-    pulled = replace(detach(manifest.as_plain()), request=request, splits=splits)
+    pulled = replace(detach(manifest.as_plain()), build_key=key, splits=splits)
     # Indexes and plots come and go, so a dataset's manifest doesn't list them.
     unlisted = {name: files.pop(name) for name in list(files) if name.startswith(("index/", f"{VISUALS}/"))}
     publish_dataset(output, pulled, files, parts=[wanted.name for wanted in large], unlisted=unlisted)
     return True
+
+
+def _key_range(shard: Shard, stops: dict[str, int]) -> range | None:
+    return (
+        range(stops[shard.file] - shard.rows * KEY_TYPE.itemsize, stops[shard.file]) if shard.keys else None
+    )
 
 
 def _companions(origin: Folder, manifest: Manifest) -> dict[str, str | None]:
@@ -173,7 +185,7 @@ class _Fetcher:
     """The job of a worker: stores one file, and returns the shards that it gave."""
 
     origin: Folder
-    kind: Kind
+    kind: RowKind
     staging: StagingDir
 
     def __call__(self, wanted: _WantedFile) -> list[Shard]:
@@ -182,7 +194,7 @@ class _Fetcher:
             return shards
         with self.fetched(wanted) as path:
             if wanted.rows and wanted.name.endswith(".parquet"):
-                shards = self._unpack(path, *wanted.rows)
+                shards = self._unpack(path, *wanted.rows, wanted.keys)
                 sizes = {shard.file: shard.bytes for shard in shards}
             else:
                 shards, sizes = [wanted.rows[2]] if wanted.rows else [], {wanted.name: path.stat().st_size}
@@ -204,10 +216,16 @@ class _Fetcher:
             # After a DataError, the files that have arrived would be cleared.
             raise MixprepError(f"{error} The next pull keeps what has arrived.") from error
 
-    def _unpack(self, path: Path, split: str, number: int, listed: Shard) -> list[Shard]:
+    def _unpack(self, path: Path, split: str, number: int, listed: Shard, at: range | None) -> list[Shard]:
         from mixprep.remote.parquet import read_pushed_shard
 
-        return [
-            write_shard(self.staging.data, split, f"{number:05}-{group:05}", batch, self.kind)
-            for group, batch in enumerate(read_pushed_shard(path, listed, self.kind, str(self.origin)))
-        ]
+        keys, shards = None, []
+        if at:
+            keys = np.frombuffer(self.origin.read_range(KEYS, at.start, at.stop), KEY_TYPE)
+            if hash_in_order(keys) != listed.keys:
+                raise DataError(f"{self.origin}/{KEYS} is damaged. Push the dataset again.")
+        for group, batch in enumerate(read_pushed_shard(path, listed, self.kind, str(self.origin))):
+            own, keys = (None, None) if keys is None else np.split(keys, [len(batch)])
+            label = f"{number:05}-{group:05}"
+            shards.append(write_shard(self.staging.data, split, label, ShardRows(batch, own), self.kind))
+        return shards

@@ -3,15 +3,20 @@
 import json
 import re
 from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate
 
 import msgspec
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.identity import identity_of
 from mixprep.dataset.manifest import MANIFEST, Manifest, parse_manifest
 from mixprep.dataset.mixture import SEEN, MixtureRecord
 from mixprep.dataset.origins import ORIGINS
+from mixprep.dataset.shards import KEY_TYPE
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Finding, Option, Word
 from mixprep.records import from_json
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import DEFAULT, Address, prefix_of, scrub, scrub_sentence, scrub_text
 from mixprep.storage.output import PART
@@ -39,9 +44,15 @@ class PushedManifest(Manifest):
         return Manifest(**{each.name: getattr(self, each.name) for each in fields(Manifest)})
 
 
+def key_stops(manifest: Manifest) -> dict[str, int]:
+    """For each shard of a pushed dataset, the offset in `KEYS` at which its keys end."""
+    stops = accumulate(shard.rows * KEY_TYPE.itemsize for shard in manifest.shards)
+    return {shard.file: stop for shard, stop in zip(manifest.shards, stops, strict=True)}
+
+
 def parse_pushed(data: bytes, place: str) -> PushedManifest:
     parse_manifest(data, place)
-    return from_json(data, PushedManifest, place)
+    return from_json(data, PushedManifest, place, upgrade.manifest)
 
 
 def pin_commit(address: Address) -> Address:
@@ -58,7 +69,7 @@ def read_pushed(home: Folder) -> tuple[PushedManifest, bytes]:
     if not (data := home.read(MANIFEST)):
         raise _no_manifest(home)
     manifest = parse_pushed(data, f"{home}/{MANIFEST}")
-    if manifest.links:
+    if manifest.links or manifest.members:
         raise DataError(
             f"{home} holds only an order of rows, whose sources lie outside it. Mix it with "
             "materialize: true, or push it, which writes it out."
@@ -99,13 +110,29 @@ def detach(manifest: Manifest) -> Manifest:
     tokenizer = manifest.tokenizer
     return replace(
         manifest,
-        request={},
+        build_key=BuildKey(0),
         links=[],
         options=scrub(manifest.options),
         mixture=mixture,
-        warnings=[scrub_sentence(warning) for warning in manifest.warnings],
+        findings=[scrub_finding(finding) for finding in manifest.findings],
         inputs=[replace(each, name=scrub_text(each.name)) for each in manifest.inputs],
         tokenizer=tokenizer and replace(tokenizer, name=scrub_text(tokenizer.name)),
+    )
+
+
+def scrub_finding(finding: Finding) -> Finding:
+    def scrubbed(word: Word) -> Word:
+        if isinstance(word, str):
+            return scrub_sentence(word)
+        return msgspec.convert(
+            {"name": word.name, "value": scrub({word.name: word.value})[word.name]}, Option
+        )
+
+    return replace(
+        finding,
+        words=tuple(map(scrubbed, finding.words)),
+        place=finding.place and scrub_sentence(finding.place),
+        subjects=tuple(map(scrub_sentence, finding.subjects)),
     )
 
 

@@ -16,16 +16,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from mixprep.dataset.columns import TOKEN_COLUMNS, count_tokens
+from mixprep.dataset.columns import TOKEN_COLUMNS
 from mixprep.dataset.files import INDEX_MARKER, DatasetFiles, StoredFile, full_name
-from mixprep.dataset.identity import hash_batch
-from mixprep.dataset.manifest import Kind, Manifest, Shard
-from mixprep.dataset.shards import read_arrow
+from mixprep.dataset.identity import Hashes, hash_batch, hash_in_order
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import KEYS, Manifest, Shard
+from mixprep.dataset.shards import KEY_TYPE, keys_in, map_file, read_arrow
 from mixprep.errors import DataError
 from mixprep.progress import log
 from mixprep.records import digest
 from mixprep.remote import small_columns
-from mixprep.remote.pushed import PushedManifest
+from mixprep.remote.pushed import PushedManifest, key_stops
 from mixprep.remote.small_columns import SmallColumns
 from mixprep.storage.cache import announce_room
 from mixprep.storage.download import download, sha256_of, with_retries
@@ -46,7 +47,7 @@ class RemoteFiles(DatasetFiles):
     """The files of a dataset in an object store."""
 
     def __init__(
-        self, home: Folder, kind: Kind, budget: CacheBudget, commit: CommitRecord | None = None
+        self, home: Folder, kind: RowKind, budget: CacheBudget, commit: CommitRecord | None = None
     ) -> None:
         super().__init__(home, commit)
         self.kind = kind
@@ -105,6 +106,18 @@ class RemoteFiles(DatasetFiles):
                     yield started.popleft().result()
             while started:
                 yield started.popleft().result()
+
+    def keys(self, shard: Shard) -> Hashes:
+        if self._cache.has(_cached_name(shard.sha256)) or shard.bytes <= FETCHED_WHOLE:
+            return super().keys(shard)
+        start = shard.bytes - shard.rows * KEY_TYPE.itemsize
+        try:
+            data = with_retries(lambda: self.home.read_range(shard.file, start, shard.bytes))
+        except FileNotFoundError:
+            self.refuse_missing(shard.file)
+        is_sound = len(data) == shard.bytes - start and hash_in_order(keys_in(data, shard.rows)) == shard.keys
+        # The whole shard has a hash, which settles whether it is damaged.
+        return keys_in(data, shard.rows) if is_sound else super().keys(shard)
 
     def fetch(self, shards: Sequence[Shard]) -> None:
         self._cache.touch(_cached_name(shard.sha256) for shard in shards)
@@ -193,9 +206,15 @@ class PushedFiles(RemoteFiles):
     """The files of a dataset on the Hub. A Parquet file is turned into one Arrow shard as it arrives."""
 
     def __init__(self, home: Folder, pushed: PushedManifest, budget: CacheBudget) -> None:
-        super().__init__(home, pushed.kind, budget)
+        super().__init__(home, pushed.row_kind, budget)
         self._hashes: Mapping[str, str] = pushed.files
         self._sizes = {shard.file: shard.bytes for shard in pushed.shards}
+        self._key_stops = key_stops(pushed)
+
+    def keys(self, shard: Shard) -> Hashes:
+        return keys_in(
+            map_file(self.listed(KEYS, self._hashes[KEYS]))[: self._key_stops[shard.file]], shard.rows
+        )
 
     def read(self, name: str) -> bytes | None:
         if name.startswith("index/"):
@@ -262,14 +281,14 @@ def _read_cached(path: Path) -> pa.RecordBatch:
         raise _Vanished(f"{path} went from the cache while it was needed. Raise cache_limit.") from error
 
 
-def _agrees(found: SmallColumns, shard: Shard, kind: Kind) -> bool:
+def _agrees(found: SmallColumns, shard: Shard, kind: RowKind) -> bool:
     """Whether columns that were fetched alone fit the manifest: its hash of the rows, or else its counts."""
     batch = found.batch
     batch.validate(full=True)
-    if set(found.schema.names) <= {*batch.schema.names, *(() if kind == "raw" else TOKEN_COLUMNS)}:
+    if set(found.schema.names) <= {*batch.schema.names, *(() if not kind.has_tokens else TOKEN_COLUMNS)}:
         return hash_batch(batch, kind) == shard.content
     counts = shard.tokens, shard.trained_tokens
-    return not batch.num_columns or (len(batch) == shard.rows and count_tokens(batch, kind) == counts)
+    return not batch.num_columns or (len(batch) == shard.rows and kind.count_tokens(batch) == counts)
 
 
 def _write_stream(path: Path, batch: pa.RecordBatch, annotations: dict[bytes, bytes] | None = None) -> None:

@@ -11,7 +11,7 @@ import shutil
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from mixprep.storage.folder import Folder
 
 KINDS = ("datasets", "filters", "push", "sources", "tokenizers")
 
+ORIGIN = "origin.url"
+"""The file that says what an entry was fetched or made from."""
 CHOOSE_A_CACHE = "Set MIXPREP_CACHE to a folder that you can write, or give `mixprep mix` a --cache-dir."
 LARGER_CACHE = "Set MIXPREP_CACHE to a folder on a larger disk."
 
@@ -40,6 +42,23 @@ def cache_home() -> Path:
     if chosen := os.environ.get("MIXPREP_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mixprep"
+
+
+def sources_cache(chosen: str | None = None) -> Folder:
+    """Where parts are kept, and the sources made of them: in the folder `chosen`, or in the cache."""
+    return Folder.at(chosen or cache_home() / "sources")
+
+
+def shares_disk_with_cache(folder: Folder) -> bool:
+    """Whether the cache can be written, and has as much room as `folder`, since they share a file system."""
+    with suppress(OSError):
+        (home := sources_cache().path()).mkdir(parents=True, exist_ok=True)
+        return (
+            not folder.remote
+            and os.access(home, os.W_OK)
+            and home.stat().st_dev == folder.path().stat().st_dev
+        )
+    return False
 
 
 def make_cache_folder(path: Path) -> None:
@@ -138,9 +157,9 @@ def _release(place: tuple[int, int]) -> None:
             fcntl.lockf(place[0], fcntl.LOCK_UN, 1, place[1])
 
 
-def note_dependent(source: Folder, mixture: Folder) -> None:
-    """Records that an unmaterialized mixture reads `source`, if that lies in the cache."""
-    if entry := cache_entry_of(source):
+def note_dependent(locations: Iterable[str], mixture: Folder) -> None:
+    """Records that an unmaterialized mixture reads these folders, for those that lie in the cache."""
+    for entry in filter(None, (cache_entry_of(Folder.at(location)) for location in locations)):
         notes, name = dependents_folder(entry), digest(mixture.location)[:24]
         with suppress(OSError):
             if notes.size(name) is None:

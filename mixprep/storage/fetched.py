@@ -14,12 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mixprep.records import digest
-from mixprep.storage.cache import Lease, make_cache_folder
+from mixprep.storage.cache import ORIGIN, Lease, make_cache_folder
 from mixprep.storage.folder import SCRATCH, Folder
 from mixprep.storage.lock import Locked, locked
-
-ORIGIN = "origin.url"
-"""The file that says where a folder's files came from."""
 
 # A scratch folder's name holds the size that its file will have, and so reserves that room.
 _RESERVATION = re.compile(r"(.+)\.(\d+)\.part")

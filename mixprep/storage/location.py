@@ -93,7 +93,7 @@ class Location:
 
     @staticmethod
     def of(value: "PathOrUrl | Location") -> "Location":
-        return value if isinstance(value, Location) else Location(str(value).removeprefix("file://"))
+        return value if isinstance(value, Location) else Location(os.fsdecode(value).removeprefix("file://"))
 
     def __str__(self) -> str:
         return without_credentials(self.text)
@@ -218,8 +218,6 @@ def scrub(value: Any) -> Any:
 def _scrub_entry(key: str, value: Any) -> Any:
     if key in _VALUE_OPTIONS:
         return _scrub_values(value)
-    if key == "warnings" and isinstance(value, list):
-        return [scrub_sentence(warning) for warning in value]
     return value if _is_text(key, value) else scrub(value)
 
 

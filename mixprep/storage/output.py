@@ -22,6 +22,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,7 +51,9 @@ _AT_FDCWD, _EXCHANGE = -100, 2
 class _TaskRecord:
     format_version: int = FORMAT_VERSION
     build: str
-    result: Any
+    result: msgspec.Raw
+    checksum: str
+    """Of `result`."""
     files: dict[str, int]
 
 
@@ -87,6 +90,8 @@ class StagingDir:
     records: Folder
     build: str = ""
     """Tells this build's records from those that another could not remove."""
+    checks_hashes: bool = False
+    """Whether a finished file must have the hash that its name ends with, as in a cache that lives long."""
 
     def within(self, name: str) -> "StagingDir":
         """For a subfolder that commits with this build, such as a dataset's index."""
@@ -94,20 +99,28 @@ class StagingDir:
 
     def commit(self, task: str, result: Any, files: Mapping[str, int]) -> None:
         """Records that `task` has written `files`, given with their sizes, and what it returned."""
-        record = _TaskRecord(build=self.build, result=result, files=dict(files))
+        data = msgspec.json.encode(result)
+        checksum = hashlib.sha256(data).hexdigest()
+        record = _TaskRecord(build=self.build, result=msgspec.Raw(data), checksum=checksum, files=dict(files))
         self.records.write(f"{task}.json", [msgspec.json.encode(record)])
 
     def finished(self, task: str, kind: type[T]) -> T | None:
         """What `task` returned in an earlier run of this build, if its files are still whole."""
-        record = _read_record(self.records, f"{task}.json", _TaskRecord)
-        if record is None or record.build != self.build:
-            return None
-        if any(self.data.size(name) != size for name, size in record.files.items()):
-            return None
         try:
-            return msgspec.convert(record.result, kind)
-        except msgspec.ValidationError:
-            return None
+            record = msgspec.json.decode(self.records.read(f"{task}.json") or b"", type=_TaskRecord)
+            is_sound = record.checksum == hashlib.sha256(record.result).hexdigest()
+            if is_sound and record.build == self.build and all(starmap(self._is_whole, record.files.items())):
+                return msgspec.json.decode(record.result, type=kind)
+        except (ValueError, DataError):
+            pass  # The record is missing, damaged or from another release, so the work is done again.
+        return None
+
+    def _is_whole(self, name: str, size: int) -> bool:
+        if self.data.size(name) != size:
+            return False
+        if not self.checks_hashes:
+            return True
+        return f"-{hashlib.sha256(self.data.read(name) or b'').hexdigest()[:12]}." in name
 
 
 class Output:
@@ -139,6 +152,12 @@ class Output:
             self._remove_unfinished()
             self.work.write(_BUILD, [to_json(self._build)])
         return StagingDir(self.data, self.work / "done", self._build.id)
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Makes these files of the old output parts of the new one, without writing them again."""
+        if not self._in_place:
+            self.data.remove(names := list(names))
+            _link(self.target.path(), self.data.path(), names)
 
     def publish(self, parts: Collection[str], files: Mapping[str, bytes], made: Collection[str]) -> None:
         """Makes the folder hold `parts`, written by tasks, and `files`, of which the last is the marker.
@@ -244,7 +263,7 @@ class Output:
 
 @contextmanager
 def claim(location: PathOrUrl, *, wait: bool = False, inside: Folder | None = None) -> Iterator[Output]:
-    """Locks a folder for writing. Finished parts survive a crash, and are cleared after bad input.
+    """Locks a folder for writing. Finished shards survive a crash, and are cleared after bad input.
 
     `wait` waits for another run's lock. `inside` is an output that holds this one, as a dataset holds an
     index: no run can replace it meanwhile.
@@ -274,8 +293,9 @@ def claim(location: PathOrUrl, *, wait: bool = False, inside: Folder | None = No
             output.recover()
         try:
             yield output
-        except (DataError, OptionError):
-            output.abandon()
+        except (DataError, OptionError) as error:
+            if not getattr(error, "keeps_work", False):
+                output.abandon()
             raise
 
 
@@ -351,6 +371,10 @@ def _carry_over(old: Path, new: Path, names: Iterable[str]) -> None:
     for parent, folders, files in os.walk(old):
         if not folders and not files and WORK not in parent.removeprefix(str(old)):
             (new / Path(parent).relative_to(old)).mkdir(parents=True, exist_ok=True)
+    _link(old, new, names)
+
+
+def _link(old: Path, new: Path, names: Iterable[str]) -> None:
     for name in names:
         (new / name).parent.mkdir(parents=True, exist_ok=True)
         try:

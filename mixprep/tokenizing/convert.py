@@ -1,7 +1,7 @@
 """One batch of input rows to the stored rows of each split, with every row accounted for.
 
 A row goes through `--map`, then the part of `where` that needs no tokens, then the recipe, and then the rest
-of `where` and `--min-length`.
+of `where`. `without_short_rows` comes later, so that changing `min_length` tokenizes nothing again.
 """
 
 import re
@@ -12,48 +12,39 @@ from operator import attrgetter
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.identity import Hashes, hash_raw_rows
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import pack_numbers
-from mixprep.dataset.side_columns import text_columns
+from mixprep.dataset.shards import ShardRows, pack_numbers
+from mixprep.dataset.side_columns import NO_TEXT, text_columns
 from mixprep.dataset.split import take_rows
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError, suggest
 from mixprep.filtering.where import LENGTHS, Column, RowFilter
+from mixprep.findings import Option
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, Unreadable, excerpt_of, lookup
 from mixprep.inputs.scanning import OpenedInput
-from mixprep.ragged import Ints, to_numpy
-from mixprep.recipes.accounting import Finding
+from mixprep.ragged import Ints, to_arrow, to_numpy
+from mixprep.recipes.accounting import Remark, Remarked, columns_read
 from mixprep.recipes.base import BadRow, TokenizedRows
 from mixprep.recipes.registry import RECIPES
-from mixprep.tokenizing.outcome import Outcome, PlacedFinding, Reject
+from mixprep.tokenizing.keys import joined_keys, row_keys
+from mixprep.tokenizing.outcome import Outcome, Reject, pack_rejects
 from mixprep.tokenizing.passthrough import KeptColumns
 from mixprep.tokenizing.planning import TokenizeSetup, for_recipe
 
 _HELD_OUT_SPLIT = re.compile(r"(val|valid|validation|dev|eval|test)[\d_]*", re.IGNORECASE)
-_MEND_ROW = "Mend that row, or add --on-error skip to list bad rows and go on."
-_CHANGE_TEMPLATE = "The row is sound. Change the template, or use a tokenizer whose template prints it."
-
-
-@dataclass(frozen=True)
-class StoredRows:
-    """What a shard is made of."""
-
-    batch: pa.RecordBatch
-    lines: Ints
-    documents: Ints
-    """Equal for the rows that one input row became."""
-    side_columns: pa.RecordBatch | None
-    kept_schema: pa.Schema
-    """The types of those columns that depend on the input."""
+_MEND_ROW = ("Mend that row, or add ", Option("on_error", "skip"), " to list bad rows and go on.")
+_CHANGE_TEMPLATE = ("The row is sound. Change the template, or use a tokenizer whose template prints it.",)
 
 
 @dataclass(frozen=True)
 class Converted:
     outcome: Outcome
-    rejects: list[Reject]
-    rows: StoredRows | None
+    rows: ShardRows | None = None
+    kept_schema: bytes = b""
+    """The types of those columns that depend on the input."""
 
 
 @dataclass
@@ -144,31 +135,32 @@ class Converter:
         for reason, positions in made.drops.items():
             progress.drop(reason, batch.lines[positions])
         chosen = self._choose_by_length(batch, made, progress, filtered)
-        rows = self._stored(batch, made, chosen, schema, origin.file.name) if len(chosen) else None
 
         tally = progress.tally(len(rejects), made.counts)
         pieces = int(np.count_nonzero(made.kept[1:] == made.kept[:-1]))
         extra_rows = pieces + progress.extra_rows
         if tally.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
-        columns, place = [*whole.names, *whole.skipped], f"{origin.file.name}, {origin.layout.unit}"
+        columns = [*whole.names, *whole.skipped]
         known = set(columns)
         outcome = Outcome(
             split=split,
-            place=place,
+            file=origin.file.name,
+            unit=origin.layout.unit,
             tally=tally,
             dropped_lines={reason: pack_numbers(lines) for reason, lines in progress.dropped_lines.items()},
             first_reject=rejects[0] if rejects else None,
+            packed_rejects=pack_rejects(rejects),
             columns=columns,
             read=made.read,
             unread_keys=[name for name in made.unread if name not in known],
             roles_found=[
                 role for role in whole.roles if any(value is not None for value in whole.column(role))
             ],
-            notices=self._notices([*made.findings, *_other_splits(batch, origin)], batch, place),
+            remarks=self._remarks([*made.findings, *_other_splits(batch, origin)], batch),
             longest=made.longest,
         )
-        return Converted(outcome, rejects, rows)
+        return self._stored(outcome, batch, made, chosen, schema) if len(chosen) else Converted(outcome)
 
     def columns_for(self, where: RowFilter, batch: RawRows) -> dict[str, Column]:
         """The batch's columns that `where` reads, by the names that they would have once stored."""
@@ -197,8 +189,8 @@ class Converter:
         first = Reject.of(origin, earliest)
         if not self.setup.reading.skip_bad:
             blames_template = first_bad and first_bad.blames_template and earliest in explained
-            raise DataError(f"{first}\n{_CHANGE_TEMPLATE if blames_template else _MEND_ROW}")
-        self.setup.reading.stop_if_hopeless(len(unreadable) + len(bad), len(batch) - len(bad), first)
+            raise DataError(*first.words, "\n", *(_CHANGE_TEMPLATE if blames_template else _MEND_ROW))
+        self.setup.reading.stop_if_hopeless(len(unreadable) + len(bad), len(batch) - len(bad), first.words)
         rows = sorted(unreadable + [_explain(batch, row) for row in bad], key=attrgetter("line"))
         return [Reject.of(origin, row) for row in rows]
 
@@ -214,15 +206,11 @@ class Converter:
             for reason, dropped in verdict.drops.items():
                 progress.drop(reason, lines[dropped])
             keep = verdict.passed
-        if self.setup.options.min_length and len(keep):
-            short = keep & (to_numpy(made.columns["length"]) < self.setup.options.min_length)
-            progress.drop("too_short", lines[short])
-            keep = keep & ~short
         return np.flatnonzero(keep)
 
     def _stored(
-        self, batch: RawRows, made: TokenizedRows, chosen: Ints, schema: pa.Schema | None, place: str
-    ) -> StoredRows:
+        self, outcome: Outcome, batch: RawRows, made: TokenizedRows, chosen: Ints, schema: pa.Schema | None
+    ) -> Converted:
         columns, texts, documents = made.columns, made.text_columns, made.kept[chosen]
         if len(chosen) < len(made.kept):
             taken = take_rows(pa.record_batch(columns), chosen)
@@ -232,16 +220,30 @@ class Converter:
         if self.recipe:
             kept = kept.beside(list(columns), texts, made.read.values())
         kept_schema = kept.own_schema() if schema is None else schema
-        columns = kept.arrays(kept_schema, place) | columns
+        columns = kept.arrays(kept_schema, outcome.file) | columns
         # A raw shard with none of the columns so far is written again once they are settled.
         rows = pa.record_batch(columns or {"": pa.nulls(len(chosen))})
-        return StoredRows(rows, batch.lines[documents], documents, _side_columns(made, chosen), kept_schema)
+        keys = self._keys(batch, documents, rows)
+        stored = ShardRows(rows, keys, batch.lines[documents], documents, _side_columns(made, chosen))
+        return Converted(outcome, stored, kept_schema.serialize().to_pybytes())
 
-    def _notices(self, findings: list[Finding], batch: RawRows, place: str) -> list[PlacedFinding]:
+    def _keys(self, batch: RawRows, positions: Ints, stored: pa.RecordBatch) -> Hashes | None:
+        """The document keys of these rows of the batch. Raw rows are their own, unless `map` joins some."""
+        if self.recipe:
+            # All rows count, so that a key doesn't depend on which of them a tokenizer finds too long.
+            seen = for_recipe(batch, self.setup.options)
+            return joined_keys(row_keys(seen, columns_read(seen, self.recipe.reads())), batch.input_rows)[
+                positions
+            ]
+        if batch.input_rows is None:
+            return None
+        return joined_keys(hash_raw_rows([stored]), batch.input_rows[positions])
+
+    def _remarks(self, remarks: list[Remarked], batch: RawRows) -> list[Remarked]:
         return [
-            PlacedFinding(found.level, found.message, found.rows, f"{place} {batch.lines[found.position]}")
-            for found in findings
-            if not self._is_unread_on_purpose(found.unread)
+            replace(found, position=int(batch.lines[found.position]))
+            for found in remarks
+            if not self._is_unread_on_purpose(found.remark.unread)
         ]
 
     def _is_unread_on_purpose(self, name: str) -> bool:
@@ -260,35 +262,56 @@ def _side_columns(made: TokenizedRows, chosen: Ints) -> pa.RecordBatch | None:
     first_rows = np.searchsorted(made.kept, documents).tolist()
     starts = (np.diff(documents, prepend=-1) > 0).tolist()
     return text_columns(
-        [texts[row] if start else ("", "") for row, start in zip(first_rows, starts, strict=True)]
+        [texts[row] if start else NO_TEXT for row, start in zip(first_rows, starts, strict=True)]
     )
 
 
 def _explain(batch: RawRows, bad: BadRow) -> Unreadable:
-    row, cause = batch.rows[bad.position], bad.cause
+    row, cause, fix = batch.rows[bad.position], bad.cause, bad.fix
     names = [*row, *batch.skipped]
     if names and bad.field.isidentifier() and bad.field not in row and lookup(row, bad.field) is None:
         hint = suggest(bad.field, names).removesuffix("?")
         hint = f". {hint}? Otherwise" if hint.startswith("Did") else ";"
-        cause = (
-            f"{cause.removesuffix('.')}. The row has {', '.join(names[:12])}{hint} --columns maps other names"
-        )
-    return Unreadable(int(batch.lines[bad.position]), cause, excerpt_of(row), bad.field)
+        has = f"{' ' if fix else ''}The row has {', '.join(names[:12])}{hint} "
+        fix = (*fix, has, Option("columns"), " maps other names.")
+    return Unreadable(int(batch.lines[bad.position]), cause, excerpt_of(row), bad.field, fix)
 
 
-def _other_splits(batch: RawRows, origin: OpenedInput | Piece) -> list[Finding]:
+def _other_splits(batch: RawRows, origin: OpenedInput | Piece) -> list[Remarked]:
     """A note for rows that go to train though their column `split` names another, such as `valid1`."""
     if origin.file.split != "train" or "split" not in map(fold, batch.names):
         return []
     values = [value if isinstance(value, str) else "" for value in replace(batch, roles={}).column("split")]
     return [
-        Finding(
-            "note",
-            f"the column split says {name!r}, which decides nothing: the row goes to train. "
-            f"""--where "split != '{name}'" leaves such rows out.""",
+        Remarked(
+            Remark(
+                f"the column split says {name!r}, which decides nothing: the row goes to train.",
+                "note",
+                code="split_column",
+                fix=(Option("where", f'''"split != '{name}'"'''), " leaves such rows out."),
+            ),
             values.count(name),
             values.index(name),
         )
         for name in dict.fromkeys(values)
         if _HELD_OUT_SPLIT.fullmatch(name)
     ]
+
+
+def without_short_rows(
+    outcome: Outcome, rows: ShardRows, min_length: int
+) -> tuple[Outcome, ShardRows | None]:
+    """Drops the rows of fewer than `min_length` tokens. Each piece of a split text is judged by itself."""
+    assert rows.keys is not None and rows.lines is not None and rows.documents is not None
+    is_short = to_numpy(rows.batch["length"]) < min_length
+    if not is_short.any():
+        return outcome, rows
+    outcome, kept = outcome.dropping("too_short", rows.lines[is_short]), np.flatnonzero(~is_short)
+    if not len(kept):
+        return outcome, None
+    documents, side = rows.documents[kept], rows.side_columns
+    if side is not None:
+        # A document's text goes with the first of its rows that stays.
+        starts = np.append(True, documents[1:] != documents[:-1])
+        side = side.take(to_arrow(np.where(starts, np.searchsorted(rows.documents, documents), kept)))
+    return outcome, ShardRows(take_rows(rows.batch, kept), rows.keys[kept], rows.lines[kept], documents, side)

@@ -1,59 +1,65 @@
 """What became of the rows and columns of one chunk, in a form small enough to keep for every chunk."""
 
 import json
+import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+
+import msgspec
 
 from mixprep.dataset.manifest import ColumnUse
 from mixprep.dataset.provenance import Tally
+from mixprep.dataset.shards import pack_numbers, unpack_numbers
 from mixprep.filtering.where import RowFilter
+from mixprep.findings import Finding, Words, worded
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import Unreadable
 from mixprep.inputs.scanning import OpenedInput
+from mixprep.ragged import Ints
+from mixprep.recipes.accounting import Remark, Remarked
 
 
 @dataclass(frozen=True)
 class Reject:
-    """A bad row, as rejects.jsonl lists it."""
+    """A bad row."""
 
     file: str
     line: int
     unit: str
     field: str
-    reason: str
+    cause: str
     excerpt: str
+    fix: Words = ()
 
     @staticmethod
     def of(origin: OpenedInput | Piece, row: Unreadable) -> "Reject":
-        texts = (
+        field, cause, text = (
             text.encode("utf-8", "backslashreplace").decode() for text in (row.field, row.cause, row.text)
         )
-        return Reject(origin.file.name, row.line, origin.layout.unit, *texts)
+        return Reject(origin.file.name, row.line, origin.layout.unit, field, cause, text, row.fix)
 
-    def __str__(self) -> str:
+    @property
+    def reason(self) -> Words:
+        """The cause and the fix."""
+        return (f"{self.cause.removesuffix('.')}.", *((" ", *self.fix) if self.fix else ()))
+
+    @property
+    def words(self) -> Words:
         field = f", field {self.field!r}" if self.field else ""
-        return f"{self.file}, {self.unit} {self.line}{field}: {self.reason.removesuffix('.')}."
+        return (f"{self.file}, {self.unit} {self.line}{field}: ", *self.reason)
+
+    def as_line(self) -> bytes:
+        """Its line in rejects.jsonl."""
+        place = {"file": self.file, "line": self.line, "unit": self.unit, "field": self.field}
+        reason = worded(self.reason) if self.fix else self.cause
+        return f"{json.dumps(place | {'reason': reason, 'excerpt': self.excerpt})}\n".encode()
 
 
-def encode_rejects(rejects: Iterable[Reject]) -> bytes:
-    return "".join(json.dumps(asdict(reject)) + "\n" for reject in rejects).encode()
-
-
-@dataclass(frozen=True)
-class PlacedFinding:
-    """A recipe's finding, with its place in the input."""
-
-    level: Literal["warning", "note"]
-    message: str
-    rows: int
-    place: str
-    """The file and line of the first of them."""
-
-    def __str__(self) -> str:
-        which = self.place if self.rows == 1 else f"{self.rows:,} rows, such as {self.place}"
-        return f"{which}: {self.message}"
+def pack_rejects(rejects: list[Reject]) -> bytes:
+    """Compressed, since the driver holds those of all chunks."""
+    nameless = [replace(reject, file="") for reject in rejects]
+    return zlib.compress(msgspec.json.encode(nameless), 1) if rejects else b""
 
 
 @dataclass(frozen=True)
@@ -61,22 +67,47 @@ class Outcome:
     """Of the rows that one chunk of an input has for one split."""
 
     split: str
-    place: str
-    """What comes before a line's number in a message, such as "a.jsonl, line"."""
+    file: str
+    unit: str
     tally: Tally
     dropped_lines: dict[str, bytes]
     """For each reason but `bad_row`, what `pack_numbers` makes of the lines."""
     first_reject: Reject | None
+    packed_rejects: bytes
     columns: list[str]
     """Those of the input, read or not."""
     read: dict[str, str] = field(default_factory=dict)
     unread_keys: list[str] = field(default_factory=list)
     """The keys within columns that were not read, as COLUMN.KEY."""
     roles_found: list[str] = field(default_factory=list)
-    """The roles of `--columns` that some row has a value for."""
-    notices: list[PlacedFinding] = field(default_factory=list)
+    """The roles of `columns` that some row has a value for."""
+    remarks: list[Remarked] = field(default_factory=list)
+    """Each has the line of its first row as its `position`."""
     longest: int = 0
     """The tokens of the longest row before `max_length` was applied, or 0 if that is not known."""
+
+    def place(self, line: int) -> str:
+        return f"{self.file}, {self.unit} {line}"
+
+    def first_place(self, reason: str) -> str:
+        """That of the first row that was dropped for `reason`."""
+        return self.place(unpack_numbers(self.dropped_lines[reason])[0])
+
+    def named(self, file: str) -> "Outcome":
+        """The same of a file with this name. A cached part serves every file with its content."""
+        first = self.first_reject and replace(self.first_reject, file=file)
+        return replace(self, file=file, first_reject=first)
+
+    def dropping(self, reason: str, lines: Ints) -> "Outcome":
+        """With these rows dropped too, for a reason that it doesn't have yet."""
+        tally = Tally.sum([self.tally, Tally(0, {reason: len(lines)})])
+        return replace(self, tally=tally, dropped_lines=self.dropped_lines | {reason: pack_numbers(lines)})
+
+    def rejects(self) -> list[Reject]:
+        if not self.packed_rejects:
+            return []
+        nameless = msgspec.json.decode(zlib.decompress(self.packed_rejects), type=list[Reject])
+        return [replace(reject, file=self.file) for reject in nameless]
 
 
 def columns_seen(outcomes: Iterable[Outcome]) -> list[str]:
@@ -100,10 +131,15 @@ def column_use(outcomes: list[Outcome], where: RowFilter) -> ColumnUse:
     return ColumnUse(read, [*(name for name in columns_seen(outcomes) if fold(name) not in used), *keys])
 
 
-def merged_notices(outcomes: Iterable[Outcome]) -> list[PlacedFinding]:
-    """One for each message, with all its rows and the first place."""
-    merged: dict[str, PlacedFinding] = {}
-    for notice in (notice for outcome in outcomes for notice in outcome.notices):
-        first = merged.get(notice.message)
-        merged[notice.message] = replace(first, rows=first.rows + notice.rows) if first else notice
+def findings_about_rows(outcomes: Iterable[Outcome]) -> list[Finding]:
+    """One for each remark, with all its rows and the first place."""
+    merged: dict[Remark, Finding] = {}
+    for outcome in outcomes:
+        for found in outcome.remarks:
+            first = merged.get(found.remark)
+            merged[found.remark] = (
+                replace(first, count=(first.count or 0) + found.rows)
+                if first
+                else found.finding(outcome.place(found.position))
+            )
     return list(merged.values())

@@ -9,6 +9,7 @@ import pyarrow as pa
 from mixprep.arrow_types import convert, infer, merge, storable, to_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, Columns
 from mixprep.errors import DataError
+from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows, ReadSettings
 from mixprep.ragged import Ints
 
@@ -72,7 +73,9 @@ class KeptColumns:
             except (pa.ArrowException, TypeError) as error:
                 raise DataError(
                     f"{place}: column {field.name!r} can't be stored as {field.type} ({error}). Give it one "
-                    "type, or leave it out of --keep-columns."
+                    "type, or leave it out of ",
+                    Option("keep_columns"),
+                    ".",
                 ) from error
         return arrays
 

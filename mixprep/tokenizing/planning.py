@@ -8,42 +8,46 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
 
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RAW, RowKind
+from mixprep.dataset.provenance import Input
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
-from mixprep.errors import DataError, OptionError, suggest
+from mixprep.errors import DataError, OptionError, raise_together, suggest
 from mixprep.filtering.where import LENGTHS, RowFilter, Where
+from mixprep.findings import Option, note, warn
 from mixprep.inputs.decoding import decode_text
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, ReadSettings
 from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_input, scan
-from mixprep.progress import log
 from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
 from mixprep.records import digest, to_json
 from mixprep.running.options import RunOptions
+from mixprep.storage.build_key import BuildKey, KeyInput, options_of
 from mixprep.storage.location import Location
-from mixprep.storage.up_to_date import Request, settings_of
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import Reject
 from mixprep.tokenizing.row_function import RowFunction
 
-# Raise it when a cached source must be built again, though its request is the same.
-_CACHE_VERSION = 2
-
+_REVISION = 1
+"""Raise it when the same files and options give other rows, in a way that no recipe's revision covers."""
 _PEEK_BYTES = 1 << 16
 _PEEK_FILES = 20
 _USUAL_COMPRESSION = 4
 
-# The request has the identities of the tokenizer and of the row function, which stand for these.
-_NOT_IN_REQUEST = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
+# The key has the content of the tokenizer and of the row function, which stands for these.
+_NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
+# These only choose among tokens, or judge the run, so they are no part of a part's key.
+_CHOOSING_OPTIONS = ("min_length", "max_errors")
 _DEFAULTS = TokenizeOptions(tokenizer="")
 
 
@@ -79,29 +83,55 @@ class TokenizePlan:
         return self.setup.spec
 
     @property
-    def kind(self) -> Kind:
-        return RECIPES[self.options.recipe].kind if self.spec else "raw"
+    def kind(self) -> RowKind:
+        return RECIPES[self.options.recipe].kind if self.spec else RAW
 
     @cached_property
-    def request(self) -> Request:
-        """All that decides the output."""
-        options, spec = self.options, self.spec
-        request: Request = {"command": "tokenize", "tokenizer": spec.info.identity if spec else None}
-        request |= settings_of(options, *_NOT_IN_REQUEST)
-        if spec and RECIPES[options.recipe].revision != 1:
-            request["recipe_revision"] = RECIPES[options.recipe].revision
-        if self.where:
-            request["where"] = json.loads(to_json(self.where))
-        if self.setup.row_function:
-            request["map"] = self.setup.row_function.identity
-        for number, scanned in enumerate(self.inputs, 1):
-            request[f"input {number}"] = f"{scanned.file.split}, {scanned.layout.format}, {scanned.hash}"
-        return request
+    def key(self) -> BuildKey:
+        """That of the dataset."""
+        spec, labels = self.spec, options_of(self.options)
+        labels = {name: labels[name] for name in _NAMING_OPTIONS} | {"inputs": self.typed}
+        labels["revisions"] = sorted({each.file.revision for each in self.inputs if each.file.revision})
+        if spec:
+            labels["tokenizer files"] = {name: xxh3_128_hexdigest(data) for name, data in spec.files.items()}
+        return self._key([self._file_input(each) for each in self.inputs], labels)
+
+    @cached_property
+    def part_keys(self) -> list[str]:
+        """That of each input's part."""
+        shared = self.shared_key
+        return [digest([shared, self._file_input(each).fingerprint()])[:32] for each in self.inputs]
+
+    @cached_property
+    def shared_key(self) -> str:
+        """What the keys of all parts have in common."""
+        # The path of a function that has raised is among the reasons of the rows that were skipped.
+        skips = self.options.on_error == "skip" and self.options.map
+        return digest([self._key([], {}, *_CHOOSING_OPTIONS).rows_digest(), skips or None])
+
+    def _key(self, files: list[KeyInput], labels: dict[str, Any], *left_out: str) -> BuildKey:
+        options, function, inputs = self.options, self.setup.row_function, []
+        if self.spec:
+            inputs.append(KeyInput("tokenizer", "", self.spec.info.identity))
+            inputs.append(KeyInput("recipe", options.recipe, str(RECIPES[options.recipe].revision)))
+        if function:
+            inputs.append(KeyInput("function of map", "", function.identity))
+        settings = options_of(options, *_NAMING_OPTIONS, *left_out)
+        settings["where"] = json.loads(to_json(self.where or None))
+        return BuildKey(_REVISION, settings, inputs + files, labels)
+
+    @staticmethod
+    def _file_input(scanned: ScannedInput) -> KeyInput:
+        """A file's name may decide its split and how it is read, so those are part of its content."""
+        content = digest([scanned.hash, scanned.file.split, msgspec.to_builtins(scanned.layout)])
+        return KeyInput("file", scanned.file.name, content[:32])
 
     @property
-    def file_names(self) -> dict[str, str]:
-        """The inputs' names by their hashes, for messages about the request."""
-        return {scanned.hash: scanned.file.name for scanned in self.inputs}
+    def recorded_inputs(self) -> list[Input]:
+        return [
+            Input(s.file.name, s.file.split, s.size, s.hash, s.layout.unit, s.file.revision)
+            for s in self.inputs
+        ]
 
     @property
     def unpacked_bytes(self) -> int:
@@ -111,11 +141,6 @@ class TokenizePlan:
             * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
             for each in self.inputs
         )
-
-    @property
-    def cache_key(self) -> str:
-        """The name of this plan's output in a cache."""
-        return digest([self.request, _CACHE_VERSION])[:32]
 
 
 def make_plan(
@@ -152,17 +177,13 @@ def set_up(
     optional: Collection[str] = (),
 ) -> tuple[TokenizeSetup, list[OpenedInput]]:
     """The part of `make_plan` that reads only the first rows. The inputs last as long as `spools`."""
-    if raw and options.min_length and "min_length" not in optional:
-        raise OptionError("min_length counts tokens, so it needs a tokenizer.")
-    if raw:
-        options = replace(options, min_length=None)
     row_filter = RowFilter(where)
     row_function = RowFunction.load(options.map) if options.map else None
     kept = frozenset(map(fold, options.keep_columns))
     known = ALL_ROLES | kept | set(map(fold, _mapped_roles(options).values()))
     inputs = [open_input(file, options, known, spools) for file in files]
     _note_layouts(inputs, options)
-    samples = _first_rows(inputs, options, row_function)
+    samples, inputs = _first_rows(inputs, options, row_function)
     seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
     _warn_of_absent_columns(seen, options, row_filter, raw)
     spec, roles, used, keeps_all = None, {}, [], True
@@ -196,12 +217,22 @@ def _note_layouts(inputs: Sequence[OpenedInput], options: TokenizeOptions) -> No
     for opened in inputs:
         name, dialect = opened.file.name, opened.layout.dialect
         if dialect and dialect.line > 1 and not options.header_line:
-            log.info(f"{name}: the header is on line {dialect.line}")
+            note("header_line", f"{name}: the header is on line {dialect.line}")
         if dialect and dialect.spaced:
-            log.info(f"{name}: the space after each {dialect.delimiter!r} is left out; --delimiter keeps it")
-    texts = [opened.file.name for opened in inputs if opened.layout.format == "text"]
+            note(
+                "spaced_cells",
+                f"{name}: the space after each {dialect.delimiter!r} is left out; ",
+                Option("delimiter"),
+                " keeps it",
+            )
+    texts = [opened.file.name for opened in inputs if opened.layout.format == "text" and not opened.damage]
     if texts and options.text_rows == "line":
-        log.info(f"{texts[0]}: each line is a row. For wrapped prose, give --text-rows paragraph or file.")
+        note(
+            "row_per_line",
+            f"{texts[0]}: each line is a row. For wrapped prose, give ",
+            Option("text_rows", "paragraph"),
+            " or file.",
+        )
 
 
 def first_batches(
@@ -226,32 +257,38 @@ def for_recipe(batch: RawRows, options: TokenizeOptions) -> RawRows:
 
 def _first_rows(
     inputs: Sequence[OpenedInput], options: TokenizeOptions, row_function: RowFunction | None
-) -> dict[str, RawRows]:
-    """The first rows of the first inputs that have any, by input."""
+) -> tuple[dict[str, RawRows], list[OpenedInput]]:
+    """The first rows of the first inputs that have any, by name; and `inputs`, with the damage found."""
     samples: dict[str, RawRows] = {}
-    reading, first_bad, bad = _reading(options), None, 0
-    for opened in inputs:
-        for batch in first_batches(opened, reading, row_function):
-            if batch.unreadable and not first_bad:
-                first_bad = Reject.of(opened, batch.unreadable[0])
-            if batch.rows:
-                samples[opened.file.name] = batch
-                break
-            if first_bad and options.on_error == "fail":
-                raise DataError(str(first_bad))
-            bad += len(batch.unreadable)
-            reading.stop_if_hopeless(bad, sum(map(len, samples.values())), first_bad)
+    reading, first_bad, bad, inputs = _reading(options), None, 0, list(inputs)
+    for number, opened in enumerate(inputs):
+        try:
+            for batch in () if opened.damage else first_batches(opened, reading, row_function):
+                unreadable = Reject.of(opened, batch.unreadable[0]) if batch.unreadable else None
+                first_bad = first_bad or unreadable
+                if batch.rows:
+                    samples[opened.file.name] = batch
+                    break
+                if unreadable and options.on_error == "fail":
+                    raise DataError(*unreadable.words)
+                bad += len(batch.unreadable)
+                reading.stop_if_hopeless(
+                    bad, sum(map(len, samples.values())), first_bad.words if first_bad else ()
+                )
+        except DataError as error:
+            inputs[number] = replace(opened, damage=error)
         if len(samples) == _PEEK_FILES:
             break
     # Parquet is unpacked a page at a time, and Arrow's pool would keep the memory of a huge one.
     pa.default_memory_pool().release_unused()
-    if first_bad and not samples:
-        raise DataError(str(first_bad))
     if not samples:
+        raise_together([opened.damage for opened in inputs if opened.damage], "files")
+        if first_bad:
+            raise DataError(*first_bad.words)
         fix = "Check that it is the right file"
         fix += f", and that {row_function.name}() returns the rows to keep" if row_function else ""
         raise DataError(f"{inputs[0].file.name} has no rows. {fix}.")
-    return samples
+    return samples, inputs
 
 
 def _warn_of_absent_columns(seen: list[str], options: TokenizeOptions, where: RowFilter, raw: bool) -> None:
@@ -260,10 +297,12 @@ def _warn_of_absent_columns(seen: list[str], options: TokenizeOptions, where: Ro
     visible = [*seen, *(f"original_{name}" for name in clashes), *(() if raw else LENGTHS)]
     absent = [name for name in options.keep_columns if fold(name) not in map(fold, seen)]
     for name in (*absent, *where.missing(visible)):
-        log.warning(f"the first rows have no column {name!r}. {suggest(name, seen)}")
+        warn("absent_column", f"the first rows have no column {name!r}. {suggest(name, seen)}")
     for name in clashes:
         if where.is_sql and fold(name) in map(fold, where.names):
-            log.warning(f"in where, {name} counts tokens. The input's own column is original_{name}.")
+            warn(
+                "length_column", f"in where, {name} counts tokens. The input's own column is original_{name}."
+            )
 
 
 def _mapped_roles(options: TokenizeOptions) -> dict[str, str]:
@@ -296,29 +335,40 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
         recipe = choose_recipe(for_recipe(replace(batch, roles=_mapped_roles(options)), options), options)
         if recipe is None:
             raise DataError(
-                f"{name}: no recipe fits the columns {', '.join(batch.names[:20])}. Name their roles, as in "
-                "--columns text=NAME or --columns prompt=NAME completion=NAME, or reshape them with --map. "
-                "For prompts with no answer to train, give --recipe prompt."
+                f"{name}: no recipe fits the columns {', '.join(batch.names[:20])}. Name their roles, as in ",
+                Option("columns", ("text=NAME",)),
+                " or ",
+                Option("columns", ("prompt=NAME", "completion=NAME")),
+                ", or reshape them with ",
+                Option("map"),
+                ". For prompts with no answer to train, give ",
+                Option("recipe", "prompt"),
+                ".",
             )
         chosen.setdefault(recipe, name)
     (recipe, name), *others = chosen.items()
     if others:
         raise OptionError(
-            f"{name} needs recipe {recipe}, and {others[0][1]} needs {others[0][0]}. Give --recipe, or make "
-            "them two sources of a mixture."
+            f"{name} needs recipe {recipe}, and {others[0][1]} needs {others[0][0]}. Give ",
+            Option("recipe"),
+            ", or make them two sources of a mixture.",
         )
-    log.info(f"recipe {recipe}, chosen by the first rows")
+    note("recipe", f"recipe {recipe}, chosen by the first rows")
     if recipe == "prompt":
-        log.info(
+        note(
+            "read_as_prompts",
             "these rows have no answer, so they are read as prompts for RL, and nothing in them is trained. "
-            "If a column holds answers, add --columns completion=NAME."
+            "If a column holds answers, add ",
+            Option("columns", ("completion=NAME",)),
+            ".",
         )
     return recipe
 
 
 def _make_recipe(options: TokenizeOptions, optional: Collection[str]) -> Recipe:
     """The recipe, whose `options` lack those of `optional` that it doesn't take."""
-    recipe, given = RECIPES[options.recipe], settings_of(options)
+    recipe, defaults = RECIPES[options.recipe], options_of(_DEFAULTS)
+    given = [name for name, value in options_of(options).items() if value != defaults[name]]
     for name in (field.name for field in fields(RecipeOptions)):
         if name in recipe.option_names or name not in given:
             continue

@@ -67,11 +67,11 @@ class RowFunction:
         return f"{self.name}, {hashlib.sha256(self.source).hexdigest()[:32]}"
 
     def __call__(self, batch: RawRows) -> MappedRows:
-        function, rows, lines, dropped, bad = _compiled(self), [], [], [], []
+        function, rows, made_from, dropped, bad = _compiled(self), [], [], [], []
         nested = {name: kind for name in batch.names if (kind := batch.nested_type(name)) is not None}
         # Standard output is for the command's result.
         with redirect_stdout(sys.stderr):
-            for row, line in zip(batch.rows, batch.lines.tolist(), strict=True):
+            for position, (row, line) in enumerate(zip(batch.rows, batch.lines.tolist(), strict=True)):
                 unfilled = {name: without_filling(row[name], kind, _Struct) for name, kind in nested.items()}
                 try:
                     made = _as_rows(function(row | unfilled))
@@ -79,11 +79,17 @@ class RowFunction:
                     bad.append(Unreadable(line, f"{self.name}() {self.describe(error)}", excerpt_of(row)))
                     continue
                 rows += made
-                lines += [line] * len(made)
+                made_from += [position] * len(made)
                 if not made:
                     dropped.append(line)
+        input_rows = np.array(made_from, np.int64)
         mapped = replace(
-            batch, rows=rows, lines=np.array(lines, np.int64), unreadable=batch.unreadable + bad, table=None
+            batch,
+            rows=rows,
+            lines=batch.lines[input_rows],
+            input_rows=input_rows,
+            unreadable=batch.unreadable + bad,
+            table=None,
         )
         extra_rows = len(rows) - (len(batch) - len(dropped) - len(bad))
         return MappedRows(mapped, np.array(dropped, np.int64), extra_rows)

@@ -1,41 +1,43 @@
-"""`mixprep tokenize` as a function: plan, write the shards, check the losses, and commit."""
+"""`mixprep tokenize` as a function: plan, make each input's part, drop the short rows, and commit."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from os import PathLike
-
-import msgspec
-import numpy as np
-import pyarrow as pa
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from mixprep.dataset.commit import DATASET, protect_inputs, publish_dataset
-from mixprep.dataset.ledger import entries, ledger_files
-from mixprep.dataset.manifest import REJECTS, Manifest, SplitInfo, read_manifest
-from mixprep.dataset.provenance import Input, Tally
-from mixprep.dataset.shards import unpack_numbers
+from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.manifest import read_manifest
+from mixprep.dataset.shards import parse_shard, write_shard
 from mixprep.dataset.summary import Summary
-from mixprep.encoding.encoder import fast_encoder_repays
-from mixprep.encoding.fast import NotExact
-from mixprep.errors import MixprepError
+from mixprep.findings import FindingSummary, collected, report, warnings_in
 from mixprep.inputs.finding import find_inputs
 from mixprep.progress import log
-from mixprep.records import digest
 from mixprep.remote.opening import summarize_output
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import for_small_job, one_pool
+from mixprep.running.tasks import for_small_job, one_pool, run_tasks
+from mixprep.storage.build_key import Freshness, freshness
+from mixprep.storage.cache import Lease, shares_disk_with_cache, sources_cache
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl, without_credentials
-from mixprep.storage.output import Output, StagingDir, claim
-from mixprep.storage.up_to_date import is_up_to_date
-from mixprep.tokenizing.drop_checks import check_losses, run_warnings
+from mixprep.storage.output import Output, claim
+from mixprep.tokenizing.assembling import assemble
+from mixprep.tokenizing.convert import without_short_rows
 from mixprep.tokenizing.options import TokenizeOptions
-from mixprep.tokenizing.outcome import Reject, column_use, merged_notices
+from mixprep.tokenizing.parts import (
+    Part,
+    checked_bytes,
+    copy_chunk,
+    in_cache,
+    in_output,
+    make_parts,
+    remember,
+)
 from mixprep.tokenizing.planning import TokenizePlan, make_plan
-from mixprep.tokenizing.tasks import ChunkResult, write_shards
-from mixprep.version import __version__
+from mixprep.tokenizing.tasks import ChunkResult, Destination
 
-# Less input than this is done before a pool would have started.
-_SMALL_INPUT_BYTES = 2_000_000
+# Starting a pool costs more than writing this many shards.
+_FEW_SHARDS = 3
 
 
 class TokenizeResult(Summary):
@@ -43,6 +45,8 @@ class TokenizeResult(Summary):
     """False if the output was up to date."""
     warnings: list[str]
     """What the build warned of, also if it was an earlier one."""
+    findings: list[FindingSummary]
+    """Its warnings and notes, as data."""
 
 
 def tokenize(
@@ -60,138 +64,84 @@ def tokenize(
         summary = tokenize("chats.jsonl", "chats", TokenizeOptions(tokenizer="Qwen/Qwen3-0.6B"))
         summary["splits"]["train"]["tokens"], summary["columns"]["unread"]
     """
-    typed = [str(text) for text in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
+    typed = list(map(os.fsdecode, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
     run, home = run or RunOptions(), Folder.at(out)
-    recorded = [without_credentials(text) for text in typed]
-    with one_pool():
-        changed = build(make_plan(find_inputs(typed), options, run, typed=recorded), out, run)
-    warnings = read_manifest(home).warnings
-    if not changed:
-        log.info(f"{home} is up to date")
-        for warning in warnings:
-            log.warning(warning)
-    return TokenizeResult(**summarize_output(home), changed=changed, warnings=warnings)
-
-
-def build(
-    plan: TokenizePlan,
-    out: PathOrUrl,
-    run: RunOptions,
-    *,
-    wait: bool = False,
-    tokenizer_files: bool = True,
-    other_bytes: int = 0,
-) -> bool:
-    """Whether the dataset had to be built. Only a build logs the warnings, which the manifest keeps.
-
-    `wait` waits for another run's lock. A cache leaves out the `tokenizer_files`, which its entries share.
-    `other_bytes` is the command's other input for this tokenizer, which helps to repay the fast encoder.
-    """
-    with claim(out, wait=wait) as output:
-        if is_up_to_date(output, DATASET, plan.request, overwrite=run.overwrite, file_names=plan.file_names):
-            return False
-        protect_inputs(output, [scanned.file.location for scanned in plan.inputs])
-        if plan.unpacked_bytes < _SMALL_INPUT_BYTES:
-            run = for_small_job(run)
-        names = [scanned.file.name for scanned in plan.inputs]
-        staging = output.begin(digest([plan.cache_key, names, __version__]))
-        size = plan.unpacked_bytes + other_bytes
-        fast = plan.options.encoder == "auto" and (plan.spec is None or fast_encoder_repays(plan.spec, size))
-        try:
-            results = write_shards(plan, staging, fast, run)
-        except NotExact as reason:
-            log.warning(f"using the reference encoder, which is slower: {reason}")
-            # Records of its own, so that no shard of the fast encoder is kept.
-            fast, staging = False, replace(staging, records=staging.records / "reference")
-            results = write_shards(plan, staging, fast, run)
-        for scanned in plan.inputs:
-            scanned.check_unchanged()
-        _publish(plan, output, staging, results, fast, tokenizer_files)
-    return True
-
-
-def _publish(
-    plan: TokenizePlan,
-    output: Output,
-    staging: StagingDir,
-    results: list[ChunkResult],
-    fast: bool,
-    tokenizer_files: bool,
-) -> None:
-    spec, splits, outcomes = plan.spec, _splits(plan, results), [result.outcome for result in results]
-    check_losses(plan, splits, outcomes)
-    manifest = Manifest(
-        command="tokenize",
-        kind=plan.kind,
-        request=plan.request,
-        options={"inputs": plan.typed} | asdict(plan.options),
-        tokenizer=spec.info if spec else None,
-        encoder=("fast" if fast else "reference") if spec else None,
-        inputs=[
-            Input(s.file.name, s.file.split, s.size, s.hash, s.layout.unit, s.file.revision)
-            for s in plan.inputs
-        ],
-        columns=column_use(outcomes, plan.setup.where) if spec else None,
-        warnings=list(run_warnings(plan.setup, splits, outcomes)),
-        splits=splits,
-    )
-    _log_notes(plan, results)
-    for warning in manifest.warnings:
-        log.warning(warning)
-    rejects = [_read_rejects(staging, result) for result in results]
-    files = ledger_files(_ledger(plan, results, rejects))
-    if any(rejects):
-        files[REJECTS] = b"".join(rejects)
-    publish_dataset(output, manifest, (spec.files if spec and tokenizer_files else {}) | files)
-
-
-def _splits(plan: TokenizePlan, results: Sequence[ChunkResult]) -> dict[str, SplitInfo]:
-    by_split: dict[str, list[ChunkResult]] = {scanned.file.split: [] for scanned in plan.inputs}
-    for result in results:
-        by_split.setdefault(result.outcome.split, []).append(result)
-    splits = {
-        name: SplitInfo([r.shard for r in found if r.shard], Tally.sum(r.outcome.tally for r in found))
-        for name, found in by_split.items()
-    }
-    # A recipe may send all of an input's rows to another split, as `comparisons` does with news.
-    left = {plan.inputs[result.input].file.split for result in results if result.outcome.tally.rows_read}
-    return {name: split for name, split in splits.items() if split.tally != Tally() or name not in left}
-
-
-def _log_notes(plan: TokenizePlan, results: Sequence[ChunkResult]) -> None:
-    for notice in merged_notices(result.outcome for result in results):
-        if notice.level == "note":
-            log.info(str(notice))
-    for split in sorted({result.outcome.split for result in results if not result.filtered}):
-        log.info(f"split {split} lacks a column that where needs, so it is kept whole")
-    if plan.spec and plan.spec.pad_note:
-        log.info(plan.spec.pad_note)
-
-
-def _read_rejects(staging: StagingDir, result: ChunkResult) -> bytes:
-    if result.rejects_file is None:
-        return b""
-    data = staging.records.read(result.rejects_file)
-    if data is None:
-        raise MixprepError(
-            f"{staging.records}/{result.rejects_file} is gone. Remove that folder, and run again."
-        )
-    return data
-
-
-def _ledger(
-    plan: TokenizePlan, results: Sequence[ChunkResult], rejects: Sequence[bytes]
-) -> Iterator[pa.RecordBatch]:
-    """A batch for each chunk and reason."""
-    for result, listed in zip(results, rejects, strict=True):
-        lines = {reason: unpack_numbers(packed) for reason, packed in result.outcome.dropped_lines.items()}
-        details = {}
-        if listed:
-            bad = msgspec.json.Decoder(Reject).decode_lines(listed)
-            lines["bad_row"] = np.array([reject.line for reject in bad])
-            details["bad_row"] = [f"{r.field}: {r.reason}" if r.field else r.reason for r in bad]
-        split, file = result.outcome.split, plan.inputs[result.input].file.name
-        for reason in lines:
-            yield entries(
-                split=split, file=file, line=lines[reason], reason=reason, detail=details.get(reason, "")
+    with one_pool(), collected() as findings:
+        plan = make_plan(find_inputs(typed), options, run, typed=list(map(without_credentials, typed)))
+        with claim(out) as output:
+            changed = (
+                freshness(output, DATASET, plan.key, overwrite=run.overwrite) is not Freshness.UP_TO_DATE
             )
+            if changed:
+                _build(plan, output, run)
+            else:
+                log.info(f"{home} is up to date")
+        stored = read_manifest(home).findings
+        report(*stored)
+    return TokenizeResult(
+        **summarize_output(home),
+        changed=changed,
+        warnings=warnings_in(stored),
+        findings=[finding.summary() for finding in findings],
+    )
+
+
+def _build(plan: TokenizePlan, output: Output, run: RunOptions) -> None:
+    protect_inputs(output, [scanned.file.location for scanned in plan.inputs])
+    # The inputs are no part of this key, so a run that is given other files keeps the parts that it can use.
+    staging = output.begin(plan.shared_key)
+    final = [in_output(staging, key, position) for position, key in enumerate(plan.part_keys)]
+    # The output will lack the short rows, so only the cache can keep them for a lower min_length.
+    cached = bool(plan.options.min_length) and run.executor == "local" and shares_disk_with_cache(output.work)
+    destinations = [in_cache(sources_cache(), key) for key in plan.part_keys] if cached else final
+    leases = [Lease(each.staging.data) for each in destinations if cached]
+    made = make_parts(plan, destinations, run)
+    parts = _placed(made, final, _Placer(plan.kind, plan.options.min_length or 0), run)
+    del leases
+    manifest, files = assemble(plan, parts)
+    publish_dataset(output, manifest, (plan.spec.files if plan.spec else {}) | files)
+    if not plan.options.min_length:
+        remember(plan, parts, output.target)
+
+
+@dataclass(frozen=True)
+class _Placer:
+    """Gives a chunk's shard its place and name in the output, less its short rows."""
+
+    kind: RowKind
+    min_length: int
+
+    def has_work(self, folder: Folder, chunk: ChunkResult, destination: Destination) -> bool:
+        if chunk.shard is None:
+            return False
+        is_there = (
+            folder == destination.staging.data and f"-{destination.label(chunk.chunk)}-" in chunk.shard.file
+        )
+        return chunk.shortest < self.min_length or not is_there
+
+    def __call__(self, task: tuple[Folder, ChunkResult, Destination]) -> ChunkResult:
+        folder, chunk, destination = task
+        if chunk.shard is None or chunk.shortest >= self.min_length:
+            return copy_chunk(folder, chunk, destination)
+        outcome, rows = without_short_rows(
+            chunk.outcome, parse_shard(checked_bytes(folder, chunk.shard)), self.min_length
+        )
+        label = destination.label(chunk.chunk)
+        shard = write_shard(destination.staging.data, outcome.split, label, rows, self.kind) if rows else None
+        return replace(chunk, outcome=outcome, shard=shard)
+
+
+def _placed(
+    parts: Sequence[Part], destinations: Sequence[Destination], placer: _Placer, run: RunOptions
+) -> list[Part]:
+    """The parts as the output holds them. Most were written there, and need nothing done."""
+    every = [
+        (Folder(part.folder), chunk, destination)
+        for part, destination in zip(parts, destinations, strict=True)
+        for chunk in part.chunks
+    ]
+    tasks = {number: task for number, task in enumerate(every) if placer.has_work(*task)}
+    run = for_small_job(run) if len(tasks) <= _FEW_SHARDS else run
+    done = dict(zip(tasks, run_tasks(placer, tasks.values(), run), strict=True)) if tasks else {}
+    chunks = (done.get(number, chunk) for number, (_, chunk, _) in enumerate(every))
+    return [replace(part, chunks=list(islice(chunks, len(part.chunks)))) for part in parts]

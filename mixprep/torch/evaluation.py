@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorWithPadding, default_data_collator
 
 from mixprep.dataset.columns import IGNORE
+from mixprep.dataset.kinds import KINDS, SEQUENCES
 from mixprep.errors import OptionError
 from mixprep.progress import log
 from mixprep.reading.core import BaseReader
@@ -65,8 +66,8 @@ class ReaderEvaluation:
 
     def _read(self, reader: BaseReader) -> EvaluationPass:
         trainer, args = self._trainer, self._trainer.args
-        objective = objective_of(trainer, reader.kind, packed=bool(reader.pack_length))
-        if reader.kind != "sequences" and not isinstance(objective, Reward):
+        objective = objective_of(trainer, KINDS[reader.kind], packed=bool(reader.pack_length))
+        if not KINDS[reader.kind].has_one_loss and not isinstance(objective, Reward):
             raise OptionError(
                 f"rows of the kind {reader.kind} have no one loss to evaluate. Leave out eval_reader, and "
                 "give yours for reader.held_out() to SourceLosses."
@@ -100,7 +101,7 @@ class ReaderEvaluation:
         # Every rank makes as many forward passes, which a sharded model needs.
         starts = [first + size * args.process_index for first in range(0, len(rows), size * args.world_size)]
         batches = (_pad_stored(rows[start : start + size], sources[0]) for start in starts)
-        objective = objective_of(self._trainer, "sequences", packed=False)
+        objective = objective_of(self._trainer, SEQUENCES, packed=False)
         return EvaluationPass(batches, objective, SourceLosses(sources))
 
     def _evaluation_loop(

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.functional import cross_entropy, pad
 
 from mixprep.dataset.columns import IGNORE
+from mixprep.dataset.kinds import KINDS
 from mixprep.errors import OptionError
 from mixprep.reading.core import BaseReader
 from mixprep.reading.held_out import HeldOutBatches
@@ -122,7 +123,7 @@ def held_out_losses(
 
         held_out_losses(model, Reader("mixture"))  # {"chat": 1.92, "web": 2.71}
     """
-    if reader.kind != "sequences":
+    if not KINDS[reader.kind].has_one_loss:
         raise OptionError(
             f"rows of the kind {reader.kind} have no one loss. Give yours for reader.held_out() to "
             "SourceLosses."

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.functional import logsigmoid, pad
 
-from mixprep.dataset.manifest import Kind
+from mixprep.dataset.kinds import RowKind
 from mixprep.errors import OptionError
 from mixprep.torch.inputs import model_inputs, prefers_flat_row
 from mixprep.torch.loader import STAY_ON_CPU, TensorBatch
@@ -94,7 +94,7 @@ class Reward:
         return -logsigmoid(chosen - rejected - margins)
 
 
-def objective_of(trainer: Any, kind: Kind, *, packed: bool) -> Objective:
+def objective_of(trainer: Any, kind: RowKind, *, packed: bool) -> Objective:
     """Refuses a trainer that would fail on such rows, or learn something else from them."""
     classes = [each.__name__ for each in type(trainer).__mro__]
     has_stock_loss = type(trainer).compute_loss.__module__.partition(".")[0] in ("transformers", "trl")
@@ -104,14 +104,13 @@ def objective_of(trainer: Any, kind: Kind, *, packed: bool) -> Objective:
             "give it load_from_disk(FOLDER)['train'] as its train_dataset."
         )
     if "RewardTrainer" in classes:
-        if kind == "pairs" and not packed:
+        if kind.is_paired and not packed:
             return Reward(trainer.model, with_sides=not has_stock_loss)
         if has_stock_loss:
             raise OptionError("RewardTrainer takes padded pairs. Index a dataset of pairs, without packs.")
-    if kind in ("unpaired", "prompts") and has_stock_loss:
-        harm = "would train the answers marked as bad too" if kind == "unpaired" else "has nothing to train"
+    if kind.not_for_next_token and has_stock_loss:
         raise OptionError(
-            f"the reader's rows are of the kind {kind}, on which {classes[0]}'s loss {harm}. Override "
-            f"compute_loss, or give the folder to TRL's {'KTO' if kind == 'unpaired' else 'GRPO'}Trainer."
+            f"the reader's rows are of the kind {kind.name}, on which {classes[0]}'s loss "
+            f"{kind.not_for_next_token}. Override compute_loss, or give the folder to TRL's {kind.trainer}."
         )
     return NextToken(trainer.model)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mixprep.dataset.kinds import KINDS
 from mixprep.progress import log
 from mixprep.reading.online.reader import OnlineReader
 from mixprep.torch.loader import TensorBatch
@@ -94,7 +95,7 @@ class LossReporter:
         if not self._held_out_every:
             self.latest = self._sums.pop()
         elif step % self._held_out_every == 0:
-            has_loss = self._reader.kind == "sequences"
+            has_loss = KINDS[self._reader.kind].has_one_loss
             self.latest = held_out_losses(model, self._reader, rows=_HELD_OUT_ROWS) if has_loss else {}
         else:
             return

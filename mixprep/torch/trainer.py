@@ -10,6 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
+from mixprep.dataset.kinds import KINDS
 from mixprep.errors import DataError, OptionError
 from mixprep.reading.core import BaseReader
 from mixprep.reading.online.reader import OnlineReader
@@ -57,7 +58,7 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         self._trainer, self._loader, self._probe = trainer, loader, probe
         self._reader = reader = loader.reader
         self._start = self._before_step = reader.state_dict()
-        self._objective = objective_of(trainer, reader.kind, packed=bool(reader.pack_length))
+        self._objective = objective_of(trainer, KINDS[reader.kind], packed=bool(reader.pack_length))
         if isinstance(self._objective, Reward):
             _check_equal_batches(reader)
         self._report_losses = report_losses

@@ -8,12 +8,14 @@ import mixprep
 from mixprep import IndexOptions
 from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.commit import publish_dataset
+from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.indexing.stored import open_index
 from mixprep.ragged import Ragged
 from mixprep.remote.opening import open_dataset
+from mixprep.storage.build_key import BuildKey
 from mixprep.storage.output import claim
 
 STRATEGIES = {
@@ -46,12 +48,16 @@ def write_columns(path, columns, kind, cuts=()):
     batch = pa.record_batch(columns)
     with claim(path) as output:
         folder, borders = output.begin("test").data, pairwise([0, *cuts, len(batch)])
-        shards = [write_shard(folder, "train", f"{a:05}", batch[a:b], kind) for a, b in borders]
+        shards = [
+            write_shard(folder, "train", f"{a:05}", ShardRows(batch[a:b]), KINDS[kind]) for a, b in borders
+        ]
         splits, tokenizer = (
             {"train": SplitInfo(shards, Tally(len(batch)))},
             TokenizerInfo("", "", "", 10, 9, 9),
         )
-        manifest = Manifest(command="tokenize", kind=kind, tokenizer=tokenizer, splits=splits)
+        manifest = Manifest(
+            build_key=BuildKey(0), command="tokenize", kind=kind, tokenizer=tokenizer, splits=splits
+        )
         publish_dataset(output, manifest, {})
     return path
 

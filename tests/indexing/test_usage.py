@@ -13,7 +13,7 @@ from mixprep import DataError, IndexOptions, OptionError, Reader
 from mixprep.indexing.order import stage_order
 from mixprep.indexing.row_table import read_tables
 from mixprep.indexing.run import plan_index
-from mixprep.indexing.usage import times_used
+from mixprep.indexing.usage import rows_used
 from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.indexing.helpers import (
@@ -70,9 +70,9 @@ def test_a_row_counts_as_used_once_in_each_epoch_that_has_read_any_of_it(data, o
     dataset, batches = open_dataset(data), list(Reader(data))
     for step in (0, 1, len(batches) // 3, len(batches) * 3 // 4, len(batches)):
         uses = Counter(row for _, row in {(b["epoch"], row) for b in batches[:step] for row in b["rows"]})
-        assert times_used(dataset, step).tolist() == [uses[row] for row in range(200)]
+        assert rows_used(dataset, step)[0].tolist() == [uses[row] for row in range(200)]
     with pytest.raises(OptionError, match=f"has {len(batches)} steps"):
-        times_used(dataset, len(batches) + 1)
+        rows_used(dataset, len(batches) + 1)[0]
 
 
 def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded):

@@ -11,7 +11,6 @@ import pytest
 
 from mixprep.arrow_types import from_arrow
 from mixprep.errors import DataError, MixprepError, OptionError
-from mixprep.mixing.messages import as_config_keys
 from mixprep.mixing.options import MixOptions
 from mixprep.mixing.run import mix
 from mixprep.recipes.registry import RECIPES
@@ -288,22 +287,6 @@ def test_errors_name_keys_and_their_hints_work(bench):
         bench.mix("a.jsonl", tokenizer=GPT2)
     assert "--" not in str(caught.value)
     assert bench.taken({"path": "a.jsonl", "on_error": "skip"}, tokenizer=GPT2) == {"a": 20}
-
-
-@pytest.mark.parametrize(
-    ("message", "reworded"),
-    [
-        ("Raise --max-length.", "Raise max_length."),
-        ("--max-length decides, or --overwrite.", "max_length decides, or --overwrite."),
-        ("as in --columns prompt=NAME completion=NAME.", "as in columns: [prompt=NAME, completion=NAME]."),
-        ("Give --chat-template none or --train-on each", "Give chat_template: none or train_on: each"),
-        ("add --end-token '<|end|>'.", "add end_token: '<|end|>'."),
-        ("Add --keep-text to keep it", "Add keep_text: true to keep it"),
-        ("over --max-errors 0.1. Mend", "over max_errors: 0.1. Mend"),
-    ],
-)
-def test_flags_become_keys(message, reworded):
-    assert as_config_keys(message) == reworded
 
 
 def test_mixing_prepared_sources_imports_no_recipe(ab):

@@ -10,7 +10,8 @@ import pytest
 
 import mixprep
 from mixprep import DataError, IndexOptions, MixprepError, Reader
-from mixprep.dataset.shards import write_shard
+from mixprep.dataset.kinds import KINDS
+from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.remote import small_columns, streaming
 from mixprep.remote.opening import open_dataset
 from mixprep.remote.parquet import encode_parquet
@@ -217,7 +218,9 @@ def test_small_columns_of_any_type_come_without_the_large_ones(tmp_path, format)
         }
     )
     if format == "arrow":
-        data = (tmp_path / write_shard(Folder.at(tmp_path), "train", "0", batch, "raw").file).read_bytes()
+        data = (
+            tmp_path / write_shard(Folder.at(tmp_path), "train", "0", ShardRows(batch), KINDS["raw"]).file
+        ).read_bytes()
     else:
         data = b"".join(encode_parquet(batch.schema, [batch[:150], batch[150:]]))
     sizes = []

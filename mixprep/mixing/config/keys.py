@@ -124,7 +124,8 @@ class Defaults:
     holdout_rows: int = 0
     """A number of rows for `validation`, in place of a share."""
     holdout_by: str | None = None
-    """A column, or `prompt`. Rows with the same value stay on one side of the holdout."""
+    """A column, `prompt` or `document`. Rows with the same value stay on one side of the holdout. Default:
+    `prompt`, but by document for rows with no prompt, or with one too common to hold out whole."""
     decontaminate: tuple[Decontaminate, ...] = ()
     """Evaluation sets. Rows that overlap one of their items are dropped."""
     expect: Expect = Expect()
@@ -138,7 +139,7 @@ class SourceConfig(Defaults):
     name: str
     """Default: the name of the file or folder, less its extension. It also seeds the source's order."""
     path: tuple[str, ...]
-    """A prepared dataset, or one or more inputs of `tokenize`. A relative path starts beside the config."""
+    """Prepared datasets, or inputs of `tokenize`: one or more. A relative path starts beside the config."""
     config: str | None = None
     """The config of a Hub dataset, or a subfolder."""
     revision: str | None = None
@@ -232,6 +233,11 @@ class SourceConfig(Defaults):
         return bool(self.holdout or self.holdout_rows)
 
     @property
+    def holdout_column(self) -> str | None:
+        """The column that `holdout_by` names, if it names one."""
+        return None if self.holdout_by in ("prompt", "document") else self.holdout_by
+
+    @property
     def amount(self) -> tuple[str, Any]:
         """The key that says how much to take, with its value."""
         given = ((key, getattr(self, key)) for key in AMOUNTS if getattr(self, key) is not None)
@@ -282,6 +288,8 @@ class MixConfig:
     """Drop train rows that equal an earlier row, or with `near` also those that resemble one."""
     near_threshold: Fraction = Fraction(4, 5)
     """With `dedup: near`, the similarity from which a row is dropped."""
+    keep_leaked: bool = False
+    """Keep the train rows that are also in a validation or test split. By default they are dropped."""
     materialize: bool = True
     """False stores only the order of the rows, and points to the sources for their tokens."""
     unshared_columns: Literal["error", "drop", "fill"] = "error"

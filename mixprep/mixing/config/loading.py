@@ -9,6 +9,7 @@ from typing import Any
 
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import OptionError, suggest
+from mixprep.findings import note
 from mixprep.mixing.config.document import read_document
 from mixprep.mixing.config.keys import AMOUNTS, Defaults, Expect, ExpectOfMixture, MixConfig, SourceConfig
 from mixprep.mixing.config.llamafactory import DatasetInfos
@@ -17,7 +18,6 @@ from mixprep.mixing.config.other_tools import Translation, translate
 from mixprep.mixing.config.overrides import apply_overrides, as_source
 from mixprep.mixing.config.paths import source_name
 from mixprep.mixing.options import MixOptions
-from mixprep.progress import log
 from mixprep.recipes.options import RecipeOptions
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.tokenizing.options import TokenizeOptions
@@ -61,7 +61,7 @@ def load_config(given: PathOrUrl | Mapping[str, Any], options: MixOptions) -> Lo
     translation = Translation(base, options)
     form, root = translate(root, translation)
     if unused := translation.unused():
-        log.info(f"keys not used: {', '.join(unused)}")
+        note("unused_keys", f"keys not used: {', '.join(unused)}")
     if options.tokenizer:
         rest = {key: item for key, item in root.entries().items() if key != "tokenizer"}
         root = root.wrap({"tokenizer": translation.locate(options.tokenizer)} | rest)

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from mixprep.errors import OptionError, suggest
+from mixprep.findings import note, warn
 from mixprep.mixing.config.llamafactory import INFO_FILE
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import beside, default_name, exists, is_hub_id
 from mixprep.mixing.options import MixOptions
-from mixprep.progress import log
 from mixprep.storage.location import URL, Location
 
 Keys = dict[str, Any]
@@ -80,7 +80,7 @@ def translate(root: Node, translation: Translation) -> tuple[str, Node]:
         raise OptionError("--task chooses among a HeteroFusion config's tasks, and this is none. Remove it.")
     if form == "mixprep":
         return form, root
-    log.info(f"read as: {form}. --print-config shows mixprep's equivalent.")
+    note("other_form", f"read as: {form}. --print-config shows mixprep's equivalent.")
     keys = {"rounding": "float"} | _FORMS[form](root, translation)
     if translation.options.tokenizer and form != "HeteroFusion" and isinstance(root.value, dict):
         keys |= _trainer_settings(translation.opened[0])
@@ -111,9 +111,10 @@ def _form_of(root: Node) -> str:
 def _trainer_settings(top: dict[str, Node]) -> Keys:
     """The keys beside the data that decide what is tokenized. The handbook trains through TRL."""
     if not ("assistant_only_loss" in top and top.pop("assistant_only_loss").flag()):
-        log.info(
+        note(
+            "assistant_only",
             "of a conversation, only the assistant's turns are trained. Under this config TRL would "
-            "train all its tokens: for that, add --set train_on=all."
+            "train all its tokens: for that, add --set train_on=all.",
         )
     return {"chat_template": top.pop("chat_template", None)}
 
@@ -235,9 +236,10 @@ def from_heterofusion(root: Node, translation: Translation) -> Keys:
     if translation.options.tokenizer:
         common |= {"max_length": data.pop("cutoff_len", 1024), "overlong": "truncate"}
         if "template" in data:
-            log.warning(
+            warn(
+                "template_name",
                 f"template {data['template'].text()!r} is a LLaMA-Factory name. The tokenizer's own chat "
-                "template is used instead: check it with `mixprep inspect --row 0`."
+                "template is used instead: check it with `mixprep inspect --row 0`.",
             )
     datasets = top.pop("datasets") if "datasets" in top else _task(_required(root, top, "tasks"), translation)
     sources = []

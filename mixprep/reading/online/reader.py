@@ -65,7 +65,7 @@ class OnlineReader(BaseReader):
         self.micro_batches, self.delay = own.micro_batches, own.delay
         self._path, self._options = path, own
         rows = open_sources(path, own.split, own.pack_length)
-        self.kind, self.sources, self.pad_id = rows.split.kind, list(rows.by_source), rows.pad_id
+        self.kind, self.sources, self.pad_id = rows.split.kind.name, list(rows.by_source), rows.pad_id
         if isinstance(own.max_epochs, Mapping):
             check_names(own.max_epochs, self.sources, "max_epochs")
 

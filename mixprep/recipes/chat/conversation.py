@@ -95,27 +95,6 @@ def content_text(message: Message) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else str(content)
 
 
-def plain_text(sides: Sequence[Conversation]) -> tuple[str, str]:
-    """What was written before the assistant first speaks, and after, with no markup and no system message.
-
-    Filters compare this text. Of the second side of a pair, only the messages that differ are added.
-    """
-    messages = sides[0].messages
-    first = next((n for n, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
-    others = [message for side in sides[1:] for message in side.messages if message not in messages]
-    return _written(messages[:first]), _written(messages[first:] + others)
-
-
-def _written(messages: Iterable[Message]) -> str:
-    lines = []
-    for message in messages:
-        if message["role"] not in SYSTEM_ROLES:
-            lines += [message.get("reasoning_content"), content_text(message), message.get("function_calls")]
-            for call in message.get("tool_calls", ()):
-                lines += [call["function"]["name"], call["function"]["arguments"]]
-    return "\n".join(str(line) for line in lines if line)
-
-
 def any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest of `texts` that matches."""
     return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mixprep.dataset.side_columns import NO_TEXT, PlainText
 from mixprep.recipes.accounting import Remark
 from mixprep.recipes.chat.conversation import Conversation
 from mixprep.recipes.chat.masking import Rendered
@@ -16,7 +17,7 @@ class Example:
     position: int
     """That of its input row in the batch."""
     conversations: Sequence[Conversation]
-    plain_text: tuple[str, str] = ("", "")
+    plain_text: PlainText = NO_TEXT
     """That of the whole input row."""
     texts: Sequence[Marked] = ()
     remarks: Sequence[Remark] = ()

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mixprep.dataset.side_columns import PlainText
 from mixprep.ragged import Ints, Mask, offsets_of, sparse_positions
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import HOLE, hole
+from mixprep.recipes.chat.plain_text import plain_text_by_roles
 from mixprep.recipes.chat.rendering import Renderer, remembered
 from mixprep.recipes.chat.tokens import Marked
 
@@ -49,9 +51,7 @@ class _Shape:
     border_bases: Ints
     border_terms: Ints
     """The borders of the trained spans are at `border_bases + lengths of the texts @ border_terms`."""
-    prompt: slice
-    rest: slice
-    """The texts that make `Example.plain_text`."""
+    plain_text: Callable[[list[str]], PlainText]
 
 
 class PlainChats:
@@ -119,8 +119,7 @@ class PlainChats:
             bases[is_after] -= len(match[0])
             terms[int(match[1]), is_after] += 1
         form = HOLE.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
-        answer = roles.index("assistant") if "assistant" in roles else len(roles)
-        return [_Shape(example, searched, form, bases, terms, slice(first, answer), slice(answer, None))]
+        return [_Shape(example, searched, form, bases, terms, plain_text_by_roles(roles))]
 
     def _filled(
         self, shape: _Shape, positions: list[int], starts: Ints, texts: list[str], lengths: Ints
@@ -128,7 +127,7 @@ class PlainChats:
         model, count = shape.example, len(shape.border_terms)
         borders = shape.border_bases + lengths[starts[:, None] + np.arange(count)] @ shape.border_terms
         spans: list[Any] = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
-        fill, prompt, rest, join = shape.form.format, shape.prompt, shape.rest, "\n".join
+        fill, plain_text = shape.form.format, shape.plain_text
         for position, start, its_spans in zip(positions, starts.tolist(), spans, strict=True):
             own = texts[start : start + count]
             text = fill(*own)
@@ -139,7 +138,7 @@ class PlainChats:
                 yield Example(
                     position,
                     (),
-                    (join(own[prompt]), join(own[rest])),
+                    plain_text(own),
                     (Marked(text, its_spans),),
                     model.remarks,
                     model.turns_lost_text,

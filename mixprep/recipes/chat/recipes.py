@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mixprep.dataset.columns import Columns, pair_columns, sequence_columns, unpaired_columns
+from mixprep.dataset.kinds import PAIRS, PROMPTS, UNPAIRED
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
 from mixprep.inputs.rows import RawRows
@@ -27,13 +28,13 @@ from mixprep.recipes.chat.conversation import (
     Span,
     TemplateRefusal,
     content_text,
-    plain_text,
 )
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import Masker, Rendered
 from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
 from mixprep.recipes.chat.plain import ROLES, PlainChats
+from mixprep.recipes.chat.plain_text import plain_text
 from mixprep.recipes.chat.rendering import Printer, Quotes
 from mixprep.recipes.chat.tokens import Marked, MaskedIds, SpanEncoder
 from mixprep.recipes.forms import (
@@ -400,7 +401,7 @@ class ChatRecipe(ConversationRecipe):
 class UnpairedRecipe(ConversationRecipe):
     """One answer, marked good or bad, as KTO takes it. Only that answer is trained."""
 
-    kind = "unpaired"
+    kind = UNPAIRED
     roles = (*_CHAT_ROLES, *COLUMNS["label"])
 
     matches = staticmethod(ChatRecipe.matches)
@@ -435,7 +436,7 @@ class UnpairedRecipe(ConversationRecipe):
 class PromptRecipe(ConversationRecipe):
     """Prompts for RL: the ids end with the generation prompt, and none is trained."""
 
-    kind = "prompts"
+    kind = PROMPTS
     roles = _PROMPT_ROLES
     keeps_input = True
     ways_to_shorten = ("drop-oldest-turns",)
@@ -490,7 +491,7 @@ class PromptRecipe(ConversationRecipe):
 class PreferenceRecipe(ConversationRecipe):
     """A chosen and a rejected answer to one prompt."""
 
-    kind = "pairs"
+    kind = PAIRS
     revision = 2
     sides = 2
     roles = (*_PROMPT_ROLES, *columns_for("chosen", "rejected", "answer"))

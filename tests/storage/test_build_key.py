@@ -1,7 +1,6 @@
 from dataclasses import dataclass, field
 
 import pytest
-
 from mixprep.storage.up_to_date import differences, settings_of
 
 

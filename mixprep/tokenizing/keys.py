@@ -1,0 +1,77 @@
+"""A document's key: a hash of what a recipe reads from an input row, before any template or tokenizer.
+
+So the key is the same for every model and every file format. Stored keys are compared with new ones, as by
+`after`, so the way in which they are made can't change.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from mixprep.dataset.identity import Hashes
+from mixprep.hashing import scramble, stream
+from mixprep.inputs.rows import RawRows, parse_cell
+from mixprep.ragged import Ints
+
+_encode = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+
+
+def row_keys(batch: RawRows, roles: Iterable[str]) -> Hashes:
+    """A hash of each row's values for `roles`, whatever the order of its columns and of an object's keys.
+
+    >>> rows = [{"text": "a", "id": 1}, {"id": 2, "text": "a"}, {"text": "b"}]
+    >>> first, second, third = row_keys(RawRows.of(rows), ["text"])
+    >>> bool(first == second != third)
+    True
+    """
+    keys = np.zeros(len(batch), np.uint64)
+    for role in roles:
+        values = batch.column(role)
+        if batch.all_text:
+            values = list(map(_parsed, values))
+        is_text = set(map(type, values)) == {str}
+        each = map(xxh3_64_intdigest, map(str.encode, values)) if is_text else map(_hash, values)
+        hashes = np.fromiter(each, np.uint64, len(values))
+        # A null adds nothing, so that a column which other rows have doesn't change this one's key.
+        keys += np.where(hashes == 0, hashes, scramble(hashes ^ np.uint64(stream(role))))
+    return keys
+
+
+def _parsed(cell: Any) -> Any:
+    """The list or object that a cell of a CSV file spells out."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with suppress(ValueError):
+            return parse_cell(cell)
+    return cell
+
+
+def _hash(value: Any) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, str):
+        return xxh3_64_intdigest(value.encode())
+    data = _encode(value)
+    if b":null" in data or b".0" in data:
+        data = _encode(_as_in_any_format(value))
+    return xxh3_64_intdigest(data)
+
+
+def _as_in_any_format(value: Any) -> Any:
+    """Parquet gives each object the keys of all others as nulls, and stores 1 as 1.0 if it is beside 0.5."""
+    if isinstance(value, dict):
+        return {key: _as_in_any_format(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_in_any_format(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
+
+
+def joined_keys(keys: Hashes, input_rows: Ints | None) -> Hashes:
+    """Gives one key to the rows that `map` has made of one input row. `input_rows` is ascending."""
+    if input_rows is None or not len(keys):
+        return keys
+    starts = np.flatnonzero(np.diff(input_rows, prepend=-1))
+    return np.repeat(np.add.reduceat(keys, starts), np.diff(starts, append=len(keys)))
