@@ -15,15 +15,11 @@ from mixprep.encoding.pipeline import Pipeline, without_unused_merges
 from mixprep.encoding.probes import probes
 from mixprep.encoding.spec import TokenizerRequest, TokenizerSpec, template_in
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.records import digest
 from mixprep.storage.folder import Folder
 
 _STEPS = ("normalizer", "pre_tokenizer", "model")
-_WRONG_REGEX = (
-    "transformers finds that this Mistral tokenizer has an incorrect regex, so it splits some text otherwise "
-    "than the model saw in training. The ids are AutoTokenizer's all the same. Add --fix-mistral-regex for "
-    "the mended one, and serve the model with the tokenizer that is then saved with the dataset."
-)
 
 
 def auto_tokenizer(request: TokenizerRequest) -> Any:
@@ -53,7 +49,9 @@ def _cannot_load(request: TokenizerRequest, error: Exception) -> OptionError:
     name, folder = request.name, Path(request.folder)
     if "trust_remote_code" in str(error):
         return OptionError(
-            f"tokenizer {name} comes with code of its own. If you trust it, add --trust-remote-code."
+            f"tokenizer {name} comes with code of its own. If you trust it, add ",
+            Option("trust_remote_code"),
+            ".",
         )
     models = [path for pattern in ("*.model", "*.model.v*", "*.spm") for path in folder.glob(pattern)]
     # tiktoken's files have such names too, but are text. SentencePiece's start with this byte.
@@ -148,7 +146,7 @@ def describe(request: TokenizerRequest) -> TokenizerSpec:
         trust_remote_code=request.trust_remote_code,
         sanitizes=sanitizes,
         chat_control_tokens=None if listed is None else list(listed),
-        warnings=[_WRONG_REGEX] if has_wrong_regex else [],
+        has_wrong_regex=has_wrong_regex,
     )
 
 

@@ -28,7 +28,7 @@ _FILES = [
     *("*token*.json", "config.json", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.model.v*"),
     *("*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*"),
 ]
-_SPEC_VERSION = 3
+_SPEC_VERSION = 4
 """Raise it when `describe` gives another result for the same files."""
 
 

@@ -52,7 +52,8 @@ class TokenizerSpec(SentOnce):
     """Its `sanitize_control_tokens`: whether a control token that a message quotes is encoded as text."""
     chat_control_tokens: list[str] | None
     """The other added tokens that it sanitizes, if it lists them."""
-    warnings: list[str]
+    has_wrong_regex: bool
+    """Whether transformers warns that it splits text otherwise than Mistral's own tokenizer."""
 
     @property
     def sanitized_tokens(self) -> dict[str, int]:

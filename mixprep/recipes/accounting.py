@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from mixprep.findings import Finding, Level, Words
+from mixprep.findings import Finding, Level, Option, Words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell
 from mixprep.recipes.forms import (
@@ -34,16 +34,17 @@ from mixprep.recipes.forms import (
 class Remark:
     """What there is to say about one row. With no message, it only names something as unread."""
 
+    code: str
+    """That of its finding."""
     message: str
     """The cause, in whole sentences that hold no count and no place."""
+    fix: Words = ()
+    """Whole sentences, which follow the message."""
     level: Level = "warning"
     unread: str = ""
     """The column, or COLUMN.KEY, if this is about unread data. `ignore_columns` silences it."""
     counted_as: str = ""
     """The name under which the summary counts such rows, if it does."""
-    code: str = "row"
-    fix: Words = ()
-    """Whole sentences, which follow the message."""
 
     def at(self, positions: Sequence[int]) -> list["Remarked"]:
         """The remark about the rows at these ascending positions, if there is anything to say."""
@@ -65,18 +66,27 @@ class Remarked:
         return Finding(remark.code, words, remark.level, place, self.rows)
 
 
-USE_MAP = "Put it into the conversation with --map"
+def mapping(role: str, column: str) -> Option:
+    """The option that gives `column` this role."""
+    return Option("columns", (f"{role}={column}",))
+
+
+MAP = Option("map")
+USE_MAP: Words = ("Put it into the conversation with ", MAP)
 QUOTED_TOKEN = Remark(
-    "The text quotes a control token, which the model will see as that token. "
-    "--special-text escape or drop changes that."
+    "quoted_control_token",
+    "The text quotes a control token, which the model will see as that token.",
+    (Option("special_text", "escape"), " or drop changes that."),
 )
 DOUBLED_MARKER = Remark(
-    "The text starts with BOS or ends with EOS, and the tokenizer adds its own, so the model sees it twice. "
-    "Remove it from the text with --map."
+    "doubled_marker",
+    "The text starts with BOS or ends with EOS, and the tokenizer adds its own, so the model sees it twice.",
+    ("Remove it from the text with ", MAP, "."),
 )
 JSON_SOURCE = Remark(
-    "A text is the JSON source of messages or of a row, and is taken as text, with its braces and quotes. "
-    "If it is meant as messages, parse it with --map."
+    "json_source",
+    "A text is the JSON source of messages or of a row, and is taken as text, with its braces and quotes.",
+    ("If it is meant as messages, parse it with ", MAP, "."),
 )
 _SUGGESTED_ROLES = meanings(TELLING_WORDS)
 _WEIGHTS = COLUMNS["weights"][0]
@@ -100,9 +110,10 @@ def is_json_source(text: str) -> bool:
     return is_row or is_parts or looks_like_messages(value)
 
 
-def unread_remark(name: str, why: str, fix: str) -> Remark:
+def unread_remark(name: str, why: str, fix: Words) -> Remark:
     """A warning that `name`, a column or COLUMN.KEY, is not read though `why`."""
-    return Remark(f"{name!r} is not read, though {why}. {fix}, or add --ignore-columns {name}.", unread=name)
+    fix = (*fix, ", or add ", Option("ignore_columns", (name,)), ".")
+    return Remark("unread", f"{name!r} is not read, though {why}.", fix, unread=name)
 
 
 def columns_read(batch: RawRows, roles: Iterable[str]) -> dict[str, str]:
@@ -167,13 +178,13 @@ def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) 
     if _is_flag(first, values, named_as_flag=is_conversation and _is_named(name, FLAG_WORDS)):
         return unread_remark(name, "it holds a flag", _fix_for_flag(name, roles))
     if looks_like_messages(first):
-        return unread_remark(name, "it holds messages", f"Read it with --columns messages={name}")
+        return unread_remark(name, "it holds messages", ("Read it with ", mapping("messages", name)))
     if not is_conversation:
         return None
     if _is_list_of_flags(first):
         return unread_remark(name, "it holds a list of flags", _fix_for_flags(name, roles))
     if isinstance(first, list) and _is_named(name, LOSS_WORDS):
-        fix = "If it says which messages to train, give each a weight of 0 or 1 with --map"
+        fix = ("If it says which messages to train, give each a weight of 0 or 1 with ", MAP)
         return unread_remark(name, "its name suggests weights", fix)
     for key, inner in first.items() if isinstance(first, dict) else ():
         if _is_named(str(key), VERDICT_WORDS) and as_label(inner) is not None:
@@ -183,15 +194,20 @@ def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) 
     return None
 
 
-def _fix_for_flag(path: str, roles: Collection[str]) -> str:
-    fix = "Keep only some rows with --where"
+def _fix_for_flag(path: str, roles: Collection[str]) -> Words:
+    fix: Words = ("Keep only some rows with ", Option("where"))
     if _WEIGHTS in roles and "label" not in roles:
-        fix += f", train on good and bad answers with --recipe unpaired --columns label={path}"
+        fix += (
+            ", train on good and bad answers with ",
+            Option("recipe", "unpaired"),
+            " ",
+            mapping("label", path),
+        )
     return fix
 
 
-def _fix_for_flags(path: str, roles: Collection[str]) -> str:
-    fix = f"If they say which messages to train, read it with --columns {_WEIGHTS}={path}"
+def _fix_for_flags(path: str, roles: Collection[str]) -> Words:
+    fix = ("If they say which messages to train, read it with ", mapping(_WEIGHTS, path))
     return fix if _WEIGHTS in roles else USE_MAP
 
 
@@ -201,18 +217,19 @@ def _by_comparison(name: str, text: str, read: Mapping[str, str]) -> Remark | No
     if any(text in other for other in read.values()):
         return None
     if read.keys() == {"text"} and fold(name) in _REPLIES:
-        fix = f"For SFT give --columns prompt=NAME completion={name}, join the two with --text-format"
+        both = Option("columns", ("prompt=NAME", f"completion={name}"))
+        fix: Words = ("For SFT give ", both, ", join the two with ", Option("text_format"))
         return unread_remark(name, "it may be the answer to the text", fix)
     question = next((read[role] for role in COLUMNS["question"] if role in read), None)
     # A `text` that has the question in it is only the row put into a prompt format.
     if fold(name) in ("text", "input_text") and question is not None and question.strip() not in text:
-        fix = f"Add it to the prompt with --columns context={name}"
+        fix = ("Add it to the prompt with ", mapping("context", name))
         return unread_remark(name, "it may be what the question is about", fix)
     answer = next((read[role] for role in COLUMNS["answer"] if role in read), None)
     is_answer = _is_named(name, ANSWER_WORDS) and words_of(name)[-1] not in DESCRIBING_WORDS
     # A shorter one is a reference, as `expected_answer` is beside a worked solution.
     if is_answer and answer is not None and len(text.split()) > 2 * len(answer.split()):
-        fix = f"Choose it with --columns completion={name}"
+        fix = ("Choose it with ", mapping("completion", name))
         return unread_remark(name, "it may be the answer: a far shorter one is trained instead", fix)
     return None
 
@@ -222,7 +239,7 @@ def _by_name(name: str, first: Any, roles: Collection[str], read: Collection[str
     for key, inner in first.items() if isinstance(first, dict) else ():
         if fold(str(key)) in columns_for("conversation", "system", "tools") and has_value(inner):
             return unread_remark(
-                name, f"it holds {key!r}", f"Read that with --columns {fold(key)}={name}.{key}"
+                name, f"it holds {key!r}", ("Read that with ", mapping(fold(key), f"{name}.{key}"))
             )
     if name in ("A", "B", "C", "D") and isinstance(first, str):
         return unread_remark(name, "it may be a choice of the question", USE_MAP)
@@ -234,11 +251,11 @@ def _by_name(name: str, first: Any, roles: Collection[str], read: Collection[str
         isinstance(first, str) and not re.search(r"[^\W\d]", first)
     ):
         return None
-    fix = f"Read it with --columns {role}={name}"
+    fix: Words = ("Read it with ", mapping(role, name))
     # A context is added only to a question, and it and reasoning must be text.
     has_no_question = role == "context" and set(read).isdisjoint(COLUMNS["question"])
     if role == "rejected":
-        fix = f"Read it with --recipe preference --columns rejected={name}"
+        fix = ("Read it with ", Option("recipe", "preference"), " ", mapping("rejected", name))
     elif (
         role not in roles
         or has_no_question

@@ -65,7 +65,7 @@ class Recipe(ABC):
     revision: ClassVar[int] = 1
     """Raise it whenever the same rows and options give other output, so that no cache serves the old."""
     roles: ClassVar[tuple[str, ...]]
-    """The columns that it may read, by their usual names. `--columns` maps them to others."""
+    """The columns that it may read, by their usual names. `columns` maps them to others."""
     option_names: ClassVar[tuple[str, ...]]
     """The fields of `RecipeOptions` that it uses. Setting another is an error."""
     keeps_input: ClassVar[bool] = False

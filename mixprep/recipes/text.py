@@ -8,6 +8,7 @@ from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.side_columns import of_text
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError, suggest
+from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Ragged, offsets_of
 from mixprep.recipes.accounting import (
@@ -34,7 +35,9 @@ class TextRecipe(Recipe):
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
         if options.overlong == "drop-oldest-turns":
-            raise OptionError("plain text has no turns to drop. Give --overlong split, truncate or drop.")
+            raise OptionError(
+                "plain text has no turns to drop. Give ", Option("overlong", "split"), ", truncate or drop."
+            )
         self._format = None if options.text_format is None else _parse_format(options.text_format)
         self._end_id = (
             encoder.spec.info.eos_id if options.end_token is None else self._id_of(options.end_token)
@@ -128,11 +131,9 @@ class TextRecipe(Recipe):
             and eos not in _DOCUMENT_ENDS
             and self.options.end_token is None
         ):
-            message = (
-                f"Documents end with {eos}, which ends a turn of a chat. To end them as in pretraining, "
-                f"add --end-token '{usual}'."
-            )
-            findings += Remark(message, "note").at(kept.tolist())
+            fix = ("To end them as in pretraining, add ", Option("end_token", f"'{usual}'"), ".")
+            message = f"Documents end with {eos}, which ends a turn of a chat."
+            findings += Remark("end_token", message, fix, "note").at(kept.tolist())
         return findings
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:

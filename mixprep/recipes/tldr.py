@@ -13,6 +13,7 @@ from mixprep.dataset.columns import Columns, id_dtype, pair_columns, sequence_co
 from mixprep.dataset.kinds import PAIRS
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows, lookup
 from mixprep.ragged import Array, Ints, Ragged, to_arrow
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault, text_faults
@@ -96,7 +97,9 @@ class SummaryRecipe(Recipe):
         ids = self.encoder.encode([" "]).values
         if len(ids) != 1:
             raise OptionError(
-                f"tokenizer {self.encoder.spec.info.name} has no id for one space. Add --padding pad."
+                f"tokenizer {self.encoder.spec.info.name} has no id for one space. Add ",
+                Option("padding", "pad"),
+                ".",
             )
         return int(ids[0])
 
@@ -126,8 +129,8 @@ class SummaryRecipe(Recipe):
             own = {name: values[at] for name, values in fields.items()}
             shorter = truncator.cut(own) if truncator.field in own else None
             if shorter is None:
-                cause = f"the query has over {truncator.limit} tokens even without it. Raise --query-length"
-                bad[at] = BadRow(at, truncator.field, cause)
+                cause = f"the query has over {truncator.limit} tokens even without it"
+                bad[at] = BadRow(at, truncator.field, cause, fix=("Raise ", Option("query_length"), "."))
             else:
                 texts[row] = shorter
                 cut.append(row)

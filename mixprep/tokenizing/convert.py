@@ -285,9 +285,9 @@ def _other_splits(batch: RawRows, origin: OpenedInput | Piece) -> list[Remarked]
     return [
         Remarked(
             Remark(
+                "split_column",
                 f"the column split says {name!r}, which decides nothing: the row goes to train.",
-                "note",
-                code="split_column",
+                level="note",
                 fix=(Option("where", f'''"split != '{name}'"'''), " leaves such rows out."),
             ),
             values.count(name),

@@ -21,6 +21,12 @@ _COUNT_WARNINGS = {
     "lost_end_marker": "lost their end marker",
     "response_cut_away": "have a response that was cut away entirely",
 }
+_WRONG_REGEX = (
+    "transformers finds that this Mistral tokenizer has an incorrect regex, so it splits some text otherwise "
+    "than the model saw in training. The ids are AutoTokenizer's all the same. Add ",
+    Option("fix_mistral_regex"),
+    " for the mended one, and serve the model with the tokenizer that is then saved with the dataset.",
+)
 _FIXES: dict[str, Words] = {
     "nothing_to_train": (
         "They have no assistant turn to train. For prompts, give ",
@@ -120,8 +126,8 @@ def _findings_of_split(
 
 def findings_of_rows_read(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> Iterator[Finding]:
     """Those that need no count of the whole input: of the tokenizer, the mapped columns, and single rows."""
-    for warning in setup.spec.warnings if setup.spec else ():
-        yield Finding("tokenizer", (warning,))
+    if setup.spec and setup.spec.has_wrong_regex:
+        yield Finding("mistral_regex", _WRONG_REGEX)
     found, seen = {role for outcome in outcomes for role in outcome.roles_found}, columns_seen(outcomes)
     for role, column in setup.roles.items():
         if role in found:

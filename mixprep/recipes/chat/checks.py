@@ -5,73 +5,113 @@ from collections.abc import Iterator
 from functools import cache
 
 from mixprep.encoding.spec import TokenizerSpec
-from mixprep.recipes.accounting import DOUBLED_MARKER, JSON_SOURCE, QUOTED_TOKEN, Remark, is_json_source
+from mixprep.findings import Option, Words
+from mixprep.recipes.accounting import (
+    DOUBLED_MARKER,
+    JSON_SOURCE,
+    MAP,
+    QUOTED_TOKEN,
+    Remark,
+    is_json_source,
+    mapping,
+)
 from mixprep.recipes.chat.conversation import Conversation, Message, content_text
 from mixprep.recipes.chat.masking import Rendered
 from mixprep.recipes.chat.messages import unread_key
 from mixprep.recipes.chat.rendering import Printer
 from mixprep.recipes.forms import has_value
 
+_TEMPLATE = Option("chat_template")
+_LEAVE_OUT = ("Check the input, or leave such rows out with ", Option("where"), ".")
 NO_PROMPT = Remark(
-    "The pair has no prompt, so its answers are compared out of context. "
-    "Name the prompt's column with --columns prompt=NAME.",
+    "no_prompt",
+    "The pair has no prompt, so its answers are compared out of context.",
+    ("Name the prompt's column with ", mapping("prompt", "NAME"), "."),
     counted_as="empty_prompt",
 )
 WEIGHTS_IN_PAIR = Remark(
-    "Some of an answer is marked not to be trained, and a pair has no mask, so all of it counts. "
-    "Remove that text with --map."
+    "weights_in_pair",
+    "Some of an answer is marked not to be trained, and a pair has no mask, so all of it counts.",
+    ("Remove that text with ", MAP, "."),
 )
 _EMPTY_PROMPT = Remark(
-    "A message of the user is empty, and the answer to it is kept. Check the input, or leave such rows out "
-    "with --where.",
+    "empty_prompt",
+    "A message of the user is empty, and the answer to it is kept.",
+    _LEAVE_OUT,
     counted_as="empty_prompt",
 )
 _NO_QUESTION = Remark(
-    "Only the assistant speaks, so the answer is trained with no prompt. Add the user's message with --map.",
+    "no_question",
+    "Only the assistant speaks, so the answer is trained with no prompt.",
+    ("Add the user's message with ", MAP, "."),
     counted_as="empty_prompt",
 )
 _EMPTY_ANSWER = Remark(
-    "An answer is empty, which teaches the model to say nothing. Check the input, or leave such rows out "
-    "with --where.",
+    "empty_answer",
+    "An answer is empty, which teaches the model to say nothing.",
+    _LEAVE_OUT,
     counted_as="empty_answer",
 )
 _TWO_ANSWERS = Remark(
-    "The assistant speaks twice in a row, so the model learns to stop after the first message. "
-    "If they are one turn, join them with --map."
+    "two_answers",
+    "The assistant speaks twice in a row, so the model learns to stop after the first message.",
+    ("If they are one turn, join them with ", MAP, "."),
 )
 _NO_DEFINITIONS = Remark(
-    "The assistant calls a tool that the row doesn't define. Name the definitions with --columns tools=NAME, "
-    "where NAME may be a path such as metadata.tools."
+    "undefined_tool",
+    "The assistant calls a tool that the row doesn't define.",
+    (
+        "Name the definitions with ",
+        mapping("tools", "NAME"),
+        ", where NAME may be a path such as metadata.tools.",
+    ),
 )
 _CALL_IS_TEXT = Remark(
-    "An answer is the JSON of a tool call, and is trained as text, not in the template's form for calls. "
-    "Read a column of calls with --columns answers=NAME, or move them to tool_calls with --map."
+    "call_is_text",
+    "An answer is the JSON of a tool call, and is trained as text, not in the template's form for calls.",
+    (
+        "Read a column of calls with ",
+        mapping("answers", "NAME"),
+        ", or move them to tool_calls with ",
+        MAP,
+        ".",
+    ),
 )
 _TEMPLATED_PROMPT = Remark(
-    "The text already has a chat template's markers, and the template adds its own around them. "
-    "Add --chat-template none to take the text as it is."
+    "templated_prompt",
+    "The text already has a chat template's markers, and the template adds its own around them.",
+    ("Add ", Option("chat_template", "none"), " to take the text as it is."),
 )
 _TEMPLATED_MESSAGE = Remark(
-    "A message already has a chat template's markers, and the template adds its own around them. "
-    "Remove them with --map."
+    "templated_message",
+    "A message already has a chat template's markers, and the template adds its own around them.",
+    ("Remove them with ", MAP, "."),
 )
 _LOST_TOOLS = Remark(
-    "The template has no place for the tools' definitions, so the model never sees them. "
-    "Write them into the system message with --map, or give another --chat-template."
+    "lost_tools",
+    "The template has no place for the tools' definitions, so the model never sees them.",
+    ("Write them into the system message with ", MAP, ", or give another ", _TEMPLATE, "."),
 )
 _LOST_TEXT = Remark(
-    "The template leaves out some of a message's text, such as the text beside a tool call. "
-    "Give another --chat-template to keep it."
+    "lost_text",
+    "The template leaves out some of a message's text, such as the text beside a tool call.",
+    ("Give another ", _TEMPLATE, " to keep it."),
 )
 _LOST_REASONING = Remark(
-    "The template leaves out the reasoning. Give a --chat-template that prints it, if it is to be trained."
+    "lost_reasoning",
+    "The template leaves out the reasoning.",
+    ("Give a ", _TEMPLATE, " that prints it, if it is to be trained."),
 )
-_EACH = "--train-on each makes a row of each turn, with its reasoning."
+_EACH = (Option("train_on", "each"), " makes a row of each turn, with its reasoning.")
 _LOST_EARLIER_REASONING = Remark(
-    f"The template leaves out the reasoning of earlier turns, so they are trained without it. {_EACH}"
+    "lost_earlier_reasoning",
+    "The template leaves out the reasoning of earlier turns, so they are trained without it.",
+    _EACH,
 )
 _EMPTIED_REASONING = Remark(
-    f"The template leaves out the reasoning of earlier turns, so they are trained as <think></think>. {_EACH}"
+    "emptied_reasoning",
+    "The template leaves out the reasoning of earlier turns, so they are trained as <think></think>.",
+    _EACH,
 )
 
 # The markers of well-known templates, which this tokenizer may not have as tokens.
@@ -95,15 +135,16 @@ class Checks:
         bos, eos = (spec.special_tokens.get(name) for name in ("bos_token", "eos_token"))
         self._opening = (*_OPENING_MARKERS, *([bos] if bos else []))
         self._closing = (*_CLOSING_MARKERS, *PROMPT_ENDINGS, *([eos] if eos else []))
-        fix = "If the model should answer without reasoning, put the block in the prompt with "
-        fix += "--template-vars enable_thinking=false."
-        self._empty_think = Remark(
-            "The answer has no reasoning, so the template adds an empty think block, which is trained. "
-            + (
-                fix if "enable_thinking" in printer.variable_names else "Another --chat-template avoids that."
-            ),
-            "note",
-        )
+        fix: Words = ("Another ", _TEMPLATE, " avoids that.")
+        if "enable_thinking" in printer.variable_names:
+            variable = Option("template_vars", ("enable_thinking=false",))
+            fix = (
+                "If the model should answer without reasoning, put the block in the prompt with ",
+                variable,
+                ".",
+            )
+        message = "The answer has no reasoning, so the template adds an empty think block, which is trained."
+        self._empty_think = Remark("empty_think", message, fix, "note")
 
     def of_template(self) -> Remark | None:
         """A warning for every row that it prints, if the template is not this tokenizer's."""
@@ -113,8 +154,9 @@ class Checks:
             return None
         lacking = [tag for tag in dict.fromkeys(_TAG.findall(text)) if tag not in self._spec.added_tokens]
         return Remark(
+            "foreign_template",
             f"This tokenizer lacks the chat template's markers {', '.join(lacking)}, so each is several "
-            "ordinary tokens, and no one token ends a turn. Use the tokenizer that the template belongs to."
+            "ordinary tokens, and no one token ends a turn. Use the tokenizer that the template belongs to.",
         )
 
     def of_row(
@@ -208,16 +250,20 @@ def _has_definitions(conversation: Conversation, position: int) -> bool:
 
 @cache
 def _lost_system_message(role: str) -> Remark:
-    fix = "Move its text into the user's message with --map, or give another --chat-template"
+    fix: Words = ("Move its text into the user's message with ", MAP, ", or give another ", _TEMPLATE, ".")
     if role != "system":
-        fix = f"Read it as the system message with --role-names system={role}"
-    return Remark(f"The template leaves out a message of the role {role!r}. {fix}.")
+        fix = ("Read it as the system message with ", Option("role_names", (f"system={role}",)), ".")
+    return Remark("lost_system_message", f"The template leaves out a message of the role {role!r}.", fix)
 
 
 def _unread_variable(name: str, warns: bool) -> Remark:
     path = f"chat_template_kwargs.{name}"
-    message = (
-        f"The row sets the variable {name!r}, which this template never reads. Give the --chat-template "
-        f"that the data was made for, or add --ignore-columns {path}."
+    message = f"The row sets the variable {name!r}, which this template never reads."
+    fix = (
+        "Give the ",
+        _TEMPLATE,
+        " that the data was made for, or add ",
+        Option("ignore_columns", (path,)),
+        ".",
     )
-    return Remark(message if warns else "", unread=path)
+    return Remark("unread_variable", message if warns else "", fix, unread=path)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mixprep.findings import Words
 from mixprep.recipes.accounting import Remark
 from mixprep.recipes.forms import MESSAGE_KEYS
 
@@ -25,9 +26,9 @@ class Dropped(Exception):
 class Refusal(Exception):
     """Why a row can't be prepared. `role` names its column, if that is not the conversation's own."""
 
-    def __init__(self, cause: str, role: str | None = None) -> None:
+    def __init__(self, cause: str, role: str | None = None, fix: Words = ()) -> None:
         super().__init__(cause)
-        self.role = role
+        self.role, self.fix = role, fix
 
 
 class TemplateRefusal(Refusal):

@@ -6,7 +6,7 @@ and runs through the marker that ends it. No step depends on a template's name, 
 1. `Outline` puts a numbered hole in place of each text, so repeated or quoted text can't mislead a search.
 2. `TurnFinder` renders the outline up to each turn, and compares that with the render of the whole.
 3. `TurnLayout` puts the text back, and requires exactly the template's render of the real row.
-4. `Masker` chooses among the turns, by `--train-on` and by the weights that the row gives its messages.
+4. `Masker` chooses among the turns, by `train_on` and by the weights that the row gives its messages.
 
 Steps 1 and 2 depend only on a conversation's shape, so `TurnLocator` does them once for each shape.
 The result is spans of characters, which tokens.py turns into labels.
@@ -22,6 +22,7 @@ from typing import Any, Literal
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.recipes.chat.conversation import (
     REASONING_KEYS,
     SYSTEM_ROLES,
@@ -45,7 +46,7 @@ HOLE = re.compile(r"mxp(\d+)pxm")
 _FILLED = re.compile(r"mxp\d+pxm(.*?)mxpendpxm", re.DOTALL)
 _SPACES = re.compile(r"\s*")
 _EMPTY_THINK = re.compile(r"<think>\s*</think>")
-_OTHER_TEMPLATE = "Give a template that takes it, with --chat-template"
+_OTHER_TEMPLATE = ("Give a template that takes it, with ", Option("chat_template"), ".")
 # Keys whose text some templates print as it is.
 _PRINTED_KEYS = ("function_calls", "functions", "tools")
 _USUAL_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
@@ -91,11 +92,15 @@ class Masker:
                 raise OptionError(
                     "The assistant's turns can't be established in this chat template: "
                     f"{str(refusal).removesuffix('.')}. "
-                    "Give another with --chat-template, or train on all tokens with --train-on all."
+                    "Give another with ",
+                    Option("chat_template"),
+                    ", or train on all tokens with ",
+                    Option("train_on", "all"),
+                    ".",
                 ) from refusal
 
     def turns_as_rows(self, conversation: Conversation) -> list[Conversation]:
-        """Under `--train-on each`, the conversation up to each answer, with only that answer trained."""
+        """Under `train_on: each`, the conversation up to each answer, with only that answer trained."""
         answers = conversation.answers() if self._train_on == "each" else []
         return [conversation.answering_at(position, position + 1) for position in answers]
 
@@ -246,7 +251,7 @@ class TurnLocator:
         ignores_tools = bool(tools) and self._renders_to(whole, messages, None)
         # A template that prints calls expects their definitions in the system message.
         if ignores_tools and not any(map(self._renderer.adapter.takes_arguments, (dict, str))):
-            raise TemplateRefusal(f"the chat template leaves out the tools. {_OTHER_TEMPLATE}", "tools")
+            raise TemplateRefusal("the chat template leaves out the tools", "tools", _OTHER_TEMPLATE)
         turns: Turns = []
         if self._finds_turns:
             try:
@@ -305,12 +310,12 @@ def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int
         thoughts = holes_in([message.get(key) for key in REASONING_KEYS])
         if holes_in([message.get("tool_calls"), message.get("function_calls")]) & missing:
             raise TemplateRefusal(
-                f"the chat template leaves out a tool call of message {number}. {_OTHER_TEMPLATE}"
+                f"the chat template leaves out a tool call of message {number}", fix=_OTHER_TEMPLATE
             )
         is_gone = content and content <= missing and not message.get("tool_calls")
         if is_gone and role not in SYSTEM_ROLES and (content - blank or thoughts <= missing):
             raise TemplateRefusal(
-                f"the chat template leaves out message {number} ({role}). {_OTHER_TEMPLATE}"
+                f"the chat template leaves out message {number} ({role})", fix=_OTHER_TEMPLATE
             )
         if missing & (content | thoughts) - blank:
             is_reasoning = missing & thoughts or "</think>" in str(message.get("content"))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Protocol
 
+from mixprep.findings import Option
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import parse_cell
-from mixprep.recipes.accounting import USE_MAP, Remark, unread_remark
+from mixprep.recipes.accounting import MAP, USE_MAP, Remark, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Refusal, content_text
 from mixprep.recipes.forms import (
@@ -38,8 +39,9 @@ _EXCHANGE_KEYS = {
 _CALL_KEYS = frozenset(["type", "function", "name", "arguments", *TOOL_KEYS["id"]])
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
 _OTHERS_MARKED = Remark(
-    "A message that is not the assistant's is marked to be trained, and it is not trained. "
-    "--train-on all trains every token."
+    "others_marked",
+    "A message that is not the assistant's is marked to be trained, and it is not trained.",
+    (Option("train_on", "all"), " trains every token."),
 )
 
 
@@ -74,16 +76,29 @@ class Extras:
 def unread_key(column: str, key: str, value: Any, mappable: bool) -> Remark:
     """The remark for a key of a message, a part or a call that changes nothing in the row's tokens.
 
-    `mappable` says whether `--message-keys` can reach the key where it stands.
+    `mappable` says whether `message_keys` can reach the key where it stands.
     """
     if not has_value(value) or fold(str(key)) in METADATA:
-        return Remark("", unread=f"{column}.{key}")
+        return Remark("unread", "", unread=f"{column}.{key}")
     fix = USE_MAP
     if mappable and as_flag(value) is not None:
-        fix = f"Read it with --message-keys weight={key} if true means trained, or masked={key} if false does"
+        fix = (
+            "Read it with ",
+            _key_option("weight", key),
+            f" if true means trained, or masked={key} if false does",
+        )
     elif mappable and isinstance(value, str):
-        fix = f"If it is the reasoning, read it with --message-keys reasoning={key}; otherwise use --map"
+        fix = (
+            "If it is the reasoning, read it with ",
+            _key_option("reasoning", key),
+            "; otherwise use ",
+            MAP,
+        )
     return unread_remark(f"{column}.{key}", "it has a value inside a message", fix)
+
+
+def _key_option(meaning: str, key: str) -> Option:
+    return Option("message_keys", (f"{meaning}={key}",))
 
 
 def checked_text(value: Any, what: str) -> str:
@@ -146,10 +161,9 @@ class MessageReader:
             return self._read_without_role(present(item), extras)
         role = self.speakers.get(fold(str(name)))
         if role is None:
-            raise Refusal(
-                f"the role {name!r} is unknown. Say whose it is with --role-names ROLE={name}, "
-                f"where ROLE is one of: {', '.join(SPEAKERS)}"
-            )
+            naming = Option("role_names", (f"ROLE={name}",))
+            fix = ("Say whose it is with ", naming, f", where ROLE is one of: {', '.join(SPEAKERS)}.")
+            raise Refusal(f"the role {name!r} is unknown", fix=fix)
         return self._read_message(role, pop_first(given, self.keys["content"]), given, extras)
 
     def _read_without_role(self, item: dict[str, Any], extras: Extras) -> list[FlaggedMessage]:
@@ -159,7 +173,10 @@ class MessageReader:
             return self._read_message("assistant" if meaning == "call" else "user", [item], {}, extras)
         texts = {role: pop_first(item, names) for role, names in _EXCHANGE_KEYS.items()}
         if texts["user"] is None and texts["assistant"] is None:
-            raise Refusal(f"it has no {self.keys['role'][0]!r}. Name its key with --message-keys role=KEY")
+            raise Refusal(
+                f"it has no {self.keys['role'][0]!r}",
+                fix=("Name its key with ", _key_option("role", "KEY"), "."),
+            )
         extras.leave_unread(item)
         return [
             FlaggedMessage({"role": role, "content": checked_text(text, role)})

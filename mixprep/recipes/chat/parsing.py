@@ -6,9 +6,10 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
+from mixprep.findings import Option
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell, without_filling
-from mixprep.recipes.accounting import USE_MAP, Remark, columns_read, unread_remark
+from mixprep.recipes.accounting import MAP, USE_MAP, Remark, columns_read, mapping, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
 from mixprep.recipes.chat.messages import (
@@ -50,15 +51,20 @@ _PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
 _SPELLED_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 
 _NO_INSTRUCTION = Remark(
-    "The instruction is missing, so the prompt is only the input. "
-    "To leave such rows out, add --where 'instruction IS NOT NULL'.",
+    "no_instruction",
+    "The instruction is missing, so the prompt is only the input.",
+    ("To leave such rows out, add ", Option("where", "'instruction IS NOT NULL'"), "."),
     counted_as="empty_prompt",
 )
 _SEVERAL_ANSWERS = Remark(
-    "The row lists several answers, and the first is trained. --map can choose another."
+    "several_answers",
+    "The row lists several answers, and the first is trained.",
+    (MAP, " can choose another."),
 )
 _TOOLS_IN_SYSTEM = Remark(
-    "The system message already defines the row's tools, so the template is not given them again.", "note"
+    "tools_in_system",
+    "The system message already defines the row's tools, so the template is not given them again.",
+    level="note",
 )
 
 
@@ -160,7 +166,7 @@ class RowParser:
         messages = self._prompt(role)
         if _ends_with_answer(messages):
             message = "The conversation ends with an answer, which is left out of the prompt."
-            self._extras.remarks.append(Remark(message, "note"))
+            self._extras.remarks.append(Remark("answer_left_out", message, level="note"))
         return self._finish([self._complete(_without_answer(messages), role)])[0]
 
     def pair(self) -> list[Conversation]:
@@ -289,7 +295,7 @@ class RowParser:
             try:
                 read = self._reader.read(item, self._extras)
             except Refusal as refusal:
-                raise Refusal(f"message {number + 1}: {refusal}", role) from refusal
+                raise Refusal(f"message {number + 1}: {refusal}", role, refusal.fix) from refusal
             if weights and not weights[number]:
                 for flagged in read:
                     flagged.trained = False
@@ -484,7 +490,7 @@ class RowParser:
             if rival is None or rival in self._mapped or value == self._cells.get(rival):
                 return None
             why = f"it may be the answer: {self._batch.name(rival)!r} is trained instead"
-            return unread_remark(name, why, f"Choose it with --columns {role}={name}")
+            return unread_remark(name, why, ("Choose it with ", mapping(role, name)))
         if meaning in ("label", "media") or isinstance(value, int | float) or value in SWITCHES:
             return None
         if self._is_copy(role, texts):
@@ -492,11 +498,11 @@ class RowParser:
         fix = USE_MAP
         if role not in self._mapped:
             if meaning == "conversation" or (meaning == "reasoning" and rival is None):
-                fix = f"Read it with --columns {role}={name}"
+                fix = ("Read it with ", mapping(role, name))
             elif meaning in ("question", "context") and not self._listed and isinstance(value, str):
-                fix = f"Add it to the prompt with --columns context={name}"
+                fix = ("Add it to the prompt with ", mapping("context", name))
             elif meaning == "context" and not self._listed and looks_like_messages(value):
-                fix = f"Put it before the prompt with --columns history={name}"
+                fix = ("Put it before the prompt with ", mapping("history", name))
         return unread_remark(name, "it holds a part of a conversation", fix)
 
     def _is_copy(self, role: str, texts: Collection[str]) -> bool:

@@ -16,6 +16,7 @@ from mixprep.dataset.columns import Columns, pair_columns, sequence_columns, unp
 from mixprep.dataset.kinds import PAIRS, PROMPTS, UNPAIRED
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Mask
 from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
@@ -57,7 +58,8 @@ _PROMPT_ROLES = columns_for(
 _CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights"))
 
 _TURNS_DROPPED = Remark(
-    "Some turns of the conversation were dropped, for instance as too long, while its others are kept."
+    "turns_dropped",
+    "Some turns of the conversation were dropped, for instance as too long, while its others are kept.",
 )
 
 
@@ -67,13 +69,15 @@ class _LeftOut:
 
     bad: list[BadRow] = field(default_factory=list)
     reasons: dict[int, str] = field(default_factory=dict)
-    """By position, why a row was dropped, or one of its turns under `--train-on each`."""
+    """By position, why a row was dropped, or one of its turns under `train_on: each`."""
 
     def add(self, position: int, column: str, error: Dropped | Refusal) -> None:
         if isinstance(error, Dropped):
             self.reasons.setdefault(position, str(error))
         else:
-            self.bad.append(BadRow(position, column, str(error), isinstance(error, TemplateRefusal)))
+            self.bad.append(
+                BadRow(position, column, str(error), isinstance(error, TemplateRefusal), error.fix)
+            )
             self.reasons.pop(position, None)
 
 
@@ -89,7 +93,9 @@ class ConversationRecipe(Recipe):
         super().__init__(options, encoder)
         if options.overlong == "split":
             raise OptionError(
-                "a conversation can't be split. Use --overlong drop, truncate or drop-oldest-turns."
+                "a conversation can't be split. Use ",
+                Option("overlong", "drop"),
+                ", truncate or drop-oldest-turns.",
             )
         self._printer = Printer(options, encoder.spec, self.generation_prompt)
         self._masker = Masker(self._printer, encoder.spec, options.train_on)
@@ -340,7 +346,7 @@ class ChatRecipe(ConversationRecipe):
 
     @staticmethod
     def suits(batch: RawRows, options: RecipeOptions) -> bool:
-        """Unless the assistant never speaks, and `--train-on` doesn't ask for this recipe."""
+        """Unless the assistant never speaks, and `train_on` doesn't ask for this recipe."""
         if options.train_on != "assistant" or _values(batch, "answer"):
             return True
         reader, has_prompts = MessageReader(options), False
@@ -446,7 +452,9 @@ class PromptRecipe(ConversationRecipe):
         super().__init__(options, encoder)
         if options.overlong == "truncate":
             raise OptionError(
-                "a cut prompt would lose its generation prompt. Use --overlong drop or drop-oldest-turns."
+                "a cut prompt would lose its generation prompt. Use ",
+                Option("overlong", "drop"),
+                " or drop-oldest-turns.",
             )
 
     @staticmethod

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Span, any_of, map_texts
 from mixprep.recipes.options import ChatOptions, template_date, template_variables
 
@@ -224,7 +225,9 @@ class Printer:
         if spec.chat_templates and "default" not in sources:
             raise OptionError(
                 f"tokenizer {self._name} has the chat templates {', '.join(spec.chat_templates)}, and no "
-                "default. Give one with --chat-template FILE."
+                "default. Give one with ",
+                Option("chat_template", "FILE"),
+                ".",
             )
         self._templates = {name: Template(text, today, spec.special_tokens) for name, text in sources.items()}
         self.variable_names = {name for template in self._templates.values() for name in template.names}
@@ -256,7 +259,9 @@ class Printer:
         if not self._templates:
             raise OptionError(
                 f"The rows are conversations, and there is no chat template to print them with (tokenizer "
-                f"{self._name}). Give one with --chat-template FILE, or use an instruct model's tokenizer."
+                f"{self._name}). Give one with ",
+                Option("chat_template", "FILE"),
+                ", or use an instruct model's tokenizer.",
             )
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
         own = {key: value for key, value in conversation.variables.items() if key in self.variable_names}
@@ -289,8 +294,8 @@ class Quotes:
         matches = list(self._pattern.finditer(blotted))
         if len(blotted) != len(text) or any(not text.startswith(m[0], m.start()) for m in matches):
             raise Refusal(
-                "the chat template acts on a control token that it quotes, which so can't be escaped. "
-                "Use --special-text keep or drop"
+                "the chat template acts on a control token that it quotes, which so can't be escaped",
+                fix=("Use ", Option("special_text", "keep"), " or drop."),
             )
         return [match.span() for match in matches]
 

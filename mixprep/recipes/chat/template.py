@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.recipes.chat.conversation import Message, Refusal
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -235,7 +236,9 @@ class Template:
             causes = {MemoryError: "runs out of memory", RecursionError: "calls itself without end"}
             raise OptionError(
                 f"The chat template {causes.get(type(error), error)} for one row, which is over the limit. "
-                "Mend it, or give another with --chat-template."
+                "Mend it, or give another with ",
+                Option("chat_template"),
+                ".",
             ) from error
         except SecurityError as error:
             raise OptionError(f"The chat template does what Jinja's sandbox forbids: {error}.") from error

@@ -6,6 +6,7 @@ import pytest
 
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
+from mixprep.findings import worded
 from mixprep.inputs.rows import RawRows
 from mixprep.recipes.base import TokenizedRows
 from mixprep.recipes.chat.recipes import ChatRecipe
@@ -43,17 +44,24 @@ class Result:
             tuple(map(self.decode, [chosen[:n], chosen[n:], rejected[n:]])) for chosen, rejected, n in rows
         ]
 
+    def said(self, level):
+        remarks = [found.remark for found in self.prepared.findings if found.remark.level == level]
+        return [f"{remark.message} {worded(remark.fix)}".strip() for remark in remarks]
+
     @property
     def warnings(self):
-        return [finding.message for finding in self.prepared.findings if finding.level == "warning"]
+        return self.said("warning")
 
     @property
     def notes(self):
-        return [finding.message for finding in self.prepared.findings if finding.level == "note"]
+        return self.said("note")
 
     @property
     def causes(self):
-        return [f"{bad.field}: {bad.cause}" for bad in self.prepared.bad]
+        return [
+            f"{bad.field}: {bad.cause}" + (f". {worded(bad.fix)}" if bad.fix else "")
+            for bad in self.prepared.bad
+        ]
 
 
 _spec = cache(load_tokenizer)
