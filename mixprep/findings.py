@@ -183,7 +183,7 @@ def collected(*, shown: bool = True) -> Iterator[list[Finding]]:
         yield collection.findings
     hidden = sum(max(count - _MOST_EQUAL_NOTES, 0) for count in collection.notes.values())
     if hidden:
-        log.info(f"{hidden:,} notes like those above were left out; --json lists them")
+        log.info(f"{hidden:,} notes like those above were left out")
 
 
 def report(*findings: Finding) -> None:
@@ -192,14 +192,19 @@ def report(*findings: Finding) -> None:
         _pass_outwards(finding)
 
 
-def _pass_outwards(finding: Finding) -> None:
+def announce(doing: str) -> None:
+    """Logs what this run is doing, with what that is about. It is no finding, since another run may not."""
+    _pass_outwards(Finding("", (doing,), "note"), collect=False)
+
+
+def _pass_outwards(finding: Finding, *, collect: bool = True) -> None:
     outermost, is_new = None, True
     for block in _blocks.get():
         if isinstance(block, _Subject):
             finding = block(finding)
             continue
         outermost, is_new = block, finding not in block.known
-        if is_new:
+        if is_new and collect:
             block.known.add(finding)
             block.findings.append(finding)
         if not block.shown:

@@ -1,6 +1,9 @@
 """Small inputs and datasets for tests."""
 
 import json
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +26,10 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
 BERT = "google-bert/bert-base-uncased"
 ROBERTA = "FacebookAI/roberta-base"
+TEMPLATE = (
+    "{{ greeting }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
 def write_jsonl(path, rows):
@@ -85,3 +92,9 @@ def files_in(path):
     return {
         str(file.relative_to(path)): file.read_bytes() for file in sorted(path.rglob("*")) if file.is_file()
     }
+
+
+def forget_parts():
+    """Empties the cache of all but tokenizers, so that the next run does all its work."""
+    for kind in ("sources", "filters"):
+        shutil.rmtree(Path(os.environ["MIXPREP_CACHE"], kind), ignore_errors=True)

@@ -29,7 +29,7 @@ from mixprep.mixing.streams import copy_numbers
 from mixprep.ragged import Array, Mask, to_arrow, to_numpy
 from mixprep.records import digest
 from mixprep.remote.opening import open_dataset
-from mixprep.storage.build_key import KeyInput
+from mixprep.storage.build_key import BuildKey, KeyInput
 from mixprep.storage.download import sha256_of
 
 _COLUMNS = {"source_row": np.uint64, "key": np.uint64, "row_hash": np.uint64, "times": np.uint32}
@@ -77,8 +77,10 @@ class EarlierRun:
             self.dataset.manifest,
         )
         parts = [part.link.identity for part in self._record.parts["train"]] if self._record else []
-        run = [self.dataset.rows_and_keys, parts, steps, manifest.files.get(SEEN), self.after.step]
-        return KeyInput("run that after names", "", digest(run))
+        run = KeyInput(
+            "content", "", digest([self.dataset.rows_and_keys, parts, steps, manifest.files.get(SEEN)])
+        )
+        return KeyInput("earlier run", "", BuildKey(0, {"after.step": self.after.step}, [run]))
 
     @cached_property
     def _history(self) -> list[tuple[SeenRecord, Uses]]:
@@ -147,7 +149,7 @@ class EarlierRun:
             if not (own and other) or own.vocabulary == other.vocabulary:
                 continue
             is_old_run = bool((self._all.key == self._all.row_hash).any())
-            if is_old_run or not source.train.split.has_keys:
+            if is_old_run or (source.train.split.keys() == source.train.row_hashes()).any():
                 rows = "Its rows" if is_old_run else f"The rows of {source.name!r}"
                 raise DataError(
                     f"after: {self.dataset.home} was tokenized with {own.name}, whose vocabulary differs "

@@ -18,6 +18,7 @@ from mixprep.dataset.shards import shard_name
 from mixprep.encoding.encoder import fast_encoder_repays
 from mixprep.encoding.fast import NotExact
 from mixprep.errors import DataError, MixprepError, raise_together
+from mixprep.findings import announce
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
@@ -88,7 +89,7 @@ def make_parts(
 def _settled_parts(make: "_PartMaker", variant: Variant) -> list[Part]:
     """Makes every part, and then again those that turn out to need what only all inputs can tell."""
     plan = make.plan
-    parts = make(dict.fromkeys(range(len(plan.inputs)), variant), "tokenize" if plan.spec else "read")
+    parts = make(dict.fromkeys(range(len(plan.inputs)), variant))
     if whole := _splits_without_where_columns(plan, parts):
         unfiltered = [number for number, scanned in enumerate(plan.inputs) if scanned.file.split in whole]
         again = dict.fromkeys(unfiltered, replace(variant, filtered=False))
@@ -123,14 +124,15 @@ class _PartMaker:
     run: RunOptions
     unpacked_bytes: int
 
-    def __call__(self, wanted: Mapping[int, Variant], doing: str) -> dict[int, Part]:
-        """That variant of each input's part, by the input's position."""
+    def __call__(self, wanted: Mapping[int, Variant], again: str = "") -> dict[int, Part]:
+        """That variant of each input's part, by position. `again` says what a second pass is for."""
         found = _in_threads(lambda number: self._finished(number, wanted[number]), list(wanted))
         parts = {number: part for number, part in zip(wanted, found, strict=True) if part}
         if missing := {number: wanted[number] for number in wanted if number not in parts}:
-            if parts:
-                log.info(f"{len(parts):,} of {len(wanted):,} files were done by an earlier run")
-            parts |= self._tokenize(missing, doing)
+            if not again:
+                share = f" {len(missing):,} of {len(wanted):,} files; an earlier run has done the others"
+                announce(("tokenizing" if self.plan.spec else "reading") + (share if parts else ""))
+            parts |= self._tokenize(missing, again or ("tokenize" if self.plan.spec else "read"))
         return {number: self._named(number, parts[number]) for number in wanted}
 
     def _named(self, number: int, part: Part) -> Part:

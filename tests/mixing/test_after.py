@@ -113,8 +113,13 @@ def test_a_changed_or_renamed_source_is_matched_by_content(bench, caplog):
     for name in ("web", "renamed"):
         rest = read(bench.mix(source | {"name": name}, tokenizer=GPT2, after=after(first, 4)))
         assert Counter(row["text"] for row in rest) == Counter(texts) - seen
+    cut = read(
+        bench.mix(source | {"max_length": 2, "overlong": "truncate"}, tokenizer=GPT2, after=after(first, 4))
+    )
+    assert Counter(row["text"] for row in cut) == Counter(texts) - seen
     assert "will be trained on again" not in caplog.text
-    bench.mix(source | {"max_length": 2, "overlong": "truncate"}, tokenizer=GPT2, after=after(first, 4))
+    bench.raw("a.jsonl", [{"text": text.upper()} for text in texts])
+    bench.mix(source, tokenizer=GPT2, after=after(first, 4))
     assert "will be trained on again" in caplog.text
 
 
@@ -128,7 +133,8 @@ def test_another_step_is_another_mixture_and_mistakes_are_named(ab, caplog):
         ab.mix("a", after=after(first, 11))
     with pytest.raises(OptionError, match="would replace the input"):
         ab.mix("a", after=after(first, 3), out="first", run=RunOptions(overwrite=True))
-    ab.mix("a", after=after(first, 8), holdout=0.2)
+    assert not ab.mix("a", after=after(first, 7), holdout=0.2)["warnings"]
+    ab.mix("a", after=after(first, 9), holdout=0.2, max_epochs=2)
     assert "holds out were trained on by the earlier run" in caplog.text
 
 

@@ -145,11 +145,12 @@ ALPACA = {
 
 def test_the_handbook_s_template_and_dataset_name(bench, tiny, caplog):
     caplog.set_level("INFO", "mixprep")
-    for split in ("train", "validation"):
-        bench.raw(f"chats/data/{split}-00000-of-00001.jsonl", [{"messages": CHAT}])
+    for split, chat in (("train", CHAT), ("validation", [CHAT[0], CHAT[1] | {"content": "No."}])):
+        bench.raw(f"chats/data/{split}-00000-of-00001.jsonl", [{"messages": chat}])
     config = {"dataset_name": "chats", "dataset_train_split": "train", "dataset_test_split": "validation"}
     result = mix(config | {"chat_template": TEMPLATE}, "out", MixOptions(tokenizer=str(tiny)))
-    assert stored_texts("out") == stored_texts("out", "test") == ["<user>Tea?<assistant>Yes."]
+    assert stored_texts("out") == ["<user>Tea?<assistant>Yes."]
+    assert stored_texts("out", "test") == ["<user>Tea?<assistant>No."]
     assert result["unused_keys"] == []
     assert "TRL would train all" in caplog.text
     mix(config | {"chat_template": TEMPLATE}, "all", MixOptions(tokenizer=str(tiny), set=("train_on=all",)))

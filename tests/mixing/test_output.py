@@ -66,11 +66,14 @@ def test_a_stopped_run_keeps_its_shards(sharded, monkeypatch):
 def test_running_again(ab):
     assert ab.mix("a", "b", out="out")["changed"]
     shutil.move("a", "moved")
+    shards = {path: path.stat().st_ino for path in Path("out/train").glob("*.arrow")}
+    assert ab.mix({"name": "a", "path": "moved"}, "b", out="out")["changed"]
+    assert shards == {path: path.stat().st_ino for path in Path("out/train").glob("*.arrow")}
     assert not ab.mix({"name": "a", "path": "moved"}, "b", out="out")["changed"]
     with pytest.raises(MixprepError, match="seed was 0 and is now 1"):
         ab.mix({"name": "a", "path": "moved"}, "b", out="out", seed=1)
     ab.prepared("a", [10] * 100)
-    with pytest.raises(MixprepError, match=r"sources\.a\.data\.identity has changed"):
+    with pytest.raises(MixprepError, match="in the source a, the content has changed"):
         ab.mix("a", "b", out="out")
     assert ab.mix("a", "b", out="out", run=RunOptions(overwrite=True))["changed"]
 

@@ -76,12 +76,11 @@ def test_own_splits_carry_over_whole_and_lead_back_to_their_source(bench):
     assert list(bench.mix({"path": "a", "split": "test"})["splits"]) == ["train", "validation"]
 
 
-def test_dedup_counts_what_it_drops(bench, caplog):
+def test_dedup_counts_what_it_drops(bench):
     bench.raw("a/train.jsonl", [{"text": text} for text in "xyxzv"])
     bench.raw("a/test.jsonl", [{"text": "v"}, {"text": "v"}])
     bench.raw("b.jsonl", [{"text": text} for text in "ywwy"])
-    assert len(read(bench.mix("a", "b.jsonl"))) == 9
-    assert "1 train rows of 'a' are also in a validation or test split" in caplog.text
+    assert len(read(bench.mix("a", "b.jsonl"))) == 8
     result = bench.mix("a", "b.jsonl", dedup=True)
     assert sorted((r["source"], r["source_row"]) for r in read(result)) == [
         ("a", 0),
@@ -142,7 +141,10 @@ def test_the_pieces_of_a_document_stay_together(bench, caplog):
     train, held = lines_in(result), lines_in(result, "validation")
     assert (len(train), len(held)) == (16, 4) and min(held.values()) > 1 and not train.keys() & held.keys()
     assert "in several rows" not in caplog.text
-    bench.mix({"path": result["path"], "name": "nested", "holdout": 0.2, "carry": {}})
+    nested = bench.mix({"path": result["path"], "name": "nested", "holdout": 0.2, "carry": {}})
+    assert not lines_in(nested).keys() & lines_in(nested, "validation").keys()
+    assert "in several rows" not in caplog.text
+    bench.mix({"path": result["path"], "name": "nested", "carry": {}}, dedup=True)
     assert "'nested' has 20 documents in several rows" in caplog.text
 
 
@@ -178,14 +180,12 @@ def test_a_holdout_that_grows_through_equal_rows_names_the_cause(bench, caplog):
 
 
 @pytest.mark.parametrize("tokenizer", [None, GPT2])
-def test_posts_on_both_sides_get_a_warning_whose_advice_works(bench, shared, caplog, tokenizer):
+def test_no_post_of_the_public_comparisons_is_on_both_sides(bench, shared, tokenizer):
     file = shared / "data" / "comparisons.jsonl"
     posts = [json.loads(line)["info"]["id"] for line in file.read_text().splitlines()]
-    result = bench.mix({"path": file}, tokenizer=tokenizer, holdout="10%", holdout_by="prompt")
+    result = bench.mix({"path": file}, tokenizer=tokenizer, holdout="10%")
     train, held = ({posts[line - 1] for line in lines_in(result, split)} for split in ("train", "validation"))
-    assert held and not train & held and "share their prompt" not in caplog.text
-    bench.mix({"path": file}, tokenizer=tokenizer, holdout="10%")
-    assert "share their prompt with a train row. holdout_by: prompt" in caplog.text
+    assert held and not train & held
 
 
 def test_holdout_by_the_prompt_is_the_same_for_raw_and_tokenized_chats(bench):

@@ -1,7 +1,8 @@
 from dataclasses import dataclass, field
 
 import pytest
-from mixprep.storage.up_to_date import differences, settings_of
+
+from mixprep.storage.build_key import BuildKey, KeyInput, differences, options_of
 
 
 @dataclass
@@ -12,46 +13,45 @@ class Options:
     names: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass
-class LaterOptions(Options):
-    align: int = 8
+def test_a_key_holds_the_defaults_so_that_one_can_change():
+    @dataclass
+    class Later(Options):
+        seed: int = 1
+
+    assert options_of(Options(4, columns=[]), "names") == {"size": 4, "seed": 0, "columns": []}
+    old, new = (BuildKey(1, options_of(kind(4))) for kind in (Options, Later))
+    assert differences(old, new) == ["seed was 0 and is now 1"]
 
 
-def test_a_new_option_at_its_default_changes_no_request():
-    assert settings_of(Options(4)) == settings_of(LaterOptions(4, columns=[])) == {"size": 4}
-    assert settings_of(LaterOptions(4, align=16, columns=("a",)), "size") == {"columns": ["a"], "align": 16}
-    assert settings_of(LaterOptions(4), always=["seed"]) == {"size": 4, "seed": 0}
+def files(*entries):
+    return BuildKey(1, inputs=[KeyInput("file", *entry.split("=")) for entry in entries])
 
 
-def mixture(*names):
-    return {"sources": {name: {"rows": 5} for name in names}, "source_order": list(names)}
-
-
-def inputs(*hashes):
-    return {f"input {number}": f"train, jsonl, {each}" for number, each in enumerate(hashes, 1)}
-
-
-NAMES = {"1": "a.jsonl", "2": "b.jsonl", "3": "c.jsonl", "edited": "b.jsonl"}
+def mixture(**sources):
+    return BuildKey(1, inputs=[KeyInput("source", name, key) for name, key in sources.items()])
 
 
 @pytest.mark.parametrize(
     ("old", "new", "phrases"),
     [
-        (mixture("en"), mixture("de", "en"), ["the source de is new"]),
-        (mixture("de", "en"), mixture("en"), ["the source de is gone"]),
-        (mixture("de", "en"), mixture("en", "de"), ["the sources are in another order"]),
-        (inputs("2", "3"), inputs("1", "2", "3"), ["the file a.jsonl is new"]),
-        (inputs("1", "2"), inputs("2"), ["the file a.jsonl is gone"]),
-        (inputs("1", "2"), inputs("1", "edited"), ["input 2 has changed (the file b.jsonl)"]),
-        (inputs("1", "2"), inputs("2", "1"), ["the files are in another order, or repeated otherwise"]),
+        (files("b=2", "c=3"), files("a=1", "b=2", "c=3"), ["the file a is new"]),
+        (files("a=1", "b=2"), files("b=2"), ["the file a is gone"]),
+        (files("a=1", "b=2"), files("a=1", "b=9"), ["the file b has changed"]),
+        (files("a=1", "b=2"), files("b=2", "a=1"), ["the files are in another order"]),
+        (files("a=1"), files("a=1", "copy=1"), ["the file copy is new"]),
+        (files("a=1"), files("moved=1"), []),
+        (mixture(en=files("a=1")), mixture(de=files("b=2"), en=files("a=1")), ["the source de is new"]),
+        (mixture(en=files("a=1")), mixture(en=files("a=1", "b=2")), ["in the source en, the file b is new"]),
+        (BuildKey(1, {"f": [1]}), BuildKey(1, {"f": [True]}), ["f[0] was 1 and is now true"]),
+        (BuildKey(1, {"seed": None}), BuildKey(1, {"seed": 3}), ["seed was unset and is now 3"]),
         (
-            {"sources": {"en": {"data": inputs("1")}}},
-            {"sources": {"en": {"data": inputs("1", "2")}}},
-            ["the file b.jsonl is new in the source en"],
+            BuildKey(0),
+            files("a=1"),
+            ["another release of mixprep built it, by other rules (see CHANGELOG.md)"],
         ),
-        ({"keep_columns": []}, {}, []),
-        ({}, {"seed": 3}, ["seed was unset and is now 3"]),
     ],
 )
 def test_differences_in_plain_words(old, new, phrases):
-    assert differences(old, new, NAMES, NAMES) == phrases
+    assert differences(old, new) == phrases
+    assert (old.rows_digest() == new.rows_digest()) == (not phrases)
+    assert old.digest() != new.digest()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from datasets import load_from_disk
 
-from tests.factories import files_in, write_jsonl
+from tests.factories import files_in, forget_parts, write_jsonl
 from tests.needs import need
 
 # `die(N, ...)` runs a command, and kills the process just before its Nth change below the folder `place`.
@@ -37,6 +37,7 @@ import mixprep.cli.tokenize, mixprep.tokenizing.run, tyro
 place, words = sys.argv[1], [*sys.argv[2:], "--workers", "1"]
 for moment in range(1, 1000):
     out = shutil.copytree(f"{place}/old", f"{place}/moment-{moment}/out")
+    shutil.rmtree(os.environ["MIXPREP_CACHE"] + "/sources", ignore_errors=True)
     if not os.fork():
         os._exit(die(moment, place, [*words, "--out", out]))
     if os.wait()[1] != 9:
@@ -58,6 +59,7 @@ def job(tokenize, tiny, tmp_path):
         new = files_in(tokenize(source, "--shard-bytes", shard_bytes, out="unbroken").path) | {
             "notes.txt": b"mine"
         }
+        forget_parts()
         shutil.copytree(old, tmp_path / "out")
         command = [
             "tokenize",
@@ -82,7 +84,9 @@ def test_killed_at_every_moment(job, cli, tmp_path):
     for moment in range(1, moments + 1):
         out = tmp_path / f"moment-{moment}/out"
         seen.append([old, new].index(files_in(out)))
-        resumed += "finished shard" in cli(*words, "--out", out).err
+        forget_parts()
+        log = cli(*words, "--out", out).err
+        resumed += "finished shard" in log or "tokenizing" not in log
         assert files_in(out) == new
         assert not list(out.parent.glob(".*"))
     assert seen == sorted(seen) and set(seen) == {0, 1}
@@ -114,7 +118,7 @@ def test_a_pool_is_stopped(job, cli, tmp_path, victim, how, status, message):
     words, old, new = job(3000, "--workers", 2)
     command, environment = [sys.executable, "-m", "mixprep", *words], os.environ | {"TMPDIR": str(tmp_path)}
     run = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, env=environment)
-    while len(list(tmp_path.glob(".out*/done/*.json"))) < 5:
+    while len(list(tmp_path.glob(".out*/done/*/*.json"))) < 5:
         assert run.poll() is None
         time.sleep(0.005)
     workers = [child for child in run.children() if "resource_tracker" not in " ".join(child.cmdline())]
@@ -153,6 +157,7 @@ def test_forked_workers_and_new_ones_beside_torch_write_the_same(job, process, t
     words, _, new = job(200_000, "--workers", 3)
     process(*words)
     assert files_in(tmp_path / "out") == new
+    forget_parts()
     places = [tmp_path / "in.jsonl", tmp_path / "beside", tiny]
     subprocess.run([sys.executable, "-c", BESIDE_TORCH, *places], check=True, timeout=300)
     assert files_in(tmp_path / "beside") | {"notes.txt": b"mine"} == new

@@ -6,8 +6,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from mixprep import table
 from mixprep.storage.output import claim
-from tests.factories import files_in, stored_texts, write_jsonl
+from tests.factories import files_in, forget_parts, stored_texts, write_jsonl
 from tests.inputs.writers import COMPRESSIONS, FORMATS
 from tests.tokenizers_made import byte_backend, save
 
@@ -17,16 +18,15 @@ def source(tmp_path):
     return write_jsonl(tmp_path / "in.jsonl", [{"text": "one"}, {"text": "two"}])
 
 
-def test_a_moved_input_or_other_workers_are_up_to_date(tokenize, tiny, source, tmp_path):
-    before = files_in(tokenize(source).path)
-    again = tokenize(
-        source.rename(tmp_path / "moved.jsonl"),
-        "--workers",
-        3,
-        tokenizer=shutil.copytree(tiny, tmp_path / "t"),
-    )
-    assert "is up to date" in again.err and not again.json["changed"]
-    assert files_in(again.path) == before
+def test_other_workers_are_up_to_date_and_a_moved_input_is_brought_up_to_date(
+    tokenize, tiny, source, tmp_path
+):
+    first = tokenize(source)
+    before, again = files_in(first.path), tokenize(source, "--workers", 3)
+    assert "is up to date" in again.err and not again.json["changed"] and files_in(again.path) == before
+    moved = tokenize(source.rename(tmp_path / "moved.jsonl"), tokenizer=shutil.copytree(tiny, tmp_path / "t"))
+    assert moved.json["identity"] == first.json["identity"] and "tokenizing" not in moved.err
+    assert set(table(moved.path)["file"]) == {str(tmp_path / "moved.jsonl")}
 
 
 def test_what_differs_is_named(tokenize, tiny, source, tmp_path):
@@ -38,7 +38,7 @@ def test_what_differs_is_named(tokenize, tiny, source, tmp_path):
     status = source.stat()
     source.write_text(source.read_text().replace("one", "ten"))
     os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert "input 1 has changed" in tokenize(source, status=1).err
+    assert "in.jsonl has changed" in tokenize(source, status=1).err
     assert stored_texts(tokenize(source, "--overwrite").path) == ["ten", "two"]
 
 
@@ -60,7 +60,9 @@ def test_the_same_bytes_for_any_worker_count(tokenize, tmp_path, name):
     format, dot, compression = name.partition(".")
     rows = [{"id": str(n), "text": "word " * (n % 50 + 1)} for n in range(600)]
     (path := tmp_path / f"in.{name}").write_bytes(COMPRESSIONS[dot + compression](FORMATS[format](rows)))
-    one, two = (tokenize(path, "--shard-bytes", 9000, "--workers", n, out=str(n)).path for n in (1, 2))
+    one = tokenize(path, "--shard-bytes", 9000, "--workers", 1, out="1").path
+    forget_parts()
+    two = tokenize(path, "--shard-bytes", 9000, "--workers", 2, out="2").path
     assert files_in(one) == files_in(two)
     assert len(list(one.glob("train/*.arrow"))) > 4
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from mixprep.errors import MixprepError
 from mixprep.inputs.detection import format_by_name
@@ -45,10 +46,11 @@ def explaining_base(base: str, paths: Iterable[str]) -> Iterator[None]:
             prefix, path = split_prefix(base, entry)
             if exists(path) and not Location.of(base).remote and not exists(beside(base, path)):
                 way = Location.of(path).resolve().relative_to(Location.of(base).resolve())
-                error.args = (
-                    f"{error}\nPaths start in the config's folder, also those given with --set. If you mean "
-                    f"{path!r} in the working folder, write {prefix + way!r}.",
+                hint = (
+                    "\nPaths start in the config's folder, also those given with --set. If you mean "
+                    f"{path!r} in the working folder, write {prefix + way!r}."
                 )
+                error.finding = replace(error.finding, words=(*error.finding.words, hint))
                 break
         raise
 
