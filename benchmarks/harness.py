@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
-DATA = Path(os.environ.get("MIXPREP_BENCH_DATA", ROOT.parent / "shared" / "data"))
+DATA = Path(os.environ.get("MIXPREP_TEST_DATA", "."), "data")
 MIXPREP = [sys.executable, "-m", "mixprep"]
 TURNS = 7
-LARGE_TOKENIZERS = Path(os.environ.get("MIXPREP_BENCH_TOKENIZERS", ROOT / ".venv" / "tokenizers"))
+LARGE_TOKENIZERS = Path(os.environ.get("MIXPREP_BENCH_TOKENIZERS", Path(sys.prefix, "tokenizers")))
 TOKENIZERS = {
     "gpt2": "openai-community/gpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -54,8 +54,13 @@ def _children_cpu_seconds() -> float:
     return times.children_user + times.children_system
 
 
-def measure(*command: object, statuses: Container[int] = (0,)) -> Measure:
-    """Raises unless the command exits with one of `statuses`."""
+def measure(*command: object, statuses: Container[int] = (0,), cached: bool = False) -> Measure:
+    """Raises unless the command exits with one of `statuses`.
+
+    It finds no part or hash of an earlier command in the cache, unless that is asked for with `cached`.
+    """
+    if not cached and "MIXPREP_CACHE" in os.environ:
+        shutil.rmtree(Path(os.environ["MIXPREP_CACHE"], "sources"), ignore_errors=True)
     environment = os.environ | {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     peaks, ended = [0, 0], threading.Event()
 

@@ -41,7 +41,7 @@ def make_source(path: Path, rows: int, mean_length: int, *, lengths_only: bool =
                     area.data,
                     "train",
                     f"{len(shards):05}",
-                    ShardRows(pa.record_batch(columns)),
+                    ShardRows(pa.record_batch(columns), keys=random_bits(key + 1, count, start)),
                     KINDS["sequences"],
                 )
             )

@@ -131,8 +131,10 @@ def _describe_amount(config: MixConfig, source: SourceConfig) -> str:
     key, value = source.amount
     alpha = config.alpha if source.alpha is None and source.replay is None else source.alpha
     if config.stages and key == "all":
-        weights = (s.weights.get(source.entry_name, 0) if s.weights else "auto" for s in config.stages)
+        weights = (s.weight_of(source.name, source.entry) if s.weights else "auto" for s in config.stages)
         amount = "weights " + ", ".join(map(show, weights))
+        if all(source.name in stage.weights for stage in config.stages):
+            return amount
     elif value is not None:
         amount = f"{key} {show(value)}"
     elif alpha is not None:
@@ -241,11 +243,11 @@ def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
     """Warns of amounts that come to no row, and of shares that differ widely between units."""
     entries = {source.name: source for source in config.sources}
     for source in record.sources:
-        entry = entries[source.entry or source.name]
+        entry = replace(entries[source.entry or source.name], name=source.name, entry=source.entry)
         empty_stages = [
             number
             for number, (asked, got) in enumerate(zip(config.stages, record.stages, strict=False), 1)
-            if asked.weights.get(entry.name) and not got.taken[source.name]["rows"]
+            if asked.weight_of(source.name, source.entry) and not got.taken[source.name]["rows"]
         ]
         if empty_stages or (not source.taken["rows"] and not config.is_idle(entry)):
             where = f" in stage {', '.join(map(str, empty_stages))}" if empty_stages else ""
@@ -258,8 +260,8 @@ def warn_of_surprises(config: MixConfig, record: MixtureRecord) -> None:
 
 def _stage_share(stage: Stage, source: SourceRecord, record: MixtureRecord) -> int:
     """What a stage with weights asks of the source. The record has only the sum over all stages."""
-    amount = stage.total * stage.weights[source.entry or source.name] / sum(stage.weights.values())
-    if source.entry:
+    amount = stage.total * stage.weight_of(source.name, source.entry) / sum(stage.weights.values())
+    if source.entry and source.name not in stage.weights:
         # A source has the same part of its entry in every stage.
         whole = sum(other.requested for other in record.sources if other.entry == source.entry)
         amount *= Fraction(source.requested, whole or 1)

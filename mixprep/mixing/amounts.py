@@ -18,7 +18,7 @@ from fractions import Fraction
 from math import ceil, floor
 
 from mixprep.dataset.mixture import Unit, unit_name
-from mixprep.errors import OptionError
+from mixprep.errors import OptionError, suggest
 from mixprep.findings import warn
 from mixprep.mixing.config.keys import MixConfig, SourceConfig, Stage, show
 from mixprep.mixing.streams import SourceStream
@@ -293,7 +293,7 @@ def _allot_by_weight(config: MixConfig, main: Sequence[_Entry], allotment: Allot
 
 def _weights(config: MixConfig, main: Sequence[_Entry], stage: Stage | None) -> dict[_Entry, Fraction]:
     if stage and stage.weights:
-        return {entry: stage.weights.get(entry.keys.entry_name, Fraction(0)) for entry in main}
+        return _stage_weights(config, main, stage)
     if config.alpha is None:
         # The only main entry needs no weight.
         return {entry: Fraction(1) if entry.keys.weight is None else entry.keys.weight for entry in main}
@@ -306,6 +306,26 @@ def _weights(config: MixConfig, main: Sequence[_Entry], stage: Stage | None) -> 
         entry: sum((power(s.available[config.unit], config.alpha) for s in entry.streams), Fraction(0))
         for entry in entries
     }
+
+
+def _stage_weights(config: MixConfig, main: Sequence[_Entry], stage: Stage) -> dict[_Entry, Fraction]:
+    """A member that the stage names stands alone, and the others share their entry's weight."""
+    weights, known = {}, []
+    for entry in main:
+        name = entry.keys.entry_name
+        known += [name, *(stream.name for stream in entry.streams)]
+        named = [stream for stream in entry.streams if stream.name in stage.weights]
+        weights |= {_Entry(config, [stream]): stage.weights[stream.name] for stream in named}
+        if others := [stream for stream in entry.streams if stream.name not in stage.weights]:
+            weights[_Entry(config, others)] = stage.weights.get(name, Fraction(0))
+        elif entry.keys.entry and stage.weights.get(name):
+            raise OptionError(
+                f"a stage weighs {name!r}, and also each of its sources. Remove the first weight."
+            )
+    for name in sorted(stage.weights.keys() - set(known)):
+        if stage.weights[name]:
+            raise OptionError(f"a stage weighs {name!r}, which is no source. {suggest(name, known)}")
+    return weights
 
 
 def _quotas(

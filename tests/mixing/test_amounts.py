@@ -272,3 +272,23 @@ def test_a_share_that_whole_rows_miss_is_explained(bench, cli):
     shown = cli("mix", "c.yaml", "--dry-run").out
     assert "'long' gives 60 tokens where 100 were asked for: rows are taken whole" in shown
     assert "'main' gives" not in shown
+
+
+@pytest.mark.parametrize("expansion", [{"expand": "file"}, {"expand_by": "lang"}])
+def test_a_stage_weighs_single_members_of_an_expanded_entry(bench, expansion):
+    for lang, count in (("de", 100), ("en", 300), ("fr", 100)):
+        bench.raw(f"web/{lang}.jsonl", [{"text": f"{lang} {n}", "lang": lang} for n in range(count)])
+
+    def stages(*weights):
+        result = bench.mix(
+            {"path": "web", **expansion}, stages=[{"total": 80, "weights": w} for w in weights]
+        )
+        assert not result["warnings"]
+        return [[taken["rows"] for taken in stage["taken"].values()] for stage in result["mixture"]["stages"]]
+
+    assert stages({"web": 1, "web.de": 1}, {"web.en": 3, "web.fr": 1}) == [[40, 30, 10], [0, 60, 20]]
+    assert stages({"web.fr": 1}) == [[0, 0, 80]]
+    with pytest.raises(OptionError, match=r"'web\.dee', which is no source\. Did you mean 'web\.de'"):
+        stages({"web.dee": 1})
+    with pytest.raises(OptionError, match="and also each of its sources"):
+        stages({"web": 1, "web.de": 1, "web.en": 1, "web.fr": 1})

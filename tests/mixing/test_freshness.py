@@ -76,6 +76,7 @@ SOURCE_VALUES = {
 MIX_VALUES = {
     "seed": [1],
     "total": [10],
+    "full_total": [24],
     "alpha": [0.5],
     "stages": [
         [{"total": total, "weights": {"a": 1, "b": 1}} for total in pair] for pair in ((4, 8), (8, 4))
@@ -237,7 +238,7 @@ def test_each_key_of_a_source(prepared):
     left_out = ("config", "revision", "weight", "alpha", "path", "tokenize", "inherited", "entry")
     own = changes(SourceConfig, VALUES | SOURCE_VALUES, left_out)
     of_tokenize = [(name, VALUES[name][0]) for name in ("min_length", "max_length", "map", "shard_bytes")]
-    assert not try_each([*own, *of_tokenize], mixing, [{}])
+    assert not try_each([*own, *of_tokenize], mixing, [{}, {"holdout": 0.2}])
     for pair in (
         [{"where": value} for value in SOURCE_VALUES["where"]],
         [{"expand": "file", "alpha": a} for a in (0, 2)],
@@ -255,9 +256,13 @@ def test_each_key_of_a_config(prepared):
             {"name": "b", "path": "prepared", "weight": 2},
         ]
     }
-    assert not try_each(own, lambda keys: mixing(**keys), [{}, weighted])
+    assert not try_each(
+        own,
+        lambda keys: mixing(**keys),
+        [{}, {"dedup": "near"}, {"unit": "rows"}, weighted | {"unit": "rows", "total": 12}],
+    )
     for name in ("stages", "after"):
-        assert all(check(mixing(**{name: value})) for value in MIX_VALUES[name])
+        assert all(check(mixing(unit="rows", **{name: value})) for value in MIX_VALUES[name])
     for total in (0.2, 0.4):
         assert check(mixing({"replay": "shared"}, replay_total=total))
 
@@ -346,11 +351,14 @@ def test_each_option_and_input_of_export(prepared):
 
     mixing(index={"strategy": "pack", "batch_size": 2, "pack_length": 128, "tail": "keep"})(False)
     assert not try_each(
-        changes(ExportOptions, EXPORT_VALUES), exporting, [{}, {"format": "megatron"}], "export"
+        changes(ExportOptions, EXPORT_VALUES, ["ground_truth"]),
+        exporting,
+        [{}, {"format": "megatron"}],
+        "export",
     )
     identities = set()
     for totals in ((4, 8), (8, 4)):
-        stages = [{"total": total, "weights": {"a": 1}} for total in totals]
-        identities.add(mixing(stages=stages)(True)["identity"])
+        stages = [{"total": total, "weights": {"a": 1, "b": 0}} for total in totals]
+        identities.add(mixing(unit="rows", stages=stages)(True)["identity"])
         assert check(exporting({}), "export")
     assert len(identities) == 1

@@ -207,7 +207,7 @@ def test_several_prepared_datasets_are_one_source(bench, tiny):
                 zip(expected["file"], expected["line"], strict=True)
             )
         verify(joined["path"])
-    with pytest.raises(OptionError, match="both the prepared dataset .* and raw files"):
+    with pytest.raises(OptionError, match=r"both the prepared dataset .* and raw files"):
         bench.mix(keys | {"path": ["prepared1", "corpus/02.jsonl"]})
     tokenize("corpus/02.jsonl", "other", TokenizeOptions(tokenizer=str(tiny), keep_columns=("text",)))
     with pytest.raises(DataError, match="differ in their column 'text'"):

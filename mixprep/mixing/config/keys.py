@@ -256,12 +256,17 @@ class Stage:
     total: int
     """The size of the stage's main part, in `unit`."""
     weights: dict[str, Fraction] = field(default_factory=dict)
-    """By the sources' names in the config. Without them, `alpha` decides."""
+    """By the sources' names. One such as `web.de` weighs that member of an expanded entry, and the entry's
+    own weight is then shared by its other members. Without weights, `alpha` decides."""
 
     def __post_init__(self) -> None:
         check_positive(self, "total")
         if self.weights and not any(self.weights.values()):
             raise OptionError("weights are all 0. Give one source a weight above 0.")
+
+    def weight_of(self, name: str, entry: str | None) -> Fraction:
+        """That of the source `name`, or else that of the entry which it shares with others."""
+        return self.weights.get(name, self.weights.get(entry or name, Fraction(0)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,6 +281,9 @@ class MixConfig:
     """What weights, totals and replay count."""
     total: int | None = None
     """The size of the main part, in `unit`. Default: the largest that the weights and `max_epochs` allow."""
+    full_total: int | None = None
+    """Make this a small stand-in for a mixture of that total. Each source is cut to the same share of its
+    size, so that it repeats as often as it would there."""
     alpha: Fraction | None = None
     """Weigh the main sources in proportion to their size to this power."""
     stages: tuple[Stage, ...] = ()
@@ -307,7 +315,7 @@ class MixConfig:
     """What must hold, or the command fails."""
 
     def __post_init__(self) -> None:
-        check_positive(self, "total")
+        check_positive(self, "total", "full_total")
         _check_alpha(self.alpha)
         if not 0 < self.near_threshold <= 1:
             raise OptionError(
@@ -327,5 +335,17 @@ class MixConfig:
     def is_idle(self, source: SourceConfig) -> bool:
         """Whether the config asks for none of `source`."""
         if self.stages and source.replay is None:
-            return all(stage.weights and not stage.weights.get(source.entry_name) for stage in self.stages)
+            return not any(self._asks_for(stage, source) for stage in self.stages)
         return bool(source.amount[1] == 0)
+
+    def _asks_for(self, stage: Stage, source: SourceConfig) -> bool:
+        if not stage.weights or stage.weight_of(source.name, source.entry):
+            return True
+        return any(weight and self.entry_of(name) == source.name for name, weight in stage.weights.items())
+
+    def entry_of(self, name: str) -> str | None:
+        """The entry of `sources` that has this name, or else the one that may expand to it."""
+        fitting = [
+            s.name for s in self.sources if s.name == name or (s.expands and name.startswith(f"{s.name}."))
+        ]
+        return max(fitting, key=len, default=None)

@@ -271,16 +271,17 @@ def _check_stages(config: MixConfig, top: Entries, main: list[tuple[SourceConfig
         if not stage.weights and _needs_weights(config, main):
             node.fail("the key 'weights' is missing. Give them, or set alpha at the top.")
         for name in stage.weights:
-            if name not in names:
+            if config.entry_of(name) not in names:
                 node.entries()["weights"].mapping()[name].fail(
                     f"{name!r} is no main source. {suggest(name, names)}"
                 )
+    all_weighted = all(stage.weights for stage in config.stages)
+    weighed = {config.entry_of(name) for stage in config.stages for name in stage.weights}
     for source, node in main:
         if (key := source.amount[0]) in AMOUNTS:
             node.fail(f"{source.name!r} has {key}, but the stages decide its amount. Remove {key}.")
-        if all(stage.weights and source.name not in stage.weights for stage in config.stages):
+        if all_weighted and source.name not in weighed:
             node.fail(f"{source.name!r} is in no stage. Give it a weight in one, even 0, or remove it.")
-    all_weighted = all(stage.weights for stage in config.stages)
     if "alpha" in top and all_weighted and not any(s.expands and s.alpha is None for s, _ in main):
         top["alpha"].fail(
             "every stage has weights, which leaves this no effect. Remove it, or their weights."
