@@ -30,6 +30,7 @@ def manifest(old: Json) -> Json:
     return {name: old[name] for name in old if name != "request"} | {
         "build_key": _NO_KEY,
         "findings": findings,
+        "columns": old.get("columns") or {},
     }
 
 

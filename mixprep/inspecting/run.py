@@ -89,8 +89,7 @@ def inspect(  # type: ignore[misc]
 
     Rows and steps come from `train` unless `split` names another. `limit` lists at most that many rows.
 
-    >>> inspect("mixed", step=37)["origins"][0]
-    {'row': 581, 'source': 'math', 'file': 'math.jsonl', 'line': 12}
+        inspect("mixed", step=37)["origins"][0]  # Its row, source, file and line.
     """
     asked = {"row": row, "step": step, "dropped": dropped or None, "where": None if dropped else where}
     _check_options(asked, world_size, limit)

@@ -46,8 +46,7 @@ def verify(path: PathOrUrl, *, tokenizer: str | None = None, trust_remote_code: 
 
     Every byte is read from `path` itself: at a URL, a copy in the cache counts for nothing.
 
-    >>> verify("s3://bucket/mix")["indexes"]
-    ['default']
+        verify("mixed")["indexes"]
     """
     with tempfile.TemporaryDirectory(prefix="mixprep-verify-") as scratch:
         budget = CacheBudget(Path(scratch), _SCRATCH_BYTES)

@@ -281,7 +281,7 @@ def test_a_stage_weighs_single_members_of_an_expanded_entry(bench, expansion):
 
     def stages(*weights):
         result = bench.mix(
-            {"path": "web", **expansion}, stages=[{"total": 80, "weights": w} for w in weights]
+            {"path": "web", **expansion}, unit="rows", stages=[{"total": 80, "weights": w} for w in weights]
         )
         assert not result["warnings"]
         return [[taken["rows"] for taken in stage["taken"].values()] for stage in result["mixture"]["stages"]]
@@ -292,3 +292,8 @@ def test_a_stage_weighs_single_members_of_an_expanded_entry(bench, expansion):
         stages({"web.dee": 1})
     with pytest.raises(OptionError, match="and also each of its sources"):
         stages({"web": 1, "web.de": 1, "web.en": 1, "web.fr": 1})
+
+
+def test_a_lone_source_with_a_total_needs_no_weight(ab):
+    assert ab.taken("a", total=250, unit="tokens") == {"a": 25}
+    assert ab.taken("a", stages=[{"total": 5}, {"total": 7}], unit="rows") == {"a": 12}

@@ -234,10 +234,8 @@ def _check_unit(top: Entries, key: str) -> None:
 
 
 def _needs_weights(config: MixConfig, main: list[tuple[SourceConfig, Node]]) -> bool:
-    """`alpha` gives weights, and so does the size of each source of the only main entry."""
-    only_entry = main[0][0]
-    is_one_expanded_entry = len(main) == 1 and only_entry.expands and only_entry.amount[0] == "all"
-    return config.alpha is None and not is_one_expanded_entry
+    """`alpha` gives weights, and the only main entry needs none."""
+    return config.alpha is None and not (len(main) == 1 and main[0][0].amount[0] == "all")
 
 
 def _check_weights(config: MixConfig, top: Entries, main: list[tuple[SourceConfig, Node]]) -> None:
