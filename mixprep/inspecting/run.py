@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict, cast, overload
 
-import msgspec
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
@@ -16,7 +15,7 @@ from mixprep.inspecting.audit import MEASURED, AuditEntry, audit
 from mixprep.inspecting.numbers import count_of
 from mixprep.inspecting.rows import Step, StoredRow, describe_step, describe_stored_row
 from mixprep.inspecting.search import DroppedRows, FoundRows, find_rows, list_dropped
-from mixprep.mixing.result import grouping_columns
+from mixprep.mixing.result import grouping_columns, summarize_record
 from mixprep.progress import human_bytes, log
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import PathOrUrl
@@ -139,7 +138,9 @@ def _overview(dataset: Dataset, only: str | None) -> Overview:
     _warn_of_faults(entries)
     mixture = None
     if record:
-        mixture = MixtureOverview(unit=record.unit, sources=msgspec.to_builtins(record.sources))
+        mixture = MixtureOverview(
+            unit=record.unit, sources=summarize_record(record, dataset.manifest.findings)["sources"]
+        )
     indexes = {
         index.name: IndexOverview(
             options=dict(index.record.build_key.options),

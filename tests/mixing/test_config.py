@@ -74,7 +74,7 @@ def test_names_are_not_retyped(run, name):
         ("sources: [{path: a, fraction: 30}]", "To repeat rows, write epochs: 30"),
         ("sources:\n- path: a\n  weight:", "line 3: sources[0].weight: this has no value"),
         ("sources: [{path: a, weight: 1}]\ntotal: 5", "say what the total counts"),
-        ("sources: [a]\ntotal: 5\nunit: rows", "a total needs weights"),
+        ("sources: [a, b]\ntotal: 5\nunit: rows", "a total needs weights"),
         ("sources: [a, ./a]", "sources[0] is named 'a' too"),
         ("sources: [{path: a, name: ../../x}]", "can't name a source"),
         ("sources: [{path: a, name: /etc}]", "can't name a source"),
