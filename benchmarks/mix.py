@@ -32,7 +32,7 @@ ORDER = """
 import json, sys, time
 from mixprep.mixing.config.loading import load_config
 from mixprep.mixing.options import MixOptions
-from mixprep.mixing.planning import plan_mixture
+from mixprep.mixing.planning import plan_mixture, select_supply
 from mixprep.mixing.sources import find_all
 from mixprep.running.options import RunOptions
 
@@ -41,7 +41,8 @@ loaded = load_config(sys.argv[1], options)
 # Preparing checks every shard against its hash, which the baseline doesn't do.
 inputs = find_all(loaded.config, loaded.base, options, run).prepare(run)
 started = time.perf_counter()
-shards = list(plan_mixture(loaded.config, inputs, None, run).contents.tasks(materialize=False))
+supply = select_supply(loaded.config, inputs, [], run)
+shards = list(plan_mixture(loaded.config, supply, None).contents.tasks(materialize=False))
 seconds = time.perf_counter() - started
 print(json.dumps({"rows": sum(len(shard.rows) for shard in shards), "seconds": seconds}))
 """

@@ -231,10 +231,13 @@ def index_key(manifest: Manifest, options: IndexOptions) -> BuildKey:
         passes = {source.name: [source.available["rows"], source.first_passes] for source in mixture.sources}
         inputs.append(KeyInput("mixture's plan", "", digest([manifest.stage_starts, mixture.unit, passes])))
     # Without `shard_window`, the shards decide only the size that the index recommends for the cache.
-    shards = digest([[shard.rows, shard.bytes] for shard in manifest.shards])
+    labels = {"shards": digest([[shard.rows, shard.bytes] for shard in manifest.shards])}
+    if manifest.links:
+        # The tokens lie in the shards of the sources, and the mixture's key covers those.
+        labels["sources"] = manifest.build_key.digest()
     if options.shard_window:
         inputs.append(KeyInput("division into shards", "", digest([shard.rows for shard in manifest.shards])))
-    return BuildKey(_REVISION, options_of(options, "name", "world_size"), inputs, {"shards": shards})
+    return BuildKey(_REVISION, options_of(options, "name", "world_size"), inputs, labels)
 
 
 def index_differences(manifest: Manifest, home: Folder, options: IndexOptions) -> list[str]:

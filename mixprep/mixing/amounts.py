@@ -119,7 +119,7 @@ def _round(groups: Sequence[Quotas], unit: Unit) -> dict[str, int]:
     return budgets
 
 
-def _capacity(stream: SourceStream, unit: Unit) -> int:
+def capacity(stream: SourceStream, unit: Unit) -> int:
     """The most that `max_epochs` allows."""
     return stream.amount(stream.rows_within(stream.config.max_epochs), unit)
 
@@ -189,7 +189,7 @@ def _allot_own_amount(config: MixConfig, entry: _Entry, allotment: Allotment) ->
         return
 
     unit: Unit = config.unit if is_relative else key  # type: ignore[assignment]
-    capacities = {stream.name: _capacity(stream, unit) for stream in entry.streams}
+    capacities = {stream.name: capacity(stream, unit) for stream in entry.streams}
     if key == "all":
         total, allotment.limited_by = _largest_total(entry.share(1, unit), capacities)
     elif key == "fraction":
@@ -241,7 +241,7 @@ def _allot_share_of_rows(config: MixConfig, entry: _Entry, allotment: Allotment)
 
 def _allot_by_weight(config: MixConfig, main: Sequence[_Entry], allotment: Allotment) -> None:
     unit, streams = config.unit, [stream for entry in main for stream in entry.streams]
-    capacities = {stream.name: _capacity(stream, unit) for stream in streams}
+    capacities = {stream.name: capacity(stream, unit) for stream in streams}
     granted = dict.fromkeys(capacities, Fraction(0))
     needed = dict.fromkeys(capacities, 0)
     allotment.requested |= granted
@@ -403,7 +403,7 @@ def _allot_replay(
 
 def _report_short(stream: SourceStream, asked: str, needed: int, unit: Unit, fix: str) -> None:
     """Refuses a source that is too small, or with `on_short: take_all` warns."""
-    has, max_epochs = f"{_capacity(stream, unit):,}", stream.config.max_epochs
+    has, max_epochs = f"{capacity(stream, unit):,}", stream.config.max_epochs
     if len(stream.rows_by_times_seen) > 1:
         has += " left after the earlier run"
     elif max_epochs != 1:
@@ -443,7 +443,7 @@ def _smaller_total(config: MixConfig, share: Fraction) -> str:
 def _explain_empty_mixture(config: MixConfig, main: Sequence[_Entry]) -> str:
     for stream in (stream for entry in main for stream in entry.streams):
         seen = stream.rows_by_times_seen
-        if len(seen) > 1 and not config.is_idle(stream.config) and not _capacity(stream, "rows"):
+        if len(seen) > 1 and not config.is_idle(stream.config) and not capacity(stream, "rows"):
             return (
                 f"the earlier run has used all of {stream.name!r}, which leaves the mixture no row. "
                 f"Give {stream.config.entry_name!r} max_epochs: {len(seen)} to repeat it, or remove it."

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -10,10 +12,11 @@ from mixprep.dataset.mixture import UNITS, MixtureRecord, Unit, unit_name
 from mixprep.dataset.provenance import Link, Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError
-from mixprep.findings import warn
+from mixprep.findings import Finding, about, collected, warn
+from mixprep.indexing.row_table import RowTable, mixture_table
 from mixprep.mixing.accounting import Contribution, links_of, make_record, warn_of_surprises
 from mixprep.mixing.amounts import allot
-from mixprep.mixing.config.keys import Decontaminate, MixConfig
+from mixprep.mixing.config.keys import Decontaminate, MixConfig, show
 from mixprep.mixing.expansion import members_of, refuse_equal_names
 from mixprep.mixing.history import EarlierRun
 from mixprep.mixing.order import Arrangement, RowOrder, arrange
@@ -27,10 +30,13 @@ from mixprep.mixing.prepared import (
 )
 from mixprep.mixing.selection import RowSelection, filter_rows
 from mixprep.mixing.streams import Candidates, SourceStream, gather
-from mixprep.mixing.writing import Contents
+from mixprep.mixing.writing import Contents, mixture_files
 from mixprep.ragged import Array
 from mixprep.running.options import RunOptions
+from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.storage.folder import Folder
+
+_MANY_ROWS = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -44,24 +50,51 @@ class PlanInputs:
 
 
 @dataclass(frozen=True)
-class MixturePlan:
+class Supply:
+    """The rows that each source can give. Mixtures that differ only in their stages can share it."""
+
     selections: list[RowSelection]
+    contributions: list[Contribution]
+    tokenizer: MixtureTokenizer | None
+    earlier_run: EarlierRun | None
+    findings: list[Finding]
+
+    @property
+    def streams(self) -> list[SourceStream]:
+        return [contribution.stream for contribution in self.contributions]
+
+
+@dataclass(frozen=True)
+class MixturePlan:
+    supply: Supply
     contents: Contents
     links: list[Link]
     """One for each of `contents.parts`."""
-    tokenizer: MixtureTokenizer | None
     record: MixtureRecord
+    findings: list[Finding]
+    """All that there is to say about the rows. The mixture stores it."""
 
     @property
     def kind(self) -> RowKind:
         return self.contents.parts[0][1].split.kind
 
-    def sources_of(self, split: str) -> tuple[list[str], Array]:
-        """The names of the sources, and for each row of the split its source's position among them."""
+    def row_table(self, split: str) -> RowTable:
+        """What an index would read of the split, once it was written."""
         numbers = {source.name: number for number, source in enumerate(self.record.sources)}
         of_part = [numbers[source.name] for source, _ in self.contents.parts]
-        part_of = self.contents.splits[split].part_of
-        return list(numbers), gather(np.array(of_part, np.min_scalar_type(len(numbers))), part_of)
+        sources = gather(
+            np.array(of_part, np.min_scalar_type(len(numbers))), self.contents.splits[split].part_of
+        )
+        return mixture_table(
+            split, self.kind, self.record, list(numbers), sources, partial(self.column, split)
+        )
+
+    def files(self) -> dict[str, bytes]:
+        """Those beside the shards. They are the same for every plan from one supply."""
+        supply = self.supply
+        files = mixture_files(supply.selections, self.contents)
+        files |= supply.tokenizer.files if supply.tokenizer else {}
+        return files | (supply.earlier_run.files() if supply.earlier_run else {})
 
     def column(self, split: str, name: str) -> Array:
         """A scalar column, such as `length`, of the split's rows in their order."""
@@ -71,7 +104,7 @@ class MixturePlan:
 
     def tally(self, split: str) -> Tally:
         """For the manifest. What became of train's rows is in the record, source by source."""
-        carried = [s.carried_tallies[split] for s in self.selections if split in s.carried_tallies]
+        carried = [s.carried_tallies[split] for s in self.supply.selections if split in s.carried_tallies]
         rows_carried = sum(
             len(rows)
             for (_, part), rows in zip(self.contents.parts, self.contents.splits[split].rows, strict=False)
@@ -80,23 +113,49 @@ class MixturePlan:
         return Tally.sum([*carried, Tally(len(self.contents.splits[split].part_of) - rows_carried)])
 
 
-def plan_mixture(config: MixConfig, inputs: PlanInputs, out: Folder | None, run: RunOptions) -> MixturePlan:
+def select_supply(
+    config: MixConfig, inputs: PlanInputs, of_sources: Sequence[Finding], run: RunOptions
+) -> Supply:
+    """Runs the filters and the holdout. `of_sources` is what was found while the inputs were prepared."""
+    if run.executor == "local" and sum(len(source.train.split) for source in inputs.sources) > _MANY_ROWS:
+        # Workers that were forked later would hold on to the plan's memory until the command ends.
+        list(run_tasks(int, range(worker_count(run)), run))
+    with collected() as findings, about(in_config=True):
+        earlier_run, tokenizer = inputs.earlier_run, choose_tokenizer(inputs.sources)
+        if earlier_run:
+            earlier_run.check_can_recognise(inputs.sources)
+        sources = conform(config, inputs.sources)
+        selections = filter_rows(config, sources, run, inputs.cache, inputs.evaluation_sets, earlier_run)
+        contributions = _contributions(config, selections, earlier_run)
+    return Supply(selections, contributions, tokenizer, earlier_run, [*of_sources, *findings])
+
+
+def cut_supply(config: MixConfig, supply: Supply) -> Supply:
+    """With `full_total`, each source keeps the share of its rows that the total is of that."""
+    if config.full_total is None:
+        return supply
+    total = config.total or sum(stage.total for stage in config.stages)
+    if not 0 < total <= config.full_total:
+        raise OptionError(
+            f"full_total is {show(config.full_total)}, and is the size of the mixture that this one stands "
+            "in for. Give this one a total that is no larger."
+        )
+    share = Fraction(total, config.full_total)
+    cut = [replace(each, stream=each.stream.cut(share, config.unit)) for each in supply.contributions]
+    return replace(supply, contributions=cut)
+
+
+def plan_mixture(config: MixConfig, supply: Supply, out: Folder | None) -> MixturePlan:
     """Which row of which source stands at each place of each split. Nothing is written to `out`."""
-    earlier_run, tokenizer = inputs.earlier_run, choose_tokenizer(inputs.sources)
-    if earlier_run:
-        earlier_run.check_can_recognise(inputs.sources)
-    sources = conform(config, inputs.sources)
-    selections = filter_rows(config, sources, run, inputs.cache, inputs.evaluation_sets, earlier_run)
-    contributions = _contributions(config, selections, earlier_run)
-    streams = [contribution.stream for contribution in contributions]
-    allotment = allot(config, streams)
-    arrangement = arrange(config, streams, allotment)
-    contents = _gather_contents(contributions, arrangement)
-    links = links_of(contents, out)
-    record = make_record(config, contributions, allotment, arrangement, contents, links)
-    record = replace(record, after=earlier_run.record() if earlier_run else None)
-    warn_of_surprises(config, record)
-    return MixturePlan(selections, contents, links, tokenizer, record)
+    with collected() as findings, about(in_config=True):
+        allotment = allot(config, supply.streams)
+        arrangement = arrange(config, supply.streams, allotment)
+        contents = _gather_contents(supply.contributions, arrangement)
+        links = links_of(contents, out)
+        record = make_record(config, supply.contributions, allotment, arrangement, contents, links)
+        record = replace(record, after=supply.earlier_run.record() if supply.earlier_run else None)
+        warn_of_surprises(config, record)
+    return MixturePlan(supply, contents, links, record, [*supply.findings, *findings])
 
 
 def _contributions(

@@ -7,10 +7,11 @@ the seed, the source's name and its own rows, and never on the amounts or on oth
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from math import ceil, floor
+from typing import Literal
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Candidates:
     times_seen: Array | None = None
     """With `after`, how often earlier runs have used the row."""
     subset: Array | None = None
-    """With `expand_by`, the numbers of the rows that have this source's value."""
+    """The numbers of the rows that are this source's, if `expand_by` or `full_total` leaves it only some."""
 
     def numbers(self) -> Array:
         """The numbers of the source's usable rows, in ascending order."""
@@ -65,6 +66,28 @@ class SourceStream:
             epochs = [self._selection_order(epoch) for epoch in range(-(-config.num_samples // self.size))]
             self._sample = np.concatenate(epochs)[: config.num_samples]
             self.size = config.num_samples
+
+    def cut(self, share: Fraction, unit: Unit) -> "SourceStream":
+        """The stream of the fewest random rows that make up `share` of the source, in `unit`."""
+        if not self.size:
+            return self
+        select: Literal["by_content", "random"] = "random" if self.candidates.keys is None else "by_content"
+        # Its own seed keeps the choice apart from the order, so that the part's front is like the whole's.
+        shuffled = SourceStream(
+            replace(self.config, select=select, num_samples=None),
+            stream(self.seed, "cut"),
+            Candidates(
+                self.candidates.usable,
+                self.candidates.sizes,
+                self.candidates.keys,
+                subset=self.candidates.subset,
+            ),
+        )
+        wanted = ceil(share * shuffled.available[unit])
+        count = min(shuffled.count_within(max(wanted - 1, 0), unit) + 1, shuffled.size)
+        samples = self.config.num_samples and ceil(share * self.config.num_samples)
+        part = replace(self.candidates, subset=np.sort(shuffled.take(0, count)))
+        return SourceStream(replace(self.config, num_samples=samples), self.seed, part)
 
     def take(self, start: int, stop: int) -> Array:
         """The row numbers at the positions from `start` to before `stop`."""
