@@ -17,7 +17,9 @@ from mixprep.hashing import scramble, stream
 from mixprep.inputs.rows import RawRows, parse_cell
 from mixprep.ragged import Ints
 
-_encode = msgspec.json.Encoder(order="sorted", enc_hook=str).encode
+_encode = msgspec.msgpack.Encoder(order="sorted", enc_hook=str).encode
+# The bytes with which MessagePack starts these values. They are rare in text, and quick to look for.
+_NULL, _FLOAT = 0xC0, 0xCB
 
 
 def row_keys(batch: RawRows, roles: Iterable[str]) -> Hashes:
@@ -54,10 +56,13 @@ def _hash(value: Any) -> int:
         return 0
     if isinstance(value, str):
         return xxh3_64_intdigest(value.encode())
-    data = _encode(value)
-    if b":null" in data or b".0" in data:
-        data = _encode(_as_in_any_format(value))
-    return xxh3_64_intdigest(data)
+    try:
+        data = _encode(value)
+        if _NULL not in data and _FLOAT not in data:
+            return xxh3_64_intdigest(data)
+    except OverflowError:
+        pass
+    return xxh3_64_intdigest(_encode(_as_in_any_format(value)))
 
 
 def _as_in_any_format(value: Any) -> Any:
@@ -66,6 +71,8 @@ def _as_in_any_format(value: Any) -> Any:
         return {key: _as_in_any_format(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_as_in_any_format(item) for item in value]
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        return str(value)  # MessagePack has no such numbers.
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53 else value
 
 
