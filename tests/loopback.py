@@ -53,14 +53,20 @@ class Loopback:
 
 
 class S3Server:
-    """SeaweedFS on a `Loopback` network, with the bucket `data`. Nobody may delete under `data/kept`."""
+    """SeaweedFS on a `Loopback` network, with the bucket `data`.
+
+    Nobody may delete under `data/kept`, and the access key `reader` may not write.
+    """
 
     def __init__(self, network, folder):
         if not shutil.which("weed"):
             missing("SeaweedFS")
         self.network, self.folder = network, folder
-        user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}]}
-        (folder / "users.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+        users = [
+            {"name": name, "credentials": [{"accessKey": name, "secretKey": "test"}], "actions": actions}
+            for name, actions in (("test", ["Admin"]), ("reader", ["Read", "List"]))
+        ]
+        (folder / "users.json").write_text(json.dumps({"identities": users}))
         options = ["-ip=127.0.0.1", f"-dir={folder}", "-master.volumeSizeLimitMB=256", "-volume.max=60"]
         options += ["-volume.minFreeSpace=0", "-master.telemetry=false"]
         self._start("server", *options, "-filer")

@@ -23,13 +23,12 @@ from mixprep.progress import track
 from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks, worker_count
-from mixprep.storage.cache import sources_cache
+from mixprep.storage.cache import INPUT_HASHES, sources_cache
 from mixprep.storage.location import Location
 from mixprep.storage.output import StagingDir
 
 # An input's hash is that of its blocks' hashes, so this can never change.
 _BLOCK_BYTES = 1 << 25
-_REMEMBERED = "input-hashes"
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
 
 def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
-    folder = sources_cache() / _REMEMBERED
+    folder = sources_cache() / INPUT_HASHES
     memory, scanned = StagingDir(folder, folder), {}
     names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
     for number, opened in enumerate(inputs):

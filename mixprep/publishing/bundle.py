@@ -164,8 +164,9 @@ class Bundle:
         files |= {name: Upload(text.encode()) for name, text in self.rebuild.items()}
         for index in self.indexes:
             files |= index_files(index)
-        self._keys = {name: split.keys() for name, split in dataset.splits.items() if split.has_keys}
-        if len(self._keys) == len(dataset.splits):
+        stored = (each for split in dataset.splits.values() for each in split.stored_splits())
+        if any(shard.keys for split in stored for shard in split.info.shards):
+            self._keys = {name: split.keys() for name, split in dataset.splits.items()}
             files[KEYS] = Upload(b"".join(keys.astype(KEY_TYPE).tobytes() for keys in self._keys.values()))
         self.files = dict(sorted(files.items()))
 

@@ -13,7 +13,8 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Manifest
 from mixprep.dataset.provenance import Tally
 from mixprep.encoding.loading import stored_tokenizer
-from mixprep.progress import human_bytes, log
+from mixprep.findings import warn
+from mixprep.progress import human_bytes
 from mixprep.publishing.bundle import Bundle, hub_commits
 from mixprep.publishing.front_matter import Section
 from mixprep.recipes.options import TldrOptions
@@ -107,7 +108,9 @@ def _features(schemas: Sequence[pa.Schema]) -> Any:
     try:
         features = Features.from_arrow_schema(pa.unify_schemas(schemas, promote_options="permissive"))
     except (pa.ArrowException, ValueError) as error:
-        log.warning(f"the card lists no features, and `load_dataset` may refuse these columns: {error}")
+        warn(
+            "no_features", f"the card lists no features, and `load_dataset` may refuse these columns: {error}"
+        )
         return None
     card = DatasetCardData()
     DatasetInfosDict({DEFAULT: DatasetInfo(features=features)}).to_dataset_card_data(card)

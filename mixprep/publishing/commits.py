@@ -20,7 +20,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
-from mixprep.dataset.manifest import MANIFEST, Shard, encode_manifest
+from mixprep.dataset.manifest import KEYS, MANIFEST, Shard, encode_manifest
 from mixprep.errors import DataError, MixprepError
 from mixprep.inputs.detection import format_by_name
 from mixprep.progress import human_bytes, log, track
@@ -29,8 +29,9 @@ from mixprep.publishing.front_matter import Section, config_names, merge_card, w
 from mixprep.publishing.options import PushOptions
 from mixprep.records import digest
 from mixprep.remote.pushed import CARD, COMPANIONS, HASHED, SIDE_FILES, PushedManifest, parse_pushed
-from mixprep.storage.hub import ATTEMPTS, NotFound, Snapshot, head_of, retrying, user_name, with_owner
+from mixprep.storage.hub import NotFound, Snapshot, head_of, retrying, user_name, with_owner
 from mixprep.storage.location import DEFAULT, Address, prefix_of
+from mixprep.storage.retries import ATTEMPTS
 
 COMMIT_FILES = 100
 """The Hub is slow to answer a larger commit."""
@@ -198,7 +199,8 @@ class RepoState:
 
         files = self.snapshot.files
         prefixes = [name.removesuffix(MANIFEST) for name in files if posixpath.basename(name) == MANIFEST]
-        ours = tuple(prefix + name for prefix in prefixes for name in (*COMPANIONS, *SIDE_FILES, MANIFEST))
+        pushed = (*COMPANIONS, *SIDE_FILES, KEYS, MANIFEST)
+        ours = tuple(prefix + name for prefix in prefixes for name in pushed)
         return [
             name
             for name in files

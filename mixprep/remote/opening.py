@@ -12,12 +12,13 @@ from mixprep.dataset.split import StoredSplit
 from mixprep.dataset.summary import Summary, summarize, summarize_manifest
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import DataError, OptionError
-from mixprep.storage.cache import cache_home, note_dependent, parse_bytes
-from mixprep.storage.download import with_retries
+from mixprep.quantities import parse_bytes
+from mixprep.storage.cache import cache_home, note_dependent
 from mixprep.storage.fetched import CacheBudget
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl, parse_address
 from mixprep.storage.output import Output, unfinished_commit
+from mixprep.storage.retries import with_retries
 
 
 def open_dataset(

@@ -1,6 +1,5 @@
 """`mixprep cache`: what the cache holds, and removing what is no longer needed."""
 
-import re
 import shutil
 import time
 import uuid
@@ -13,23 +12,24 @@ from typing import TypedDict
 
 from mixprep.dataset.dataset import link_location
 from mixprep.dataset.manifest import MANIFEST, parse_manifest, read_manifest
-from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.errors import DataError, MixprepError
 from mixprep.progress import human_bytes, log
+from mixprep.quantities import parse_bytes, parse_seconds
 from mixprep.storage.cache import (
+    INPUT_HASHES,
     KINDS,
     ORIGIN,
     cache_entry_of,
     cache_home,
     dependents_folder,
     noted_dependents,
-    parse_bytes,
     unless_leased,
 )
 from mixprep.storage.folder import Folder
-from mixprep.storage.lock import Locked, locked
+from mixprep.storage.lock import TIMED, locked
 from mixprep.storage.output import WORK
+from mixprep.storage.timed_lock import Locked
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 86400}
 _TRASH = ".removed"
 
 
@@ -41,7 +41,7 @@ class EntrySummary(TypedDict):
     bytes: int
     last_used: str
     in_use: bool
-    """Whether a running command or reader needs it."""
+    """Whether a running command or reader needs it. With no file locks: whether it was used within a day."""
     needed_by: list[str]
     """The unmaterialized mixtures that read it."""
 
@@ -65,7 +65,7 @@ def prune_cache(
         prune_cache(max_size="50GB", max_age="30d")["removed"]
     """
     limit = None if max_size is None else parse_bytes(max_size, "max_size")
-    oldest = None if max_age is None else time.time() - _parse_age(max_age)
+    oldest = None if max_age is None else time.time() - parse_seconds(max_age, "max_age")
     found = sorted((*_last_use_and_size(path), path) for path in _entry_paths())
     total = sum(size for _, size, _ in found)
     needs = cache(_entries_needed_by)
@@ -73,7 +73,7 @@ def prune_cache(
     removed: list[EntrySummary] = []
     for last_use, size, path in found:
         unwanted = (oldest is not None and last_use < oldest) or (limit is not None and total > limit)
-        with _unless_in_use(path) as free:
+        with _unless_in_use(path, last_use) as free:
             entry: EntrySummary = {
                 "kind": path.parent.name,
                 "path": str(path),
@@ -96,18 +96,12 @@ def prune_cache(
     return {"path": str(home), "bytes": total, "entries": kept[::-1], "removed": removed, "dry_run": dry_run}
 
 
-def _parse_age(age: str) -> float:
-    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([smhdw]?)", age.strip().lower())):
-        raise OptionError(f"max_age is {age!r}. Give a time such as 12h, 30d or 2w.")
-    return float(found[1]) * _SECONDS[found[2]]
-
-
 def _entry_paths() -> Iterator[Path]:
     """Only in mixprep's own folders, since MIXPREP_CACHE may name one that holds other things too."""
     for kind in KINDS:
         for path in (cache_home().resolve() / kind).glob("*"):
             hidden = path.name.startswith(".") and not path.name.endswith((WORK, _TRASH))
-            if not hidden and path.suffix != ".lock":
+            if not hidden and path.suffix not in (".lock", TIMED):
                 yield path
 
 
@@ -123,22 +117,25 @@ def _last_use_and_size(entry: Path) -> tuple[float, int]:
 
 def _origin(entry: Path) -> str | None:
     folder = Folder(str(entry))
+    if entry.name == INPUT_HASHES:
+        return "hashes of input files"
     if url := folder.read(ORIGIN):
-        return url.decode()
+        return url.decode(errors="replace")
     with suppress(DataError):
-        if inputs := read_manifest(folder).inputs:
-            return inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+        if inputs := (manifest := read_manifest(folder)).inputs:
+            names = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
+            return f"list of the parts of {names}" if manifest.members else names
     return None
 
 
 @contextmanager
-def _unless_in_use(entry: Path) -> Iterator[bool]:
+def _unless_in_use(entry: Path, last_use: float) -> Iterator[bool]:
     """Whether no process is reading or writing `entry`. If so, none can start to before the block ends."""
     # An unfinished build, a push and a fetch each hold a lock file; a reader holds a lease.
     locks = [entry / "lock", entry.with_name(f".{entry.name}{WORK}") / "lock", entry.with_suffix(".lock")]
     with ExitStack() as stack:
         try:
-            free = stack.enter_context(unless_leased(entry))
+            free = stack.enter_context(unless_leased(entry, last_use))
             for lock in locks:
                 if lock.exists():
                     stack.enter_context(locked(lock, str(entry)))

@@ -29,10 +29,11 @@ from mixprep.remote import small_columns
 from mixprep.remote.pushed import PushedManifest, key_stops
 from mixprep.remote.small_columns import SmallColumns
 from mixprep.storage.cache import announce_room
-from mixprep.storage.download import download, sha256_of, with_retries
+from mixprep.storage.download import download, sha256_of
 from mixprep.storage.fetched import CacheBudget, FetchedFiles
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import CommitRecord
+from mixprep.storage.retries import with_retries
 
 FETCHED_WHOLE = 1 << 20
 """A shard up to this size is fetched whole, which is quicker than asking for parts of it."""
@@ -247,7 +248,9 @@ class PushedFiles(RemoteFiles):
         batch = pa.concat_batches(list(read_pushed_shard(parquet, stored, self.kind, str(self.home))))
         parquet.unlink()
         _write_stream(target, batch)
-        (self._cache.root / _cached_name(stored.sha256, ".sha256")).write_text(sha256_of(target))
+        Folder.at(self._cache.root).write(
+            _cached_name(stored.sha256, ".sha256"), [sha256_of(target).encode()]
+        )
 
 
 def with_local_sizes(pushed: PushedManifest) -> Manifest:

@@ -6,22 +6,25 @@ of those, and is kept or pruned whole.
 
 import fcntl
 import os
-import re
 import shutil
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from mixprep.errors import MixprepError, OptionError
+from mixprep.errors import MixprepError
 from mixprep.progress import human_bytes, log
 from mixprep.records import digest
 from mixprep.storage.folder import Folder
+from mixprep.storage.lock import NO_LOCKS, require_shared_locks
 
 KINDS = ("datasets", "filters", "push", "sources", "tokenizers")
 
+INPUT_HASHES = "input-hashes"
+"""The entry of `sources` that remembers the hash of each input file."""
 ORIGIN = "origin.url"
 """The file that says what an entry was fetched or made from."""
 CHOOSE_A_CACHE = "Set MIXPREP_CACHE to a folder that you can write, or give `mixprep mix` a --cache-dir."
@@ -31,6 +34,8 @@ LARGER_CACHE = "Set MIXPREP_CACHE to a folder on a larger disk."
 # any number of entries, and a process that is killed holds nothing.
 _IN_USE = ".in-use"
 _NEEDED_BY = ".needed-by"
+# With no locks, nobody can tell whether a process on another host still needs an entry.
+_IN_USE_WITHOUT_LOCKS_SECONDS = 86400
 
 _descriptors: dict[tuple[int, int], int] = {}
 _holders: Counter[tuple[int, int]] = Counter()
@@ -78,15 +83,6 @@ def cache_entry_of(folder: Folder) -> Path | None:
     return home.joinpath(*parts[:2]) if len(parts) >= 2 else None
 
 
-def parse_bytes(size: int | float | str, option: str) -> int:
-    """A size such as 50GB, 1.5TiB or 200M, in bytes."""
-    found = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if not found:
-        raise OptionError(f"{option} is {size!r}. Give a size such as 50GB, or a number of bytes.")
-    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    return int(float(found[1].replace("_", "")) * unit)
-
-
 def announce_room(what: str, needed: int, folder: Path, fix: str) -> None:
     """Says how much disk `what` takes, and refuses if there is too little."""
     make_cache_folder(folder)
@@ -107,33 +103,34 @@ class Lease:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         if entry := cache_entry_of(folder):
+            with suppress(OSError):
+                os.utime(entry)
             with suppress(OSError), _guard:
                 place = _lock_place(entry)
-                fcntl.lockf(place[0], fcntl.LOCK_SH, 1, place[1])
                 _holders[place] += 1
                 weakref.finalize(self, _release, place)
-                os.utime(entry)
+                fcntl.lockf(place[0], fcntl.LOCK_SH, 1, place[1])
 
     def __reduce__(self) -> tuple[type["Lease"], tuple[Folder]]:
         return Lease, (self.folder,)
 
 
 @contextmanager
-def unless_leased(entry: Path) -> Iterator[bool]:
-    """Whether nobody has a lease on `entry`. If so, nobody gets one before the block ends."""
-    with _guard:
-        place = _lock_place(entry)
-        free = not _holders[place]
-        if free:
+def unless_leased(entry: Path, last_use: float) -> Iterator[bool]:
+    """Whether nobody has a lease on `entry`. If so, nobody gets one before the block ends.
+
+    On a file system without locks, an entry counts as leased for a day after its `last_use`.
+    """
+    with _guard, ExitStack() as stack:
+        descriptor, byte = _lock_place(entry)
+        if free := not _holders[descriptor, byte]:
             try:
-                fcntl.lockf(place[0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place[1])
-            except (BlockingIOError, PermissionError):
-                free = False
-        try:
-            yield free
-        finally:
-            if free:
-                fcntl.lockf(place[0], fcntl.LOCK_UN, 1, place[1])
+                require_shared_locks(descriptor)
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                stack.callback(fcntl.lockf, descriptor, fcntl.LOCK_UN, 1, byte)
+            except OSError as error:
+                free = error.errno in NO_LOCKS and time.time() - last_use > _IN_USE_WITHOUT_LOCKS_SECONDS
+        yield free
 
 
 def _lock_place(entry: Path) -> tuple[int, int]:
@@ -154,7 +151,8 @@ def _release(place: tuple[int, int]) -> None:
         _holders[place] -= 1
         if not _holders[place]:
             del _holders[place]
-            fcntl.lockf(place[0], fcntl.LOCK_UN, 1, place[1])
+            with suppress(OSError):
+                fcntl.lockf(place[0], fcntl.LOCK_UN, 1, place[1])
 
 
 def note_dependent(locations: Iterable[str], mixture: Folder) -> None:

@@ -1,13 +1,14 @@
-"""Fetched files in the cache: each fetched once for all processes of a machine, and evicted to fit a limit.
+"""Fetched files in the cache: each fetched once for all processes that share it, and evicted to fit a limit.
 
-A file is filled in a scratch folder, under a lock of its own, and then renamed. So a process that is killed
-leaves no lock, and nothing that could be taken for the file. A file's modification time says when it was
-last needed. Evicting one that a process has mapped does that process no harm.
+A file is filled in a scratch folder that no other process uses, under a lock of its own, and then renamed. So
+a process that is killed leaves nothing that could be taken for the file. A file's modification time says when
+it was last needed. Evicting one that a process of this host has mapped does that process no harm.
 """
 
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +17,8 @@ from pathlib import Path
 from mixprep.records import digest
 from mixprep.storage.cache import ORIGIN, Lease, make_cache_folder
 from mixprep.storage.folder import SCRATCH, Folder
-from mixprep.storage.lock import Locked, locked
+from mixprep.storage.lock import TIMED, locked
+from mixprep.storage.timed_lock import Locked
 
 # A scratch folder's name holds the size that its file will have, and so reserves that room.
 _RESERVATION = re.compile(r"(.+)\.(\d+)\.part")
@@ -72,21 +74,29 @@ class FetchedFiles:
     ) -> None:
         if self.has(name):
             return
-        scratch = self.root / f"{name}.{size}.part"
-        shutil.rmtree(scratch, ignore_errors=True)
+        # Whatever lies here is from a process that has lost the lock, and most likely was killed.
+        reserved = self.root / f"{name}.{size}.part"
+        shutil.rmtree(reserved, ignore_errors=True)
+        scratch = reserved / uuid.uuid4().hex
         if self.budget.limit is None:
-            scratch.mkdir()
+            scratch.mkdir(parents=True)
         else:
             with locked(self.budget.home / ".evicting.lock", name, wait=True):
                 # A file that is needed now is fetched even if it doesn't fit.
                 if not self._make_room(self.budget.limit - size, spare or ()) and spare is not None:
                     return
-                scratch.mkdir()
+                scratch.mkdir(parents=True)
         try:
             fill(scratch / "file")
             (scratch / "file").replace(self.root / name)
+        except FileNotFoundError:
+            # A host that can't see the lock has taken this process for dead. It may have the file by now.
+            if not self.has(name):
+                raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+            with suppress(OSError):
+                reserved.rmdir()
 
     def _make_room(self, most: int, spare: Collection[str]) -> bool:
         """Evicts the files that were needed longest ago. Whether at most `most` bytes are left."""
@@ -94,8 +104,8 @@ class FetchedFiles:
         for folder in self.budget.folders:
             # Scratch folders first: one that is finished meanwhile then counts twice, rather than not at all.
             held += sum(_reserved_by(path) for path in folder.glob("*.part"))
-            for path in folder.iterdir():
-                if path.suffix not in (".part", ".lock", SCRATCH):
+            for path in folder.glob("*"):
+                if path.suffix not in (".part", ".lock", TIMED, SCRATCH):
                     with suppress(FileNotFoundError):
                         status = path.stat()
                         held += status.st_size

@@ -1,5 +1,7 @@
 """A folder of files: on a local disk, in an object store, or on the Hub."""
 
+import errno
+import filecmp
 import os
 import shutil
 import tempfile
@@ -14,13 +16,10 @@ from typing import Any, NoReturn, Protocol
 
 from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.storage.location import Address, Location, PathOrUrl, prefix_of, without_credentials
+from mixprep.storage.retries import StoreError
 
 SCRATCH = ".mixprep-tmp"
 """How the name of a local file ends while it is being written."""
-
-
-class StoreError(MixprepError):
-    """A request to an object store failed. It may work the next time."""
 
 
 class AccessDenied(MixprepError):
@@ -99,6 +98,14 @@ class Folder:
         """Writes the buffers of `parts` end to end."""
         self._backend.write(check_inside(name), parts)
 
+    def create(self, name: str, data: bytes) -> bool:
+        """Writes a file unless it exists, and says whether it did. Some stores write it in any case."""
+        try:
+            self._backend.create(check_inside(name), data)
+        except FileExistsError:
+            return False
+        return True
+
     def remove(self, names: Iterable[str]) -> None:
         """Removes files, and the subfolders that this leaves empty. Raises an error if one stays."""
         self._backend.remove([check_inside(name) for name in names])
@@ -119,6 +126,7 @@ class _Backend(Protocol):
     def size(self, name: str) -> int: ...
     def sizes(self) -> dict[str, int]: ...
     def write(self, name: str, parts: Iterable[Any]) -> None: ...
+    def create(self, name: str, data: bytes) -> None: ...
     def remove(self, names: list[str]) -> None: ...
 
 
@@ -162,9 +170,20 @@ class _Disk:
         try:
             with scratch.open("wb") as file:
                 file.writelines(parts)
-            scratch.replace(target)
+            # On NFS, replacing a file breaks the mappings that other hosts have of it.
+            if not _has_same_bytes(target, scratch):
+                scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
+
+    def create(self, name: str, data: bytes) -> None:
+        while True:
+            # Another process may remove the folder while it is empty.
+            with suppress(FileNotFoundError):
+                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                with (self.root / name).open("xb") as file:
+                    file.write(data)
+                return
 
     def remove(self, names: list[str]) -> None:
         for name in names:
@@ -174,6 +193,24 @@ class _Disk:
                     (self.root / parent).rmdir()
                 except OSError:
                     break
+
+
+def _has_same_bytes(first: Path, second: Path) -> bool:
+    try:
+        return not first.is_symlink() and filecmp.cmp(first, second, shallow=False)
+    except OSError:
+        return False
+
+
+def _is_about_rights(error: Exception) -> bool:
+    """s3fs raises PermissionError. gcsfs says "Forbidden" or gives a `code`, and Azure a `status_code`."""
+    statuses = [getattr(error, name, None) for name in ("code", "status", "status_code")]
+    return (
+        isinstance(error, PermissionError)
+        or any(status in (401, 403) for status in statuses)
+        or str(error).startswith("Forbidden")
+        or any(word in type(error).__name__ for word in ("Credential", "Authentication"))
+    )
 
 
 @dataclass(frozen=True)
@@ -190,13 +227,13 @@ class _ObjectStore:
         system, path = place.filesystem()
         try:
             yield system, path
-        except (FileNotFoundError, NotADirectoryError, MixprepError):
+        except (FileNotFoundError, FileExistsError, NotADirectoryError, MixprepError):
             raise
         except Exception as error:
             if isinstance(error, OSError) and error.filename:
                 raise  # The local disk failed, not the store.
-            cause = without_credentials(str(error)).rstrip(".") or type(error).__name__
-            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            cause = without_credentials(" ".join(str(error).split())).rstrip(".") or type(error).__name__
+            if _is_about_rights(error):
                 raise AccessDenied(f"{place}: {cause}. Check your credentials and their rights.") from error
             raise StoreError(f"{place}: {cause}. Check that the store can be reached.") from error
 
@@ -230,6 +267,18 @@ class _ObjectStore:
         data = b"".join(parts)
         with self._request(name) as (system, path):
             system.pipe_file(path, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._request(name) as (system, path):
+            try:
+                system.pipe_file(path, data, mode="create")
+            except (OSError, NotImplementedError, TypeError) as error:
+                # These are s3fs's numbers for a failed condition, and for a store that knows of none.
+                if (number := getattr(error, "errno", errno.ENOSYS)) == errno.EINVAL:
+                    raise FileExistsError(name) from error
+                if number != errno.ENOSYS:
+                    raise
+                system.pipe_file(path, data)
 
     def remove(self, names: list[str]) -> None:
         # One request for each file: S3 answers a bulk removal with 200 even if it refuses every key.
@@ -276,6 +325,9 @@ class _HubRepo:
         return {name.removeprefix(prefix): files[name].size for name in files if name.startswith(prefix)}
 
     def write(self, name: str, parts: Iterable[Any]) -> None:
+        refuse_hub_output(self._snapshot.repo)
+
+    def create(self, name: str, data: bytes) -> None:
         refuse_hub_output(self._snapshot.repo)
 
     def remove(self, names: list[str]) -> None:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,16 +14,14 @@ from huggingface_hub import HfApi, RepoFile, errors, get_session, get_token, hf_
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
 from mixprep.errors import DataError, MixprepError
-from mixprep.progress import log
 from mixprep.storage.location import Address
+from mixprep.storage.retries import ATTEMPTS, StoreError, with_retries
 
 T = TypeVar("T")
-ATTEMPTS = 6
 TIMEOUT = 120.0
 """Seconds of silence from the Hub, which gives up on a commit after 60."""
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN."
 
-_LONGEST_WAIT = 300
 # 409 and 412 mean that another commit came first.
 _PASSING = {408, 409, 412, 429, 500, 502, 503, 504}
 
@@ -41,16 +38,18 @@ def _hub_error(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _wait_after(error: BaseException, attempt: int) -> float | None:
-    """None for an error that trying again won't cure."""
-    if isinstance(error, errors.OfflineModeIsEnabled):
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in _PASSING
+    return not isinstance(error, errors.OfflineModeIsEnabled)
+
+
+def _asked_wait(error: BaseException) -> int | None:
+    if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code not in (429, 503):
         return None
-    if not isinstance(error, errors.HfHubHTTPError):
-        return float(2**attempt)
     headers = error.response.headers
     asked = re.search(r"(?:^|\bt=)(\d+)$", headers.get("Retry-After") or headers.get("RateLimit") or "")
-    seconds = int(asked[1]) if asked and error.response.status_code in (429, 503) else 2**attempt
-    return min(seconds, _LONGEST_WAIT) if error.response.status_code in _PASSING else None
+    return int(asked[1]) if asked else None
 
 
 def _summary(error: BaseException) -> str:
@@ -61,6 +60,10 @@ def _summary(error: BaseException) -> str:
 
 def _explain(error: BaseException, address: Address) -> MixprepError:
     repo = address.repo
+    if _may_pass(error):
+        passing = StoreError(f"{repo}: {_summary(error)}.")
+        passing.retry_after = _asked_wait(error)
+        return passing
     if isinstance(error, errors.OfflineModeIsEnabled):
         return MixprepError(f"{address} needs the Hub, and HF_HUB_OFFLINE is set. Unset it.")
     if isinstance(error, errors.GatedRepoError):
@@ -114,8 +117,8 @@ os.register_at_fork(after_in_child=_timeout.__init__)  # type: ignore[misc]
 
 def retrying(action: Callable[[], T], address: Address) -> T:
     """`action()`, which must be safe to repeat."""
-    attempt = 0
-    while True:
+
+    def attempt() -> T:
         try:
             with _timeout:
                 return action()
@@ -124,15 +127,15 @@ def retrying(action: Callable[[], T], address: Address) -> T:
         except Exception as error:
             if (cause := _hub_error(error)) is None:
                 raise
-            if (wait := _wait_after(cause, attempt)) is None:
-                raise _explain(cause, address) from error
-            if (attempt := attempt + 1) == ATTEMPTS:
-                raise MixprepError(
-                    f"the Hub failed {ATTEMPTS} times for {address.repo}, last with {_summary(cause)}. "
-                    "Run the command again to go on."
-                ) from error
-            log.info(f"{address.repo}: {_summary(cause)}; trying again in {wait:.0f} s")
-            time.sleep(wait)
+            raise _explain(cause, address) from error
+
+    try:
+        return with_retries(attempt)
+    except StoreError as error:
+        # No StoreError, so that no caller tries all over again.
+        raise MixprepError(
+            f"the Hub failed {ATTEMPTS} times for {error} Run the command again to go on."
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ _HUB_URL = re.compile(rf"{URL}([^/:@]+(?:/[^/:@]+)?(?::[^/@]+)?(?:@(?:refs/\w+/)
 _RESERVED_CONFIGS = {"data", "index", "tokenizer", "visuals"}
 
 _ANY_URL = re.compile(r"(\b[a-z][a-z0-9+]*://)(\S+)", re.IGNORECASE)
+# In abfs://BOX@ACCOUNT.dfs.core.windows.net and its kin, what looks like a user is the container.
+_CONTAINER = re.compile(r"(abfss?|wasbs?|az|oci)://[\w.-]+@", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _OUTSIDE_PATH = re.compile(r"([\w.]+=)?((?:/|~[\w.-]*/|file://|(?:\./)*\.\./).*)", re.DOTALL)
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s('"=])(?:file://|~[\w.-]*|\.\.)?/(?:[^/\s:,][^/:,]*/)+""")
@@ -186,7 +188,7 @@ def _public_url(found: re.Match[str]) -> str:
     scheme, rest = found.groups()
     # On the Hub, an @ comes before a revision. Elsewhere it ends USER or USER:SECRET, and a secret may hold
     # a slash. In HOST:PORT/a@b and BUCKET/a:b@c, it is part of a path.
-    if scheme not in ("hf://", "file://"):
+    if scheme not in ("hf://", "file://") and not _CONTAINER.match(found[0]):
         rest = re.sub(r"^([^/@:]*:(?!\d{1,5}/)[^?]*|[^/]*)@", "", rest)
     # Outside HTTP, a lone question mark is a glob.
     return scheme + re.sub(r"[?#].*" if scheme.startswith("http") else r"\?[\w-]+=.*", "", rest)

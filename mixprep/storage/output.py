@@ -34,7 +34,8 @@ from mixprep.records import FORMAT_VERSION, from_json, to_json
 from mixprep.storage.cache import CHOOSE_A_CACHE, cache_entry_of
 from mixprep.storage.folder import SCRATCH, AccessDenied, Folder, refuse_hub_output
 from mixprep.storage.location import PathOrUrl
-from mixprep.storage.lock import locked, locked_folder
+from mixprep.storage.lock import TIMED, locked, locked_folder
+from mixprep.storage.timed_lock import TimedLock, outlast, timed_lock
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ WAITING = f"{WORK}/waiting"
 PART = re.compile(r"-[0-9a-f]{12}(-tokens|-mask)?\.(arrow|parquet|jsonl|bin|idx|npy|csv\.gz)$")
 """How the name of a file that a task wrote ends: with a hash of its content."""
 
-_BUILD, _COMMIT = "build.json", "commit.json"
+_BUILD, _COMMIT, _LOCK = "build.json", "commit.json", "lock"
 _AT_FDCWD, _EXCHANGE = -100, 2
 
 
@@ -130,12 +131,53 @@ class Output:
         self.target = target
         path = target.path()
         self._in_place = target.remote or (path.is_dir() and not _can_swap(path))
-        self.work = target / WORK if self._in_place else Folder(str(path.with_name(f".{path.name}{WORK}")))
+        self.work = _work_of(target, self._in_place)
         self.data = target if self._in_place else self.work / "new"
         """Where the parts are until they are published."""
-        self.unwritable: OSError | None = None
+        self.unwritable: str | None = None
         """Why nothing can be written here. That is no error for a run that is up to date."""
         self._build: _BuildRecord | None = None
+        self._timed_lock: TimedLock | None = None
+
+    @contextmanager
+    def locked(self, inside: Folder | None) -> Iterator[None]:
+        """Keeps out the runs that would write this folder, the one that it is `inside`, or one within it."""
+        target, work = self.target, self.work
+        with ExitStack() as stack:
+            if inside and not target.remote:
+                stack.enter_context(locked_folder(inside.path(), shared=True))
+            try:
+                if target.remote:
+                    lock = stack.enter_context(timed_lock(work / (_LOCK + TIMED), str(target)))
+                    self._timed_lock = lock
+                else:
+                    stack.callback(_remove_if_empty, work.path())
+                    self._timed_lock = stack.enter_context(locked(work.path(_LOCK), str(target), watch=True))
+            except AccessDenied as error:
+                self.unwritable = str(error)
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                    raise
+                self.unwritable = f"{error.strerror}."
+            if not target.remote:
+                stack.enter_context(locked_folder(target.path(), shared=False))
+            if self._timed_lock:
+                # Each run looks only once it has its own lock, so of two, at least one sees the other.
+                for other in self._other_timed_locks(inside):
+                    outlast(other, str(inside or target))
+            yield
+
+    def _other_timed_locks(self, inside: Folder | None) -> set[Folder]:
+        folders = {name.rpartition("/")[0] for name in self.target.sizes()}
+        found = {self.target / name for name in folders if name.endswith(f"{WORK}/{_LOCK}{TIMED}")}
+        if inside:
+            found |= {_work_of(inside, in_place) / (_LOCK + TIMED) for in_place in {True, inside.remote}}
+        return found - {self.work / (_LOCK + TIMED)}
+
+    def check_lock(self) -> None:
+        """Stops a run whose lock has passed to another, before it can harm that one's output."""
+        if self._timed_lock:
+            self._timed_lock.check()
 
     def existing(self) -> set[str]:
         """The files in the folder, less those of an unfinished run."""
@@ -145,7 +187,8 @@ class Output:
         """Starts the build that `key` stands for, or goes on with it if a run left it unfinished."""
         if self.unwritable:
             fix = CHOOSE_A_CACHE if cache_entry_of(self.target) else "Choose another folder with --out."
-            raise MixprepError(f"can't write {self.target}: {self.unwritable.strerror}. {fix}")
+            raise MixprepError(f"can't write {self.target}: {self.unwritable} {fix}")
+        self.check_lock()
         self._build = _read_record(self.work, _BUILD, _BuildRecord)
         if self._build is None or self._build.key != key:
             self._build = _BuildRecord(key=key, id=uuid.uuid4().hex, before=sorted(self.existing()))
@@ -165,6 +208,7 @@ class Output:
         Of the files there before, those in `made` go and the others stay.
         """
         assert self._build, "publish comes after begin"
+        self.check_lock()
         new, existing = {*parts, *files}, self.existing()
         foreign = existing - set(made) - {name for name in parts if PART.search(name)}
         if self._in_place:
@@ -194,8 +238,10 @@ class Output:
         self.work.write(_COMMIT, [to_json(commit)])
         if not self._in_place:
             self.data.remove(written - set(parts))
-        for name in [marker] if commit.waiting else files:
+        for name in [] if commit.waiting else small_files:
             self.data.write(name, [files[name]])
+        self.check_lock()
+        self.data.write(marker, [files[marker]])
         if not self._in_place:
             if made:
                 _flush(self.data.path(), new)
@@ -248,25 +294,24 @@ class Output:
         try:
             self.work.remove([_BUILD] if self.work.read(_BUILD) else [])
             if self.work.remote:
-                self.work.remove(self.work.sizes())
+                self.work.remove(name for name in self.work.sizes() if not name.startswith(_LOCK))
                 return
         except AccessDenied:
             self.work.write(_BUILD, [])
             log.info(f"you may not delete in {self.target}, so its work records stay in {WORK}")
             return
-        for path in list(self.work.path().iterdir()):
+        for path in [path for path in self.work.path().iterdir() if path.stem != _LOCK]:
             if path.is_dir():
                 shutil.rmtree(path)
-            elif path.name != "lock":
+            else:
                 path.unlink()
 
 
 @contextmanager
-def claim(location: PathOrUrl, *, wait: bool = False, inside: Folder | None = None) -> Iterator[Output]:
+def claim(location: PathOrUrl, *, inside: Folder | None = None) -> Iterator[Output]:
     """Locks a folder for writing. Finished shards survive a crash, and are cleared after bad input.
 
-    `wait` waits for another run's lock. `inside` is an output that holds this one, as a dataset holds an
-    index: no run can replace it meanwhile.
+    `inside` is an output that holds this one, as a dataset holds an index: no run can replace it meanwhile.
     """
     target = Folder.at(location)
     if target.place.scheme == "hf":
@@ -277,23 +322,14 @@ def claim(location: PathOrUrl, *, wait: bool = False, inside: Folder | None = No
         with claim(inside.location):
             pass  # Claiming it finishes the commit, which would otherwise undo this run's work later.
     output = Output(target)
-    with ExitStack() as stack:
-        if not target.remote:
-            if inside:
-                stack.enter_context(locked_folder(inside.path(), shared=True, wait=wait))
-            stack.callback(_remove_if_empty, output.work.path())
-            try:
-                stack.enter_context(locked(output.work.path("lock"), str(target), wait=wait))
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                    raise
-                output.unwritable = error
-            stack.enter_context(locked_folder(target.path(), shared=False, wait=wait))
+    with output.locked(inside):
         if not output.unwritable:
             output.recover()
         try:
             yield output
         except (DataError, OptionError) as error:
+            # The error may be only what the other run has done to this one's files.
+            output.check_lock()
             if not getattr(error, "keeps_work", False):
                 output.abandon()
             raise
@@ -327,6 +363,11 @@ def listed_files(folder: Folder, marker: str) -> set[str]:
         return {marker, *msgspec.json.decode(data)["files"]}
     except (ValueError, KeyError, TypeError):
         return {marker}
+
+
+def _work_of(target: Folder, in_place: bool) -> Folder:
+    path = target.path()
+    return target / WORK if in_place else Folder(str(path.with_name(f".{path.name}{WORK}")))
 
 
 def _files_in(folder: Folder) -> set[str]:

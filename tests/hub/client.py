@@ -63,7 +63,7 @@ def _run(arguments, token, patches):
     out, err = io.StringIO(), io.StringIO()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, HF_TOKEN=token))
-        for module in ("mixprep.storage.hub", "huggingface_hub.utils._http"):
+        for module in ("mixprep.storage.retries", "huggingface_hub.utils._http"):
             stack.enter_context(mock.patch(f"{module}.time", mock.Mock(wraps=time, sleep=mock.Mock())))
         for name, value in patches.items():
             stack.enter_context(mock.patch(name, value))

@@ -6,10 +6,11 @@ from markdown_it import MarkdownIt
 
 from mixprep import mix
 from mixprep.errors import DataError
+from mixprep.findings import Finding, Option, warnings_in
 from mixprep.publishing.bundle import rebuild_files
 from mixprep.publishing.front_matter import Section, merge_card, split_card
 from mixprep.remote.opening import open_dataset
-from mixprep.remote.pushed import detach, scrub_tokenizer_file
+from mixprep.remote.pushed import detach, scrub_finding, scrub_tokenizer_file
 from mixprep.storage.location import scrub
 from tests.conftest import ROOT
 from tests.factories import PYTHIA, write_jsonl
@@ -130,8 +131,17 @@ def test_a_pushed_mixture_has_its_where_and_no_local_folder(tiny, tmp_path):
     mix({"tokenizer": str(tiny), "sources": [source]}, tmp_path / "mixed")
     pushed = detach(open_dataset(tmp_path / "mixed").manifest)
     assert "- /r/x" in rebuild_files(pushed, [])["mixture.yaml"]
-    assert "such as a.jsonl, line 2" in pushed.mixture.sources[0].warnings[0]
+    assert "such as a.jsonl, line 2" in warnings_in(pushed.findings)[0]
     assert str(tmp_path) not in repr(pushed)
+
+
+def test_every_part_of_a_finding_is_scrubbed():
+    def finding(file, url):
+        words = (f"see {file} and {url}, or give ", Option("map", f"{file}:f"), Option("exclude", (file,)))
+        return Finding("code", words, place=f"{file}, line 2", subjects=(f"source '{file}'",))
+
+    private = finding("/home/ann/a.py", "s3://KEY:SECRET@bucket/b")
+    assert scrub_finding(private) == finding("a.py", "s3://bucket/b")
 
 
 def test_a_mixture_s_card_counts_the_drops_of_its_sources(cli, data, tmp_path):

@@ -16,9 +16,10 @@ def test_raw_rows_are_read_as_by_their_id_and_pinned_to_a_commit(hub, machine, r
     english = {"en/a.jsonl": lines("one"), "en/b.jsonl": lines("two")}
     hub.add(repo, english | {"de/a.jsonl": lines("eins"), "README.md": CARD})
     forms = [{"path": f"hf://datasets/{repo}", "config": "de"}, {"path": f"hf://datasets/{repo}:de"}]
-    for number, form in enumerate([*forms, {"path": f"{repo}:de"}]):
-        result = mix(machine, tmp_path, "out", form | {"name": "web"})
-        assert result["changed"] == (number == 0)
+    for form in [*forms, {"path": f"{repo}:de"}]:
+        # With no --overwrite, so other rows would be refused.
+        mix(machine, tmp_path, "out", form | {"name": "web"})
+        assert not mix(machine, tmp_path, "out", form | {"name": "web"})["changed"]
     assert [row["text"] for row in rows_of(tmp_path / "out")["train"]] == ["eins"]
     assert len(open_dataset(tmp_path / "out").manifest.options["sources"][0]["revision"]) == 40
 

@@ -36,7 +36,7 @@ def test_429_and_504_on_every_route_are_survived(hub, machine, data, repo):
             "push", data, repo, "--no-plots", "--shard-bytes", 1000 * len(names), "--workers", 1
         )
         assert not any(hub.faults.values())
-        assert "trying again in 7 s" in shown.err
+        assert "Trying again in 7 s" in shown.err
         assert machine.call(load, repo) == rows_of(data)
 
 
@@ -46,7 +46,7 @@ def test_a_commit_that_lands_unanswered_is_not_made_twice(hub, machine, data, re
     hub.faults["commit"] = [fault]
     command = ["push", data, repo, "--no-plots", "--workers", 1, "--json", *flags]
     shown = machine.cli(*command, patches={"mixprep.storage.hub.TIMEOUT": 1.5})
-    assert "trying again" in shown.err
+    assert "Trying again" in shown.err
     assert shown.json["changed"] and len(hub.asked("commit")) == 1
     assert shown.json["commit"] == hub.repos[repo].refs["refs/pr/1" if flags else "main"]
     assert machine.call(load, repo, revision=shown.json["commit"]) == rows_of(data)

@@ -5,6 +5,7 @@ import pytest
 
 from mixprep.storage.folder import Folder
 from tests.factories import files_in
+from tests.storage.conftest import no_file_locks as no_file_locks
 
 
 @pytest.fixture(autouse=True)

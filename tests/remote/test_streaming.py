@@ -15,9 +15,10 @@ from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.remote import small_columns, streaming
 from mixprep.remote.opening import open_dataset
 from mixprep.remote.parquet import encode_parquet
-from mixprep.storage import download
+from mixprep.storage import retries
+from mixprep.storage.fetched import CacheBudget, FetchedFiles
 from mixprep.storage.folder import Folder
-from tests.factories import make_dataset
+from tests.factories import make_dataset, stored_rows, write_jsonl
 from tests.remote.conftest import upload
 
 
@@ -57,7 +58,7 @@ def held(cache):
     size = 0
     for path in cache.glob("datasets/*/*"):
         with suppress(FileNotFoundError):
-            size += (path / "file" if path.suffix == ".part" else path).stat().st_size
+            size += sum(file.stat().st_size for file in (path.glob("*/file") if path.is_dir() else [path]))
     return size
 
 
@@ -108,6 +109,33 @@ def test_ranks_share_one_cache_and_a_copy_of_a_reader_goes_on(mixture, traffic):
     assert sorted(whole) == [shard.file for shard in open_dataset(mixture).manifest.shards]
 
 
+def test_ranks_share_a_cache_that_has_no_file_locks(mixture, traffic, cache, no_file_locks):
+    url, limit = upload(mixture), size_of(mixture) * 2
+    ranks = [Reader(url, rank=rank, world_size=3, cache_limit=limit) for rank in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda reader: list(map(summary, reader)), ranks))
+    settle()
+    assert found == [list(map(summary, Reader(mixture, rank=rank, world_size=3))) for rank in range(3)]
+    whole = [name for name, size in traffic if size > 100_000]
+    assert sorted(whole) == [shard.file for shard in open_dataset(mixture).manifest.shards]
+    assert not [*cache.rglob("*.part"), *cache.rglob("*.lock")]
+
+
+def test_hosts_that_do_not_see_each_other_s_locks_never_finish_each_other_s_files(cache, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda descriptor, mode: None)
+    first, second = (FetchedFiles(CacheBudget(cache / "datasets"), "s3://a") for _ in range(2))
+    targets = []
+
+    def slow(target):
+        targets.append(target)
+        target.write_text("who")
+        second.get("name", 5, lambda own: (targets.append(own), own.write_text("whole")))
+        with target.open("a") as file:
+            file.write("le")
+
+    assert first.get("name", 5, slow).read_text() == "whole" and len(set(targets)) == 2
+
+
 def test_an_unmaterialized_mixture_streams_its_sources(mixture, tmp_path):
     sources = [{"name": "a", "path": upload(mixture), "rows": 40}]
     config = {"materialize": False, "sources": sources, "index": {"batch_size": 8}}
@@ -132,7 +160,7 @@ def test_a_lasting_fault_names_the_shard_and_the_step_and_the_state_resumes(mixt
     step = sum(shard.rows for shard in shards[:5]) // 8 + 1
     with monkeypatch.context() as patch:
         if fault == "unreachable":
-            patch.setattr(download, "WAITS", (0, 0))
+            patch.setattr(retries, "WAITS", (0, 0))
             patch.setattr(type(store.fs), "get_file", unreachable)
         elif fault == "missing":
             del store[name]
@@ -157,7 +185,7 @@ def test_passing_faults_are_retried(mixture, monkeypatch):
             raise TimeoutError("Read timed out")
         get_file(self, path, target)
 
-    monkeypatch.setattr(download, "WAITS", (0, 0))
+    monkeypatch.setattr(retries, "WAITS", (0, 0))
     monkeypatch.setattr(system, "get_file", flaky)
     assert summary(Reader(url).batch(100)) == summary(Reader(mixture).batch(100))
     assert set(attempts.values()) == {3}
@@ -173,6 +201,33 @@ def test_commands_fetch_little_more_than_the_small_columns(mixture, traffic, cli
     }
     cli(command, url, *words.get(command, []))
     assert total(traffic) < size_of(mixture) / 6
+
+
+def test_keys_come_without_the_tokens_and_give_the_local_holdout(tokenize, traffic, tmp_path):
+    texts = [{"text": f"{number} " + "word " * 200} for number in range(200)]
+    local = tokenize(write_jsonl(tmp_path / "in.jsonl", texts), "--shard-bytes", 50_000).path
+    url, own = upload(local), open_dataset(local).split("train")
+    assert own.keys().tolist() != own.column("row_hash").tolist()
+    assert open_dataset(url).split("train").keys().tolist() == own.keys().tolist()
+    assert total(traffic) == 8 * len(texts)
+    mixprep.pull(url, tmp_path / "pulled", mixprep.RunOptions(workers=1))
+    held_out = []
+    for path in (local, url, tmp_path / "pulled"):
+        config, out = (
+            {"sources": [{"name": "a", "path": path}], "holdout": 0.1},
+            tmp_path / f"{len(held_out)}",
+        )
+        mixprep.mix(config, out, run=mixprep.RunOptions(workers=1))
+        held_out.append(stored_rows(out, "validation"))
+    assert held_out[0] and held_out == [held_out[0]] * 3
+
+
+def test_a_flipped_bit_in_the_keys_is_caught(tokenize, tmp_path):
+    local = tokenize(write_jsonl(tmp_path / "in.jsonl", [{"text": "one"}, {"text": "two"}])).path
+    store, name = fsspec.get_mapper(url := upload(local)), open_dataset(local).manifest.shards[0].file
+    store[name] = store[name][:-1] + bytes([store[name][-1] ^ 1])
+    with pytest.raises(DataError, match=f"{name} is damaged"):
+        open_dataset(url).split("train").keys()
 
 
 def test_verify_checks_the_url_and_not_the_copy_in_the_cache(mixture):

@@ -35,7 +35,7 @@ def test_ray_survives_a_killed_worker_and_gives_the_same_bytes(cluster, tokenize
             with suppress(psutil.Error):
                 if "".join(process.cmdline()[:1]).startswith("ray::_run"):
                     nodes[process.ppid()] = process
-        return len(nodes) == 2 and len(list(tmp_path.glob(".ray*/done/*.json"))) > 10
+        return len(nodes) == 2 and len(list(tmp_path.glob(".ray*/done/*/*.json"))) > 10
 
     wait_until(busy_on_both_nodes)
     next(iter(nodes.values())).kill()

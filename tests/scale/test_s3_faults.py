@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mixprep import Reader
-from tests.factories import make_dataset, write_jsonl
+from tests.factories import files_in, make_dataset, write_jsonl
 from tests.loopback import wait_until
 
 
@@ -32,6 +32,106 @@ def test_folder_markers_are_ignored_and_brackets_are_no_pattern(network, s3, tin
     names = s3("print(*fs.find('data/r[1]'), *fs.find('data/r1'))").split()
     assert sum(name.endswith(".arrow") for name in names) == 1
     assert "data/r1/mine" in names and not any("partial" in name for name in names)
+
+
+RACING = """
+import sys, time
+import mixprep
+from mixprep.storage.output import Output
+publish = Output.publish
+def after_the_other_has_tried(*arguments):
+    print("about to publish", flush=True)
+    sys.stdin.readline()
+    publish(*arguments)
+Output.publish = after_the_other_has_tried
+print("ready", flush=True)
+while sys.stdin.readline():
+    try:
+        config = {"sources": [{"path": sys.argv[1]}]}
+        made = mixprep.mix(config, sys.argv[2], run=mixprep.RunOptions(overwrite=True))
+        print(made["identity"], flush=True)
+    except mixprep.MixprepError as error:
+        print(error, flush=True)
+"""
+
+
+def tell(process):
+    process.stdin.write("\n")
+    process.stdin.flush()
+
+
+def test_of_two_runs_started_together_exactly_one_wins(network, s3, tmp_path):
+    url, pipes = "s3://data/raced", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    sources = [make_dataset(tmp_path / f"{first}", [5] * 20, first=first) for first in (1, 1000)]
+    start = [sys.executable, "-c", RACING]
+    with (
+        network.start(*start, sources[0], url, **pipes) as a,
+        network.start(*start, sources[1], url, **pipes) as b,
+    ):
+        assert [run.stdout.readline() for run in (a, b)] == ["ready\n"] * 2
+        for _ in range(20):
+            tell(a), tell(b)
+            said = {run.stdout.readline(): run for run in (a, b)}
+            winner = said.pop("about to publish\n")
+            [refusal] = said
+            assert refusal.startswith(f"another mixprep run is writing {url}")
+            tell(winner)
+            identity = winner.stdout.readline().strip()
+            assert len(identity) == 32
+    assert json.loads(network.mixprep("verify", url, "--json").stdout)["identity"] == identity
+    assert "partial" not in s3("print(fs.find('data/raced'))")
+
+
+@pytest.mark.parametrize("where", ["here", "on another host"])
+def test_the_lock_of_a_killed_run_needs_no_step_by_hand(network, s3, tmp_path, where):
+    url, data = f"s3://data/locked-{len(where)}", make_dataset(tmp_path / "data", [5] * 20)
+    timed = "from mixprep.storage import timed_lock as t\n"
+    elsewhere = "" if where == "here" else timed + "t._process_table = lambda: 'another'\n"
+    with start_reading(network, data, url, elsewhere + RACING) as victim:
+        tell(victim)
+        assert [victim.stdout.readline() for _ in range(2)] == ["ready\n", "about to publish\n"]
+        victim.kill()
+    # Only the lock of another host has to run out.
+    code = timed + f"t.LEASE_SECONDS = {1e9 if where == 'here' else 3}\nimport mixprep\n"
+    s3(code + f"mixprep.mix({{'sources': [{{'path': '{data}'}}]}}, '{url}'); mixprep.verify('{url}')")
+    assert "partial" not in s3(f"print(fs.find('{url}'))")
+
+
+def test_a_user_who_may_only_read_finds_an_output_up_to_date(network, s3, tiny, tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "a"}])
+    words = ["tokenize", source, "--tokenizer", tiny, "--out", "s3://data/read-only"]
+    network.mixprep(*words)
+    monkeypatch.setitem(network.environment, "AWS_ACCESS_KEY_ID", "reader")
+    assert "up to date" in network.mixprep(*words).stderr
+    assert "credentials and their rights" in network.mixprep(*words, "--overwrite", status=1).stderr
+
+
+def test_a_cache_in_the_store_keeps_parts_for_another_machine(network, s3, cli, tiny, tmp_path, monkeypatch):
+    config = tmp_path / "mix.json"
+    config.write_text(json.dumps({"tokenizer": str(tiny), "sources": [{"path": "in"}], "holdout": 0.2}))
+    words = ["mix", config, "--cache-dir", "s3://data/parts", "--out", "s3://data/of-parts", "--overwrite"]
+    for machine, names in enumerate(["ab", "abc"]):
+        monkeypatch.setitem(network.environment, "MIXPREP_CACHE", str(tmp_path / f"cache-{machine}"))
+        for name in names:
+            write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": f"{name} {n}"} for n in range(50)])
+        made = network.mixprep(*words, "--json")
+    assert "tokenizing 1 of 3 files" in made.stderr
+    local = cli("mix", config, "--out", tmp_path / "local", "--json").json
+    assert json.loads(made.stdout)["identity"] == local["identity"]
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"materialize": False}))
+    network.mixprep(*words)
+    assert json.loads(network.mixprep("verify", "s3://data/of-parts", "--json").stdout)["rows"] == 150
+
+
+def test_tokenizing_into_a_store_keeps_the_parts_that_are_there(network, s3, tokenize, tiny, tmp_path):
+    words = ["tokenize", tmp_path / "in", "--tokenizer", tiny, "--out", "s3://data/growing", "--overwrite"]
+    for names in ("bc", "abc"):
+        for name in names:
+            write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": f"{name} {n}"} for n in range(50)])
+        made = network.mixprep(*words)
+    assert "tokenizing 1 of 3 files" in made.stderr
+    s3(f"fs.get('data/growing', '{tmp_path}/fetched', recursive=True)")
+    assert files_in(tmp_path / "fetched") == files_in(tokenize(tmp_path / "in").path)
 
 
 # Prints each step's rows and the sum of its ids. It stops at the step in argv[2] until a line comes in.
@@ -101,7 +201,7 @@ def test_a_rank_that_is_killed_in_mid_fetch_stops_no_other(network, s3, uploaded
     url, expected = uploaded
     monkeypatch.setitem(network.environment, "MIXPREP_CACHE", str(cache := tmp_path / "cache"))
     with start_reading(network, url, script=STALLING + READING) as victim:
-        wait_until(lambda: list(cache.glob("datasets/*/*.part/stalled")))
+        wait_until(lambda: list(cache.glob("datasets/*/*.part/*/stalled")))
         with start_reading(network, url) as survivor:
             first = survivor.stdout.readline()
             victim.kill()

@@ -1,7 +1,7 @@
 import pytest
 
 from mixprep import OptionError
-from mixprep.storage.cache import parse_bytes
+from mixprep.quantities import parse_bytes
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Address, Location, scrub, scrub_sentence, without_credentials
 
@@ -69,6 +69,14 @@ def test_a_hub_url_names_a_dataset_and_a_path_in_it(rest, address, inside):
 def test_the_way_from_a_folder_leads_back(folder, target, way):
     assert Location.of(target).relative_to(Location.of(folder)) == way
     assert Location.of(folder).join(way).resolve().text == target
+
+
+@pytest.mark.parametrize("scheme", ["abfs", "abfss", "wasbs", "az"])
+def test_azure_s_container_is_no_credential(scheme):
+    url = f"{scheme}://box@account.dfs.core.windows.net/web"
+    assert str(Location.of(url)) == str(Location.of(f"{url}?sig=SECRET")) == url
+    assert str(Location.of(url).join("../chats")) == url.replace("/web", "/chats")
+    assert str(Location.of(f"{scheme}://user:SECRET@box/web")) == f"{scheme}://box/web"
 
 
 def test_sizes():

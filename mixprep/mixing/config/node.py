@@ -12,19 +12,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from mixprep.errors import OptionError, suggest
+from mixprep.quantities import COUNTS, parse_quantity
 
-_SUFFIXES: dict[str, Fraction | int] = {
-    "T": 10**12,
-    "B": 10**9,
-    "G": 10**9,
-    "M": 10**6,
-    "K": 10**3,
-    "%": Fraction(1, 100),
-    "": 1,
-}
-_NUMBER = re.compile(
-    r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){2,}|\d+(?:_\d+)*)\.?\d*|\.\d+)(?:E[-+]?\d{1,2})?)\s*([TBGMK%]?)"
-)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 T = TypeVar("T")
@@ -112,10 +101,9 @@ class Node:
 
     def number(self) -> Fraction:
         """The exact value of a decimal such as 0.29, 2M, 1e6, 10_000 or 30%."""
-        found = len(self.word()) < 100 and _NUMBER.fullmatch(self.word().upper())
-        if not found:
+        if (found := parse_quantity(self.word(), COUNTS)) is None:
             self.refuse("a number, such as 0.3, 30%, 10_000, 1e6 or 2M")
-        return Fraction(re.sub("[_,]", "", found[1])) * _SUFFIXES[found[2]]
+        return found
 
     def whole(self) -> int:
         if self.number().denominator != 1:
