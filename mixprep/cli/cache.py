@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_table, printable
+from mixprep.cli.display import print_table
 from mixprep.progress import human_bytes
 
 if TYPE_CHECKING:
@@ -41,9 +41,9 @@ class CacheCommand(Command):
             console.print(f"{'Would remove' if self.dry_run else 'Removed'} {freed}:")
             _print_entries(console, removed)
         if not result["entries"]:
-            console.print(printable(f"Nothing is kept in {result['path']}."))
+            console.print(f"Nothing is kept in {result['path']}.")
             return
-        console.print(printable(f"{human_bytes(result['bytes'])} kept in {result['path']}:"))
+        console.print(f"{human_bytes(result['bytes'])} kept in {result['path']}:")
         _print_entries(console, result["entries"])
 
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_table, printable
+from mixprep.cli.display import print_table
 from mixprep.inspecting.numbers import percent
 
 if TYPE_CHECKING:
@@ -30,14 +30,12 @@ class DiffCommand(Command):
 
     def show(self, result: Result, console: "Console") -> None:
         for side in "ab":
-            console.print(
-                printable(f"{side.upper()}: {result[side]['path']} (identity {result[side]['identity']})")
-            )
+            console.print(f"{side.upper()}: {result[side]['path']} (identity {result[side]['identity']})")
         for topic in ("options", "tokenizer"):
             if result[topic]:
                 console.print(f"\n{topic}", style="bold")
             for phrase in result[topic]:
-                console.print(printable(f"  {phrase}"))
+                console.print(f"  {phrase}")
         if result["same"]:
             console.print("\nBoth have the same rows, in the same order.", style="bold")
             return

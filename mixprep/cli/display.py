@@ -10,7 +10,8 @@ from datetime import timedelta
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.text import Text
 
 from mixprep import progress
@@ -30,8 +31,20 @@ _MOST_CHARACTERS = 100
 _MOST_COLUMNS = 30
 
 
+class _EscapingConsole(Console):
+    """Spells out whatever would steer the terminal, in all that is printed. Names come from anywhere."""
+
+    def render_str(self, text: str, **keywords: Any) -> Text:
+        # Before the layout, so that a table measures what it will show.
+        return super().render_str(printable(text), **keywords)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
 def make_console(*, stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _EscapingConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200
     return console
@@ -69,7 +82,7 @@ class Display(logging.Handler):
             self.say("", "", record.getMessage())
 
     def say(self, label: str, style: str, message: str) -> None:
-        self.console.print(Text.assemble((label, style), printable(message)))
+        self.console.print(Text(label, style), message, sep="")
 
     @contextmanager
     def _track(self, what: str, total: int | None, unit: str) -> Iterator[Advance]:
@@ -122,9 +135,9 @@ def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequen
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for number, name in enumerate(header):
-        table.add_column(Text(printable(name)), justify="right" if number else "left", overflow="fold")
+        table.add_column(name, justify="right" if number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
     console.print(table, soft_wrap=False)
 
 
@@ -149,7 +162,7 @@ def print_columns(console: "Console", result: Result) -> None:
     for label, names in (("read", read), ("kept but unread", kept), ("unread", lost)):
         more = f" and {len(names) - _MOST_COLUMNS:,} more" if len(names) > _MOST_COLUMNS else ""
         if names:
-            console.print(printable(f"{label}: {', '.join(names[:_MOST_COLUMNS])}{more}"))
+            console.print(f"{label}: {', '.join(names[:_MOST_COLUMNS])}{more}")
 
 
 def print_summary(console: "Console", summary: Result) -> None:
@@ -180,7 +193,7 @@ def print_summary(console: "Console", summary: Result) -> None:
 
 def print_row(console: "Console", row: Result) -> None:
     """Prints a `RowDescription`, with its trained tokens coloured and marked."""
-    console.print(printable(row["origin"]), style="bold")
+    console.print(row["origin"], style="bold")
     for name, side in row["sides"].items():
         label = "" if name == "input" else f"{name}: "
         trained = sum(side["trained"])
@@ -192,7 +205,7 @@ def print_row(console: "Console", row: Result) -> None:
         if row["sides"] and len(text) > _MOST_CHARACTERS:
             size = f" ({len(value):,} entries)" if isinstance(value, list) else ""
             text = f"{text[:_MOST_CHARACTERS]}…{size}"
-        console.print(printable(f"{name}: {text}"))
+        console.print(f"{name}: {text}")
 
 
 def _tokens(side: Result) -> "Text":

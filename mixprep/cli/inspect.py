@@ -122,7 +122,7 @@ def _print_histories(console: "Console", result: Result) -> None:
         first, *others = names
         label = f"{first} and {len(others):,} more - " if others else f"{first} - "
         style = "yellow" if line.startswith("warning") else None
-        console.print(printable(line if first is None else label + line), style=style)
+        console.print(line if first is None else label + line, style=style)
 
 
 def _print_audit(console: "Console", result: Result) -> None:
@@ -144,7 +144,7 @@ def _print_entries(console: "Console", title: str, what: str, entries: dict[str,
     )
     for name, entry in entries.items():
         if found := _findings(entry):
-            console.print(printable(f"{name} - {'; '.join(found)}"), style="yellow")
+            console.print(f"{name} - {'; '.join(found)}", style="yellow")
     clean = [
         label for key, label in _FINDINGS.items() if all(entry.get(key) == 0 for entry in entries.values())
     ]
@@ -195,7 +195,7 @@ def _print_step(console: "Console", step: Result) -> None:
     console.print(f"step {step['step']:,} of {step['steps']:,} ({place})", style="bold")
     console.print(f"{count_of(len(entries), 'row')}, {count_of(step['step_tokens'], 'trained token')}")
     if step["sources"]:
-        console.print(printable(", ".join(f"{name}: {count:,}" for name, count in step["sources"].items())))
+        console.print(", ".join(f"{name}: {count:,}" for name, count in step["sources"].items()))
     entries = sorted(entries, key=lambda entry: entry.get("rank", 0))
     rows = [entry | {"trained text starts": entry["text"]} for entry in entries]
     keys = ["rank", "row", "source", "file", "line", "pack", "bin", "start", "length", "trained text starts"]
@@ -217,7 +217,7 @@ def _some(steps: list[int]) -> str:
 def _print_dropped(console: "Console", dropped: Result) -> None:
     reasons = ", ".join(f"{reason} {count:,}" for reason, count in dropped["reasons"].items())
     title = count_of(dropped["total"], "dropped row")
-    console.print(printable(f"{title}: {reasons}" if reasons else title), style="bold")
+    console.print(f"{title}: {reasons}" if reasons else title, style="bold")
     only_train = all(row["split"] == "train" for row in dropped["rows"])
     keys = (
         ["source", "file", "line", "reason"] if only_train else ["source", "split", "file", "line", "reason"]
@@ -246,7 +246,7 @@ def _print_lines(
     files = [row["file"] for row in rows if row["file"]]
     folder = "".join(commonprefix(files).rpartition("/")[:2])  # noqa: RUF071
     if len(folder) > _LONGEST_FOLDER:
-        console.print(printable(f"files in {folder}"))
+        console.print(f"files in {folder}")
         rows = [{**row, "file": row["file"] and row["file"].removeprefix(folder)} for row in rows]
     keys = [key for key in keys if any(row.get(key) not in (None, "") for row in rows)]
     columns = []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from mixprep.cli.command import Command, Result
-from mixprep.cli.display import print_table, printable, result_kind, unused_columns
+from mixprep.cli.display import print_table, result_kind, unused_columns
 from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
@@ -82,18 +82,14 @@ class MixCommand(Command):
         if result.get("dry_run"):
             _print_dry_run(console, result)
             return
-        _say(console, f"{result['path']} (identity {result['identity']})", "bold")
+        console.print(f"{result['path']} (identity {result['identity']})", style="bold")
         if "index" in result:
             from mixprep.cli.index import print_index
 
             console.print(f"\nindex {result['index']['name']}", style="bold")
             print_index(console, result["index"])
         if "visuals" in result:
-            _say(console, f"\nplots: {result['visuals']['out']}/report.html")
-
-
-def _say(console: "Console", text: str, style: str | None = None) -> None:
-    console.print(printable(text), style=style)
+            console.print(f"\nplots: {result['visuals']['out']}/report.html")
 
 
 def _print_amounts(console: "Console", mixture: Result) -> None:
@@ -121,7 +117,7 @@ def _explain_shares(console: "Console", mixture: Result) -> None:
     """Says what set the mixture's size, and why a requested share was missed."""
     unit = mixture["unit"]
     if mixture["limited_by"]:
-        _say(console, f"{mixture['limited_by']!r} limits the mix: it is the first to run out.")
+        console.print(f"{mixture['limited_by']!r} limits the mix: it is the first to run out.")
     reasons = {
         "ran_out": "there is no more to take",
         "makes_up": "the rest makes up for the sources that ran out",
@@ -135,7 +131,7 @@ def _explain_shares(console: "Console", mixture: Result) -> None:
         if taken != requested:
             verb = "gives" if len(sources) == 1 else "give"
             amounts = f"{taken:,} {unit.replace('_', ' ')} where {requested:,} were asked for"
-            _say(console, f"{_names(sources)} {verb} {amounts}: {reason}.")
+            console.print(f"{_names(sources)} {verb} {amounts}: {reason}.")
 
 
 def _names(sources: "Sequence[Result]") -> str:
@@ -153,13 +149,13 @@ def _print_tallies(console: "Console", result: Result) -> None:
         facts |= {what.replace("_", " "): count for what, count in tally["counts"].items()}
         facts["held out"] = source["held_out"]
         if listed := ", ".join(f"{count:,} {what}" for what, count in facts.items() if count):
-            _say(console, f"{name!r} read {tally['rows_read']:,} rows: {listed}")
+            console.print(f"{name!r} read {tally['rows_read']:,} rows: {listed}")
         if by_set := ", ".join(
             f"{what} {count:,}" for what, count in source["contaminated"].items() if count
         ):
-            _say(console, f"{name!r} lost rows to these evaluation sets: {by_set}")
+            console.print(f"{name!r} lost rows to these evaluation sets: {by_set}")
         if unused := unused_columns(result, name, source["unread_columns"]):
-            _say(console, f"{name!r} left unread: {', '.join(unused)}")
+            console.print(f"{name!r} left unread: {', '.join(unused)}")
 
 
 def _print_units(console: "Console", mixture: Result) -> None:
@@ -194,9 +190,9 @@ def _print_dry_run(console: "Console", result: Result) -> None:
         steps = ", ".join(f"{name} {split['steps']:,}" for name, split in result["index"]["splits"].items())
         console.print(f"steps of the index {result['index']['name']}: {steps}")
     if result.get("up_to_date"):
-        _say(console, f"{result['path']} is up to date.")
+        console.print(f"{result['path']} is up to date.")
     elif "differences" in result:
-        _say(console, f"{result['path']} is not up to date:")
+        console.print(f"{result['path']} is not up to date:")
         for difference in result["differences"]:
-            _say(console, f"  {difference}")
+            console.print(f"  {difference}")
     console.print("This was a dry run: no mixture was written.", style="bold")

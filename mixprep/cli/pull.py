@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Repo, Result
-from mixprep.cli.display import print_summary, printable
+from mixprep.cli.display import print_summary
 from mixprep.running.options import RunOptions
 
 if TYPE_CHECKING:
@@ -37,6 +37,4 @@ class PullCommand(Command):
 
     def show(self, result: Result, console: "Console") -> None:
         print_summary(console, result)
-        console.print(
-            printable(f"{'Pulled from' if result['changed'] else 'Up to date with'} {result['source']}")
-        )
+        console.print(f"{'Pulled from' if result['changed'] else 'Up to date with'} {result['source']}")

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Dir, Repo, Result
-from mixprep.cli.display import print_table, printable
+from mixprep.cli.display import print_table
 from mixprep.progress import human_bytes
 from mixprep.publishing.options import PushOptions
 from mixprep.storage.location import URL, Address
@@ -35,13 +35,11 @@ class PushCommand(Command):
             console.print(f"A push would upload to {place}:", style="bold")
             sizes = ["" if file["bytes"] is None else human_bytes(file["bytes"]) for file in files]
             print_table(console, ["file", "size"], zip((file["path"] for file in files), sizes, strict=True))
-            console.print(printable(f"The card is in {result['card']}"))
+            console.print(f"The card is in {result['card']}")
             return
         console.print(place if result["changed"] else f"{place} is up to date", style="bold")
         if result["changed"]:
             size = human_bytes(sum(file["bytes"] for file in files))
             removed = f"removed {len(result['deleted'])}"
-            console.print(
-                printable(f"Uploaded {len(files)} file(s), {size}, to {result['revision']}; {removed}.")
-            )
+            console.print(f"Uploaded {len(files)} file(s), {size}, to {result['revision']}; {removed}.")
         console.print(f"This version is {URL}{Address(result['repo'], result['config'], result['commit'])}")

@@ -2,7 +2,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import printable
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -39,9 +38,7 @@ class VisualizeCommand(Command):
     def show(self, result: Result, console: "Console") -> None:
         for split, columns in result["lengths"].items():
             _print_histogram(console, split, columns["length"])
-        console.print(
-            printable(f"{result['out']}{'' if result['changed'] else ' is up to date'}"), style="bold"
-        )
+        console.print(f"{result['out']}{'' if result['changed'] else ' is up to date'}", style="bold")
         width = max(map(len, result["files"]))
         for plot in result["plots"]:
             console.print(f"  {plot['file']:<{width}}  {plot['title']}")
