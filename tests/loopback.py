@@ -76,7 +76,9 @@ class S3Server:
         self(_ONCE_IT_IS_UP + f"fs.call_s3('put_bucket_policy', Bucket='data', Policy={policy!r})")
 
     def _start(self, *words):
-        return self.network.start("weed", *words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command = ["unshare", "--mount", "sh", "-c", _WITH_ITS_OWN_TMP, shutil.which("weed"), *words]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return self.network.start(*command, cwd=self.folder, **quiet)
 
     def start_gateway(self):
         """Starts the process that answers S3 requests. The objects outlive it."""
@@ -91,6 +93,13 @@ class S3Server:
         """Runs Python in which `fs` is a client of the server, and returns its output."""
         return self.network.run(sys.executable, "-c", f"import s3fs\nfs = s3fs.S3FileSystem()\n{code}").stdout
 
+
+# The parts of SeaweedFS talk through sockets in /tmp, where those of two servers would find each other. The
+# program and the working folder may lie there too, and are kept within reach.
+_WITH_ITS_OWN_TMP = """
+exec 3<"$0" && mount -t tmpfs tmp /tmp && mkdir -p "$PWD" && mount --no-canonicalize --bind . "$PWD" &&
+exec /proc/self/fd/3 "$@"
+"""
 
 _ONCE_IT_IS_UP = """
 import time
