@@ -1,11 +1,12 @@
 """`mixprep index`, and the table of an index's figures."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.display import print_table
 from mixprep.dataset.index_options import IndexOptions
+from mixprep.errors import OptionError
 from mixprep.progress import human_bytes
 from mixprep.storage.location import Location
 
@@ -26,6 +27,26 @@ _WORTH_STREAMING = 100_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexFlags(IndexOptions):
+    # The option has three values, and so takes two flags.
+    even_sources: bool = False
+    """bins, pack, concat: make each step hold the mixture's ratios, not only each window. It is on by default
+    for the packs of a shuffled mixture."""
+    no_even_sources: bool = False
+    """pack, concat: leave the packs in the order in which they were filled."""
+
+    def __post_init__(self) -> None:
+        """`options` does the checking."""
+
+    def options(self) -> IndexOptions:
+        values = asdict(self)
+        is_off = values.pop("no_even_sources")
+        if self.even_sources and is_off:
+            raise OptionError("--even-sources and --no-even-sources contradict each other. Choose one.")
+        return IndexOptions(**values | {"even_sources": False if is_off else self.even_sources or None})
+
+
+@dataclass(frozen=True, kw_only=True)
 class IndexCommand(Command):
     """Plan the steps of a training run, and store them in the dataset's folder.
 
@@ -34,14 +55,14 @@ class IndexCommand(Command):
 
     path: Dir
     """A prepared dataset or a mixture."""
-    indexing: IndexOptions
+    indexing: IndexFlags
     overwrite: bool = False
     """Build again, whatever index has this name."""
 
     def run(self) -> Result:
         from mixprep.indexing.run import index
 
-        return dict(index(self.path, self.indexing, overwrite=self.overwrite))
+        return dict(index(self.path, self.indexing.options(), overwrite=self.overwrite))
 
     def show(self, result: Result, console: "Console") -> None:
         console.print(result["path"], style="bold")
@@ -77,7 +98,7 @@ def print_index(console: "Console", summary: Result) -> None:
 def _print_streaming(console: "Console", split: str, cost: Result) -> None:
     """Says what cache a reader of a URL needs."""
     first, later = cost["first_epoch"], cost["later_epochs"] or 0
-    line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of about {human_bytes(first)}"
+    line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of {human_bytes(first)}"
     if later > 2 * first:
         line += f", and {human_bytes(later)} from epoch 2 on"
     if cost["to_lessen"]:

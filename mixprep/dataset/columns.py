@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_64_intdigest
 
 from mixprep.hashing import scramble
-from mixprep.ragged import Ints, Mask, Ragged, to_arrow, to_numpy
+from mixprep.ragged import Array, Ints, Mask, Ragged, to_arrow, to_numpy
 
 IGNORE = -100
 TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
@@ -15,6 +16,9 @@ SCALAR_COLUMNS = ("prompt_length", "length", "trained_length", "row_hash")
 MIXTURE_COLUMNS = ("source", "source_row")
 
 Columns = dict[str, pa.Array]
+Hashes = NDArray[np.uint64]
+
+_TOP_BIT = np.uint32(31)
 
 
 def id_dtype(vocabulary_size: int) -> np.dtype[Any]:
@@ -25,22 +29,39 @@ def label_dtype(vocabulary_size: int) -> np.dtype[Any]:
     return np.min_scalar_type(min(-vocabulary_size, IGNORE))
 
 
-def hash_rows(rows: Ragged) -> NDArray[np.uint64]:
+def hash_rows(rows: Ragged) -> Hashes:
     """A hash of each row's bytes."""
-    from xxhash import xxh3_64_intdigest
-
-    data = np.ascontiguousarray(rows.values).view(np.uint8).data
-    borders = (rows.offsets * rows.values.itemsize).tolist()
-    views = map(data.__getitem__, map(slice, borders, borders[1:]))
-    return np.fromiter(map(xxh3_64_intdigest, views), np.uint64, len(rows))
+    return np.array(_hash_each(rows.values, rows.offsets.tolist()), np.uint64)
 
 
-def _hash_ids(ids: Ragged, trained: Mask | None = None) -> NDArray[np.uint64]:
+def _hash_each(values: Array, offsets: list[int]) -> list[int]:
+    data = np.ascontiguousarray(values).data
+    return list(map(xxh3_64_intdigest, map(data.__getitem__, map(slice, offsets, offsets[1:]))))
+
+
+def hash_ids(ids: Array, offsets: list[int], untrained: Mask | None = None) -> list[int]:
+    """The `row_hash` of sequences whose ids lie end to end. Lists are quicker for one batch's rows."""
     # 32 bits whatever the stored type, so that an added token changes no hash; the top bit holds the mask.
-    values = ids.values.astype(np.uint32, copy=False)
-    if trained is not None:
-        values = values | ((~trained).astype(np.uint32) << np.uint32(31))
-    return hash_rows(Ragged(values, ids.offsets))
+    values = ids.astype(np.uint32, copy=False)
+    if untrained is not None:
+        marked = untrained.astype(np.uint32)
+        marked <<= _TOP_BIT
+        values = np.bitwise_or(marked, values, out=marked)
+    return _hash_each(values, offsets)
+
+
+def hash_pairs(chosen: ArrayLike, rejected: ArrayLike, prompt_length: ArrayLike) -> Hashes:
+    """The `row_hash` of pairs, from what `hash_ids` gives for each side."""
+    return scramble(scramble(_as_hashes(chosen) + _as_hashes(prompt_length)) + _as_hashes(rejected))
+
+
+def hash_unpaired(sequences: ArrayLike, label: ArrayLike) -> Hashes:
+    """The `row_hash` of marked answers. One answer with opposite labels is two rows, not a duplicate."""
+    return scramble(_as_hashes(sequences) + _as_hashes(label))
+
+
+def _as_hashes(values: ArrayLike) -> Hashes:
+    return np.asarray(values, np.uint64)
 
 
 def sequence_columns(ids: Ragged, trained: Mask | None, vocabulary_size: int) -> Columns:
@@ -52,12 +73,14 @@ def sequence_columns(ids: Ragged, trained: Mask | None, vocabulary_size: int) ->
         labels[~trained] = IGNORE
         columns["labels"] = Ragged(labels, ids.offsets).to_arrow()
         trained_length = ids.count(trained)
-    return columns | _scalars(ids.lengths, trained_length, _hash_ids(ids, trained))
+    hashes = hash_ids(ids.values, ids.offsets.tolist(), None if trained is None else ~trained)
+    return columns | _scalars(ids.lengths, trained_length, _as_hashes(hashes))
 
 
 def pair_columns(chosen: Ragged, rejected: Ragged, prompt_length: Ints, vocabulary_size: int) -> Columns:
     """The columns of pairs. Both sides start with the same `prompt_length` ids."""
-    hashes = scramble(scramble(_hash_ids(chosen) + prompt_length.astype(np.uint64)) + _hash_ids(rejected))
+    of_chosen, of_rejected = (hash_ids(side.values, side.offsets.tolist()) for side in (chosen, rejected))
+    hashes = hash_pairs(of_chosen, of_rejected, prompt_length)
     trained_length = chosen.lengths + rejected.lengths - 2 * prompt_length
     return {
         "chosen_ids": chosen.to_arrow(id_dtype(vocabulary_size)),
@@ -72,8 +95,7 @@ def unpaired_columns(ids: Ragged, trained: Mask, label: Mask, vocabulary_size: i
     starts = ids.offsets[:-1]
     places = np.append(np.flatnonzero(trained), len(trained))
     prompt_length = np.minimum(places[np.searchsorted(places, starts)] - starts, ids.lengths)
-    # One answer with opposite labels is two rows, not a duplicate.
-    hashes = scramble(to_numpy(columns["row_hash"]) + label.astype(np.uint64))
+    hashes = hash_unpaired(to_numpy(columns["row_hash"]), label)
     return {
         "input_ids": columns["input_ids"],
         "labels": columns["labels"],
@@ -82,7 +104,7 @@ def unpaired_columns(ids: Ragged, trained: Mask, label: Mask, vocabulary_size: i
     } | _scalars(ids.lengths, ids.count(trained), hashes)
 
 
-def _scalars(length: Ints, trained_length: Ints, row_hash: NDArray[np.uint64]) -> Columns:
+def _scalars(length: Ints, trained_length: Ints, row_hash: Hashes) -> Columns:
     return {
         "length": to_arrow(length.astype(np.int32)),
         "trained_length": to_arrow(trained_length.astype(np.int32)),

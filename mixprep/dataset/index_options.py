@@ -1,12 +1,14 @@
 """The options of `index`. They are stored in the index's record, so they live beside it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
 from mixprep.errors import OptionError
+from mixprep.findings import Option
+from mixprep.records import Json, digest
 
 Tail = Literal["drop", "repeat", "keep"]
 NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
@@ -33,8 +35,8 @@ _USED_BY = {
     "bin_size": ["bins"],
     "order": ["bins"],
     "pack_length": ["pack", "concat"],
-    "window": ["bins", "pack"],
-    "even_sources": ["bins", "pack"],
+    "window": ["bins", "pack", "concat"],
+    "even_sources": ["bins", "pack", "concat"],
 }
 
 
@@ -48,6 +50,14 @@ def check_limits(options: object, limits: Mapping[str, int], when: str = "") -> 
     for name, limit in limits.items():
         if (getattr(options, name) or 0) > limit:
             raise OptionError(f"{name} is {getattr(options, name):,}. The limit is {limit:,}{when}.")
+
+
+def steps_identity(options: Json, hashes: Sequence[str]) -> str:
+    """The hash by which a saved state knows a split's steps. `hashes` are those of the first epoch's shards.
+
+    The later epochs are left out, so that a run can go on in an index that only adds some.
+    """
+    return digest([{name: options[name] for name in options if name != "epochs"}, hashes])[:32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +81,13 @@ class IndexOptions:
     """The last short step is dropped, filled by repeating, or kept. Default: drop for `train`, else keep."""
     pad_to_multiple: int = 1
     """Pad each batch, or each row of a pack, to a multiple of this many tokens."""
-    even_sources: bool = False
-    """bins, pack: make each step hold the mixture's ratios, not only each window."""
+    even_sources: bool | None = None
+    """bins, pack, concat: make each step hold the mixture's ratios, not only each window. Default: on for
+    the packs of a shuffled mixture."""
     by_source: bool = False
     """Make every step of a mixture come from one source."""
     window: int | str = 100
-    """bins, pack: rows are regrouped only within this many steps. A number, or `all`."""
+    """bins, pack, concat: rows are regrouped only within this many steps. A number, or `all`."""
     bin_size: int | None = None
     """bins: rows are grouped by length // bin_size. Default: 1, the finest bins."""
     order: Literal["shuffled", "ascending"] = "shuffled"
@@ -97,10 +108,11 @@ class IndexOptions:
         if self.window != "all" and (type(self.window) is not int or self.window < 1):
             raise OptionError(f"window is {self.window!r}. Give a number of steps, 1 or more, or all.")
         for name, strategies in _USED_BY.items():
-            if self.strategy not in strategies and getattr(self, name) != getattr(IndexOptions, name):
+            value = getattr(self, name)
+            if self.strategy not in strategies and value and value != getattr(IndexOptions, name):
                 raise OptionError(
                     f"{name} has no effect on strategy {self.strategy}. "
-                    f"Leave it out, or use strategy {' or '.join(strategies)}."
+                    f"Leave it out, or use strategy {' or '.join(strategies)}.",
                 )
         if self.even_sources and self.by_source:
             raise OptionError("even_sources puts all sources in each step, and by_source one. Choose one.")
@@ -109,12 +121,17 @@ class IndexOptions:
     def _check_shape(self) -> None:
         if (self.batch_size is None) == (self.batch_tokens is None):
             raise OptionError(
-                "a step needs exactly one size. Give a whole number as batch_size (--batch-size), for rows "
-                "or packs, or as batch_tokens (--batch-tokens)."
+                "a step needs exactly one size. Give a whole number as ",
+                Option("batch_size"),
+                ", for rows or packs, or as ",
+                Option("batch_tokens"),
+                ".",
             )
         if self.strategy in _USED_BY["pack_length"] and (self.pack_length or 0) < 2:
             raise OptionError(
-                f"strategy {self.strategy} needs a pack_length (--pack-length) of 2 or more, such as 2048."
+                f"strategy {self.strategy} needs a pack_length of 2 or more, such as ",
+                Option("pack_length", 2048),
+                ".",
             )
         if self.pack_length and self.pack_length % self.pad_to_multiple:
             fitting = -(-self.pack_length // self.pad_to_multiple) * self.pad_to_multiple

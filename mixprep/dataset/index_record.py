@@ -42,13 +42,22 @@ class Epoch:
     stages: list[int]
     """How many steps each stage has. A split with no stages is one stage."""
     counts: EpochCounts
-    cache_bytes: int | None = None
-    """What it takes to stream this epoch: see `usage.StreamingCost`. Recorded for the first two."""
+    stage_tokens: list[int]
+    """The sum of `step_tokens` over each stage. Empty where only the shards tell: see `upgrade.index`."""
+    bytes_in_use: int
+    """The most bytes of the split's shards that lie between their first and their last use at one step."""
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
         return sum(shard.steps for shard in self.shards)
+
+    @property
+    def adds_up(self) -> bool:
+        tokens = self.stage_tokens
+        return 0 < self.steps == sum(self.stages) and (
+            not tokens or (len(tokens), sum(tokens)) == (len(self.stages), self.counts["step_tokens"])
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ def parse_record(data: bytes, place: str) -> IndexRecord:
         for name in [*record.files, *(shard.file for shard in record.shards)]:
             check_inside(name)
         for name, split in record.splits.items():
-            if not split.epochs or any(not 0 < epoch.steps == sum(epoch.stages) for epoch in split.epochs):
+            if not split.epochs or not all(epoch.adds_up for epoch in split.epochs):
                 raise DataError(f"the steps of {name!r} don't add up.")
     except (OptionError, DataError, TypeError) as error:
         raise DataError(f"{place} is damaged: {error} Index again with --overwrite.") from error

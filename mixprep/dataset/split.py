@@ -8,19 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import MIXTURE_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.files import DatasetFiles
-from mixprep.dataset.identity import Hashes, hash_raw_rows
+from mixprep.dataset.identity import Hashes, hash_batch, hash_raw_rows
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import Shard, SplitInfo
 from mixprep.dataset.shards import read_annotation, read_document_starts, read_origins
 from mixprep.progress import track
-from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, to_arrow, to_numpy
+from mixprep.ragged import Array, Ints, Mask, Ragged, is_list, offsets_of, to_arrow, to_numpy
 from mixprep.storage.cache import LARGER_CACHE
 from mixprep.storage.folder import Folder
 
@@ -66,7 +66,7 @@ class Split(Protocol):
         """The splits whose shards are read for these rows."""
 
     def views(self, name: str, rows: Ints) -> list[Array]:
-        """Each row's values in a column of integer lists. Quick for a few rows."""
+        """Each row's values in a column of integer lists."""
         lists = Ragged.from_arrow(self.take(rows, [name])[name])
         return [lists[number] for number in range(len(rows))]
 
@@ -116,18 +116,41 @@ class Split(Protocol):
         return names, np.concatenate([ranks[part] for part in parts])
 
 
+class MappedShard(dict[str, Any]):
+    """A shard's columns by name, in the forms in which single rows are quickest to read.
+
+    A numeric column is a memory view, which gives plain ints. A column of ids is three things: its values, a
+    memory view of its offsets, and the labels at the same offsets, which for plain text are the ids.
+    """
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+
+    def __missing__(self, name: str) -> Any:
+        column = self.batch[name]
+        if is_list(column.type):
+            ids = Ragged.from_arrow(column)
+            labels = Ragged.from_arrow(self.batch["labels"]) if "labels" in self.batch.schema.names else ids
+            self[name] = ids.values, ids.offsets.data, labels.values
+        else:
+            self[name] = to_numpy(
+                column.cast(pa.uint8()) if pa.types.is_boolean(column.type) else column
+            ).data
+        return self[name]
+
+
 class StoredSplit(Split):
     """A split as a dataset stores it. A shard is mapped, and if need be fetched, when it is first used."""
 
     def __init__(self, files: DatasetFiles, name: str, info: SplitInfo, kind: RowKind) -> None:
         self.files, self.home, self.name, self.info, self.kind = files, files.home, name, info, kind
         self.starts = offsets_of([shard.rows for shard in info.shards])
-        self._mapped: dict[int, pa.RecordBatch] = {}
-        self._lists: dict[tuple[int, str], tuple[Array, memoryview]] = {}
+        self._starts: list[int] = self.starts.tolist()
+        self._mapped: dict[int, MappedShard] = {}
         self._keys: dict[int, Hashes] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_mapped": {}, "_lists": {}, "_keys": {}}
+        return self.__dict__ | {"_mapped": {}, "_keys": {}}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -138,30 +161,33 @@ class StoredSplit(Split):
 
     def shard(self, number: int) -> pa.RecordBatch:
         """One shard as it is stored."""
-        batch = self._mapped.get(number)
-        if batch is None:
+        return self._map(number).batch
+
+    def _map(self, number: int) -> MappedShard:
+        shard = self._mapped.get(number)
+        if shard is None:
             _mappings.add(self)
-            batch = self._mapped[number] = self.files.arrow(self.info.shards[number])
-        return batch
+            shard = self._mapped[number] = MappedShard(self.files.arrow(self.info.shards[number]))
+        return shard
 
     def unmap(self, keep: Iterable[int] = ()) -> None:
         """Forgets the mappings of all shards but these. Each ends once no array points into it."""
         self._mapped = {number: self._mapped[number] for number in keep if number in self._mapped}
-        self._lists = {key: lists for key, lists in self._lists.items() if key[0] in self._mapped}
         self._keys = {}
 
     def views(self, name: str, rows: Ints) -> list[Array]:
-        # Memory views give plain ints, which index much faster than NumPy's.
-        found, starts = [], self.starts.data
-        for row in rows.tolist():
-            shard = bisect_right(starts, row) - 1
-            lists = self._lists.get((shard, name))
-            if lists is None:
-                ragged = Ragged.from_arrow(self.shard(shard)[name])
-                lists = self._lists[shard, name] = ragged.values, ragged.offsets.data
-            values, offsets = lists
-            position = row - starts[shard]
+        found = []
+        for shard, position in self.places(rows.tolist()):
+            values, offsets, _ = shard[name]
             found.append(values[offsets[position] : offsets[position + 1]])
+        return found
+
+    def places(self, rows: Iterable[int]) -> list[tuple[MappedShard, int]]:
+        """The shard of each row, and its position there. Quick for a few rows."""
+        found, starts, mapped = [], self._starts, self._mapped
+        for row in rows:
+            number = bisect_right(starts, row) - 1
+            found.append((mapped.get(number) or self._map(number), row - starts[number]))
         return found
 
     def take(self, rows: Ints, columns: Sequence[str] | None = None) -> pa.RecordBatch:
@@ -292,6 +318,24 @@ def check_shards(splits: Iterable[Split]) -> None:
     with track("check", total, "bytes") as advance, ThreadPoolExecutor(8) as pool:
         for size in pool.map(check, shards):
             advance(size)
+
+
+def check_small_columns(split: Split) -> None:
+    """Refuses the first shard behind `split` in which a column other than the tokens is damaged."""
+    for stored in split.stored_splits():
+        # What is fetched has been checked on arrival.
+        for shard in () if stored.home.remote else stored.info.shards:
+            try:
+                names = [name for name in stored.files.schema(shard).names if name not in TOKEN_COLUMNS]
+                batch = stored.files.columns(shard, names)
+                batch.validate(full=True)
+                # The hash is of the values, and would miss that lengths have lost their sign.
+                is_signed = all(batch[name].type == pa.int32() for name in ("length", "trained_length"))
+                is_sound = is_signed and hash_batch(batch, stored.kind) == shard.content
+            except (pa.ArrowException, KeyError, ValueError):
+                is_sound = False
+            if not is_sound:
+                stored.files.check_hash(shard)
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Ints]]:

@@ -5,12 +5,16 @@ one of today's. Stored files are never changed. Format 1 grew while it was in us
 may be missing.
 """
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mixprep.dataset.index_options import steps_identity
 from mixprep.ragged import Array, Ints, Mask
 from mixprep.records import Json, digest
+from mixprep.storage.build_key import BuildKey
 
 # No stage has this revision, so a command never takes such a result for its own.
 _NO_KEY = {"revision": 0}
@@ -27,7 +31,7 @@ def manifest(old: Json) -> Json:
             about = {"source": name, "subjects": [f"source {name!r}"]}
             findings += [_finding(text) | about for text in source.get("warnings", ())]
         findings += [_finding(text) for text in mixture.get("warnings", ())]
-    return {name: old[name] for name in old if name != "request"} | {
+    return {name: value for name, value in old.items() if name != "request" and value is not None} | {
         "build_key": _NO_KEY,
         "findings": findings,
         "columns": old.get("columns") or {},
@@ -39,12 +43,40 @@ def _finding(warning: str) -> Json:
 
 
 def index(old: Json) -> Json:
-    splits = {}
+    options, splits = _INDEX_DEFAULTS | old["options"], {}
     for name, split in old["splits"].items():
-        # Saved states hold this hash, so it is of the options as they were stored.
-        first_epoch = [shard["sha256"] for epoch in split["epochs"][:1] for shard in epoch["shards"]]
-        splits[name] = split | {"identity": digest([old["options"] | {"epochs": 1}, first_epoch])[:32]}
-    return old | {"build_key": _NO_KEY | {"options": _INDEX_DEFAULTS | old["options"]}, "splits": splits}
+        hashes = [shard["sha256"] for epoch in split["epochs"][:1] for shard in epoch["shards"]]
+        epochs = [_epoch(epoch) for epoch in split["epochs"]]
+        splits[name] = split | {"identity": steps_identity(options, hashes), "epochs": epochs}
+    return old | {"build_key": _NO_KEY | {"options": options}, "splits": splits}
+
+
+def _epoch(old: Json) -> Json:
+    return old | {
+        # Tokens were summed only over the whole epoch. Those of several stages are read from the shards.
+        "stage_tokens": [old["counts"]["step_tokens"]] if len(old["stages"]) == 1 else [],
+        # Where it was not measured, all shards may be in use at once.
+        "bytes_in_use": old.get("cache_bytes") or 1 << 62,
+    }
+
+
+def keeps_uneven_sources(stored: BuildKey, asked: Json) -> bool:
+    """Whether `asked` only adds epochs to an index of format 1, in which even sources were off by default."""
+    epochs = stored.options["epochs"]
+    is_same = stored.options == asked | {"even_sources": False, "epochs": epochs}
+    return stored.revision == _NO_KEY["revision"] and is_same and asked["epochs"] > epochs
+
+
+def reader_state(old: Json, options: Json, hashes: Sequence[str]) -> Json:
+    """A state for the index with these options and first shards, which it knew by another hash."""
+    stored = {name: value for name, value in options.items() if (name, value) not in _INDEX_DEFAULTS.items()}
+    is_that_index = old["index"] == digest([stored | {"epochs": 1}, hashes])[:32]
+    return old | {"index": steps_identity(options, hashes)} if is_that_index else old
+
+
+def online_state(old: Json) -> Json:
+    """Two of its values were nested, and are now JSON text."""
+    return old | {name: json.dumps(old[name]) for name in ("policy", "pending")}
 
 
 def export(old: Json) -> Json:

@@ -27,6 +27,7 @@ def misfits(dataset: Dataset, index: Index, name: str) -> Iterator[str]:
         counter = EpochCounter(
             table.lengths, stored.shape.pack_length, concat=stored.options.strategy == "concat"
         )
+        stage_tokens = [0] * len(epoch.stages)
         for shard, number in zip(epoch.shards, numbers, strict=False):
             steps, tokens = stored.shard(number)
             fault = _fault(stored, table, steps, first, shard.steps)
@@ -36,8 +37,9 @@ def misfits(dataset: Dataset, index: Index, name: str) -> Iterator[str]:
                 yield f"{index.home}/{shard.file} does not fit the dataset: {fault}. {_FIX}"
                 return
             counter.add(steps, tokens)
+            stage_tokens[stored.epoch_and_stage(first)[1] - 1] += int(tokens.sum())
             first += shard.steps
-        if counter.counts() != epoch.counts:
+        if counter.counts() != epoch.counts or epoch.stage_tokens not in ([], stage_tokens):
             yield f"{index.home}/{RECORD} has counts for {name!r} that its shards don't bear out. {_FIX}"
             return
 

@@ -22,16 +22,11 @@ def piece_amounts(rows: Array, sizes: Array, lengths: Array, amounts: Array) -> 
     return np.where(sizes < lengths.take(rows), sizes, amounts.take(rows))
 
 
-def entry_tokens(steps: Steps, lengths: Array, predicted: Array) -> Array:
-    """The labels that each entry trains on."""
-    if "starts" not in steps.columns:
-        return predicted.take(steps["rows"])
-    return piece_tokens(steps["rows"], steps["lengths"], lengths, predicted)
-
-
 def step_tokens(steps: Steps, lengths: Array, predicted: Array) -> Ints:
     """The labels that each step trains on."""
-    return steps.totals(entry_tokens(steps, lengths, predicted))
+    if "starts" not in steps.columns:
+        return steps.totals(predicted.take(steps["rows"]))
+    return steps.totals(piece_tokens(steps["rows"], steps["lengths"], lengths, predicted))
 
 
 def entry_amounts(steps: Steps, unit: Unit, lengths: Array, amounts: Array) -> Array:

@@ -1,5 +1,6 @@
 """The order in which an epoch meets the rows, before a strategy groups them into steps."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -31,7 +32,7 @@ def stage_order(table: RowTable, options: IndexOptions, epoch: int, stage: int) 
     if (options.seed, epoch) != (0, 1):
         _shuffle_within_sources(order, table, stage, options.shard_window, name)
     if options.even_sources:
-        order = order[spread_sources(table.sources[order], table.amounts[order])]
+        spread_sources(order, table)
     return order
 
 
@@ -55,8 +56,8 @@ def _shuffle_within_sources(
     """
     assert table.sources is not None
     start, stop = table.borders[stage - 1], table.borders[stage]
-    earlier = _count_sources(table.sources[:start], len(table.source_names))
-    by_source = _rows_by_source(table.sources[start:stop], order, len(table.source_names))
+    earlier = _count_keys(table.sources[:start], len(table.source_names))
+    by_source = _grouped(table.sources[start:stop], order, len(table.source_names))
     for source, rows in enumerate(by_source):
         cuts = table.passes[source].ends(earlier[source], earlier[source] + len(rows)) - earlier[source]
         if shard_window:
@@ -68,35 +69,53 @@ def _shuffle_within_sources(
                 order[part[first:last] - start] = part[shuffled[first:last]]
 
 
-def _count_sources(sources: Array, count: int) -> Ints:
-    totals = np.zeros(count, np.int64)
-    for start in range(0, len(sources), CHUNK_ROWS):
-        totals += np.bincount(sources[start : start + CHUNK_ROWS], minlength=count)
-    return totals
+def _chunks(column: Array) -> list[Array]:
+    return [column[start : start + CHUNK_ROWS] for start in range(0, len(column), CHUNK_ROWS)]
 
 
-def _rows_by_source(sources: Array, rows: Array, count: int) -> list[Array]:
-    """For each of `count` sources, those of `rows` that are from it, in their order."""
-    offsets = offsets_of(_count_sources(sources, count))
+def _count_keys(keys: Array, count: int) -> Ints:
+    return sum((np.bincount(some, minlength=count) for some in _chunks(keys)), np.zeros(count, np.int64))
+
+
+def _grouped(keys: Array, rows: Array, count: int) -> list[Array]:
+    """For each of `count` keys, those of `rows` that have it, in their order."""
+    offsets = offsets_of(_count_keys(keys, count))
     grouped, filled = np.empty_like(rows), offsets[:-1].copy()
-    for start in range(0, len(rows), CHUNK_ROWS):
-        for source, at in groups(sources[start : start + CHUNK_ROWS]):
-            grouped[filled[source] : filled[source] + len(at)] = rows[start + at]
-            filled[source] += len(at)
+    for some_keys, some_rows in zip(_chunks(keys), _chunks(rows), strict=True):
+        for key, at in groups(some_keys):
+            grouped[filled[key] : filled[key] + len(at)] = some_rows[at]
+            filled[key] += len(at)
     return np.split(grouped, offsets[1:-1])
 
 
-def spread_sources(sources: Array, amounts: Array) -> Ints:
-    """An order in which any stretch of rows holds the ratios of all, to within a row of each source.
+def spread_sources(rows: Array, table: RowTable) -> None:
+    """Reorders `rows` so that any stretch of them holds the ratios of all, to within a row of each source.
 
     Each source keeps its own order. A row that lies 30% through its source goes 30% through the result.
     """
-    progress = np.empty(len(sources))
-    for _, at in groups(sources):
-        sizes = np.maximum(amounts[at], 1)
-        ends = np.cumsum(sizes, dtype=np.int64)
-        progress[at] = (ends - sizes / 2) / ends[-1]
-    return np.argsort(progress, kind="stable")
+    sources, count, parts = table.sources, len(table.source_names), _chunks(rows)
+    assert sources is not None
+    totals = sum(np.bincount(sources[some], np.maximum(table.amounts[some], 1), count) for some in parts)
+
+    def progress(runs: list[Array]) -> Iterator[Array]:
+        """How far through its source each row lies, for runs that follow each other."""
+        done = np.zeros(count, np.int64)
+        for run in runs:
+            found, sizes = np.empty(len(run)), np.maximum(table.amounts[run], 1)
+            for source, at in groups(sources[run]):
+                ends = done[source] + np.cumsum(sizes[at], dtype=np.int64)
+                found[at], done[source] = (ends - sizes[at] / 2) / totals[source], ends[-1]
+            yield found
+
+    if len(parts) > 1:
+        # Rows go first to their part of the result, so that only one part is sorted at a time.
+        small = np.min_scalar_type(len(parts))
+        places = np.concatenate([(found * len(parts)).astype(small) for found in progress(parts)])
+        parts = _grouped(places, rows, len(parts))
+    start = 0
+    for part, found in zip(parts, progress(parts), strict=True):
+        rows[start : start + len(part)] = part[np.argsort(found, kind="stable")]
+        start += len(part)
 
 
 def first_pass_ends(table: RowTable, order: Array, stage: int) -> list[int]:
@@ -107,7 +126,7 @@ def first_pass_ends(table: RowTable, order: Array, stage: int) -> list[int]:
     """
     if table.sources is None or not any(passes.first for passes in table.passes):
         return []
-    earlier = _count_sources(table.sources[: table.borders[stage - 1]], len(table.source_names))
+    earlier = _count_keys(table.sources[: table.borders[stage - 1]], len(table.source_names))
     found: set[int] = set()
     for source, at in groups(table.sources[order]):
         ends = np.cumsum(table.passes[source].first, dtype=np.int64) - earlier[source]

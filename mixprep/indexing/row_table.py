@@ -14,6 +14,7 @@ from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.errors import DataError
+from mixprep.findings import Option
 from mixprep.indexing.steps import StepShape
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_numpy
 
@@ -202,8 +203,11 @@ def refuse_overlong(table: RowTable, options: IndexOptions) -> None:
             needed *= len(table.kind.sides)
             raise DataError(
                 f"{_name_row(table, row)} of {table.split!r} takes {needed:,} tokens, and a step has only "
-                f"{options.batch_tokens:,}. Use --batch-tokens {needed} or more, or tokenize again with a "
-                "lower --max-length."
+                f"{options.batch_tokens:,}. Use ",
+                Option("batch_tokens", needed),
+                " or more, or tokenize again with a lower ",
+                Option("max_length"),
+                ".",
             )
 
 
@@ -215,7 +219,11 @@ def refuse_unpackable(table: RowTable, pack_length: int) -> None:
         raise DataError(
             f"{len(rows):,} of the rows in {table.split!r} are longer than a pack of {pack_length:,}, and "
             f"only plain text is split. The longest is {_name_row(table, row)} with {longest:,} tokens. "
-            f"Use --pack-length {longest} or more, or tokenize again with --max-length {pack_length}."
+            "Use ",
+            Option("pack_length", int(longest)),
+            " or more, or tokenize again with ",
+            Option("max_length", pack_length),
+            ".",
         )
 
 
@@ -224,8 +232,9 @@ def _refuse_all_but_text(table: RowTable) -> None:
     if len(rows):
         raise DataError(
             f"strategy concat cuts rows anywhere, which would part answers from their prompts, and "
-            f"{_name_row(table, int(rows[0]))} of {table.split!r} is not plain text. "
-            "Use --strategy pack, which keeps such rows whole."
+            f"{_name_row(table, int(rows[0]))} of {table.split!r} is not plain text. Use ",
+            Option("strategy", "pack"),
+            ", which keeps such rows whole.",
         )
 
 

@@ -1,29 +1,29 @@
 """`index`: plans the steps of every split and stores them in the dataset's folder."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.commit import claim_inside
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.index_options import IndexOptions, Tail
+from mixprep.dataset.index_options import IndexOptions, Tail, steps_identity
 from mixprep.dataset.index_record import RECORD, Epoch, IndexRecord, IndexShard, SplitRecord, parse_record
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.shards import write_arrow
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
-from mixprep.findings import Option, collected, report, warn
+from mixprep.findings import Option, collected, note, report, warn
 from mixprep.indexing.counting import EpochCounter, step_tokens
-from mixprep.indexing.loss_shares import LossShares
 from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
 from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index, read_index
 from mixprep.indexing.strategies import plan_stage
-from mixprep.indexing.usage import bytes_in_use
+from mixprep.indexing.usage import ShardsInUse
 from mixprep.progress import Advance, log, track
 from mixprep.ragged import Array, Ints
 from mixprep.records import digest, to_json
@@ -41,7 +41,7 @@ from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import PART, Output, StagingDir, listed_files
 
-_REVISION = 1
+_REVISION = 2
 _KEEP_TAIL = (Option("tail", "keep"), " or ", Option("tail", "repeat"), ".")
 
 
@@ -70,6 +70,7 @@ def ensure_index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = Fa
     dataset = open_dataset(path)
     _check_options(options, dataset.kind, dataset.is_mixture, str(dataset.home))
     with claim_inside(dataset, f"index/{options.name}") as output:
+        options = _keeping_old_steps(dataset, options)
         key = index_key(dataset.manifest, options)
         changed = freshness(output, _INDEX, key, overwrite=overwrite) is not Freshness.UP_TO_DATE
         tables = read_tables(dataset)
@@ -88,6 +89,7 @@ def plan_index(tables: Mapping[str, RowTable], options: IndexOptions) -> dict[st
     """The number of steps that each split would get. It writes nothing, and fails where `index` would."""
     counts = {}
     for name, table in tables.items():
+        options = _filled_in(options, table.mixture)
         _check_options(options, table.kind, table.sources is not None, "the dataset")
         refuse_overlong(table, options)
         epochs = range(1, _count_epochs(options, name, has_train="train" in tables) + 1)
@@ -104,6 +106,7 @@ def write_index(staging: StagingDir, dataset: Dataset, options: IndexOptions) ->
 def _write_index(
     staging: StagingDir, dataset: Dataset, tables: Mapping[str, RowTable], options: IndexOptions
 ) -> IndexRecord:
+    options = _filled_in(options, dataset.manifest.mixture)
     for table in tables.values():
         refuse_overlong(table, options)
     splits = {name: _write_split(staging, dataset, table, options) for name, table in tables.items()}
@@ -118,7 +121,36 @@ def _check_options(options: IndexOptions, kind: RowKind, is_mixture: bool, place
         raise DataError(f"{place} holds raw rows, with no lengths. Mix it again with a tokenizer.")
     for name in ("by_source", "even_sources"):
         if getattr(options, name) and not is_mixture:
-            raise OptionError(f"{name} needs a mixture, and {place} has one source. Leave it out.")
+            raise OptionError(Option(name), f" needs a mixture, and {place} has one source. Leave it out.")
+
+
+def _filled_in(options: IndexOptions, mixture: MixtureRecord | None) -> IndexOptions:
+    """The options, with the default that depends on the dataset."""
+    if options.even_sources is not None:
+        return options
+    # Without `shuffle`, the user has asked for one source after another.
+    is_blend = mixture is not None and mixture.shuffle and len(mixture.sources) > 1
+    return replace(options, even_sources=is_blend and bool(options.pack_length) and not options.by_source)
+
+
+def _keeping_old_steps(dataset: Dataset, options: IndexOptions) -> IndexOptions:
+    """The options with which a run that an earlier release began can go on, if they only add epochs."""
+    if options.even_sources is not None or not _filled_in(options, dataset.manifest.mixture).even_sources:
+        return options
+    try:
+        stored = read_index(dataset, options.name).record.build_key
+    except DataError:
+        return options
+    if not upgrade.keeps_uneven_sources(stored, index_key(dataset.manifest, options).options):
+        return options
+    note(
+        "steps_kept",
+        "the index keeps the steps that an earlier release gave it, so that saved states load. "
+        "To get these steps again, give ",
+        Option("even_sources", False),
+        ".",
+    )
+    return replace(options, even_sources=False)
 
 
 def _count_epochs(options: IndexOptions, split: str, *, has_train: bool) -> int:
@@ -167,9 +199,9 @@ def _write_split(
     writer = _EpochWriter(staging, split, table, predicted_tokens(split), options)
     with track(f"index {name}", count * len(table)) as advance:
         epochs = [writer.write(number, advance) for number in range(1, count + 1)]
-    # The later epochs are left out, so that a run can go on in an index that only adds some.
-    plan = [options_of(options, "name", "world_size", "epochs"), [shard.sha256 for shard in epochs[0].shards]]
-    return SplitRecord(digest(plan)[:32], _tail(options, name), epochs, table.source_names)
+    hashes = [shard.sha256 for shard in epochs[0].shards]
+    identity = steps_identity(index_key(dataset.manifest, options).options, hashes)
+    return SplitRecord(identity, _tail(options, name), epochs, table.source_names)
 
 
 @dataclass(frozen=True)
@@ -197,22 +229,17 @@ class _EpochWriter:
             self.table.lengths, self.options.pack_length, concat=self.options.strategy == "concat"
         )
         shards: list[IndexShard] = []
-        shares = defaultdict[int, LossShares](lambda: LossShares(self.table, self.predicted))
-        stages, cache_bytes = [0] * (len(self.table.borders) - 1), None
+        in_use = ShardsInUse(self.split)
+        stages, stage_tokens = np.zeros((2, len(self.table.borders) - 1), np.int64)
         for stage, steps in _plan_epoch(self.table, self.options, number):
             tokens = step_tokens(steps, self.table.lengths, self.predicted)
             counter.add(steps, tokens)
-            if number == 1 and LossShares.matter_for(self.table):
-                shares[stage].add(steps)
-            if number <= 2 and not shards:
-                cache_bytes = bytes_in_use(self.split, steps)
+            in_use.add(steps)
             shards.append(self._write_shard(f"{number:03}-{len(shards):05}", steps, tokens))
             stages[stage - 1] += len(steps)
+            stage_tokens[stage - 1] += tokens.sum()
             advance(int((steps["starts"] == 0).sum()) if self.options.pack_length else len(steps["rows"]))
-        for stage, of_stage in shares.items():
-            if warning := of_stage.warning(self.options):
-                warn("loss_shares", f"in stage {stage}, {warning}" if len(stages) > 1 else warning)
-        return Epoch(shards, stages, counter.counts(), cache_bytes)
+        return Epoch(shards, stages.tolist(), counter.counts(), stage_tokens.tolist(), in_use.most)
 
     def _write_shard(self, label: str, steps: Steps, tokens: Ints) -> IndexShard:
         split = self.table.split
@@ -237,7 +264,8 @@ def index_key(manifest: Manifest, options: IndexOptions) -> BuildKey:
         labels["sources"] = manifest.build_key.digest()
     if options.shard_window:
         inputs.append(KeyInput("division into shards", "", digest([shard.rows for shard in manifest.shards])))
-    return BuildKey(_REVISION, options_of(options, "name", "world_size"), inputs, labels)
+    chosen = options_of(_filled_in(options, mixture), "name", "world_size")
+    return BuildKey(_REVISION, chosen, inputs, labels)
 
 
 def index_differences(manifest: Manifest, home: Folder, options: IndexOptions) -> list[str]:

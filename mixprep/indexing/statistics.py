@@ -87,7 +87,7 @@ def summarize_index(
     splits: dict[str, SplitFigures] = {}
     loads = {}
     for name in index.record.splits:
-        steps, table = index.split(name), tables[name]
+        steps, table = index.split(name, check_hashes=False), tables[name]
         totals = Counter[str]()
         for epoch in steps.record.epochs:
             totals.update(cast(dict[str, int], epoch.counts))
@@ -122,7 +122,7 @@ def _stride(table: RowTable, index: SplitIndex, world_size: int) -> int:
 def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -> tuple[Loads, Loads]:
     """The loads of the first epoch, and of strategy `random`."""
     options, shape = index.options, index.shape
-    sample = (sample_steps(steps, stride) for steps in index.runs(epoch=1))
+    sample = (_sample_steps(steps, stride) for steps in index.runs(epoch=1))
     ours = _rank_loads(sample, options.strategy, shape, world_size)
     if options.strategy == "random":
         return ours, ours
@@ -138,7 +138,7 @@ def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -
     return ours, _rank_loads(runs, "random", StepShape.of(plain, table.kind), world_size)
 
 
-def sample_steps(steps: Steps, stride: int) -> Steps:
+def _sample_steps(steps: Steps, stride: int) -> Steps:
     # At random, since an even stride could hit the same place in every window.
     return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
 

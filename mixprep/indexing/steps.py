@@ -9,6 +9,7 @@ import pyarrow as pa
 from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.kinds import RowKind
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.ragged import Array, Ints, Ragged, offsets_of, ranges, to_arrow
 
 
@@ -41,8 +42,11 @@ class StepShape:
             size, budget = budget // options.pack_length, None
             if not size:
                 raise OptionError(
-                    f"batch_tokens is {options.batch_tokens:,}, too few for one pack. "
-                    f"Give {sides * options.pack_length} or more, or a smaller pack_length."
+                    Option("batch_tokens"),
+                    f" is {options.batch_tokens:,}, too few for one pack. "
+                    f"Give {sides * options.pack_length} or more, or a smaller ",
+                    Option("pack_length"),
+                    ".",
                 )
         return StepShape(size, budget, options.pack_length, options.pad_to_multiple)
 

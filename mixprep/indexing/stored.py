@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from mixprep.storage.folder import Folder
 class SplitIndex:
     """The steps of one split, over all epochs. Steps, epochs and stages count from 1."""
 
-    def __init__(self, index: "Index", split: str) -> None:
+    def __init__(self, index: "Index", split: str, *, check_hashes: bool = True) -> None:
         record = index.record
         self.home, self.record = index.home, record.splits[split]
         self._files, self._folder = index.dataset.files, index.folder
@@ -38,6 +39,7 @@ class SplitIndex:
         ]
         self.identity = self.record.identity
         self._mapped: dict[int, tuple[Steps, Ints]] = {}
+        self._unchecked = set(range(len(self.shards)) if check_hashes else ())
 
     def __len__(self) -> int:
         return self._firsts[-1] - 1
@@ -46,9 +48,12 @@ class SplitIndex:
         return self.__dict__ | {"_mapped": {}}
 
     def shard(self, number: int) -> tuple[Steps, Ints]:
-        """One shard's steps, memory-mapped, and the `step_tokens` of each."""
+        """One shard's steps, memory-mapped, and the `step_tokens` of each. A damaged one is refused."""
         found = self._mapped.get(number)
         if found is None:
+            if number in self._unchecked:
+                self._files.check_hash(self.shards[number], under=self._folder)
+                self._unchecked.discard(number)
             batch = self._files.arrow(self.shards[number], under=self._folder)
             found = Steps.from_arrow(batch), to_numpy(batch["step_tokens"])
             self._mapped = {number: found}
@@ -78,6 +83,20 @@ class SplitIndex:
     def step_tokens(self, step: int) -> int:
         number, position = self.locate(step)
         return int(self.shard(number)[1][position])
+
+    @cached_property
+    def loss_tokens(self) -> list[float]:
+        """For each stage, the mean `step_tokens` of the first epoch. So more epochs don't change it."""
+        epoch = self.record.epochs[0]
+        totals = epoch.stage_tokens or self._sum_stages()
+        return [max(total / max(steps, 1), 1.0) for total, steps in zip(totals, epoch.stages, strict=True)]
+
+    def _sum_stages(self) -> list[int]:
+        epoch = self.record.epochs[0]
+        totals = [0] * len(epoch.stages)
+        for number, first in enumerate(self._firsts[: len(epoch.shards)]):
+            totals[self.epoch_and_stage(first)[1] - 1] += int(self.shard(number)[1].sum())
+        return totals
 
     def epoch_and_stage(self, step: int) -> tuple[int, int]:
         epoch = bisect_right(self.epoch_starts, step)
@@ -113,10 +132,10 @@ class Index:
     def options(self) -> IndexOptions:
         return IndexOptions(**self.record.build_key.options, name=self.name)
 
-    def split(self, name: str) -> SplitIndex:
+    def split(self, name: str, *, check_hashes: bool = True) -> SplitIndex:
         if name not in self.record.splits:
             raise OptionError(f"{self.home} has no split {name!r}. {suggest(name, self.record.splits)}")
-        return SplitIndex(self, name)
+        return SplitIndex(self, name, check_hashes=check_hashes)
 
 
 def list_indexes(dataset: Dataset) -> list[str]:

@@ -17,6 +17,9 @@ from mixprep.indexing.steps import Steps, StepShape, borders_every
 from mixprep.ragged import Array, Ints, offsets_of
 
 _RUN_ROWS = 1 << 20
+# Packs are evened out in a table of packs by sources. A window of far more steps than usual is dealt in
+# blocks, whose table has about this many cells, or else this many steps.
+_MOST_STEPS_DEALT_WHOLE, _DEALT_CELLS, _FEWEST_DEALT_STEPS = 256, 1 << 18, 16
 
 SHARD_ENTRIES = 1 << 20
 
@@ -35,6 +38,11 @@ class StrategyInput:
     @property
     def shape(self) -> StepShape:
         return StepShape.of(self.options, self.table.kind)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether each step must be made to hold the ratios of several sources."""
+        return bool(self.options.even_sources) and len(self.table.source_names) > 1
 
     def steps(self, rows: Array, offsets: Ints) -> Steps:
         """Whole rows as steps."""
@@ -111,8 +119,8 @@ def _sorted_by_length(job: StrategyInput, rows: Array, window: int) -> Array:
     table = job.table
     rows = rows[permutation(stream(job.key, "bins", window), len(rows))]
     rows = rows[stable_order(table.lengths[rows] // (job.options.bin_size or 1))]
-    if job.options.even_sources and table.sources is not None:
-        rows = rows[spread_sources(table.sources[rows], table.amounts[rows])]
+    if job.is_even:
+        spread_sources(rows, table)
     return rows
 
 
@@ -210,12 +218,13 @@ def _packed_windows(job: StrategyInput) -> Iterator[Steps]:
 
 
 def _concatenated(job: StrategyInput) -> Iterator[Steps]:
-    pack_length, multiple = job.shape.pack_length, job.shape.multiple
-    assert pack_length
+    size, pack_length, multiple = job.shape.size, job.shape.pack_length, job.shape.multiple
+    assert size and pack_length
     used = 0
     unfilled: list[Steps] = []  # The last pack, while it has room.
-    for start in range(0, len(job.order), _RUN_ROWS):
-        rows = job.order[start : start + _RUN_ROWS]
+    windows = _token_windows(job, size * pack_length) if job.is_even else []
+    for start, stop in pairwise(sorted({*windows, *borders_every(_RUN_ROWS, len(job.order)).tolist()})):
+        rows = job.order[start:stop]
         lengths = job.table.lengths[rows]
         packs = _of_rows(concatenate_rows(lengths, pack_length, used, multiple), rows)
         if unfilled:
@@ -243,8 +252,10 @@ def _packs_into_steps(job: StrategyInput, windows: Iterable[Steps]) -> Iterator[
         whole = len(packs) // size * size
         if whole:
             ready = packs.part(0, whole)
-            if job.options.even_sources:
-                ready = _even_out(job, ready, size, waited=len(packs) - len(window))
+            if job.is_even:
+                ready = _even_out(
+                    job, ready, size, has_waited=bool(waiting) or job.options.strategy == "concat"
+                )
             first = first or ready.take(np.arange(size))
             yield _group_packs(ready, size)
         waiting = [packs.part(whole, len(packs))] if whole < len(packs) else []
@@ -260,24 +271,42 @@ def _group_packs(packs: Steps, size: int) -> Steps:
     return Steps(packs.offsets[borders_every(size, len(packs))], packs.columns | {"packs": numbers})
 
 
-def _even_out(job: StrategyInput, packs: Steps, size: int, waited: int) -> Steps:
-    """The same packs, in an order in which each `size` of them hold nearly the same amount of each source.
+def _even_out(job: StrategyInput, packs: Steps, size: int, *, has_waited: bool) -> Steps:
+    """The same packs, in an order in which each `size` of them hold nearly the same amount of each source."""
+    table, count = job.table, len(job.table.source_names)
+    assert table.sources is not None
+    # Rows that have waited from before a barrier must stay in the first step, so that step is not dealt.
+    fixed = size if has_waited and job.barriers else 0
+    free = packs.part(fixed, len(packs))
+    if not len(free):
+        return packs
+    sizes = entry_amounts(free, table.unit, table.lengths, table.amounts)
+    shares = Steps(free.offsets, {"sources": table.sources[free["rows"]], "amounts": sizes})
+    blocks = -(-len(free) // max(_DEALT_CELLS // count, _FEWEST_DEALT_STEPS * size))
+    if blocks == 1 or len(free) <= _MOST_STEPS_DEALT_WHOLE * size:
+        steps = _deal_packs(shares, count, size)
+    else:
+        # Sorted by the source of their largest entry, and taken at a stride, packs give similar blocks.
+        largest = np.maximum.reduceat(sizes.astype(np.int64) * count + shares["sources"], free.offsets[:-1])
+        alike = np.lexsort((largest, largest % count)).reshape(size, -1)  # [size, steps]
+        parts = (alike[:, block::blocks].ravel() for block in range(blocks))
+        steps = np.concatenate([part[_deal_packs(shares.take(part), count, size)] for part in parts])
+    # Ranks take a step's packs in runs, and must not each get one source.
+    steps = steps[:, permutation(stream(job.key, "rounds"), size)]
+    steps = steps[permutation(stream(job.key, "even", int(packs["rows"][0])), len(steps))]
+    return packs.take(np.append(np.arange(fixed), fixed + steps))
+
+
+def _deal_packs(packs: Steps, sources: int, size: int) -> Ints:
+    """The packs of each step, as [steps, size]. Their entries have `sources` and `amounts`.
 
     Packs are sorted so that alike ones lie together, and dealt in rounds of one to each step. Within a round,
     the packs that have most of a source go to the steps that have least of it so far.
     """
-    table, count = job.table, len(job.table.source_names)
-    assert table.sources is not None
-    cells = packs.step_of_entries() * count + table.sources[packs["rows"]]
-    sizes = entry_amounts(packs, table.unit, table.lengths, table.amounts)
-    amounts = np.bincount(cells, sizes, len(packs) * count).astype(np.int64).reshape(-1, count)
-    # Packs that waited from before a barrier must stay in the first step, so that step is not dealt.
-    fixed = size if waited and job.barriers else 0
-    free = amounts[fixed:]
-    rounds = fixed + np.lexsort((-free.max(axis=1), free.argmax(axis=1))).reshape(size, len(free) // size)
-    held = np.zeros((rounds.shape[1], count), np.int64)  # [steps, sources]
-    if not len(held):
-        return packs
+    cells = packs.step_of_entries() * sources + packs["sources"]
+    amounts = np.bincount(cells, packs["amounts"], len(packs) * sources).astype(np.int64).reshape(-1, sources)
+    rounds = np.lexsort((-amounts.max(axis=1), amounts.argmax(axis=1))).reshape(size, -1)
+    held = np.zeros((rounds.shape[1], sources), np.int64)  # [steps, sources]
     # The rounds whose packs differ most come first, so that the others can make up for them.
     spreads = np.ptp(amounts[rounds], axis=1)  # [rounds, sources]
     for number in np.argsort(-spreads.max(axis=1), kind="stable"):
@@ -285,10 +314,7 @@ def _even_out(job: StrategyInput, packs: Steps, size: int, waited: int) -> Steps
         neediest = np.argsort(held[:, source], kind="stable")
         dealt[neediest] = dealt[np.argsort(-amounts[dealt, source], kind="stable")]
         held += amounts[dealt]
-    # Ranks take a step's packs in runs, and must not each get one source.
-    steps = rounds[permutation(stream(job.key, "rounds"), size)].T
-    steps = steps[permutation(stream(job.key, "even", int(packs["rows"][0])), len(steps))]
-    return packs.take(np.append(np.arange(fixed), steps))
+    return rounds.T
 
 
 # `balanced` plans as `random` does. They differ in how a step is shared among the ranks: see sharding.py.

@@ -17,6 +17,13 @@ from mixprep.indexing.stored import Index, SplitIndex, open_index
 from mixprep.progress import human_bytes, log
 from mixprep.ragged import Array, Ints
 
+READ_AHEAD_SHARE = 0.6
+"""How much of its cache a reader fills by fetching ahead. The rest is for ranks and workers that lag."""
+
+# A size is printed with as few as two digits, and must still be enough when it is typed back.
+_ROUNDING_MARGIN = 1.06
+# With this share of the shards in use at once, all count as in use, and the later steps are not looked at.
+_NEARLY_ALL = 0.9
 _FEW_SHARDS = 16
 _MATERIALIZE = "mix again with materialize: true"
 
@@ -73,7 +80,7 @@ def source_amounts(
 
 
 class StreamingCost(TypedDict):
-    """In bytes: about the smallest cache with which a reader fetches each shard only once in an epoch."""
+    """In bytes: a cache with which a reader fetches each shard only once in an epoch."""
 
     first_epoch: int
     later_epochs: int | None
@@ -84,38 +91,53 @@ class StreamingCost(TypedDict):
 
 
 def streaming_cost(split: Split, index: SplitIndex) -> StreamingCost:
-    """As recorded from the first million rows of the first two epochs. An older index is measured now."""
-    costs = [
-        epoch.cache_bytes or bytes_in_use(split, index.shard(index.locate(first)[0])[0])
-        for epoch, first in zip(index.record.epochs[:2], index.epoch_starts, strict=False)
-    ]
+    epochs, whole = index.record.epochs, split.stored_bytes
+    largest = max(shard.bytes for each in split.stored_splits() for shard in each.info.shards)
+    # The index is fetched into the same cache.
+    steps = max(shard.bytes for shard in index.shards)
+
+    def enough(in_use: int) -> int:
+        with_read_ahead = (in_use + largest) / READ_AHEAD_SHARE
+        return int((min(with_read_ahead, whole) + 2 * steps) * _ROUNDING_MARGIN)
+
+    costs = [enough(epoch.bytes_in_use) for epoch in epochs]
     to_lessen = None
     if isinstance(split, LinkedSplit):
         to_lessen = _MATERIALIZE
-    elif max(costs) > split.stored_bytes / 2 and len(split.info.shards) > _FEW_SHARDS:
+    elif max(costs) > whole and len(split.info.shards) > _FEW_SHARDS:
         to_lessen = f"index with --shard-window {_FEW_SHARDS // 2}"
     return {
         "first_epoch": costs[0],
-        "later_epochs": costs[1] if len(costs) > 1 else None,
-        "dataset": split.stored_bytes,
+        "later_epochs": max(costs[1:], default=None),
+        "dataset": whole,
         "to_lessen": to_lessen,
     }
 
 
-def bytes_in_use(split: Split, steps: Steps) -> int:
-    """The most bytes of shards that lie between their first and their last use at any one step."""
-    if isinstance(split, LinkedSplit):
-        return split.stored_bytes  # Its rows lie all over its sources' shards.
-    sizes = np.array([shard.bytes for shard in split.info.shards])
-    shards, step_of = split.starts.searchsorted(steps["rows"], side="right") - 1, steps.step_of_entries()
-    first, last = np.full(len(sizes), len(steps)), np.full(len(sizes), -1)
-    np.minimum.at(first, shards, step_of)
-    np.maximum.at(last, shards, step_of)
-    used = last >= 0
-    changes = np.zeros(len(steps) + 1, np.int64)
-    np.add.at(changes, first[used], sizes[used])
-    np.add.at(changes, last[used] + 1, -sizes[used])
-    return int(np.cumsum(changes).max())
+class ShardsInUse:
+    """Follows the steps of an epoch. A shard is in use from the first step that reads it to the last."""
+
+    def __init__(self, split: Split) -> None:
+        self._starts, self._whole, self._steps = split.starts, split.stored_bytes, 0
+        self._sizes = np.array([shard.bytes for shard in split.info.shards])
+        self._first, self._last = np.full(len(self._sizes), 1 << 62), np.full(len(self._sizes), -1)
+        # The rows of an unmaterialized mixture lie all over its sources' shards.
+        self.most = self._whole if isinstance(split, LinkedSplit) else 0
+        """The most bytes that are in use at one step."""
+
+    def add(self, steps: Steps) -> None:
+        if self.most >= self._whole * _NEARLY_ALL:
+            self.most = self._whole
+            return
+        shards = self._starts.searchsorted(steps["rows"], side="right") - 1
+        step_of = self._steps + steps.step_of_entries()
+        np.minimum.at(self._first, shards, step_of)
+        np.maximum.at(self._last, shards, step_of)
+        self._steps += len(steps)
+        used = self._last >= 0
+        moments = np.concatenate([self._last[used] + 1, self._first[used]])
+        changes = np.concatenate([-self._sizes[used], self._sizes[used]])
+        self.most = int(np.cumsum(changes[np.argsort(moments, kind="stable")]).max())
 
 
 def warn_if_cache_is_small(split: StoredSplit, index: SplitIndex) -> None:
@@ -123,12 +145,13 @@ def warn_if_cache_is_small(split: StoredSplit, index: SplitIndex) -> None:
     limit = split.files.cache_limit
     if limit is None or limit >= split.stored_bytes:
         return
-    cost, largest = streaming_cost(split, index), max(shard.bytes for shard in split.info.shards)
+    largest = max(shard.bytes for shard in split.info.shards)
     # One shard more is on its way in while the others are read.
-    first, later = (max(size or 0, largest) + largest for size in (cost["first_epoch"], cost["later_epochs"]))
-    if limit >= max(first, later):
+    fits = [epoch.bytes_in_use + largest <= limit for epoch in index.record.epochs]
+    if all(fits):
         return
-    fix = f"Raise cache_limit to {human_bytes(min(max(first, later), split.stored_bytes) * 1.05)}"
+    cost = streaming_cost(split, index)
+    fix = f"Raise cache_limit to {human_bytes(max(cost['first_epoch'], cost['later_epochs'] or 0))}"
     window = limit // largest // 2
     if isinstance(split, LinkedSplit):
         fix += f", or {_MATERIALIZE}"
@@ -136,5 +159,5 @@ def warn_if_cache_is_small(split: StoredSplit, index: SplitIndex) -> None:
         fix += f", or index again with --shard-window {window}"
     log.warning(
         f"cache_limit is {human_bytes(limit)}, too small for {index.home}: from epoch "
-        f"{1 if limit < first else 2} on, shards will be fetched again and again. {fix}."
+        f"{fits.index(False) + 1} on, shards will be fetched again and again. {fix}."
     )

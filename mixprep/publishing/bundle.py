@@ -25,6 +25,7 @@ from mixprep.errors import DataError
 from mixprep.exporting.files import plan_files, write_files
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import RowExport
+from mixprep.findings import Option
 from mixprep.indexing.stored import Index, list_indexes, open_index
 from mixprep.publishing.options import PushOptions
 from mixprep.records import digest, to_json
@@ -131,7 +132,7 @@ def _flags(kind: Any, values: Mapping[str, Any]) -> list[str]:
         elif str(value).startswith("-"):
             words.append(f"{flag}={value}")
         else:
-            words += [flag] if value is True else [flag, str(value)]
+            words += [Option(field.name, value).as_flag()] if isinstance(value, bool) else [flag, str(value)]
     return words
 
 

@@ -1,7 +1,7 @@
 """Building a batch: some entries of a step, as the arrays that a model takes. Every reader builds here."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -11,7 +11,8 @@ from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.split import Split
 from mixprep.errors import OptionError, suggest
 from mixprep.indexing.steps import StepShape
-from mixprep.ragged import Array, Ints, Ragged, is_list, offsets_of, to_numpy
+from mixprep.ragged import Array, Ints, Mask, Ragged, is_list, offsets_of, to_numpy
+from mixprep.reading.checked_rows import CheckedRows, Side
 
 # A dummy keeps one position once its labels are shifted.
 _DUMMY_WIDTH = 2
@@ -49,6 +50,7 @@ class Batch(_TokenArrays):
     sources: Array
     step: int
     step_tokens: int
+    loss_tokens: float
     epoch: int
     stage: int
     micro_batch: int
@@ -60,6 +62,7 @@ class StepFacts(NamedTuple):
 
     step: int
     tokens: int
+    loss_tokens: float
     epoch: int = 1
     stage: int = 1
 
@@ -80,6 +83,7 @@ class BatchBuilder:
         first_rows: Sequence[int] = (),
     ) -> None:
         self._split, self._pad_id, self._shape = split, pad_id, shape
+        self._rows = CheckedRows(split)
         self._source_names = np.array(source_names)
         self._first_rows = np.array(first_rows, np.int64) if any(first_rows) else None
         self.columns = _check_columns(split, columns)
@@ -87,8 +91,11 @@ class BatchBuilder:
     def build(self, entries: Mapping[str, Array], facts: StepFacts, micro_batch: int, of: int) -> Batch:
         """Micro-batch `micro_batch` of `of`, from the columns of `Steps`. With no rows, it is a dummy."""
         rows = entries["rows"].astype(np.int64)
-        sides = self._sides(rows)
-        batch = self._packed(sides, entries) if self._shape.pack_length else self._padded(sides)
+        if self._shape.pack_length:
+            sides = self._rows.pieces(rows, entries["starts"], entries["lengths"], facts.epoch)
+            batch = self._packed(sides, entries["packs"])
+        else:
+            batch = self._padded(self._rows.whole(rows))
         if self.columns:
             taken = self._split.take(rows, self.columns)
             batch |= {name: _to_array(taken[name], self._pad_id) for name in self.columns}
@@ -98,6 +105,7 @@ class BatchBuilder:
             "sources": self._source_names.take(sources),
             "step": facts.step,
             "step_tokens": facts.tokens,
+            "loss_tokens": facts.loss_tokens,
             "epoch": facts.epoch,
             "stage": facts.stage,
             "micro_batch": micro_batch,
@@ -105,61 +113,48 @@ class BatchBuilder:
         }
         return cast(Batch, batch)
 
-    @cached_property
-    def _has_labels(self) -> bool:
-        return "labels" in self._split.schema.names
-
-    def _sides(self, rows: Ints) -> list["_RowViews"]:
-        split = self._split
-        kind, masked = split.kind, [1] * len(rows)
-        if kind.is_paired:
-            masked = np.maximum(to_numpy(split.take(rows, ["prompt_length"])["prompt_length"]), 1).tolist()
-        labels = split.views("labels", rows) if self._has_labels else None
-        return [
-            _RowViews(prefix, split.views(name, rows), labels, masked) for name, prefix in kind.sides.items()
-        ]
-
-    def _padded(self, sides: list["_RowViews"]) -> dict[str, Any]:
+    def _padded(self, sides: list[Side]) -> dict[str, Any]:
         """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
-        sizes, multiple = [list(map(len, side.ids)) for side in sides], self._shape.multiple
-        count = len(sizes[0])
-        longest = max(map(max, sizes)) if count else _DUMMY_WIDTH
+        count, multiple = len(sides[0].sizes), self._shape.multiple
+        longest = max([max(side.sizes) for side in sides]) if count else _DUMMY_WIDTH
         width = -(-longest // multiple) * multiple
-        batch, block = {}, _allocate(len(sides), 2, (count or 1, width))
+        batch, block = {}, _allocate(len(sides), 3, (count or 1, width))
+        masks = _masks(1 << width.bit_length())
         for number, side in enumerate(sides):
-            prefix, lengths = side.prefix, np.array(sizes[number], np.int64)
-            ids, labels = block[number, 0], block[number, 1]
-            _lay_out(side, range(0, count * width, width), ids, labels, self._pad_id)
+            prefix, lengths = side.prefix, np.array(side.sizes, np.int64)
+            ids, labels, attended = block[number, 0], block[number, 1], block[number, 2]
+            filled = masks[lengths if count else [0], :width]
+            _lay_out(side, filled, ids, labels, self._pad_id)
+            labels[:, :1] = IGNORE
+            if side.prompts:
+                labels[masks[side.prompts, :width]] = IGNORE
             # A dummy is attended to, since some attention kernels fail on a batch with no token.
-            mask = _masks(1 << width.bit_length())[lengths if count else [width], :width]
-            batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, mask
+            attended[:] = filled if count else 1
+            batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, attended
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
 
-    def _packed(self, sides: list["_RowViews"], entries: Mapping[str, Array]) -> dict[str, Any]:
+    def _packed(self, sides: list[Side], packs: Array) -> dict[str, Any]:
         """`input_ids`, `labels` and `position_ids` of [packs, pack_length], and where the rows lie.
 
         The padding that aligns a row belongs to that row's sequence. The rest of a pack is one of its own.
         """
-        packs, starts, pack_length = entries["packs"], entries["starts"], self._shape.pack_length
+        pack_length = self._shape.pack_length
         assert pack_length
         opens = np.ones(len(packs), bool)
         opens[1:] = packs[1:] != packs[:-1]
         pack_of, firsts = np.cumsum(opens) - 1, np.flatnonzero(opens)
         shape = max(len(firsts), 1), pack_length
-        pieces = list(map(slice, starts.tolist(), (starts + entries["lengths"]).tolist()))
-
-        def cut(views: list[Array]) -> list[Array]:
-            return [view[piece] for view, piece in zip(views, pieces, strict=True)]
-
         batch: dict[str, Any] = {}
-        for whole, (ids, labels, positions) in zip(sides, _allocate(len(sides), 3, shape), strict=True):
-            side = whole._replace(ids=cut(whole.ids), labels=whole.labels and cut(whole.labels))
-            sizes = np.array(list(map(len, side.ids)), np.int64)
+        for side, (ids, labels, positions) in zip(sides, _allocate(len(sides), 3, shape), strict=True):
+            sizes = np.array(side.sizes, np.int64)
             slots = self._shape.padded(sizes)
             before = offsets_of(slots)[:-1]
             offsets = pack_of * pack_length + before - before[firsts][pack_of]
-            _lay_out(side, offsets.tolist(), ids, labels, self._pad_id)
+            _lay_out(side, _spans(offsets, sizes, shape), ids, labels, self._pad_id)
+            labels.ravel()[offsets[sizes > 0]] = IGNORE
+            if side.prompts:
+                labels[_spans(offsets, np.array(side.prompts), shape)] = IGNORE
             borders = np.sort(np.concatenate([offsets + slots, np.arange(shape[0] + 1) * pack_length]))
             borders = borders[np.diff(borders, prepend=-1) > 0]
             np.subtract(np.arange(ids.size), np.repeat(borders[:-1], np.diff(borders)), out=positions.ravel())
@@ -167,17 +162,6 @@ class BatchBuilder:
             arrays |= {"cu_seqlens": borders.astype(np.int32), "offsets": offsets, "lengths": sizes}
             batch |= {side.prefix + key: array for key, array in arrays.items()}
         return batch
-
-
-class _RowViews(NamedTuple):
-    """The rows of sequences, or one side of the rows of pairs."""
-
-    prefix: str
-    ids: list[Array]
-    labels: list[Array] | None
-    """None where the ids are the labels."""
-    masked: list[int]
-    """How many labels at the start of each row are not trained."""
 
 
 def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
@@ -190,21 +174,25 @@ def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
     return np.ndarray((sides, arrays, *shape), np.int64, buffer)
 
 
-def _lay_out(side: _RowViews, offsets: Sequence[int], ids: Array, labels: Array, pad_id: int) -> None:
-    """Fills `ids` and `labels`, with each row at its offset in the flattened arrays."""
-    ids, labels = ids.ravel(), labels.ravel()
+def _lay_out(side: Side, filled: Mask, ids: Array, labels: Array, pad_id: int) -> None:
+    """Puts the tokens where `filled` is true, and padding elsewhere."""
     ids.fill(pad_id)
+    ids[filled] = side.ids
     labels.fill(IGNORE)
-    for number, (start, row, skip) in enumerate(zip(offsets, side.ids, side.masked, strict=True)):
-        stop = start + len(row)
-        ids[start:stop] = row
-        labels[start + skip : stop] = side.labels[number][skip:] if side.labels else ids[start + skip : stop]
+    labels[filled] = side.ids if side.labels is None else side.labels
+
+
+def _spans(starts: Ints, sizes: Ints, shape: tuple[int, int]) -> Mask:
+    """True for `sizes[i]` places from `starts[i]` on, counted in the flattened array."""
+    edges = np.zeros(2 * len(starts) + 2, np.int64)
+    edges[1:-1:2], edges[2:-1:2], edges[-1] = starts, starts + sizes, shape[0] * shape[1]
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, edges[1:] - edges[:-1]).reshape(shape)
 
 
 @cache
-def _masks(width: int) -> Array:
-    """Row `n` is `n` ones and then zeros. The rows overlap in memory."""
-    return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
+def _masks(width: int) -> Mask:
+    """Row `n` is true `n` times and then false. The rows overlap in memory."""
+    return np.lib.stride_tricks.sliding_window_view(np.repeat([True, False], width), width)[::-1]
 
 
 def _check_columns(split: Split, names: Sequence[str]) -> list[str]:

@@ -5,13 +5,15 @@ current weights. A loader drives the same planner, so that it can plan ahead and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.kinds import KindName
 from mixprep.errors import OptionError
 from mixprep.reading.batches import Batch
-from mixprep.reading.held_out import HeldOutBatches
+from mixprep.reading.held_out import HeldOut, HeldOutBatches
+from mixprep.reading.source_rows import SourceRows
 
 
 class Planner(Protocol):
@@ -49,6 +51,10 @@ class BaseReader(ABC):
     pack_length: int | None
     pad_id: int
     _planner: Planner
+    _columns: Sequence[str]
+    _shares: dict[str, float]
+    """What each source counts for in the loss on held-out rows. Empty for a dataset that is no mixture."""
+    _held_out: dict[tuple[str, int | None, int | None], HeldOut]
 
     @property
     def steps_done(self) -> int:
@@ -68,14 +74,38 @@ class BaseReader(ABC):
                 if planner.moves != moves:  # The loop's body has moved the state.
                     break
 
+    def held_out(
+        self, split: str = "validation", rows: int | None = None, *, per_rank: int | None = None
+    ) -> HeldOutBatches:
+        """This rank's batches of a split: all its rows, or the same `rows` of each source at every call.
+
+        A batch has at most `per_rank` rows or packs. By default it is as large as a micro-batch of training.
+        """
+        if (key := (split, rows, per_rank)) not in self._held_out:
+            self._held_out[key] = HeldOut(
+                *self._plan_held_out(split),
+                most=rows,
+                per_rank=per_rank,
+                rank=self.rank,
+                world_size=self.world_size,
+                micro_batches=self.micro_batches,
+                columns=self._columns,
+            )
+        return self._held_out[key].batches()
+
     @abstractmethod
-    def held_out(self, split: str = "validation", rows: int | None = None) -> HeldOutBatches: ...
+    def _plan_held_out(self, split: str) -> tuple[SourceRows, IndexOptions]:
+        """The rows of that split, and the shape of a training step."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def shares_of(reader: BaseReader) -> dict[str, float]:
+    return reader._shares
 
 
 def planner_of(reader: BaseReader) -> Planner:

@@ -32,23 +32,25 @@ class HeldOutBatches(Iterator[Batch]):
 class HeldOut:
     """This rank's batches of all `rows`, or of `most` of each source: each row once, and the same every time.
 
-    All ranks get equally many batches. `training` gives the shape of a training step, and a batch here is
-    about as large as one of that step's `micro_batches`.
+    All ranks get equally many batches. `training` gives the shape of a training step. A batch here has
+    `per_rank` rows or packs, or else is about as large as one of that step's `micro_batches`.
     """
 
     def __init__(
         self,
         rows: SourceRows,
-        most: int | None,
         training: IndexOptions,
         *,
+        most: int | None,
+        per_rank: int | None,
         rank: int,
         world_size: int,
         micro_batches: int,
         columns: Sequence[str],
     ) -> None:
-        if most is not None and (type(most) is not int or most < 1):
-            raise OptionError(f"rows is {most!r}. Give a whole number, 1 or more.")
+        for name, value in (("rows", most), ("per_rank", per_rank)):
+            if value is not None and (type(value) is not int or value < 1):
+                raise OptionError(f"{name} is {value!r}. Give a whole number, 1 or more.")
         self.sources, self._rank, self._world_size = list(rows.by_source), rank, world_size
         chosen = [
             own[permutation(stream(training.seed, "held out", name), len(own))[:most]]
@@ -64,7 +66,7 @@ class HeldOut:
             source_names=self.sources,
             sources=rows.source_of_rows(),
         )
-        self._options = _for_evaluation(training, table, world_size, micro_batches)
+        self._options = _for_evaluation(training, table, world_size, micro_batches, per_rank)
         job = StrategyInput(table, np.concatenate(chosen), self._options, "keep", stream("held out"))
         self._runs = [(steps, step_tokens(steps, rows.lengths, rows.predicted)) for steps in plan_rows(job)]
         self._builder = BatchBuilder(
@@ -75,25 +77,31 @@ class HeldOut:
         return HeldOutBatches(self.sources, self._build())
 
     def _build(self) -> Iterator[Batch]:
-        step = 0
+        step, mean = 0, max(float(np.concatenate([tokens for _, tokens in self._runs]).mean()), 1.0)
         for steps, tokens in self._runs:
             sharded = ShardedSteps(steps, self._options.strategy, self._world_size, 1)
             for position, trained in enumerate(tokens.tolist()):
                 step += 1
                 entries = sharded.entries(position, 0, self._rank)
-                yield self._builder.build(entries, StepFacts(step, trained), 0, 1)
+                yield self._builder.build(entries, StepFacts(step, trained, mean), 0, 1)
 
 
-def _for_evaluation(training: IndexOptions, table: RowTable, world_size: int, parts: int) -> IndexOptions:
+def _for_evaluation(
+    training: IndexOptions, table: RowTable, world_size: int, parts: int, per_rank: int | None
+) -> IndexOptions:
     """Options for steps that are one of `parts` of a training step, yet have work for every rank."""
     shape = StepShape.of(training, table.kind)
     options = IndexOptions(
         strategy=training.strategy if shape.pack_length else "bins",
-        batch_size=max((shape.size or 1) // parts, world_size),
+        batch_size=per_rank * world_size if per_rank else max((shape.size or 1) // parts, world_size),
         pack_length=shape.pack_length,
         pad_to_multiple=shape.multiple,
     )
     if shape.budget is None:
         return options
-    budget = max(shape.budget // parts, int(shape.padded(table.lengths).max()))
+    longest = max(int(shape.padded(table.lengths).max()), 1)
+    budget = max(shape.budget // parts, longest)
+    if per_rank:
+        # Training never has more tokens in a batch than the budget, so neither has this.
+        return replace(options, batch_size=min(per_rank * world_size, max(budget // longest, world_size)))
     return replace(options, batch_size=None, batch_tokens=budget * len(table.kind.sides))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from mixprep.dataset.split import StoredSplit
+from mixprep.indexing.usage import READ_AHEAD_SHARE
 from mixprep.ragged import Array
 
 RowsFrom = Callable[[int], tuple[Array, Array]]
@@ -13,8 +14,6 @@ RowsFrom = Callable[[int], tuple[Array, Array]]
 Past the last step, there are no rows.
 """
 
-# How much to fetch ahead. The rest of the cache is left for ranks and loader workers that lag behind.
-_SHARE_OF_LIMIT = 0.6
 _MOST_SHARDS = 16
 _MOST_ROWS = 1 << 22
 _SCAN_ROWS = 1 << 14
@@ -30,9 +29,9 @@ class ReadAhead:
     def __init__(self, split: StoredSplit, rows_from: RowsFrom) -> None:
         self._split, self._rows_from, self._remote = split, rows_from, split.home.remote
         limit, size = split.files.cache_limit, split.stored_bytes
-        self._limit = None if limit is None or size <= limit * _SHARE_OF_LIMIT else limit
+        self._limit = None if limit is None or size <= limit * READ_AHEAD_SHARE else limit
         """None if no shard ever has to be evicted."""
-        self._ahead = size if self._limit is None else int(self._limit * _SHARE_OF_LIMIT)
+        self._ahead = size if self._limit is None else int(self._limit * READ_AHEAD_SHARE)
         self._in_use: set[int] = set()
         self._steps = range(0)
         """The steps that the window serves as it is."""

@@ -8,20 +8,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from mixprep.dataset import upgrade
+from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.mixture import AfterRecord
+from mixprep.dataset.split import check_small_columns
 from mixprep.errors import DataError, MixprepError, OptionError
+from mixprep.findings import Option
 from mixprep.indexing.sharding import RankSharder
 from mixprep.indexing.stored import open_index
 from mixprep.indexing.usage import warn_if_cache_is_small
 from mixprep.progress import log
 from mixprep.reading.batches import Batch, BatchBuilder, StepFacts
 from mixprep.reading.core import BaseReader
-from mixprep.reading.held_out import HeldOut, HeldOutBatches
 from mixprep.reading.rank_detection import find_rank
 from mixprep.reading.read_ahead import ReadAhead
-from mixprep.reading.source_rows import dataset_sources
+from mixprep.reading.source_rows import SourceRows, dataset_sources, mixture_shares
 from mixprep.records import FORMAT_VERSION, from_json
 from mixprep.remote.opening import open_tokenized
+from mixprep.storage.build_key import options_of
 from mixprep.storage.location import PathOrUrl
 
 _MOST_MICRO_BATCHES = 1 << 16
@@ -62,9 +66,14 @@ class Reader(BaseReader):
         self._index = stored = open_index(self._dataset, index).split(split)
         self.split, self.kind, self.sources = split, rows.kind.name, stored.sources or [split]
         self.batch_size, self.batch_tokens = stored.shape.size, stored.options.batch_tokens
+        mixture = self._dataset.manifest.mixture
+        self._shares = mixture_shares(mixture) if mixture else {}
         self.steps, self.pack_length = len(stored), stored.shape.pack_length
         self.epoch_starts, self.stage_starts = stored.epoch_starts, stored.stage_starts
+        if columns:
+            check_small_columns(rows)  # No row's hash covers them.
         self._builder = BatchBuilder(rows, self.pad_id, stored.shape, self.sources, columns)
+        self._columns = columns
         self._skips_asked = _check_skips(skip_steps, self.steps)
         self._place(*find_rank(rank, world_size), micro_batches)
         self._planner.move(0, self._skips_asked)
@@ -85,7 +94,7 @@ class Reader(BaseReader):
         read_ahead = ReadAhead(self._dataset.split(self.split), self._index.rows_from)
         self._batches = IndexBatches(self._builder, sharder, read_ahead, rank)
         self._planner = IndexPlanner(self._batches, self.steps, micro_batches)
-        self._held_out: dict[tuple[str, int | None], HeldOut] = {}
+        self._held_out = {}
 
     def for_rank(self, rank: int, world_size: int, *, micro_batches: int | None = None) -> Self:
         """A copy at the same state, for another rank, world size or number of micro-batches."""
@@ -131,19 +140,8 @@ class Reader(BaseReader):
         """Any batch of this rank, or of another. The state doesn't move."""
         return self._batches(step, micro_batch, rank)
 
-    def held_out(self, split: str = "validation", rows: int | None = None) -> HeldOutBatches:
-        """This rank's batches of a split: all its rows, or the same `rows` of each source at every call."""
-        if (split, rows) not in self._held_out:
-            self._held_out[split, rows] = HeldOut(
-                dataset_sources(self._dataset, self.pad_id, split, self.pack_length),
-                rows,
-                self._index.options,
-                rank=self.rank,
-                world_size=self.world_size,
-                micro_batches=self.micro_batches,
-                columns=self._builder.columns,
-            )
-        return self._held_out[split, rows].batches()
+    def _plan_held_out(self, split: str) -> tuple[SourceRows, IndexOptions]:
+        return dataset_sources(self._dataset, self.pad_id, split, self.pack_length), self._index.options
 
     def state_dict(self, after_step: int | None = None) -> dict[str, Any]:
         """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank.
@@ -151,10 +149,7 @@ class Reader(BaseReader):
         `after_step` is a step's number in the index, as in `batch["step"]`, so skipped steps count too.
         """
         step = self._planner.last_step if after_step is None else operator.index(after_step)
-        state = asdict(self._state(step))
-        if not state["skip_steps"]:
-            del state["skip_steps"]
-        return state
+        return asdict(self._state(step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on after the last step of `state`, which may come from any world size.
@@ -162,7 +157,8 @@ class Reader(BaseReader):
         The state's skipped steps stay skipped. Those given to this reader are added, if they are yet to come.
         """
         mixture = self._dataset.manifest.mixture
-        saved = _fitting_state(state, self._state(0), self.steps, mixture.after if mixture else None)
+        saved = self._parse(state)
+        _check_fit(saved, self._state(0), self.steps, mixture.after if mixture else None)
         unmoved = self._start_step == self._planner.last_step + 1
         if unmoved and self._start_step != saved.step + 1:
             raise OptionError(
@@ -172,6 +168,17 @@ class Reader(BaseReader):
         skips = {*saved.skip_steps, *(step for step in self._skips_asked if step > saved.step)}
         self._planner.move(saved.step, sorted(step for step in skips if 1 <= step <= self.steps))
         self._ran_out = False
+
+    def _parse(self, state: Mapping[str, Any]) -> "ReaderState":
+        try:
+            data = json.dumps(dict(state)).encode()
+        except (TypeError, ValueError) as error:
+            raise DataError(f"this is not what Reader.state_dict() returned: {error}") from error
+        options = options_of(self._index.options, "name", "world_size")
+        hashes = [shard.sha256 for shard in self._index.record.epochs[0].shards]
+        return from_json(
+            data, ReaderState, "the reader's state", lambda old: upgrade.reader_state(old, options, hashes)
+        )
 
     def _state(self, step: int) -> "ReaderState":
         return ReaderState(
@@ -209,12 +216,13 @@ class IndexBatches:
         try:
             self.read_ahead.reach(step)
             entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
-            facts = StepFacts(step, index.step_tokens(step), *index.epoch_and_stage(step))
+            epoch, stage = index.epoch_and_stage(step)
+            facts = StepFacts(step, index.step_tokens(step), index.loss_tokens[stage - 1], epoch, stage)
             return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
         except OptionError:
             raise
         except MixprepError as error:
-            raise type(error)(f"step {step:,} can't be read: {error}") from error
+            raise type(error)(f"step {step:,} can't be read: ", *error.finding.words) from error
 
 
 class IndexPlanner:
@@ -256,14 +264,8 @@ class ReaderState:
     skip_steps: list[int] = field(default_factory=list)
 
 
-def _fitting_state(
-    saved: Mapping[str, Any], ours: ReaderState, steps: int, after: AfterRecord | None
-) -> ReaderState:
-    """A saved state, if it belongs to the same rows and steps as `ours`."""
-    try:
-        state = from_json(json.dumps(dict(saved)).encode(), ReaderState, "the reader's state")
-    except (TypeError, ValueError) as error:
-        raise DataError(f"this is not what Reader.state_dict() returned: {error}") from error
+def _check_fit(state: ReaderState, ours: ReaderState, steps: int, after: AfterRecord | None) -> None:
+    """Refuses a saved state that belongs to other rows or steps than `ours`."""
     # The same step number means other rows there, so starting at it would repeat some and lose others.
     branch = (
         f"To go on with other rows or steps, mix with `after: {{path: OLD, step: {state.step}}}`, which puts "
@@ -286,9 +288,10 @@ def _fitting_state(
     if not 0 <= state.step <= steps:
         raise DataError(
             f"the state was saved after step {state.step:,}, and this index has {steps:,} steps. "
-            "Index again with more --epochs and --overwrite."
+            "Index again with more ",
+            Option("epochs"),
+            " and --overwrite.",
         )
-    return state
 
 
 def _explain_state_before_branch(state: ReaderState, after: AfterRecord) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from mixprep.dataset.compatibility import check_alike
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.mixture import MixtureRecord, Unit
-from mixprep.dataset.split import Split, groups
+from mixprep.dataset.split import Split, check_small_columns, groups
 from mixprep.dataset.views import JoinedSplit
 from mixprep.errors import OptionError
 from mixprep.indexing.row_table import predicted_tokens, read_table, refuse_unpackable, row_amounts
@@ -59,7 +59,7 @@ def open_sources(paths: Paths, split: str, pack_length: int | None) -> SourceRow
 
 def dataset_sources(dataset: Dataset, pad_id: int, split: str, pack_length: int | None) -> SourceRows:
     """Each source's distinct rows. A dataset that is no mixture has one source, with the split's name."""
-    whole, record = _packable_split(dataset, split, pack_length), dataset.manifest.mixture
+    whole, record = _checked_split(dataset, split, pack_length), dataset.manifest.mixture
     by_source = _mixed_rows(whole, record) if record else {split: np.arange(len(whole))}
     return SourceRows(
         split=whole,
@@ -70,6 +70,13 @@ def dataset_sources(dataset: Dataset, pad_id: int, split: str, pack_length: int 
         predicted=predicted_tokens(whole),
         record=record,
     )
+
+
+def mixture_shares(record: MixtureRecord) -> dict[str, float]:
+    """Each source's share of `train`, in the mixture's unit."""
+    taken = {source.name: source.taken[record.unit] for source in record.sources}
+    total = max(sum(taken.values()), 1)
+    return {name: amount / total for name, amount in taken.items()}
 
 
 def _mixed_rows(split: Split, record: MixtureRecord) -> dict[str, Ints]:
@@ -88,7 +95,7 @@ def _from_folders(paths: Mapping[str, PathOrUrl], split: str, pack_length: int |
     opened = {name: open_tokenized(path) for name, path in paths.items()}
     datasets = {name: dataset for name, (dataset, _) in opened.items()}
     size = check_alike({name: (own.kind, own.manifest.tokenizer) for name, own in datasets.items()})
-    splits = [_packable_split(dataset, split, pack_length) for dataset in datasets.values()]
+    splits = [_checked_split(dataset, split, pack_length) for dataset in datasets.values()]
     whole = JoinedSplit(splits, size)
     starts = whole.part_starts.tolist()
     return SourceRows(
@@ -101,8 +108,10 @@ def _from_folders(paths: Mapping[str, PathOrUrl], split: str, pack_length: int |
     )
 
 
-def _packable_split(dataset: Dataset, name: str, pack_length: int | None) -> Split:
+def _checked_split(dataset: Dataset, name: str, pack_length: int | None) -> Split:
     split = dataset.split(name)
+    # With no index, steps are planned from the lengths and sources as they are stored now.
+    check_small_columns(split)
     if pack_length:
         refuse_unpackable(read_table(dataset, split), pack_length)
     return split

@@ -1,5 +1,6 @@
 """What a Trainer learns from a batch: the inputs that it takes, and the loss of each token or pair."""
 
+import sys
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ _NOT_FOR_MODELS = STAY_ON_CPU | {
     "sources",
     "step",
     "step_tokens",
+    "loss_tokens",
     "epoch",
     "stage",
     "micro_batch",
@@ -29,6 +31,9 @@ class Objective(Protocol):
     def inputs(self, batch: TensorBatch) -> dict[str, Any]:
         """What the trainer's `compute_loss` gets."""
 
+    def evaluation_inputs(self, batch: TensorBatch) -> dict[str, Any]:
+        """What the model gets, so that it gives what `losses` needs and no more."""
+
     def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
         """What `SourceLosses.add` takes, if the model's output for those inputs tells it."""
 
@@ -40,12 +45,19 @@ def _for_models(batch: TensorBatch) -> dict[str, Any]:
 class NextToken:
     """A language model's loss. Pairs pass through with both sides, for a `compute_loss` of the user's."""
 
-    def __init__(self, model: Any) -> None:
-        self._flat = prefers_flat_row(model)
+    def __init__(self, model: Any, *, has_fused_head: bool) -> None:
+        self._flat, self._has_fused_head = prefers_flat_row(model), has_fused_head
 
     def inputs(self, batch: TensorBatch) -> dict[str, Any]:
         columns = _for_models(batch)
         return columns | model_inputs(batch, flat=self._flat) if "input_ids" in batch else columns
+
+    def evaluation_inputs(self, batch: TensorBatch) -> dict[str, Any]:
+        inputs = self.inputs(batch)
+        if self._has_fused_head:
+            return inputs | {"fused_lm_head": True}
+        # With labels, the model would copy all logits for a loss of its own.
+        return {key: value for key, value in inputs.items() if key != "labels"}
 
     def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
         if "labels" not in batch:
@@ -85,6 +97,8 @@ class Reward:
             inputs["margin"] = batch["margin"].float()
         return _for_models(batch) | inputs if self._with_sides else inputs
 
+    evaluation_inputs = inputs
+
     def losses(self, batch: TensorBatch, output: Any) -> torch.Tensor | None:
         # A `compute_loss` of the user's may run the model on one side at a time.
         if len(getattr(output, "logits", ())) != 2 * len(batch["chosen_input_ids"]):
@@ -113,4 +127,8 @@ def objective_of(trainer: Any, kind: RowKind, *, packed: bool) -> Objective:
             f"the reader's rows are of the kind {kind.name}, on which {classes[0]}'s loss "
             f"{kind.not_for_next_token}. Override compute_loss, or give the folder to TRL's {kind.trainer}."
         )
-    return NextToken(trainer.model)
+    # Newer versions of SFTTrainer teach the model to score labels without ever holding all its logits.
+    is_fused = "SFTTrainer" in classes and hasattr(
+        sys.modules.get("trl.trainer.sft_trainer"), "add_fused_lm_head"
+    )
+    return NextToken(trainer.model, has_fused_head=is_fused)

@@ -1,7 +1,7 @@
 """What a policy is, and the built-in ones."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol, TypeVar, runtime_checkable
 
@@ -10,7 +10,7 @@ import msgspec
 from mixprep.checks import check_choices, check_positive
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.progress import log
-from mixprep.records import FORMAT_VERSION
+from mixprep.records import FORMAT_VERSION, Json
 from mixprep.weighting import rules
 from mixprep.weighting.weights import Weights, as_metrics, check_step, check_weights, finite_losses, normalize
 
@@ -53,13 +53,15 @@ def to_state(value: Any) -> dict[str, Any]:
     return state
 
 
-def from_state(state: Mapping[str, Any], kind: type[T], what: str) -> T:
+def from_state(
+    state: Mapping[str, Any], kind: type[T], what: str, upgrade: Callable[[Json], Json] = dict
+) -> T:
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise DataError(f"{what} has format version {version}, which is too new. Upgrade mixprep.")
     try:
-        return msgspec.convert(state, kind)
-    except msgspec.ValidationError as error:
+        return msgspec.convert(upgrade(dict(state)) if version == 1 else state, kind)
+    except (msgspec.ValidationError, KeyError, TypeError) as error:
         raise DataError(
             f"{what} doesn't fit: {error}. Give it what its own state_dict() returned."
         ) from error

@@ -96,9 +96,10 @@ def test_steps_that_do_not_fit_the_rows_are_found_although_the_hashes_agree(data
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: record.update(format_version=2), "format version 2"),
-        (lambda record: record["options"].update(strategy="best"), "is damaged"),
+        (lambda record: record.update(format_version=3), "format version 3"),
+        (lambda record: record["build_key"]["options"].update(strategy="best"), "is damaged"),
         (lambda record: first_epoch(record).update(stages=[1]), "don't add up"),
+        (lambda record: first_epoch(record).update(stage_tokens=[1]), "don't add up"),
         (
             lambda record: first_epoch(record)["shards"][0].update(file="../../mixprep.json"),
             "outside its folder",

@@ -75,7 +75,7 @@ def test_a_damaged_index_is_refused_until_overwritten(cli, data, damage, message
         ("--batch-size 4 --strategy balanced --order ascending", "order has no effect"),
         ("--batch-size 4 --strategy bins --window 0", "window is 0"),
         ("--batch-size 4 --strategy bins --window most", "window is 'most'"),
-        ("--batch-size 4 --by-source", "by_source needs a mixture"),
+        ("--batch-size 4 --by-source", "--by-source needs a mixture"),
         ("--batch-size 4 --name ../train", "can't name an index"),
         ("--batch-size 4 --name ..", "can't name an index"),
     ],

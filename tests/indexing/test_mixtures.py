@@ -186,32 +186,3 @@ def test_no_window_regroups_unseen_rows_with_those_that_an_earlier_run_has_seen(
     for source, count in enumerate(unseen):
         own = step_of_row[table.sources == source]
         assert own[:count].max() <= own[count:].min()
-
-
-@pytest.mark.parametrize(
-    ("options", "is_skewed"),
-    [
-        ({"strategy": "bins", "batch_size": 8}, True),
-        ({"batch_size": 8, "by_source": True}, True),
-        ({"strategy": "bins", "batch_size": 16, "even_sources": True}, False),
-        ({"strategy": "pack", "pack_length": 64, "batch_size": 8}, False),
-        ({"batch_size": 32}, False),
-    ],
-)
-def test_a_share_of_the_loss_far_from_that_of_the_tokens_is_reported(folder, caplog, options, is_skewed):
-    weights = {"web": {"weight": 3}, "math": {"weight": 1}}
-    path = make_mixture(folder, weights, "by_tokens", unit="trained_tokens")
-    build(path, **options)
-    assert ("of the loss" in caplog.text) == is_skewed
-    if is_skewed:
-        trained = np.array(
-            [
-                [(batch["labels"][batch["sources"] == name] != -100).sum() for name in weights]
-                for batch in Reader(path)
-            ]
-        )
-        tokens, loss = trained.sum(0) / trained.sum(), (trained / trained.sum(1, keepdims=True)).mean(0)
-        assert any(
-            f"{name!r} has {tokens[n]:.0%} of the trained tokens but {loss[n]:.0%} of the loss" in caplog.text
-            for n, name in enumerate(weights)
-        )

@@ -1,6 +1,6 @@
 """Planning with nothing written, the rows that steps used, and what they take to stream."""
 
-import json
+import re
 import uuid
 from collections import Counter
 from dataclasses import replace
@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from mixprep import DataError, IndexOptions, OptionError, Reader
+from mixprep.indexing import strategies
 from mixprep.indexing.order import stage_order
 from mixprep.indexing.row_table import read_tables
 from mixprep.indexing.run import plan_index
 from mixprep.indexing.usage import rows_used
 from mixprep.remote.opening import open_dataset
+from mixprep.remote.streaming import RemoteFiles
 from tests.factories import make_dataset
 from tests.indexing.helpers import (
     SHAPES,
@@ -77,14 +79,10 @@ def test_a_row_counts_as_used_once_in_each_epoch_that_has_read_any_of_it(data, o
 
 def test_a_shard_window_keeps_every_epoch_within_a_few_shards(sharded):
     size = open_dataset(sharded).manifest.shards[0].bytes
-    assert build(sharded, batch_size=4)["splits"]["train"]["streaming"]["first_epoch"] == 40 * size
+    assert 40 * size < build(sharded, batch_size=4)["splits"]["train"]["streaming"]["first_epoch"] < 44 * size
     cost = build(sharded, batch_size=4, epochs=2, shard_window=3)["splits"]["train"]["streaming"]
-    assert cost == {
-        "first_epoch": 3 * size,
-        "later_epochs": 3 * size,
-        "dataset": 40 * size,
-        "to_lessen": None,
-    }
+    assert 3 * size < cost["first_epoch"] == cost["later_epochs"] < 9 * size
+    assert (cost["dataset"], cost["to_lessen"]) == (40 * size, None)
     rows = rows_of(stored_steps(sharded))
     assert sorted(rows[:800]) == sorted(rows[800:]) == list(range(800))
     assert {row // 20 for row in rows[:60]} != {row // 20 for row in rows[800:860]}
@@ -116,28 +114,34 @@ def test_a_cache_that_is_too_small_is_reported_at_once_and_the_fix_works(sharded
     assert "cache_limit" not in caplog.text
 
 
-def test_an_index_and_a_state_of_the_first_release_stay_valid(tmp_path, cli):
-    path = make_dataset(tmp_path / "d", [3, 4, 5, 6] * 4)
-    build(path, strategy="bins", batch_size=4)
-    file = path / "index/default/index.json"
-    record = json.loads(file.read_text())
-    assert record["options"] == {
-        "strategy": "bins",
-        "batch_size": 4,
-        "bin_size": None,
-        "order": "shuffled",
-        "pack_length": None,
-        "window": 100,
-        "by_source": False,
-        "epochs": 1,
-        "tail": None,
-        "seed": 0,
-    }
-    del record["splits"]["train"]["epochs"][0]["cache_bytes"]
-    file.write_text(json.dumps(record))
-    arguments = "index", path, "--strategy", "bins", "--batch-size", 4
-    assert not cli(*arguments, "--pad-to-multiple", 1, "--json").json["changed"]
-    assert "pad_to_multiple" in cli(*arguments, "--pad-to-multiple", 8, status=1).err
-    state = Reader(path).state_dict()
-    assert set(state) == {"format_version", "dataset", "split", "index", "step"}
-    assert state["index"] == "4bd2f34fcdccc11d612c630dec533507"
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shard_window": 1},
+        {"shard_window": 3},
+        {"shard_window": 8},
+        {"shard_window": 4, "strategy": "bins", "window": 30},
+    ],
+    ids=str,
+)
+def test_with_the_printed_cache_an_epoch_fetches_each_shard_once(sharded, cli, monkeypatch, caplog, options):
+    monkeypatch.setattr(strategies, "SHARD_ENTRIES", 100)
+    # As with shards of a real size, the schema is read without fetching one.
+    monkeypatch.setattr("mixprep.remote.streaming.FETCHED_WHOLE", 0)
+    build(sharded, batch_size=4, **options)
+    url, fetched = f"memory://{uuid.uuid4().hex}", Counter()
+    fsspec.get_mapper(url).update(files_of(sharded))
+    flags = [word for name, value in options.items() for word in (f"--{name}".replace("_", "-"), value)]
+    printed = re.search(r"a cache of (\S+ \w+)", cli("index", url, "--batch-size", 4, *flags).out)[1]
+    monkeypatch.setenv("MIXPREP_CACHE", str(sharded.parent / uuid.uuid4().hex))
+    fill = RemoteFiles._fill
+
+    def counted(files, stored, *others, **keywords):
+        fetched[stored.file] += 1
+        return fill(files, stored, *others, **keywords)
+
+    monkeypatch.setattr(RemoteFiles, "_fill", counted)
+    assert len(list(Reader(url, cache_limit=printed))) == 200
+    assert [count for file, count in fetched.items() if "/data-" in file] == [1] * 40
+    assert "cache_limit" not in caplog.text

@@ -129,7 +129,7 @@ def test_a_state_of_another_split_or_index_is_refused(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"step": "3"}, "damaged"),
         ({"step": -1}, "after step -1"),
     ],

@@ -51,7 +51,7 @@ class OnlineBatches:
         if options.pack_length:
             columns["packs"] = entries[:, OPENS].cumsum()
             columns["starts"], columns["lengths"] = entries[:, START], entries[:, LENGTH]
-        facts = StepFacts(plan.step, plan.tokens, plan.epoch)
+        facts = StepFacts(plan.step, plan.tokens, plan.loss_tokens, plan.epoch)
         return self.builder.build(columns, facts, micro_batch, options.micro_batches)
 
     def _positions(self, plan: StepPlan, micro_batch: int) -> Array:

@@ -10,7 +10,6 @@ from mixprep.errors import OptionError, suggest
 from mixprep.indexing.steps import StepShape
 from mixprep.reading.batches import BatchBuilder
 from mixprep.reading.core import BaseReader
-from mixprep.reading.held_out import HeldOut, HeldOutBatches
 from mixprep.reading.online.metrics import WeightLogger
 from mixprep.reading.online.options import OnlineOptions
 from mixprep.reading.online.planner import OnlineBatches, OnlinePlanner
@@ -82,7 +81,13 @@ class OnlineReader(BaseReader):
         self._states = StateKeeper(self._planner, rows.split, settings)
         self._weight_logger = WeightLogger(self._planner, unit, history, is_main=self.rank == 0)
         self._planner.on_step = self._weight_logger.log_step
-        self._held_out: dict[tuple[str, int | None], HeldOut] = {}
+        self._columns, self._held_out = own.columns, {}
+        # A schedule may start with the weight 0 for a source that it brings in later.
+        self._shares = (
+            _natural_weights(rows, unit, sampler.totals)
+            if isinstance(method, Schedule)
+            else normalize(initial)
+        )
 
     def report(self, step: int, losses: Mapping[str, float]) -> None:
         """Gives the policy the losses of some sources at `step`. Every rank must report the same."""
@@ -106,13 +111,7 @@ class OnlineReader(BaseReader):
         """`weight/`, `score/`, `share/` and `epochs/` of each source at the last step read, for a logger."""
         return self._weight_logger.metrics()
 
-    def held_out(self, split: str = "validation", rows: int | None = None) -> HeldOutBatches:
-        """This rank's batches of a split: all its rows, or the same `rows` of each source at every call."""
-        if (split, rows) not in self._held_out:
-            self._held_out[split, rows] = self._plan_held_out(split, rows)
-        return self._held_out[split, rows].batches()
-
-    def _plan_held_out(self, split: str, most: int | None) -> HeldOut:
+    def _plan_held_out(self, split: str) -> tuple[SourceRows, IndexOptions]:
         rows = open_sources(self._path, split, self.pack_length)
         if missing := [name for name in self.sources if name not in rows.by_source]:
             raise OptionError(f"{missing[0]!r} has no rows in {split!r}. Mix again with a larger `holdout`.")
@@ -122,15 +121,7 @@ class OnlineReader(BaseReader):
             pack_length=self.pack_length,
             seed=self._options.seed,
         )
-        return HeldOut(
-            replace(rows, by_source={name: rows.by_source[name] for name in self.sources}),
-            most,
-            training,
-            rank=self.rank,
-            world_size=self.world_size,
-            micro_batches=self.micro_batches,
-            columns=self._options.columns,
-        )
+        return replace(rows, by_source={name: rows.by_source[name] for name in self.sources}), training
 
     def state_dict(self) -> dict[str, Any]:
         """Cursors, policy and pending reports after the last whole step: JSON, and the same on every rank."""
@@ -178,6 +169,11 @@ def _starting_weights(
         given = method.weights
     if given is not None:
         return check_weights(given, rows.by_source, "weights")
+    return _natural_weights(rows, unit, totals)
+
+
+def _natural_weights(rows: SourceRows, unit: Unit, totals: Mapping[str, int]) -> Weights:
+    """The shares of the mixture, or of the folders."""
     if rows.record and rows.split.name == "train":
         totals = {
             source.name: source.taken[unit] for source in rows.record.sources if source.name in rows.by_source

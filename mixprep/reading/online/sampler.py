@@ -75,6 +75,13 @@ class ItemStream:
             return len(self.rows)
         return max(-(-int(self._lengths[self.rows].sum(dtype=np.int64)) // self._pack_length), 1)
 
+    def sample(self) -> tuple[Ints, int]:
+        """The entries of some typical items, and how many items they are."""
+        if not self._pack_length:
+            return self.rows[:, None], len(self.rows)
+        block = self._block(0, 0)
+        return block.entries.reshape(-1, self.width), block.items
+
     def take(self, cursor: Cursor, count: int, into: list[Ints]) -> tuple[Cursor, int]:
         """Adds the entries of `count` items, or of those left. Returns the cursor and how many it took."""
         epoch, number, item = cursor
@@ -160,6 +167,8 @@ class StepPlan:
     sources: Ints
     """Each entry's source."""
     tokens: int
+    loss_tokens: float
+    """The mean of `tokens` over steps that are drawn by the same weights."""
     micro_batch_sizes: list[int]
     """In items. Given only with `by_source`."""
 
@@ -196,6 +205,14 @@ class MixtureSampler:
                 for source in self.sources
             ]
         )
+        self._items_per_amount, self._tokens_per_amount = np.array([*map(self._yields, self.sources)]).T
+
+    def _yields(self, source: ItemStream) -> tuple[float, float]:
+        """How many items, and how many trained tokens, come with one unit of a source."""
+        entries, items = source.sample()
+        sizes = self._sizes(entries)
+        amount = max(len(entries) if sizes is None else int(sizes.sum(dtype=np.int64)), 1)
+        return items / amount, self._step_tokens(entries) / amount
 
     def start(self) -> SamplerProgress:
         zeros = np.zeros(len(self.sources))
@@ -208,6 +225,8 @@ class MixtureSampler:
     def draw(self, step: int, weights: Floats, before: SamplerProgress) -> tuple[StepPlan, SamplerProgress]:
         """`weights` sum to 1, and are 0 for sources that have ended. If all end, the step is short."""
         epoch = 1 + min(compress(before.cursors, weights.tolist()))[0]
+        per_item = _sum(weights * self._tokens_per_amount) / _sum(weights * self._items_per_amount)
+        loss_tokens = max(per_item * self.options.batch_size, 1.0)
         micro_batch_sizes: list[int] = []
         entries, sources, now, left = self._round(
             weights, self.options.batch_size // self._turn, before, micro_batch_sizes
@@ -221,7 +240,8 @@ class MixtureSampler:
                 weights / _sum(weights), left, now, micro_batch_sizes
             )
             entries, sources = np.concatenate([entries, more]), np.concatenate([sources, their_sources])
-        return StepPlan(step, epoch, entries, sources, self._step_tokens(entries), micro_batch_sizes), now
+        tokens = self._step_tokens(entries)
+        return StepPlan(step, epoch, entries, sources, tokens, loss_tokens, micro_batch_sizes), now
 
     def _round(
         self, weights: Floats, turns: int, before: SamplerProgress, micro_batch_sizes: list[int]

@@ -1,5 +1,6 @@
 """What an `OnlineReader` saves in a checkpoint, and how it goes on from that."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from mixprep.dataset import upgrade
 from mixprep.dataset.split import Split
 from mixprep.errors import DataError
 from mixprep.progress import log
@@ -35,6 +37,10 @@ class SourceState:
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineState:
+    """torch.distributed.checkpoint loads only the keys that a fresh reader's state has, at any depth. So the
+    two values whose keys change from step to step are JSON text.
+    """
+
     format_version: int = FORMAT_VERSION
     step: int
     """How many steps have been read."""
@@ -42,8 +48,8 @@ class OnlineState:
     """The options that cursors and credits depend on."""
     sources: dict[str, SourceState]
     method: str
-    policy: dict[str, Any]
-    pending: list[Pending]
+    policy: str
+    pending: str
 
 
 class StateKeeper:
@@ -80,13 +86,13 @@ class StateKeeper:
                 settings=self._settings,
                 sources=sources,
                 method=self._driver.method,
-                policy=snapshot.policy,
-                pending=pending,
+                policy=json.dumps(snapshot.policy),
+                pending=json.dumps(msgspec.to_builtins(pending)),
             )
         )
 
     def load(self, state: Mapping[str, Any]) -> None:
-        saved = from_state(state, OnlineState, "the online reader's state")
+        saved, policy, pending = _parse(state)
         _check_fit(saved, self._settings, self._identities)
         progress, driver = self._progress(saved), self._driver
         revived = any(source.ended and name not in progress.ended for name, source in saved.sources.items())
@@ -100,13 +106,12 @@ class StateKeeper:
             )
             # A policy that loads a state of other sources keeps its own weights, so reset those first.
             driver.restore(driver.start)
-            snapshot = driver.set_weights(PolicySnapshot(driver.initial, saved.policy), driver.initial)
-            pending = [item for item in saved.pending if item.weights is None]
+            snapshot = driver.set_weights(PolicySnapshot(driver.initial, policy), driver.initial)
+            pending = [item for item in pending if item.weights is None]
         else:
             weights = {name: source.weight for name, source in saved.sources.items()}
-            snapshot = PolicySnapshot(check_weights(weights, driver.initial, "the state"), saved.policy)
+            snapshot = PolicySnapshot(check_weights(weights, driver.initial, "the state"), policy)
             driver.restore(snapshot)
-            pending = saved.pending
         self._planner.restart(saved.step, snapshot, progress, pending)
 
     def _progress(self, saved: OnlineState) -> SamplerProgress:
@@ -122,6 +127,17 @@ class StateKeeper:
             credits.append(old.credit if old else 0.0)
             drawn.append(float(old.drawn) if old else 0.0)
         return self._planner.sampler.progress(cursors, np.array(credits), np.array(drawn))
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[OnlineState, dict[str, Any], list[Pending]]:
+    """A saved state, its policy's state, and its pending reports."""
+    what = "the online reader's state"
+    saved = from_state(state, OnlineState, what, upgrade.online_state)
+    try:
+        policy, pending = json.loads(saved.policy), json.loads(saved.pending)
+        return saved, msgspec.convert(policy, dict[str, Any]), msgspec.convert(pending, list[Pending])
+    except ValueError as error:
+        raise DataError(f"{what} is damaged: {error}. Use an older one.") from error
 
 
 def _check_fit(saved: OnlineState, settings: dict[str, Any], identities: dict[str, str]) -> None:

@@ -41,7 +41,7 @@ def test_a_report_takes_effect_delay_steps_later(folders, delay):
     take(reader, 3)
     reader.report(3, {"chat": 2.0})
     assert [sources_of(reader) for _ in range(delay)] == [{"web"}] * (delay - 1) + [{"chat"}]
-    assert json.loads(json.dumps(reader.state_dict()))["policy"] == {"worst": [0, 2, 0]}
+    assert json.loads(reader.state_dict()["policy"]) == {"worst": [0, 2, 0]}
 
 
 def test_the_stream_is_the_same_whenever_the_reports_come(folders):

@@ -136,8 +136,9 @@ def test_a_source_with_other_rows_is_refused_with_both_identities(folders, tmp_p
             "'gone', which this reader lacks",
         ),
         (lambda state: state["sources"]["web"].update(cursor=[0, 0, 70]), "damaged"),
+        (lambda state: state.update(pending="[3]"), "damaged"),
         (lambda state: state.pop("sources"), "doesn't fit"),
-        (lambda state: state.update(format_version=2), "Upgrade mixprep"),
+        (lambda state: state.update(format_version=3), "Upgrade mixprep"),
     ],
 )
 def test_a_state_that_would_mean_other_rows_is_refused(folders, change, message):
