@@ -92,13 +92,13 @@ def save(path, saved):
 
 
 def backward(model, batch):
-    """Adds one batch to the gradients of the step's mean loss, and returns the loss of each token."""
+    """Adds one batch to the step's gradients, and returns the loss of each token."""
     inputs = model_inputs(batch, flat=prefers_flat_row(model))
     labels = inputs.pop("labels")
     with nullcontext() if batch["ends_step"] else model.no_sync():
         losses = token_losses(model(**inputs).logits, labels)
         # DistributedDataParallel averages the ranks' gradients, where their sum is wanted.
-        (losses.sum() * dist.get_world_size() / max(batch["step_tokens"], 1)).backward()
+        (losses.sum() * dist.get_world_size() / batch["loss_tokens"]).backward()
     return losses.detach()
 
 

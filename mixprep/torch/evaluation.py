@@ -12,9 +12,9 @@ from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.kinds import KINDS, SEQUENCES
 from mixprep.errors import OptionError
 from mixprep.progress import log
-from mixprep.reading.core import BaseReader
+from mixprep.reading.core import BaseReader, shares_of
 from mixprep.reading.reader import Reader
-from mixprep.torch.inputs import check_packing_if_possible
+from mixprep.torch.inputs import check_packing_if_possible, reshard
 from mixprep.torch.loader import TensorBatch, to_device, to_tensors
 from mixprep.torch.losses import SourceLosses, held_out_of
 from mixprep.torch.objectives import Objective, Reward, objective_of
@@ -28,6 +28,8 @@ class EvaluationPass:
     batches: Iterable[TensorBatch]
     objective: Objective
     losses: SourceLosses
+    shares: dict[str, float]
+    """What each source counts for in the loss in all."""
     pack_length: int | None = None
 
     def __iter__(self) -> Iterator[TensorBatch]:
@@ -39,8 +41,8 @@ class ReaderEvaluation:
     and sums the losses itself: Trainer's mean of the batches' means would depend on the number of ranks.
     """
 
-    def __init__(self, trainer: Any, *, probe: bool) -> None:
-        self._trainer, self._must_probe = trainer, probe
+    def __init__(self, trainer: Any, training_shares: dict[str, float], *, probe: bool) -> None:
+        self._trainer, self._training_shares, self._must_probe = trainer, training_shares, probe
         self._running: EvaluationPass | None = None
 
     def attach(self, reader: BaseReader | None) -> None:
@@ -49,9 +51,23 @@ class ReaderEvaluation:
                 raise OptionError(f"eval_reader is a {type(reader).__name__}. Give a Reader or OnlineReader.")
             self._read(reader)  # Better to hear now of a missing split than after the first steps.
             self._trainer.eval_dataset = reader
+        override(self._trainer, "evaluate", self._evaluate)
         override(self._trainer, "get_eval_dataloader", self._get_eval_dataloader)
         override(self._trainer, "evaluation_loop", self._evaluation_loop)
         override(self._trainer, "prediction_step", self._prediction_step)
+
+    def _evaluate(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """TRL's trainers would tokenize a reader that they are given, but leave their own dataset alone."""
+        given = arguments[0] if arguments else keywords.get("eval_dataset")
+        each = given.values() if isinstance(given, dict) else [given]
+        if not any(isinstance(rows, BaseReader) for rows in each):
+            return original(*arguments, **keywords)
+        keywords.pop("eval_dataset", None)
+        own, self._trainer.eval_dataset = self._trainer.eval_dataset, given
+        try:
+            return original(None, *arguments[1:], **keywords)
+        finally:
+            self._trainer.eval_dataset = own
 
     def _get_eval_dataloader(self, original: Callable[..., Any], eval_dataset: Any = None) -> Any:
         rows = self._trainer.eval_dataset if eval_dataset is None else eval_dataset
@@ -74,16 +90,14 @@ class ReaderEvaluation:
             )
         place = args.process_index, args.world_size
         if isinstance(reader, Reader):
-            # No batch is larger than one of training, which is known to fit.
-            micro_batches = args.gradient_accumulation_steps
-            if reader.batch_size:
-                micro_batches = -(-reader.batch_size // (args.per_device_train_batch_size * args.world_size))
-            reader = reader.for_rank(*place, micro_batches=micro_batches)
+            reader = reader.for_rank(*place, micro_batches=args.gradient_accumulation_steps)
         elif (reader.rank, reader.world_size) != place:
             raise OptionError(f"open the reader for evaluation with rank={place[0]}, world_size={place[1]}.")
-        held_out = held_out_of(reader)
+        held_out = held_out_of(reader, per_rank=args.per_device_eval_batch_size)
         losses = SourceLosses(held_out.sources)
-        return EvaluationPass(map(to_tensors, held_out), objective, losses, reader.pack_length)
+        return EvaluationPass(
+            map(to_tensors, held_out), objective, losses, shares_of(reader), reader.pack_length
+        )
 
     def _is_stored_split_without_collator(self, rows: Any) -> bool:
         """Whether `datasets` opened prepared sequences, which Trainer's default collators can't pad."""
@@ -102,7 +116,7 @@ class ReaderEvaluation:
         starts = [first + size * args.process_index for first in range(0, len(rows), size * args.world_size)]
         batches = (_pad_stored(rows[start : start + size], sources[0]) for start in starts)
         objective = objective_of(self._trainer, SEQUENCES, packed=False)
-        return EvaluationPass(batches, objective, SourceLosses(sources))
+        return EvaluationPass(batches, objective, SourceLosses(sources), self._training_shares)
 
     def _evaluation_loop(
         self, original: Callable[..., Any], dataloader: Any, *others: Any, **keywords: Any
@@ -116,11 +130,11 @@ class ReaderEvaluation:
             output = original(dataloader, *others, **keywords)
         finally:
             self._running = None
+        reshard(self._trainer.model)
         _let_training_wrap_the_model(self._trainer)
         prefix, sums = keywords.get("metric_key_prefix", "eval"), dataloader.losses.pop_sums()
         if sums:
-            totals, counts = zip(*sums.values(), strict=True)
-            output.metrics[f"{prefix}_loss"] = sum(totals) / sum(counts)
+            output.metrics[f"{prefix}_loss"] = _loss_in_all(sums, dataloader.shares)
         output.metrics.update(
             {f"{prefix}_{name}_loss": total / count for name, (total, count) in sums.items()}
         )
@@ -135,13 +149,21 @@ class ReaderEvaluation:
             check_packing_if_possible(model, running.pack_length)
             self._must_probe = False
         batch = to_device(inputs, self._trainer.args.device)
-        given = {key: value for key, value in running.objective.inputs(batch).items() if key != "labels"}
+        given = running.objective.evaluation_inputs(batch)
         with torch.no_grad(), self._trainer.compute_loss_context_manager():
             losses = running.objective.losses(batch, model(**given))
         if losses is None:
             raise OptionError("the model gives no logit for each label, so a reader can't evaluate it.")
         running.losses.add(batch, losses)
         return None, None, None
+
+
+def _loss_in_all(sums: dict[str, tuple[float, float]], shares: dict[str, float]) -> float:
+    """The sources' mean losses, weighted as in training and not by how much of each was held out."""
+    weights = {name: shares.get(name, 0.0) for name in sums}
+    if not any(weights.values()):
+        weights = {name: count for name, (_, count) in sums.items()}
+    return sum(weights[name] * total / count for name, (total, count) in sums.items()) / sum(weights.values())
 
 
 def _let_training_wrap_the_model(trainer: Any) -> None:

@@ -1,9 +1,10 @@
 """Readers under accelerate and under transformers' Trainer, with nothing sharded or skipped twice."""
 
-from typing import Any
+from typing import Any, Literal
 
 from mixprep.errors import OptionError
-from mixprep.reading.core import BaseReader, planner_of
+from mixprep.findings import Option
+from mixprep.reading.core import BaseReader, planner_of, shares_of
 from mixprep.reading.reader import Reader
 from mixprep.torch.loader import Loader
 
@@ -38,14 +39,18 @@ def feed_trainer(
     *,
     eval_reader: BaseReader | None = None,
     probe: bool = True,
-    report_losses: bool | None = None,
+    report_losses: bool = True,
+    divide_by: Literal["loss_tokens", "step_tokens"] = "loss_tokens",
 ) -> None:
     """Makes `trainer` train on the steps of `reader`, and keep the reader's state in its checkpoints.
 
     A resumed run goes on with the very next step, on any number of processes. Evaluation covers the held-out
     rows of `eval_reader`, and logs `eval_loss` and `eval_SOURCE_loss`. With packs, `check_packing` runs
     before the first step, unless `probe` is off. An `OnlineReader` is told each step's losses by source,
-    unless a callback of yours calls its `report`; `report_losses` overrides that.
+    until you call its `report` yourself, unless `report_losses` is off.
+
+    A step's summed loss is divided by `loss_tokens`, so that every token weighs the same. With
+    `divide_by="step_tokens"`, every step does. The logged loss is a mean per token either way.
 
         feed_trainer(trainer, Reader("mixture"), eval_reader=Reader("mixture", split="validation"))
         trainer.train()
@@ -53,6 +58,8 @@ def feed_trainer(
     from mixprep.torch.evaluation import ReaderEvaluation
     from mixprep.torch.trainer import TrainerFeed
 
+    if divide_by not in ("loss_tokens", "step_tokens"):
+        raise OptionError(f"divide_by is {divide_by!r}. Give 'loss_tokens' or 'step_tokens'.")
     args = trainer.args
     if args.n_gpu > 1 or args.auto_find_batch_size:
         raise OptionError(
@@ -71,8 +78,10 @@ def feed_trainer(
         prefetch=args.dataloader_prefetch_factor or 2,
         pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
     )
-    TrainerFeed(trainer, loader, probe=probe, report_losses=report_losses).attach()
-    ReaderEvaluation(trainer, probe=probe).attach(eval_reader)
+    TrainerFeed(
+        trainer, loader, probe=probe, report_losses=report_losses, even_tokens=divide_by == "loss_tokens"
+    ).attach()
+    ReaderEvaluation(trainer, shares_of(reader), probe=probe).attach(eval_reader)
 
 
 def _deepspeed_config(accelerator: Any) -> dict[str, Any]:
@@ -133,10 +142,14 @@ def _check_duration(reader: BaseReader, args: Any) -> None:
         skipped = " that are not skipped" if steps < reader.steps else ""
         raise OptionError(
             f"max_steps is {args.max_steps:,}, and the index has {steps:,} steps{skipped}. "
-            "Lower it, or index again with more --epochs."
+            "Lower it, or index again with more ",
+            Option("epochs"),
+            ".",
         )
     if args.max_steps <= 0 and args.num_train_epochs > 1:
         raise OptionError(
             f"num_train_epochs is {args.num_train_epochs:g}, but the index holds the epochs, each in its own "
-            "order. Set num_train_epochs=1, and choose their number with `mixprep index --epochs`."
+            "order. Set num_train_epochs=1, and choose their number with the index's ",
+            Option("epochs"),
+            ".",
         )

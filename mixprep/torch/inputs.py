@@ -1,5 +1,6 @@
 """What a transformers model is given for a batch, and the probe that it keeps packed rows apart."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -96,7 +97,7 @@ def prefers_flat_row(model: Any) -> bool:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Turns dropout and gradients off, and then gives each module its own mode back."""
+    """Turns dropout and gradients off, and then leaves each module as it was."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -105,6 +106,19 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+        reshard(model)
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass with no backward one, FSDP2 leaves whole copies in place of some parameters.
+
+    An optimizer that is made then would hold those copies, and train nothing.
+    """
+    # No model is sharded unless that has been imported, and importing it takes seconds.
+    if sharded := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
+        for module in model.modules():
+            if isinstance(module, sharded):
+                module.reshard()
 
 
 class NoLogitsToProbe(OptionError):
@@ -172,11 +186,10 @@ def check_packing_if_possible(model: torch.nn.Module, pack_length: int) -> None:
 
 def _probe_rows(model: torch.nn.Module, pack_length: int) -> torch.Tensor:
     """Three rows of ids from the middle of the vocabulary, where no token has a special meaning."""
-    if hasattr(model, "get_input_embeddings"):
-        embeddings = model.get_input_embeddings()  # type: ignore[operator]
-    else:
-        embeddings = next(module for module in model.modules() if isinstance(module, torch.nn.Embedding))
-    size, length = embeddings.num_embeddings, max(min(pack_length // 2, _PROBE_ROW), 1)
+    holder = getattr(model, "get_input_embeddings", lambda: model)()
+    # PEFT wraps the embeddings in a module that doesn't tell their number.
+    size = next(module.num_embeddings for module in holder.modules() if hasattr(module, "num_embeddings"))
+    length = max(min(pack_length // 2, _PROBE_ROW), 1)
     rows = torch.randint(size // 4, size // 2, (3, length), generator=torch.Generator().manual_seed(0))
     rows[1] = rows[0] + size // 4
     return rows

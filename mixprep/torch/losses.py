@@ -18,21 +18,31 @@ from mixprep.torch.inputs import evaluating, model_inputs, prefers_flat_row
 from mixprep.torch.loader import to_device, to_tensors
 from mixprep.weighting.weights import check_names
 
+_CHUNK_LOGITS = 1 << 24
+
 
 def token_losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """The cross-entropy of each label, predicted from the position before it.
 
     It has the shape of `labels`, and is 0 where nothing is trained. The logits of packs may be one flat row.
 
-        loss = token_losses(logits, labels).sum() / batch["step_tokens"]
+        loss = token_losses(logits, labels).sum() / batch["loss_tokens"]
     """
     # Shifting the labels, and not the logits, saves a copy of the logits.
     targets = torch.as_tensor(labels, device=logits.device).roll(-1, 1)
     targets[:, -1] = IGNORE
-    losses = cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction="none"
-    )
+    scores, wanted = logits.flatten(0, 1), targets.flatten()
+    if logits.requires_grad:
+        losses = _cross_entropy(scores, wanted)
+    else:
+        # Nothing is kept for a backward pass, so only a chunk of the logits need be copied at a time.
+        rows = max(_CHUNK_LOGITS // logits.shape[-1], 1)
+        losses = torch.cat(list(map(_cross_entropy, scores.split(rows), wanted.split(rows))))
     return pad(losses.view_as(targets)[:, :-1], (1, 0))
+
+
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="none")
 
 
 class SourceLosses:
@@ -101,11 +111,13 @@ def _row_of_each_position(batch: Mapping[str, Any], losses: torch.Tensor) -> tor
     return torch.searchsorted(torch.as_tensor(batch["offsets"]).to(losses.device), positions, right=True) - 1
 
 
-def held_out_of(reader: BaseReader, split: str | None = None, rows: int | None = None) -> HeldOutBatches:
+def held_out_of(
+    reader: BaseReader, split: str | None = None, rows: int | None = None, per_rank: int | None = None
+) -> HeldOutBatches:
     """By default `validation`, unless a `Reader` was opened on a split other than `train`."""
     if split is None:
         split = reader.split if isinstance(reader, Reader) and reader.split != "train" else "validation"
-    return reader.held_out(split, rows)
+    return reader.held_out(split, rows, per_rank=per_rank)
 
 
 def held_out_losses(
@@ -137,4 +149,5 @@ def held_out_losses(
             labels = inputs.pop("labels")
             output = model(**inputs)
             losses.add(batch, token_losses(getattr(output, "logits", output), labels))
+            del output  # Or its logits would still be held while the next are made.
     return losses.pop()

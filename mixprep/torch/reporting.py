@@ -1,7 +1,5 @@
-"""Steering an `OnlineReader` under Trainer: who reports the losses by source, and what is reported."""
+"""Steering an `OnlineReader` under Trainer by each step's losses."""
 
-import inspect
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,51 +16,12 @@ from mixprep.weighting.schedule import Schedule
 _HELD_OUT_ROWS = 64
 """Of each source, for each update of the method `validation`."""
 
-# A `report` in these packages is never the reader's. Ray's callback, for one, calls `ray.train.report`.
-_NOT_THE_USERS = ("accelerate", "mixprep", "ray", "torch", "transformers", "trl")
 
-
-def should_report(trainer: Any, reader: OnlineReader, report_losses: bool | None) -> bool:
-    """Whether the policy learns from losses, and the user leaves it to `feed_trainer` to report them."""
+def learns_from_losses(reader: OnlineReader) -> bool:
     policy = reader.policy
-    if isinstance(policy, Schedule) or (isinstance(policy, RulePolicy) and policy.options.method == "static"):
-        return False
-    if report_losses is not None:
-        return report_losses
-    # A callback may first report at step 100. To wait and see would be to steer 99 steps against its will.
-    for owner in (trainer, *trainer.callback_handler.callbacks):
-        if _calls_report(owner):
-            log.warning(
-                f"{type(owner).__name__} seems to call reader.report, so feed_trainer reports no losses. "
-                "Give report_losses=False to confirm that, or True if it doesn't."
-            )
-            return False
-    return True
-
-
-def _calls_report(owner: object) -> bool:
-    """Whether the name `report` is used in the user's methods of `owner`, or in functions that they name."""
-    waiting = [value for holder in (owner, *type(owner).__mro__) for value in vars(holder).values()]
-    seen = set()
-    while waiting:
-        function = waiting.pop()
-        if inspect.ismethod(function):
-            if isinstance(function.__self__, OnlineReader) and function.__name__ == "report":
-                return True
-            function = function.__func__
-        if not inspect.isfunction(function) or function in seen:
-            continue
-        seen.add(function)
-        if str(function.__module__).partition(".")[0] in _NOT_THE_USERS:
-            continue
-        names = function.__code__.co_names
-        if "report" in names:
-            return True
-        waiting += [function.__globals__.get(name) for name in names]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # The variable is not yet set.
-                waiting.append(cell.cell_contents)
-    return False
+    return not (
+        isinstance(policy, Schedule) or (isinstance(policy, RulePolicy) and policy.options.method == "static")
+    )
 
 
 class LossReporter:

@@ -6,6 +6,7 @@ from itertools import chain
 from torch.utils.data import Sampler
 
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.reading.reader import Reader
 
 
@@ -41,8 +42,11 @@ class BatchSampler(Sampler[list[int]]):
         if not reader.rows(step, reader.micro_batches - 1, rank=reader.world_size - 1):
             raise OptionError(
                 f"step {step:,} has too few rows to give each of {reader.world_size * reader.micro_batches} "
-                "batches one. Index with --tail drop or repeat and a large enough --batch-size, or use "
-                "Loader, which fills in a masked dummy."
+                "batches one. Index with ",
+                Option("tail", "drop"),
+                " or repeat and a large enough ",
+                Option("batch_size"),
+                ", or use Loader, which fills in a masked dummy.",
             )
 
     def _steps(self) -> list[int]:

@@ -1,6 +1,7 @@
 """A reader as the training data of transformers' Trainer: its batches and its checkpoints."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
+from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.kinds import KINDS
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Option
 from mixprep.reading.core import BaseReader
 from mixprep.reading.online.reader import OnlineReader
 from mixprep.reading.reader import Reader
 from mixprep.torch.inputs import check_packing_if_possible
 from mixprep.torch.loader import Loader, TensorBatch
 from mixprep.torch.objectives import Reward, objective_of
-from mixprep.torch.reporting import LossReporter, should_report
+from mixprep.torch.reporting import LossReporter, learns_from_losses
 from mixprep.torch.sampler import last_steps
 
 _KEY = "mixprep"
@@ -51,10 +54,21 @@ class ReaderCheckpoint(TrainerCallback, ExportableState):  # type: ignore[misc]
 ReaderCheckpoint.__name__ = _KEY  # Trainer files a callback's state under the name of its class.
 
 
+@dataclass
+class _BatchInTraining:
+    batch: TensorBatch
+    weight: Any
+    """What its loss is multiplied by, if anything."""
+    is_weighted: bool = False
+    """False if a `training_step` of the user's has worked out a loss without `compute_loss`."""
+
+
 class TrainerFeed(TrainerCallback):  # type: ignore[misc]
     """Both the trainer's training loader, and the callback that keeps the reader in step with the trainer."""
 
-    def __init__(self, trainer: Any, loader: Loader, *, probe: bool, report_losses: bool | None) -> None:
+    def __init__(
+        self, trainer: Any, loader: Loader, *, probe: bool, report_losses: bool, even_tokens: bool
+    ) -> None:
         self._trainer, self._loader, self._probe = trainer, loader, probe
         self._reader = reader = loader.reader
         self._start = self._before_step = reader.state_dict()
@@ -62,10 +76,12 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         if isinstance(self._objective, Reward):
             _check_equal_batches(reader)
         self._report_losses = report_losses
+        self._even_tokens = even_tokens and KINDS[reader.kind].has_one_loss
         self._reporter: LossReporter | None = None
         # Trainer takes all the batches of a step before it trains on the first.
         self._untrained: list[TensorBatch] = []
         self._step = 0
+        self._training: _BatchInTraining | None = None
 
     def attach(self) -> None:
         trainer = self._trainer
@@ -73,6 +89,7 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         trainer.add_callback(self)
         override(trainer, "train", self._train)
         override(trainer, "get_train_dataloader", self._get_train_dataloader)
+        override(trainer, "training_step", self._training_step)
         override(trainer, "compute_loss", self._compute_loss)
         override(trainer, "log", self._log)
 
@@ -83,8 +100,7 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         self._before_step = self._reader.state_dict()
         for batch in self._loader:
             self._step = batch["step"]
-            if self._reporter:
-                self._untrained.append(batch)
+            self._untrained.append(batch)
             yield self._objective.inputs(batch)
             # Trainer asks for more only when it has trained on the whole step.
             if batch["ends_step"]:
@@ -95,9 +111,10 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
             self._catch_up(state)
         self._untrained.clear()
         self._reporter = None
-        # Only now are all of the user's callbacks known.
-        if isinstance(self._reader, OnlineReader) and should_report(
-            self._trainer, self._reader, self._report_losses
+        if (
+            self._report_losses
+            and isinstance(self._reader, OnlineReader)
+            and learns_from_losses(self._reader)
         ):
             self._reporter = LossReporter(self._reader, self._objective)
         state.stateful_callbacks[_KEY] = self._reader.state_dict()
@@ -155,15 +172,50 @@ class TrainerFeed(TrainerCallback):  # type: ignore[misc]
         is_ahead = self._reader.steps_done > self._trainer.state.global_step
         return self._before_step if is_ahead else self._reader.state_dict()
 
+    def _training_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        if not self._untrained:
+            return original(model, inputs, num_items_in_batch)
+        batch = self._untrained.pop(0)
+        weight = self._weight_of(batch, num_items_in_batch) if self._even_tokens else None
+        self._training = training = _BatchInTraining(batch, weight)
+        try:
+            loss = original(model, inputs, num_items_in_batch)
+        finally:
+            self._training = None
+        # What is returned is only logged, so it goes back to being a mean per token.
+        return loss * (batch["loss_tokens"] / max(batch["step_tokens"], 1)) if training.is_weighted else loss
+
+    def _weight_of(self, batch: TensorBatch, counted: Any) -> Any:
+        """What turns Trainer's mean into the sum of the tokens' losses, divided by `loss_tokens`."""
+        args = self._trainer.args
+        if counted is None or getattr(self._trainer, "loss_is_scaled_for_ga", None) is False:
+            # The loss takes no count, so Trainer averages the means of all ranks' micro-batches.
+            counted = (batch["labels"] != IGNORE).sum().item() * args.world_size * self._reader.micro_batches
+        elif not args.average_tokens_across_devices:
+            counted = counted * args.world_size
+        return counted / batch["loss_tokens"]
+
     def _compute_loss(self, original: Callable[..., Any], model: Any, *others: Any, **keywords: Any) -> Any:
-        if not (self._reporter and self._untrained and model.training):
+        if (training := self._training) is None:
             return original(model, *others, **keywords)
-        # Asking with return_outputs would cost some trainers a second forward pass.
-        outputs: list[Any] = []
-        with self._trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
-            loss = original(model, *others, **keywords)
-        self._reporter.add(self._untrained.pop(0), outputs[0] if outputs else None)
-        return loss
+        if self._reporter:
+            # Asking with return_outputs would cost some trainers a second forward pass.
+            outputs: list[Any] = []
+            with self._trainer.model.register_forward_hook(lambda _, __, output: outputs.append(output)):
+                result = original(model, *others, **keywords)
+            self._reporter.add(training.batch, outputs[0] if outputs else None)
+        else:
+            result = original(model, *others, **keywords)
+        if training.weight is None:
+            return result
+        training.is_weighted = True
+        return (
+            (result[0] * training.weight, *result[1:])
+            if isinstance(result, tuple)
+            else result * training.weight
+        )
 
     def _log(
         self, original: Callable[..., Any], logs: dict[str, float], *others: Any, **keywords: Any
@@ -186,6 +238,9 @@ def _check_equal_batches(reader: BaseReader) -> None:
                 uneven |= len(sizes) > 1
     if uneven:
         raise OptionError(
-            "RewardTrainer needs as many pairs on each process. Index with --batch-size, and with --tail "
-            "drop or repeat."
+            "RewardTrainer needs as many pairs on each process. Index with ",
+            Option("batch_size"),
+            ", and with ",
+            Option("tail", "drop"),
+            " or repeat.",
         )

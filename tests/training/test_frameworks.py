@@ -227,8 +227,9 @@ def test_a_resumed_trainer_skips_steps_and_its_checkpoints_remember_them(chats, 
 def evaluation_by_hand(mixture):
     sums = loss_by_source(tiny_model(), stored_rows(mixture, "validation"))
     losses = {f"eval_{name}_loss": total / count for name, (total, count) in sums.items()}
-    totals, counts = zip(*sums.values(), strict=True)
-    return pytest.approx(losses | {"eval_loss": sum(totals) / sum(counts)}, rel=1e-5)
+    # The mixture counts rows, and has 45 of one source and 20 of the other.
+    in_all = (45 * losses["eval_chat_loss"] + 20 * losses["eval_web_loss"]) / 65
+    return pytest.approx(losses | {"eval_loss": in_all}, rel=1e-5)
 
 
 def only_losses(line):
@@ -247,6 +248,34 @@ def test_evaluation_logs_the_loss_in_all_and_by_source(mixture, tmp_path):
     assert [line["step"] for line in lines] == [0, 2, 4] and only_losses(lines[0]) == expected
     assert trainer.state.best_metric == min(line["eval_web_loss"] for line in lines[1:])
     assert losses_of(trainer) == train(Reader(mixture), tmp_path / "plain", 8, max_steps=4)
+
+
+@pytest.mark.parametrize(("index", "size"), [("default", 1), ("default", 3), ("default", 10), ("packs", 2)])
+def test_evaluation_has_the_batch_size_that_the_arguments_give(mixture, tmp_path, index, size):
+    trainer, shapes = make_trainer(tmp_path, 8, per_device_eval_batch_size=size), []
+    feed_trainer(trainer, Reader(mixture), eval_reader=Reader(mixture, index=index), probe=False)
+    trainer.model.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(len(logits)))
+    assert only_losses(trainer.evaluate()) == evaluation_by_hand(mixture)
+    assert max(shapes) == size
+
+
+def test_the_loss_in_all_follows_the_mixture_and_not_the_sizes_of_the_holdouts(tmp_path):
+    sources = []
+    for name, weight, held_out in (("big", 9, 1), ("small", 1, 10)):
+        lengths = {"train": [8] * 90, "validation": [9] * held_out}
+        path = make_dataset(tmp_path / name, lengths, first=weight * 5, size=VOCABULARY)
+        sources.append({"name": name, "path": str(path), "weight": weight})
+    mixprep.mix(
+        {"sources": sources, "unit": "rows", "total": 100, "index": {"batch_size": 4}}, tmp_path / "mixed"
+    )
+    trainer = make_trainer(tmp_path, 4)
+    feed_trainer(trainer, Reader(tmp_path / "mixed"))
+    for reader in (Reader(tmp_path / "mixed"), OnlineReader(tmp_path / "mixed", 4)):
+        found = trainer.evaluate(reader)
+        assert abs(found["eval_big_loss"] - found["eval_small_loss"]) > 0.01
+        assert found["eval_loss"] == pytest.approx(
+            0.9 * found["eval_big_loss"] + 0.1 * found["eval_small_loss"]
+        )
 
 
 def test_losses_by_source_are_the_same_on_any_number_of_ranks(mixture, on_two_ranks, tmp_path):
@@ -291,7 +320,7 @@ def tell(reader, step):
 
 
 @pytest.mark.parametrize(
-    ("every", "late", "options"), [(4, 0, {}), (1, 1, {}), (1, 1, {"report_losses": True})]
+    ("every", "late", "options"), [(1, 0, {}), (1, 1, {}), (4, 0, {"report_losses": False})]
 )
 def test_a_callback_that_reports_is_the_only_one_that_steers(folders, tmp_path, every, late, options):
     def reporter(reader):
@@ -302,8 +331,10 @@ def test_a_callback_that_reports_is_the_only_one_that_steers(folders, tmp_path, 
 
         return Reporter
 
-    expected = steered(folders, tmp_path, reporter, report_losses=False)
-    assert steered(folders, tmp_path, reporter, **options) == expected
+    by_hand = OnlineReader(folders, 8, "smoothed_mean", delay=2)
+    for batch in islice(by_hand, 6):
+        reporter(by_hand)().on_step_end(None, SimpleNamespace(global_step=batch["step"]), None)
+    assert steered(folders, tmp_path, reporter, **options) == by_hand.state_dict()
 
 
 def test_a_callback_that_only_watches_leaves_the_reports_to_the_trainer(folders, tmp_path):
@@ -318,13 +349,6 @@ def test_a_callback_that_only_watches_leaves_the_reports_to_the_trainer(folders,
 
     assert steered(folders, tmp_path, watcher) == steered(folders, tmp_path, lambda _: TrainerCallback)
     assert len(set(seen)) > 2
-
-
-def test_rays_callback_reports_to_ray_and_leaves_the_readers_reports_to_the_trainer(folders, tmp_path):
-    kind = need("ray.train.huggingface.transformers").RayTrainReportCallback
-    # Its constructor only notes a usage statistic.
-    with_ray = steered(folders, tmp_path, lambda _: kind.__new__(kind))
-    assert with_ray == steered(folders, tmp_path, lambda _: TrainerCallback)
 
 
 def test_a_subclass_that_finds_its_own_checkpoint_resumes_and_the_arguments_stay(chats, tmp_path):

@@ -72,6 +72,29 @@ def test_sft_trainer_on_exported_packs_has_the_unpacked_loss(train, chats, loss_
     assert losses[0] == pytest.approx(loss_of_all_chats, rel=1e-4) and losses[-1] < losses[0]
 
 
+@pytest.mark.parametrize("index", ["default", "packs"])
+def test_sft_trainer_evaluates_a_reader_and_builds_no_more_logits_than_in_training(
+    make, mixture, tmp_path, index
+):
+    rows = datasets.load_from_disk(mixture)["train"]
+    trainer = make("SFT", tiny_model(), rows, per_device_train_batch_size=8, max_steps=1, learning_rate=0)
+    feed_trainer(trainer, Reader(mixture), probe=False)
+    built = []
+    trainer.model.lm_head.register_forward_hook(lambda module, *_: built.append(module.training))
+    trainer.train()
+    plain = make_trainer(tmp_path, 8)
+    feed_trainer(plain, Reader(mixture))
+    reader = Reader(mixture, index=index)
+    expected = {
+        key: pytest.approx(value, rel=1e-4) for key, value in plain.evaluate(reader).items() if "loss" in key
+    }
+    assert len(expected) == 3
+    for found in (trainer.evaluate(reader), trainer.evaluate(eval_dataset=reader)):
+        assert {key: found[key] for key in expected} == expected
+    assert trainer.evaluate({"own": reader})["eval_own_loss"] == expected["eval_loss"]
+    assert (False in built) == (True in built) and trainer.eval_dataset is None
+
+
 def test_reward_trainer_trains_on_the_stored_pairs(train, tmp_path):
     path = make_dataset(tmp_path / "pairs", [5, 9, 7, 12], size=VOCABULARY, prompt=2, pairs=True)
     pairs, model = (
