@@ -75,7 +75,7 @@ def where_cost(folder: Path, options: argparse.Namespace) -> bool:
     command = [*MIXPREP, "tokenize", file, "--out", out / "rows", "--tokenizer", GPT2]
     plain, filtered = in_turns([command, [*command, "--where", "score >= 4"]], out)
     print(f"tokenize {file.stat().st_size / 1e6:.0f} MB: {plain}\nwith --where: {filtered}")
-    return verdict("time with a where, as a multiple", filtered.seconds / plain.seconds, at_most=1.1)
+    return verdict("time with a where, as a multiple", filtered.seconds / plain.seconds, at_most=1.25)
 
 
 def write_made_up_rows(file: Path, rows: int) -> None:

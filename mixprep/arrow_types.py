@@ -1,71 +1,81 @@
 """Arrow types for JSON values. What no one type holds exactly is stored as JSON, never coerced."""
 
 import json
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
-from types import NoneType
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
-from mixprep.ragged import is_list, offsets_of
+from mixprep.ragged import is_list, to_binary
 
 JSON = pa.json_()
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
-_MOST_FIELDS = 256
+MOST_FIELDS = 256
 # `datasets` and Parquet both fail on types that nest much deeper.
-_MOST_LEVELS = 16
+MOST_LEVELS = 16
+# Arrow gives times in nanoseconds as pandas' objects, which msgspec doesn't know.
+_encode_json = msgspec.json.Encoder(
+    enc_hook=lambda time: time.isoformat() if hasattr(time, "isoformat") else str(time)
+).encode
 
 
-def infer(values: Iterable[Any], level: int = 0, *, exact: bool = True) -> pa.DataType:
-    """The type that holds `values`.
-
-    If not `exact`, the type has no JSON in it, and suits a query: objects get the keys of all the others,
-    and values that disagree become text.
-    """
+def infer(values: Iterable[Any], level: int = 0) -> pa.DataType:
+    """The type that holds `values`."""
     present = [value for value in values if value is not None]
-    kinds, otherwise = set(map(type, present)), JSON if exact else pa.string()
+    kinds = set(map(type, present))
     if not kinds:
         return pa.null()
-    if level < _MOST_LEVELS and kinds == {list}:
-        return pa.list_(infer(chain.from_iterable(present), level + 1, exact=exact))
-    if level < _MOST_LEVELS and kinds == {dict}:
-        shapes = dict.fromkeys(map(tuple, present))
-        keys = dict.fromkeys(chain.from_iterable(shapes))
+    if level < MOST_LEVELS and kinds == {list}:
+        return pa.list_(infer(chain.from_iterable(present), level + 1))
+    if level < MOST_LEVELS and kinds == {dict}:
+        keys, *others = dict.fromkeys(map(tuple, present))
         # A struct would give each object the keys of all the others.
-        if (exact and len(shapes) > 1) or not 0 < len(keys) <= _MOST_FIELDS:
-            return otherwise
-        return pa.struct([(key, infer(_field(present, key), level + 1, exact=exact)) for key in keys])
+        if others or not 0 < len(keys) <= MOST_FIELDS:
+            return JSON
+        return pa.struct([(key, infer((each[key] for each in present), level + 1)) for key in keys])
     if int in kinds and kinds <= {int, float}:
         whole = present if kinds == {int} else [value for value in present if isinstance(value, int)]
         if max(max(whole), -min(whole)) >= (1 << 63 if kinds == {int} else 1 << 53):
-            return otherwise
+            return JSON
         return pa.float64() if float in kinds else pa.int64()
-    return _SCALARS.get(kinds.pop(), otherwise) if len(kinds) == 1 else otherwise
+    return _SCALARS.get(kinds.pop(), JSON) if len(kinds) == 1 else JSON
 
 
-def _field(objects: Sequence[Any], key: str) -> list[Any]:
-    return [None if each is None else each.get(key) for each in objects]
+def merge(first: pa.DataType, second: pa.DataType, *, strict: bool = False) -> pa.DataType:
+    """The type that holds the values of both. Objects whose keys differ are JSON, so that none gains a key.
 
+    Values that disagree, as text and numbers do, are JSON too. If `strict`, they raise TypeError instead.
 
-def merge(first: pa.DataType, second: pa.DataType) -> pa.DataType:
-    """The type that holds the values of both."""
-    types = pa.types
+    >>> str(merge(pa.list_(pa.uint16()), pa.list_(pa.uint32()))), merge(pa.string(), pa.int64()) == JSON
+    ('list<item: uint32>', True)
+    """
+    types, both = pa.types, (first, second)
     if first == second or types.is_null(second):
         return first
     if types.is_null(first):
         return second
-    if is_list(first) and is_list(second):
-        return pa.list_(merge(first.value_type, second.value_type))
-    if types.is_struct(first) and types.is_struct(second) and first.names == second.names:
-        return pa.struct([(a.name, merge(a.type, b.type)) for a, b in zip(first, second, strict=True)])
-    if all(types.is_string(kind) or types.is_large_string(kind) for kind in (first, second)):
-        return pa.string()
-    if all(types.is_integer(kind) or types.is_floating(kind) for kind in (first, second)):
-        return pa.int64() if types.is_integer(first) and types.is_integer(second) else pa.float64()
+    if all(map(is_list, both)):
+        list_of = pa.large_list if any(map(types.is_large_list, both)) else pa.list_
+        return list_of(merge(first.value_type, second.value_type, strict=strict))
+    if all(map(types.is_struct, both)):
+        shared = [field for field in first if field.name in second.names]
+        fields = [(each.name, merge(each.type, second[each.name].type, strict=strict)) for each in shared]
+        return pa.struct(fields) if first.names == second.names else JSON
+    # Arrow widens numbers and times. It would also turn text into bytes.
+    if _is_text(first) == _is_text(second):
+        with suppress(pa.ArrowException):
+            schemas = [pa.schema([("", kind)]) for kind in both]
+            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    if strict and JSON not in both:
+        raise TypeError(f"{first} and {second} disagree")
     return JSON
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
 
 
 def storable(kind: pa.DataType) -> pa.DataType:
@@ -113,55 +123,40 @@ def as_text(value: Any) -> str | None:
     return json.dumps(value, sort_keys=True, default=str)
 
 
+def text_array(values: Iterable[Any]) -> pa.Array:
+    return pa.array(map(as_text, values), pa.large_string())
+
+
 def to_array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """`values` as an array of `kind`, which is what `infer` gives for them, or a `merge` with that.
-
-    `pa.array` would import pandas, which takes longer than most shards do. So the types that JSON has are
-    built from buffers here.
-    """
-    types, count = pa.types, len(values)
-    if types.is_null(kind):
-        return pa.nulls(count)
-    if isinstance(kind, pa.JsonType):
-        texts = [None if value is None else msgspec.json.encode(value).decode() for value in values]
-        return pa.ExtensionArray.from_storage(kind, to_array(texts, kind.storage_type))
-    kinds = set(map(type, values))
-    valid = _bits([value is not None for value in values]) if NoneType in kinds else None
-
-    def filled(blank: Any) -> Sequence[Any]:
-        return values if valid is None else [blank if value is None else value for value in values]
-
-    if types.is_struct(kind):
-        children = [to_array(_field(values, field.name), field.type) for field in kind]
-        return pa.Array.from_buffers(kind, count, [valid], children=children)
-    if types.is_list(kind):
-        lists = filled(())
-        items = to_array(list(chain.from_iterable(lists)), kind.value_type)
-        return pa.Array.from_buffers(kind, count, [valid, _offsets(lists, np.int32)], children=[items])
-    if kind in (pa.string(), pa.large_string()):
-        strings: Any = filled("") if kinds <= {str, NoneType} else map(as_text, filled(""))
-        data = [text.encode() for text in strings]
-        offsets = _offsets(data, np.int32 if kind == pa.string() else np.int64)
-        return pa.Array.from_buffers(kind, count, [valid, offsets, pa.py_buffer(b"".join(data))])
-    if kind == pa.bool_():
-        return pa.Array.from_buffers(kind, count, [valid, _bits(filled(False))])
-    if kind in (pa.int64(), pa.float64()):
-        numbers = np.array(filled(0), np.int64 if kind == pa.int64() else np.float64)
-        # As a decimal, a whole number this large may have been rounded.
-        if kind == pa.int64() or int not in kinds or not (np.abs(numbers) >= 1 << 53).any():
-            return pa.Array.from_buffers(kind, count, [valid, pa.py_buffer(numbers)])
-    return pa.array(values, kind)
-
-
-def _bits(flags: Sequence[bool]) -> pa.Buffer:
-    return pa.py_buffer(np.packbits(np.array(flags, bool), bitorder="little"))
-
-
-def _offsets(items: Sequence[Sized], dtype: type[np.signedinteger[Any]]) -> pa.Buffer:
-    offsets = offsets_of(list(map(len, items)))
-    if offsets[-1] > np.iinfo(dtype).max:
+    """`values` as an array of `kind`, which is what `infer` gives for them, or a `merge` with that."""
+    if kind == pa.string() and None not in values:
+        # Raw pretraining text is only this, and pandas' import would add a quarter to filtering 50 MB of it.
+        return to_binary([text.encode() for text in values]).view(pa.large_string()).cast(kind)
+    storage = _storage(kind)
+    array = pa.array(values if storage == kind else [_encoded(value, kind) for value in values], storage)
+    if isinstance(array, pa.ChunkedArray):
         raise pa.ArrowCapacityError("one shard would hold over 2 GB of it")
-    return pa.py_buffer(offsets.astype(dtype))
+    return array if storage == kind else array.view(kind)
+
+
+def _storage(kind: pa.DataType) -> pa.DataType:
+    """The type with text in place of JSON."""
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_storage(field.type)) for field in kind])
+    if is_list(kind) and holds_json(kind):
+        return (pa.large_list if pa.types.is_large_list(kind) else pa.list_)(_storage(kind.value_type))
+    return kind.storage_type if isinstance(kind, pa.JsonType) else kind
+
+
+def _encoded(value: Any, kind: pa.DataType) -> Any:
+    """The reverse of `_decoded`."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return _encode_json(value).decode()
+    if pa.types.is_struct(kind):
+        return {field.name: _encoded(value.get(field.name), field.type) for field in kind}
+    return [_encoded(item, kind.value_type) for item in value] if is_list(kind) else value
 
 
 def convert(array: pa.Array, kind: pa.DataType) -> pa.Array:

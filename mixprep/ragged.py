@@ -44,8 +44,12 @@ def sparse_positions(mask: Mask) -> Ints:
     return np.append(words[within >> 3] * 8 + (within & 7), np.flatnonzero(mask[whole:]) + whole)
 
 
+# pyarrow's own conversions import pandas, which costs each process a quarter of a second and 40 MB. These
+# three keep it out of the reader, and out of workers that store only tokens.
+
+
 def to_numpy(array: pa.Array) -> Array:
-    """A view of a numeric Arrow array with no nulls. pyarrow's own conversions import pandas."""
+    """A view of a numeric Arrow array with no nulls."""
     if not len(array):
         return np.empty(0, _dtype(array.type))
     return np.frombuffer(array.buffers()[1], _dtype(array.type), len(array) + array.offset)[array.offset :]
@@ -58,7 +62,6 @@ def to_arrow(values: Array) -> pa.Array:
 
 
 def to_binary(items: Sequence[bytes]) -> pa.Array:
-    """As `pa.array`, which would import pandas."""
     buffers = [None, pa.py_buffer(offsets_of(list(map(len, items)))), pa.py_buffer(b"".join(items))]
     return pa.Array.from_buffers(pa.large_binary(), len(items), buffers)
 

@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from contextlib import suppress
+from functools import cached_property, partial, reduce
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.arrow_types import convert, holds_json, merge
-from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, label_dtype
+from mixprep.dataset.columns import MIXTURE_COLUMNS, label_dtype
 from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.kinds import RowKind
@@ -16,14 +17,15 @@ from mixprep.dataset.manifest import SplitInfo
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, StoredSplit, groups, restore_order
 from mixprep.errors import DataError
-from mixprep.ragged import Array, Ints, is_list, offsets_of, to_numpy
+from mixprep.ragged import Array, Ints, offsets_of, to_numpy
 
 LINK = "link"
 """The column of an unmaterialized mixture that holds each row's position in `Manifest.links`."""
 
 _BATCH_TOKENS = 1 << 22
-# What `keep_text` stores.
-_TEXT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", "tools")
+# What `keep_text` stores. A source has the last two only if some row needs them.
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+_TEXT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected", *TEMPLATE_COLUMNS)
 
 
 def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
@@ -31,39 +33,26 @@ def shared_schema(parts: Sequence[Split], vocabulary_size: int) -> pa.Schema:
     # Prompts keep every column, since a reward function reads them. The others keep those that all have.
     keeps_all = not parts[0].kind.has_answers
     names = dict.fromkeys(name for part in (parts if keeps_all else parts[:1]) for name in part.schema.names)
-    fields = []
+    types = {}
     for name in names:
         kinds = _types_of(parts, name)
         if name in (*MIXTURE_COLUMNS, "labels") or (len(kinds) < len(parts) and not keeps_all):
             continue
-        is_text = name in _TEXT_COLUMNS and all(is_list(kind) or holds_json(kind) for kind in kinds)
-        if is_text or (keeps_all and name not in (*TOKEN_COLUMNS, *SCALAR_COLUMNS)):
-            # Objects whose keys differ are stored as JSON, so that none gains another's keys.
-            fields.append(pa.field(name, reduce(merge, kinds)))
-        elif (widest := _widest_type(kinds)) is not None:
-            fields.append(pa.field(name, widest))
+        is_text = name in _TEXT_COLUMNS and all(pa.types.is_nested(k) or holds_json(k) for k in kinds)
+        # Any other column is left out if its types disagree.
+        with suppress(TypeError):
+            types[name] = reduce(partial(merge, strict=not (is_text or keeps_all)), kinds)
         if name == "input_ids" and _types_of(parts, "labels"):
-            fields.append(
-                pa.field("labels", pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size))))
-            )
-    # A source stores `tools` only if some row has any. Kept text would be wrong without them.
-    tools, kept = _types_of(parts, "tools"), {field.name for field in fields}
-    if 0 < len(tools) < len(parts) and "tools" not in kept and kept.intersection(_TEXT_COLUMNS):
-        fields.append(pa.field("tools", reduce(merge, tools)))
-    return pa.schema(fields)
+            types["labels"] = pa.large_list(pa.from_numpy_dtype(label_dtype(vocabulary_size)))
+    # Kept text would be wrong without these.
+    for name in TEMPLATE_COLUMNS if types.keys() & _TEXT_COLUMNS else ():
+        if 0 < len(kinds := _types_of(parts, name)) < len(parts):
+            types[name] = reduce(merge, kinds)
+    return pa.schema(types)
 
 
 def _types_of(parts: Sequence[Split], name: str) -> list[pa.DataType]:
     return [part.schema.field(name).type for part in parts if part.schema.get_field_index(name) >= 0]
-
-
-def _widest_type(kinds: Sequence[pa.DataType]) -> pa.DataType | None:
-    """None if they disagree. Ids may differ in width, since an added pad token may need more bits."""
-    try:
-        schemas = [pa.schema([("", kind)]) for kind in dict.fromkeys(kinds)]
-        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
-    except pa.ArrowException:
-        return None
 
 
 def _stored_name(part: Split, name: str) -> str:

@@ -5,7 +5,7 @@ It has two forms: an SQL expression, and a mapping from each column to the value
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -13,13 +13,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from mixprep.arrow_types import as_text, from_arrow, holds_json, infer, to_array
+from mixprep.arrow_types import as_text, from_arrow, holds_json, text_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS
 from mixprep.errors import OptionError, suggest
-from mixprep.filtering.where_sql import NumberComparison, SqlExpression
+from mixprep.filtering.row_types import rows_by_type
+from mixprep.filtering.where_sql import SqlExpression
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import lookup
-from mixprep.ragged import Mask, to_numpy
+from mixprep.ragged import Ints, Mask, to_arrow, to_numpy
 
 Where = str | Mapping[str, Sequence[Any]]
 # An Arrow array, or the Python values of raw rows.
@@ -85,7 +86,7 @@ def column_texts(batch: pa.RecordBatch, path: str) -> pa.Array:
         return pa.nulls(len(batch), pa.large_string())
     if not inner and _has_plain_text(batch[name]):
         return batch[name].cast(pa.large_string())
-    return to_array(_values(batch[name], inner), pa.large_string())
+    return text_array(_values(batch[name], inner))
 
 
 def _cell_text(value: Any) -> str | None:
@@ -100,17 +101,9 @@ def _is_among(column: Column, inner: str, wanted: Sequence[Any]) -> Mask:
     if not inner and _has_plain_text(column):
         import pyarrow.compute as pc
 
-        found = pc.is_in(pc.cast(column, pa.large_string()), to_array(list(texts), pa.large_string()))
+        found = pc.is_in(pc.cast(column, pa.large_string()), text_array(texts))
         return to_numpy(found.cast(pa.uint8())).astype(bool)
     return np.fromiter(map(texts.__contains__, map(_cell_text, _values(column, inner))), bool, len(column))
-
-
-def _for_sql(column: Column) -> pa.Array:
-    """Without JSON, whose use for a column depends on what else is in its shard."""
-    if not isinstance(column, list) and not holds_json(column.type):
-        return column
-    values = _values(column, "")
-    return to_array(values, infer(values, exact=False))
 
 
 class RowFilter:
@@ -124,9 +117,7 @@ class RowFilter:
     def __init__(self, where: Where) -> None:
         """Raises OptionError for SQL that is wrong or not allowed."""
         self.is_sql = isinstance(where, str)
-        self._sql = (
-            (NumberComparison.match(where) or SqlExpression.parse(where)) if isinstance(where, str) else None
-        )
+        self._sql = SqlExpression.parse(where) if isinstance(where, str) else None
         self._wanted = {} if isinstance(where, str) else dict(where)
 
     def __bool__(self) -> bool:
@@ -175,9 +166,9 @@ class RowFilter:
     def judge(self, columns: Mapping[str, Column], rows: int) -> Verdict:
         """As calling the filter, for columns that may be lists of raw values."""
         if self._sql and rows:
-            found = {name: self._find(columns, name) for name in self.names}
-            arrays = {fold(name): _for_sql(columns[stored]) for name, stored in found.items() if stored}
-            results = self._sql.evaluate(arrays, rows)
+            results = np.empty(rows, np.int8)
+            for at, arrays, is_typed in self._sql_inputs(columns, rows):
+                results[at] = self._sql.evaluate(arrays, len(at), strict=is_typed)
             return Verdict(results == 1, results == -1)
         passed = np.ones(rows, bool)
         for path, wanted in self._wanted.items():
@@ -185,10 +176,34 @@ class RowFilter:
             passed &= _is_among([None] * rows if name is None else columns[name], inner, wanted)
         return Verdict(passed, np.zeros(rows, bool))
 
+    def _sql_inputs(
+        self, columns: Mapping[str, Column], rows: int
+    ) -> Iterator[tuple[Ints, dict[str, pa.Array], bool]]:
+        """Rows whose values have the same types, their columns, and whether the file gave those types."""
+        typed, untyped = {}, {}
+        for name in self.names:
+            if stored := self._find(columns, name):
+                column = columns[stored]
+                if isinstance(column, list) or holds_json(column.type):
+                    untyped[fold(name)] = _values(column, "")
+                else:
+                    typed[fold(name)] = column
+        if not untyped:
+            yield np.arange(rows), typed, True
+            return
+        for at, arrays in rows_by_type(untyped):
+            yield at, {name: column.take(to_arrow(at)) for name, column in typed.items()} | arrays, False
+
     def no_match_hint(self, sample: pa.RecordBatch | Mapping[str, Column]) -> str:
-        """Sentences for an error that no row passed: the values in `sample`, and SQL if it seems meant."""
+        """Sentences for an error that no row passed: the values in `sample`, and SQL if it seems meant.
+
+        Raises OptionError instead if the expression doesn't suit the types that most of those rows have.
+        """
         if isinstance(sample, pa.RecordBatch):
             sample = dict(zip(sample.schema.names, sample.columns, strict=True))
+        if self._sql and (rows := max(map(len, sample.values()), default=0)):
+            at, arrays, _ = max(self._sql_inputs(sample, rows), key=lambda group: len(group[0]))
+            self._sql.evaluate(arrays, len(at), strict=True)
         sentences = []
         for path in self.names:
             name, inner = (self._find(sample, path), "") if self._sql else _find_path(sample, path)

@@ -3,17 +3,17 @@
 A row's result must depend on that row alone. So an expression may hold no aggregate, subquery or function of
 the time or of chance. Nor may the types that a batch happens to have matter, though SQL is strict about them:
 each expression is adapted to the batch's schema, so that an absent column or field is null, and text that is
-used as a number is read as one, as the cells of a CSV file must be.
+used as a number is read as one, as the cells of a CSV file must be. An operation that fails on a value gives
+null, and NaN is null.
 """
 
 import copy
 import json
-import operator
 import re
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -50,18 +50,11 @@ _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "lo
 _UNSTABLE = re.compile(r"age|version|getenv|getvariable|current_.*|json_(de)?serialize_.*")
 _TAKES_LAMBDA = re.compile(r"(list_|array_)?(transform|apply|filter|reduce)")
 _NUMBER_TYPE = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
-_OPERATORS = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "!=": operator.ne,
-    ">": operator.gt,
-    "<": operator.lt,
-    "=": operator.eq,
-}
-# With so few digits, a float compares as SQL's exact decimal does.
-_COMPARISON = re.compile(
-    rf"\s*([a-z_]\w*)\s*({'|'.join(_OPERATORS)})\s*(\d{{1,9}}(?:\.\d{{1,6}})?)\s*", re.A | re.I
-)
+_WHOLE_NUMBER = r"'\s*[+-]?\d{1,38}\s*'"
+# The key that marks a node which reads a text as a number. Its value is the SQL for that text.
+_READS = "reads_text"
+# These are never taken for the name of a column, so that a slip such as `a AND AND b` is called one.
+_NO_COLUMNS = ("and", "or", "not", "null", "true", "false")
 _TEXT_TYPES, _NULL_TYPE = ("VARCHAR", "JSON"), '"NULL"'
 
 
@@ -99,6 +92,10 @@ def _select(nodes: Sequence[Node]) -> str:
     tree = _parse("SELECT 1")
     tree["statements"][0]["node"]["select_list"] = list(nodes)
     return str(_rows(f"SELECT json_deserialize_sql({_quoted(json.dumps(tree))})")[0][0])
+
+
+def _sql(node: Node) -> str:
+    return _select([node]).removeprefix("SELECT ")
 
 
 def _children(parent: Any) -> Iterator[Node]:
@@ -193,7 +190,7 @@ def _is_stable(kind: str, stability: str | None, macro: str | None) -> bool:
 
 
 class _ArrowStream:
-    """Hands DuckDB a batch by Arrow's C interface. Given the batch itself, it would import pandas."""
+    """Hands DuckDB a batch by Arrow's C interface. Given the batch itself, it would start Arrow's threads."""
 
     def __init__(self, batch: pa.RecordBatch) -> None:
         self._batch = batch
@@ -210,6 +207,8 @@ class _Scope:
     """SQL for a table with the batch's columns, and one for each parameter."""
     columns: Mapping[str, str]
     """The name in that table of each column that the batch has, by the folded name that the user wrote."""
+    strict: bool
+    """Whether an operation that doesn't suit a column's type is an error. If not, it gives null."""
     parameters: tuple[str, ...] = ()
     """Those of the lambdas around it."""
 
@@ -230,16 +229,17 @@ class SqlExpression:
 
     text: str
     conditions: list[Node]
-    _queries: dict[tuple[pa.Schema, tuple[str, ...]], str] = field(default_factory=dict, compare=False)
+    _queries: dict[tuple[pa.Schema, tuple[str, ...], bool], str] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def parse(text: str) -> "SqlExpression":
         """Raises OptionError, with the position, for anything but one expression about one row."""
         if len(text) > _MOST_CHARACTERS:
             raise OptionError(f"where has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}.")
-        unparsed = SqlExpression(text, [])
         try:
-            tree = _parse("SELECT " + text.replace("\0", " ").encode("utf-8", "replace").decode())
+            text = _with_columns_quoted(text.replace("\0", " ").encode("utf-8", "replace").decode())
+            unparsed = SqlExpression(text, [])
+            tree = _parse(f"SELECT {text}")
             if tree["error"]:
                 position = unparsed._position({"query_location": int(tree.get("position", -1))})
                 unparsed._fail(tree["error_message"], position)
@@ -276,7 +276,7 @@ class SqlExpression:
 
     def _position(self, node: Node) -> int | None:
         """In characters of the user's text. DuckDB counts the bytes of the whole query."""
-        query, at = f"SELECT {self.text}".encode("utf-8", "replace"), node.get("query_location", -1)
+        query, at = f"SELECT {self.text}".encode(), node.get("query_location", -1)
         return len(query[len("SELECT ") : at].decode(errors="ignore")) if 0 <= at <= len(query) else None
 
     def _fail(self, problem: str, position: int | None) -> NoReturn:
@@ -290,8 +290,11 @@ class SqlExpression:
         )
         raise OptionError(f"where, at character {position + 1}: {problem}\n  {excerpt}\n  {pointer}")
 
-    def evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[np.int8]:
-        """For each row 1 if it passes, 0 if not, and -1 for null. `columns` may lack some `names`."""
+    def evaluate(self, columns: Mapping[str, pa.Array], rows: int, *, strict: bool) -> NDArray[np.int8]:
+        """For each row 1 if it passes, 0 if not, and -1 for null. `columns` may lack some `names`.
+
+        If `strict`, a column of a type that the expression can't take is an error, and otherwise null.
+        """
         import duckdb
 
         aliases = {fold(name): f"column {number}" for number, name in enumerate(columns)}
@@ -299,9 +302,9 @@ class SqlExpression:
         batch = pa.record_batch(arrays | {"any column": pa.nulls(rows)})
         _connection().register("batch", _ArrowStream(batch))
         try:
-            key = batch.schema, tuple(aliases)
+            key = batch.schema, tuple(aliases), strict
             if key not in self._queries:
-                self._queries[key] = self._query(_Scope("batch", aliases))
+                self._queries[key] = self._query(_Scope("batch", aliases, strict))
             result = pa.RecordBatchReader.from_stream(_connection().sql(self._queries[key]))
             return np.concatenate([np.empty(0, np.int8), *(to_numpy(part.column(0)) for part in result)])
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -312,34 +315,43 @@ class SqlExpression:
     def _query(self, scope: _Scope) -> str:
         conditions = copy.deepcopy(self.conditions)
         for condition in conditions:
-            position = self._position(condition)
+            position, is_strict = self._position(condition), _is_strict(condition, scope)
+            is_constant = condition["class"] == "CONSTANT"
             self._adapt(condition, scope)
             kind = str(scope.types([condition])[0])
-            if kind not in ("BOOLEAN", _NULL_TYPE, *_TEXT_TYPES) and not _NUMBER_TYPE.fullmatch(kind):
+            is_truth = kind in ("BOOLEAN", _NULL_TYPE, *_TEXT_TYPES) or _NUMBER_TYPE.fullmatch(kind)
+            if is_strict and not is_truth:
                 self._fail(f"this is of type {kind}, and must be true or false", position)
-            if condition["class"] == "CONSTANT" and kind in _TEXT_TYPES:
+            if is_constant and kind in _TEXT_TYPES:
                 self._fail("this is a text, and must be true or false. Leave out the outer quotes", position)
-            _become(condition, "TRY_CAST(it AS BOOLEAN)")
-        texts = [_select([condition]).removeprefix("SELECT ") for condition in conditions]
-        return f"SELECT coalesce(({' AND '.join(texts)})::TINYINT, -1)::TINYINT FROM batch"
+            _become(condition, "TRY_CAST(it AS BOOLEAN)" if is_truth else "NULL")
+        return f"SELECT coalesce(({' AND '.join(map(_sql, conditions))})::TINYINT, -1)::TINYINT FROM batch"
 
     def _adapt(self, node: Node, scope: _Scope) -> None:
         """Rewrites `node` in place for the types in `scope`, from its leaves up."""
         import duckdb
 
-        position, operands = self._position(node), list(_children(node))
+        position, operands, is_strict = self._position(node), list(_children(node)), _is_strict(node, scope)
         node["alias"] = ""
         try:
             if node["class"] == "COLUMN_REF":
                 _adapt_column(node, scope)
+                _nan_as_null([node], scope)
             elif found := _lambda_of(node):
                 self._adapt_lambda(node, *found, scope)
+            elif operands and not any(_column_nodes(node)):
+                # It is the same for every row, so what is wrong with it is a mistake and no stray value.
+                scope.types([node])
             elif operands:
                 for operand in operands:
                     self._adapt(operand, scope)
                 _adapt_operation(node, operands, scope)
+                _keep_every_digit(node, scope)
+                _become(node, "TRY(it)")
         except duckdb.Error as error:
-            self._fail(_first_line(error), position)
+            if is_strict:
+                self._fail(_first_line(error), position)
+            _become(node, "NULL")
 
     def _adapt_lambda(self, call: Node, function: Node, parameters: list[str], scope: _Scope) -> None:
         items, *others = (operand for operand in _children(call) if operand is not function)
@@ -358,51 +370,32 @@ class SqlExpression:
         scope.types([call])
 
 
-@dataclass(frozen=True)
-class NumberComparison:
-    """The commonest expression, such as `score >= 4`. It gives what `SqlExpression` would.
+def _with_columns_quoted(text: str) -> str:
+    """Quotes the keywords that can only be columns, as in `end > 3`, which SQL would refuse."""
+    import duckdb
 
-    Starting DuckDB takes as long as tokenizing tens of megabytes, so NumPy does this one where it can.
-    """
+    def parsed_up_to(text: str) -> int | None:
+        tree = _parse(f"SELECT {text}")
+        if tree["error"]:
+            return int(tree.get("position", 0)) - len("SELECT ")
+        nodes = (node for child in _children(tree) for node in _descendants(child))
+        defaults = [node["query_location"] for node in nodes if node["class"] == "DEFAULT"]
+        return min(defaults) - len("SELECT ") if defaults else None
 
-    text: str
-    name: str
-    symbol: str
-    number: float
-
-    @staticmethod
-    def match(text: str) -> "NumberComparison | None":
-        found = _COMPARISON.fullmatch(text)
-        return NumberComparison(text, found[1], found[2], float(found[3])) if found else None
-
-    @property
-    def names(self) -> list[str]:
-        return [self.name]
-
-    @cached_property
-    def _in_sql(self) -> SqlExpression:
-        return SqlExpression.parse(self.text.replace(self.name, _quoted(self.name, '"'), 1))
-
-    def partition(
-        self, names: Collection[str]
-    ) -> tuple["NumberComparison | None", "NumberComparison | None"]:
-        return (None, self) if fold(self.name) in names else (self, None)
-
-    def fail_at_column(self, name: str, problem: str) -> NoReturn:
-        SqlExpression(self.text, [])._fail(problem, self.text.index(name))
-
-    def evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> NDArray[np.int8]:
-        column = columns.get(fold(self.name))
-        if (
-            column is not None
-            and column.type in (pa.int32(), pa.int64(), pa.float64())
-            and not column.null_count
-        ):
-            values = to_numpy(column)
-            # SQL orders NaN above every number.
-            if not np.isnan(values).any():
-                return np.asarray(_OPERATORS[self.symbol](values, self.number), np.int8)
-        return self._in_sql.evaluate(columns, rows)
+    while (stop := parsed_up_to(text)) is not None:
+        data = text.encode()
+        # The parser stumbles on the keyword itself, or on what follows it.
+        starts = [at for at, kind in duckdb.tokenize(text) if at <= stop and kind.name == "keyword"]
+        for start in reversed(starts[-2:]):
+            word = re.split(rb"\W", data[start:])[0]
+            quoted = b'%s"%s"%s' % (data[:start], word, data[start + len(word) :])
+            after = parsed_up_to(quoted.decode())
+            if word.decode().lower() not in _NO_COLUMNS and (after is None or after > stop + len(word) + 2):
+                text = quoted.decode()
+                break
+        else:
+            break
+    return text
 
 
 def _is_one_expression(tree: Node) -> bool:
@@ -416,6 +409,10 @@ def _is_one_expression(tree: Node) -> bool:
 
 def _first_line(error: Exception) -> str:
     return re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0][:500]
+
+
+def _is_strict(node: Node, scope: _Scope) -> bool:
+    return scope.strict or not any(_column_nodes(node))
 
 
 def _adapt_column(node: Node, scope: _Scope) -> None:
@@ -450,21 +447,28 @@ def _adapt_operation(node: Node, operands: list[Node], scope: _Scope) -> None:
     cells = [operand for operand in texts if operand["class"] != "CONSTANT"]
     other = next((kind for kind in types if kind not in (_NULL_TYPE, *_TEXT_TYPES)), None)
     compares = node["type"].startswith("COMPARE_") or node["type"] == "OPERATOR_COALESCE"
+    orders = re.search("LESS|GREATER|BETWEEN", node["type"])
     if node["type"] in ("STRUCT_EXTRACT", "ARRAY_EXTRACT"):
         _adapt_access(node, operands, types, scope)
+        _nan_as_null([node], scope)
     elif node["type"] in ("CONJUNCTION_AND", "CONJUNCTION_OR", "OPERATOR_NOT"):
         _read_as(cells, "BOOLEAN")
+    elif orders and "BOOLEAN" in types and any(map(_NUMBER_TYPE.fullmatch, types)):
+        # DuckDB would let a stray `true` pass `score < 4`.
+        _become(node, "NULL")
     elif compares and other and _NUMBER_TYPE.fullmatch(other):
-        _read_as(texts, "DOUBLE")
+        _nan_as_null(operands, scope)
+        _read_as_numbers(texts)
     elif compares and other in ("BOOLEAN", "DATE", "TIMESTAMP"):
         _read_as(cells, other)
-    elif re.search("LESS|GREATER|BETWEEN", node["type"]) and len(cells) == len(operands):
+    elif orders and len(cells) == len(operands):
         # As text, "10" would come before "9".
         as_numbers = copy.deepcopy(node)
-        _read_as(list(_children(as_numbers)), "DOUBLE")
-        _become(node, f"coalesce({_select([as_numbers]).removeprefix('SELECT ')}, it)")
+        _read_as_numbers(list(_children(as_numbers)))
+        _keep_every_digit(as_numbers, scope)
+        _become(node, f"coalesce({_sql(as_numbers)}, it)")
     elif node.get("function_name") in ("greatest", "least"):
-        _read_as(cells, "DOUBLE")
+        _read_as_numbers(cells)
     try:
         scope.types([node])
     except duckdb.Error as error:
@@ -472,7 +476,7 @@ def _adapt_operation(node: Node, operands: list[Node], scope: _Scope) -> None:
             # With no type to go by, DuckDB can't choose among the function's overloads.
             _become(node, "NULL")
             return
-        _read_as(cells, "DOUBLE")
+        _read_as_numbers(cells)
         try:
             scope.types([node])
         except duckdb.Error:
@@ -493,10 +497,45 @@ def _adapt_access(node: Node, operands: list[Node], types: list[str], scope: _Sc
         _become(next(_children(in_json)), """from_json(TRY_CAST(it AS JSON), '["VARCHAR"]')""")
         is_array = copy.deepcopy(holder)
         _become(is_array, "json_type(TRY_CAST(it AS JSON)) = 'ARRAY'")
-        test, item = (_select([each]).removeprefix("SELECT ") for each in (is_array, in_json))
-        _become(node, f"CASE WHEN {test} THEN {item} ELSE it END")
+        _become(node, f"CASE WHEN {_sql(is_array)} THEN {_sql(in_json)} ELSE it END")
 
 
 def _read_as(operands: Sequence[Node], kind: str) -> None:
     for operand in operands:
         _become(operand, f"TRY_CAST(it AS {kind})")
+
+
+def _nan_as_null(nodes: Sequence[Node], scope: _Scope) -> None:
+    """DuckDB sorts NaN above every number, so it would pass `score >= 4`."""
+    for node, kind in zip(nodes, scope.types(nodes), strict=True):
+        if str(kind) in ("FLOAT", "DOUBLE") and node["class"] != "CONSTANT":
+            _become(node, "CASE WHEN NOT isnan(it) THEN it END")
+
+
+def _read_as_numbers(texts: Sequence[Node]) -> None:
+    for node in texts:
+        text = _sql(node)
+        _become(node, "nullif(TRY_CAST(it AS DOUBLE), 'NaN')")
+        node[_READS] = text
+
+
+def _reads(node: Node) -> Iterator[Node]:
+    """The marked nodes within `node`, but for those in a lambda, whose parameters mean nothing outside."""
+    if _READS in node:
+        yield node
+    elif node.get("syntax_type") != "LAMBDA_KEYWORD":
+        for child in _children(node):
+            yield from _reads(child)
+
+
+def _keep_every_digit(node: Node, scope: _Scope) -> None:
+    """A decimal holds 15 digits. So a condition reads its texts as whole numbers, in rows where all are."""
+    reads = list(_reads(node))
+    if not reads or str(scope.types([node])[0]) != "BOOLEAN":
+        return
+    exact, tests = copy.deepcopy(node), []
+    for read, its_copy in zip(reads, list(_reads(exact)), strict=True):
+        text = f"({read.pop(_READS)})::VARCHAR"
+        _become(its_copy, f"TRY_CAST({text} AS HUGEINT)")
+        tests.append(f"regexp_full_match(coalesce({text}, '0'), {_WHOLE_NUMBER})")
+    _become(node, f"CASE WHEN {' AND '.join(tests)} THEN {_sql(exact)} ELSE it END")

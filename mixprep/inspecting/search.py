@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from mixprep.arrow_types import from_arrow, holds_json, to_array
+from mixprep.arrow_types import from_arrow, holds_json, text_array
 from mixprep.dataset import ledger
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
@@ -119,7 +119,7 @@ def _passing_rows(
             continue
         for start in range(0, len(positions), _TEXT_ROWS):
             some = positions[start : start + _TEXT_ROWS]
-            text = to_array(_texts(split, rows[some], decoder), pa.large_string())
+            text = text_array(_texts(split, rows[some], decoder))
             yield rows[some][late(batch.take(to_arrow(some)).append_column("text", text)).passed]
 
 
@@ -202,7 +202,7 @@ def table(
     names gets the prefix `original_`. With `dropped`, it has a line for each dropped row instead, with its
     `reason` and `detail`.
 
-    >>> mixprep.table("mixed").groupby("source")["length"].describe()
+        table("mixed").groupby("source")["length"].describe()
     """
     import pandas as pd
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mixprep.arrow_types import holds_json, merge
+from mixprep.arrow_types import merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_raw_rows
@@ -247,25 +247,17 @@ def raw_schema(config: MixConfig, parts: Sequence[tuple[str, pa.Schema]]) -> pa.
     return pa.schema(fields)
 
 
-def _agree(first: pa.DataType, second: pa.DataType) -> bool:
-    """Widths, and the keys of objects, may differ. Text and numbers, say, may not."""
-    if holds_json(first) or holds_json(second):
-        return True
-    try:
-        pa.unify_schemas([pa.schema([("", first)]), pa.schema([("", second)])], promote_options="permissive")
-    except pa.ArrowException:
-        return False
-    return True
-
-
 def _common_type(name: str, having: Sequence[tuple[str, pa.DataType]]) -> pa.DataType:
+    """Widths, and the keys of objects, may differ. Text and numbers, say, may not."""
     sources = {kind: source for source, kind in reversed(having)}
     for first, second in combinations(dict.fromkeys(kind for _, kind in having), 2):
-        if not _agree(first, second):
+        try:
+            merge(first, second, strict=True)
+        except TypeError:
             raise DataError(
                 f"column {name!r} is {first} in {sources[first]} and {second} in {sources[second]}. "
                 "Leave it out with keep_columns, or give one of them another name with rename."
-            )
+            ) from None
     return reduce(merge, [kind for _, kind in having])
 
 

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -60,7 +59,6 @@ def start(folder: str, driver: int, inherited: dict[str, Any]) -> None:
     # A collection would write to every object that came with the fork, and so copy its page.
     gc.freeze()
     tune_process()
-    _keep_pandas_out()
 
 
 def run(job_file: str, item: Any) -> Any:
@@ -85,18 +83,3 @@ def _die_with(driver: int, folder: str) -> None:
         time.sleep(0.05)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, *rest: Any) -> None:
-        if name == "pandas":
-            raise ImportError(name)
-
-
-def _keep_pandas_out() -> None:
-    """pyarrow imports pandas on its first conversion, only to see whether the input is a Series."""
-    import pyarrow
-
-    sys.meta_path.insert(0, _NoPandas())
-    pyarrow.array([])
-    del sys.meta_path[0]

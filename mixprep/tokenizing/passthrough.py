@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from mixprep.arrow_types import convert, infer, merge, storable, to_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS, Columns
+from mixprep.dataset.views import TEMPLATE_COLUMNS
 from mixprep.errors import DataError
 from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows, ReadSettings
@@ -42,8 +43,8 @@ class KeptColumns:
         A column whose name mixprep uses gets the prefix `original_`. One that was `read` and comes back
         among `texts` is stored only there.
         """
-        # `tools` is among the texts only in the shards that have some.
-        text_names = {*texts, "tools"} if texts else set()
+        # These are among the texts only in the shards that have some.
+        text_names = {*texts, *TEMPLATE_COLUMNS} if texts else set()
         taken = {*made, *text_names, *TOKEN_COLUMNS, *SCALAR_COLUMNS, *MIXTURE_COLUMNS, "link"}
         replaced, renamed = text_names.intersection(read), {}
         for name, column in self.columns.items():

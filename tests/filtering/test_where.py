@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from mixprep.arrow_types import infer, to_array
-from mixprep.errors import DataError, OptionError
+from mixprep.errors import OptionError
 from mixprep.filtering.where import RowFilter, column_texts
 
 ROWS = [
@@ -77,31 +77,83 @@ def test_null_is_counted_apart():
     }
 
 
-@pytest.mark.parametrize("symbol", [">=", "<=", "!=", ">", "<", "="])
-def test_the_short_way_for_a_number_gives_what_duckdb_gives(symbol):
-    columns = [
-        [3, 4, 5, -(2**62)],
-        [4.0, 0.3, 0.1 + 0.2, float("inf")],
-        [float("nan"), 4.0],
-        [None, 4],
-        ["4", "x"],
-    ]
-    for batch in (pa.record_batch({"Score": values}) for values in columns):
-        for number in (4, 0.3):
-            short, long = (
-                RowFilter(form.format(f"score {symbol} {number}"))(batch) for form in ("{}", "({})")
-            )
-            assert (short.passed.tolist(), short.null.tolist()) == (long.passed.tolist(), long.null.tolist())
+def outcomes(where, rows):
+    """T, F or N for each row. They must be the same raw, stored, and for each row alone."""
+
+    def letters(verdict):
+        return "".join(
+            "N" if null else "FT"[int(ok)] for ok, null in zip(verdict.passed, verdict.null, strict=True)
+        )
+
+    chosen = RowFilter(where)
+    together = letters(chosen.judge(columns_of(rows), len(rows)))
+    assert together == "".join(letters(chosen.judge(columns_of([row]), 1)) for row in rows)
+    assert together == letters(chosen(stored(rows)))
+    return together
 
 
-def test_a_number_needs_no_duckdb_and_sql_no_pandas_or_thread():
+@pytest.mark.parametrize(
+    ("where", "values", "expected"),
+    [
+        ("x >= 4", [5, 3, "n/a", [5], {"a": 5}, True, "4", 4.5, None], "TFNNNNTTN"),
+        ("x // 2 = 2", [5, "n/a", 6], "TNF"),
+        ("x::INT > 3", ["5", "n/a", "2"], "TNF"),
+        ("x = 'en'", ["en", "de", 7, ["en"], {"a": 1}], "TFNNN"),
+        ("x LIKE 'e%' OR x IS NULL", ["en", "de", 7, None], "TFNT"),
+        ("len(x) > 1", [["a"], ["a", "b"], 7], "FTN"),
+        ("list_contains(x, 'a')", [["a"], ["b"], "a", 7], "TFNN"),
+        ("x.n > 9", [{"n": 10}, {"n": 9}, {"n": [1]}, {"m": 1}, {"n": None}, {}, 7], "TFNNNNN"),
+        ("x[1].role = 'user'", [[{"role": "user"}], [{"role": "tool"}], "hello", [3], []], "TFNNN"),
+        ("x", [True, False, [1]], "TFN"),
+    ],
+)
+def test_a_stray_value_is_null_and_changes_nothing_for_its_neighbours(where, values, expected):
+    assert outcomes(where, [{"x": value} for value in values]) == expected
+
+
+@pytest.mark.parametrize("first", [1234567890123456789, 9876543210987654321])
+@pytest.mark.parametrize("form", [int, str])
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        ("id = {}", "FTFF"),
+        ("id IN ({}, 7)", "FTFF"),
+        ("id > {} OR id < 0.75", "FFTT"),
+        ("coalesce(id, 0) != {}", "TFTT"),
+        ("id % 2 = 0", "FTFF"),
+        ("id - 1 = {}", "FFTF"),
+    ],
+)
+def test_whole_numbers_keep_every_digit(first, form, where, expected):
+    rows = [{"id": form(first + step)} for step in range(3)] + [{"id": "0.5" if form is str else 0.5}]
+    assert outcomes(where.format(first + 1), rows) == expected
+
+
+@pytest.mark.parametrize("values", [[float("nan"), 5.0, 1.0], ["NaN", "5", "1"]])
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [("x >= 4", "NTF"), ("x != 5", "NFT"), ("m.x * 2 > 4", "NTF"), ("coalesce(x, 0) < 4", "TFT")],
+)
+def test_nan_is_null(values, where, expected):
+    assert outcomes(where, [{"x": value, "m": {"x": value}} for value in values]) == expected
+
+
+@pytest.mark.parametrize("name", ["end", "order", "from", "limit", "left", "group", "desc", "all", "default"])
+@pytest.mark.parametrize(
+    "form", ["{} > 3", "{} > -3 AND {} > 3", "é < {}", "CASE WHEN {} > 3 THEN 1 END IS NOT NULL"]
+)
+def test_a_column_may_be_named_as_a_keyword(name, form):
+    assert outcomes(form.replace("{}", name), [{name: 5, "é": 3}, {name: 1, "é": 3}]) == "TF"
+
+
+def test_sql_starts_no_thread_so_that_workers_can_be_forked():
     script = """
-import os, sys
+from mixprep.running.worker import tune_process
+tune_process()
 from mixprep.filtering.where import RowFilter
-threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
-assert RowFilter("n > 1").judge({"n": [1, 2]}, 2).passed.sum() == 1 and "duckdb" not in sys.modules
-assert RowFilter("n[1].a = 'x'").judge({"n": [[{"a": "x"}]]}, 1).passed.all() and "pandas" not in sys.modules
-assert not threads or len(os.listdir("/proc/self/task")) == threads
+from mixprep.running.pool import can_fork
+before = can_fork()
+assert RowFilter("n[1].a = 'x'").judge({"n": [[{"a": "x"}]]}, 1).passed.all() and can_fork() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -158,12 +210,7 @@ def test_a_mistake_gets_its_position(sql, message):
     with pytest.raises(OptionError, match=message):
         chosen = RowFilter(sql)
         chosen.columns_in(stored(ROWS).schema.names)
-        chosen(stored(ROWS))
-
-
-def test_a_value_that_fails_a_cast_is_named():
-    with pytest.raises(DataError, match="'en'"):
-        RowFilter("lang::INT > 0")(stored(ROWS))
+        chosen.no_match_hint(stored(ROWS[:1]))
 
 
 def test_column_texts_reach_into_objects():
