@@ -3,8 +3,9 @@
 They are a second Arrow stream after the shard's own. Readers stop at the end of the first stream, so only
 those who ask pay for them, and the shard's size and SHA-256 cover them wherever it is copied.
 
-A shard of conversations has two: `prompt` and `rest`, the plain text of each document. Ids can't give that
-back, since a chat template may print a system prompt or a tool list inside a user's turn.
+A shard of conversations has `prompt`, `rest` and `system`: the plain text of each document. Ids can't give
+that back, since a chat template may print a system prompt or a tool list inside a user's turn. Shards of
+earlier releases have only the first two, and no `TURN_BORDER` in them.
 """
 
 from collections.abc import Sequence
@@ -17,25 +18,36 @@ from mixprep.ragged import to_binary
 
 _STREAM_START = b"\xff\xff\xff\xff"
 
-PlainText = tuple[str, str]
-"""What a row says, with no system prompt, tool definitions or markup: its prompt, and all after that."""
+PlainText = tuple[str, str, str]
+"""What a row says, with no markup: its prompt, all after that, and its system prompt with the tools."""
+
+TURN_BORDER = "\x1e"
+"""It stands between two turns within the prompt or the rest. Like a space, it is no part of any word."""
+
+_NAMES = ("prompt", "rest", "system")
 
 
 def of_text(text: str) -> PlainText:
     """That of a row which is one text, with no prompt."""
-    return "", text
+    return "", text, ""
 
 
 NO_TEXT = of_text("")
 
 
 def text_columns(texts: Sequence[PlainText]) -> pa.RecordBatch:
-    """The columns `prompt` and `rest`."""
     columns = {
         name: to_binary([text[part].encode("utf-8", "replace") for text in texts]).view(pa.large_string())
-        for part, name in enumerate(("prompt", "rest"))
+        for part, name in enumerate(_NAMES)
     }
     return pa.record_batch(columns)
+
+
+def texts_in(columns: pa.RecordBatch) -> list[PlainText]:
+    """The reverse of `text_columns`."""
+    stored = columns.schema.names
+    parts = (columns[name].to_pylist() if name in stored else [""] * len(columns) for name in _NAMES)
+    return list(zip(*parts, strict=True))
 
 
 def encode_side_columns(batch: pa.RecordBatch) -> pa.Buffer:

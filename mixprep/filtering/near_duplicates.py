@@ -1,14 +1,16 @@
 """Near-duplicates: MinHash proposes pairs, and their exact similarity decides.
 
-The similarity of two documents is the Jaccard index of their sets of word 5-grams, which are called
-shingles. A document is dropped only for its similarity to an earlier one that is kept. Chains of
-documents that each resemble the next therefore never collapse into one.
+The similarity of two texts is the Jaccard index of their sets of word 5-grams, which are called shingles.
+That of two conversations is that of their least similar parts, so that a long part which both have can't hide
+a short one which differs. A document is dropped only for its similarity to an earlier one that is kept.
+Chains of documents that each resemble the next therefore never collapse into one.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +30,7 @@ _MISS_RATE = 0.002
 _LOOKED_AT_PER_BUCKET, _MOST_COMPARISONS = 8, 16
 # The shingles that are permuted at a time. They stay in the processor's cache.
 _BLOCK = 1 << 16
+_NOTHING = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,55 @@ def find_candidates(keys_of_band: Callable[[int], Hashes], bands: int, considere
     return CandidateLinks(documents, previous)
 
 
+class Parts(NamedTuple):
+    """A document as it is compared. Each set of shingles is distinct and ascending."""
+
+    turns: Sequence[Hashes]
+    """The shingles of its prompt, and of each later turn. Plain text is one turn."""
+    knows_turns: bool = False
+    """False for plain text, and for a conversation whose turns may not have been told apart."""
+    system: Hashes = _NOTHING
+    """The shingles of its system prompt and its tools."""
+    prompt_words: Hashes = _NOTHING
+    prompt_lines: Hashes = _NOTHING
+    """For a prompt of several lines, its words, and for each a hash of the line that it is in."""
+
+
+def distinct(shingles: Hashes) -> Hashes:
+    ordered = np.sort(shingles)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
+
+
+def _compared_sets(first: Parts, second: Parts) -> Iterator[tuple[Hashes, Hashes]]:
+    if len(first.turns) == len(second.turns):
+        yield from zip(first.turns, second.turns, strict=True)
+    else:
+        yield distinct(np.concatenate(first.turns)), distinct(np.concatenate(second.turns))
+    if len(first.system) and len(second.system):
+        yield first.system, second.system
+    if len(first.prompt_lines) and len(second.prompt_lines):
+        # The lines that both prompts have are their context, such as a passage. The others are the question.
+        own = first.prompt_words[~np.isin(first.prompt_lines, second.prompt_lines)]
+        other = second.prompt_words[~np.isin(second.prompt_lines, first.prompt_lines)]
+        if len(own) and len(other):
+            questions = shingles_of(Ragged.from_arrays([own, other], np.uint64))
+            yield distinct(questions[0]), distinct(questions[1])
+
+
+def similarity(first: Parts, second: Parts, threshold: Fraction) -> float | None:
+    """That of their least similar parts, or None if it is below `threshold`."""
+    if len(first.turns) != len(second.turns) and first.knows_turns and second.knows_turns:
+        return None
+    least = 1.0
+    for own, other in _compared_sets(first, second):
+        shared = int(np.count_nonzero(own.take(own.searchsorted(other), mode="clip") == other))
+        either = len(own) + len(other) - shared
+        if shared * threshold.denominator < either * threshold.numerator:
+            return None
+        least = min(least, shared / either)
+    return least
+
+
 @dataclass(frozen=True)
 class NearDuplicates:
     documents: Ints
@@ -112,14 +164,14 @@ class NearDuplicates:
 
 def confirm(
     candidates: CandidateLinks,
-    shingle_set: Callable[[int], Hashes],
+    parts_of: Callable[[int], Parts],
     threshold: Fraction,
     first_droppable: int,
 ) -> NearDuplicates:
     """The candidates whose exact similarity to an earlier, kept one reaches `threshold`.
 
-    `shingle_set` gives a candidate's distinct shingles in ascending order, by its position among the
-    candidates. Documents before `first_droppable` are all kept. `candidates.previous` is changed.
+    `parts_of` takes a position among the candidates. Documents before `first_droppable` are all kept.
+    `candidates.previous` is changed.
     """
     count, bands = candidates.previous.shape
     originals, similarities = np.full(count, -1, np.int64), np.zeros(count, np.float32)
@@ -139,19 +191,12 @@ def confirm(
                 other = previous[other * bands + band]
         if not neighbours:
             continue
-        own = shingle_set(candidate)
+        own = parts_of(candidate)
         # The more buckets two documents share, the more alike they tend to be.
         for other, _ in Counter(neighbours).most_common(_MOST_COMPARISONS):
-            shared, either = _overlap(own, shingle_set(other))
-            if shared * threshold.denominator >= either * threshold.numerator:
-                originals[candidate], similarities[candidate] = other, shared / either
+            if (alike := similarity(own, parts_of(other), threshold)) is not None:
+                originals[candidate], similarities[candidate] = other, alike
                 break
     dropped = originals >= 0
     documents = candidates.documents
     return NearDuplicates(documents[dropped], documents[originals[dropped]], similarities[dropped])
-
-
-def _overlap(first: Hashes, second: Hashes) -> tuple[int, int]:
-    """The sizes of the intersection and the union of two sorted sets."""
-    shared = int(np.count_nonzero(first.take(first.searchsorted(second), mode="clip") == second))
-    return shared, len(first) + len(second) - shared

@@ -29,7 +29,7 @@ Arrays = Mapping[str, Array]
 """Flat arrays of numbers, of any lengths."""
 
 # Raise this when a pass, or the rule for words, would give other arrays for the same shard.
-_VERSION = 2
+_VERSION = 3
 # Shards of fewer bytes in all are done before a pool would have started.
 _SMALL_JOB_BYTES = 16_000_000
 _CHECKSUM_BYTES = 8

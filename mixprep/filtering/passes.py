@@ -3,16 +3,18 @@
 Documents are numbered through the given splits, end to end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from itertools import chain, pairwise
 
 import numpy as np
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes, hash_values
+from mixprep.dataset.side_columns import PlainText
 from mixprep.dataset.split import groups
 from mixprep.filtering.decontamination import Matches
 from mixprep.filtering.duplicates import find_copies
@@ -21,18 +23,22 @@ from mixprep.filtering.near_duplicates import (
     Banding,
     CandidateLinks,
     NearDuplicates,
+    Parts,
     band_keys,
     confirm,
+    distinct,
     find_candidates,
     shingles_of,
 )
 from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardPass, ShardTask
-from mixprep.filtering.texts import TextSplit
+from mixprep.filtering.texts import TextSplit, messages_of, turns_of
+from mixprep.filtering.verdicts import hash_verdicts, verdict_columns
 from mixprep.filtering.where import LENGTHS, RowFilter, Where, column_texts
 from mixprep.filtering.words import split_words
-from mixprep.ragged import Array, Mask, Ragged, offsets_of
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of
 
 _MOST_MAPPED_ENTRIES = 4096
+_NO_HASHES = np.empty(0, np.uint64)
 
 
 def _joined(entries: Sequence[PassResult], name: str) -> Array:
@@ -120,7 +126,7 @@ class _PromptPass(ShardPass):
         return None
 
     def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        batches = (split_words([prompt for prompt, _ in texts]) for texts in split.texts(task.shard))
+        batches = (split_words([text[0] for text in texts]) for texts in split.texts(task.shard))
         return {"hashes": np.concatenate([_hash_words(words) for words in batches])}
 
 
@@ -136,24 +142,45 @@ def hash_prompts(split: TextSplit, cache: PassCache) -> Hashes:
 
 
 @dataclass(frozen=True)
+class _VerdictPass(ShardPass):
+    name = "read labels"
+    columns: dict[str, str]
+
+    def settings(self) -> object:
+        return self.columns
+
+    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
+        batch = split.rows.shard_columns(task.shard, list(dict.fromkeys(self.columns.values())))
+        return {"hashes": hash_verdicts(batch, self.columns)[split.rows.document_starts(task.shard)]}
+
+
+def find_verdicts(split: TextSplit, cache: PassCache) -> Hashes | None:
+    """A hash of each document's label or ground truth, or 0 if it has none. None if no column could."""
+    columns = verdict_columns(split)
+    return _joined(cache.results(_VerdictPass(columns), [split]), "hashes") if columns else None
+
+
+@dataclass(frozen=True)
 class _ContaminationPass(ShardPass):
     name = "decontaminate"
     sets: Sequence[EvaluationSet]
 
     def settings(self) -> object:
-        return [
-            [each.ngram, str(each.overlap), *_fingerprint(each.words.values, each.words.offsets)]
-            for each in self.sets
-        ]
+        return [each.index.key for each in self.sets]
 
     def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
         found: list[list[Array]] = [[] for _ in self.sets]
         count = 0
-        for words in split.words(task.shard):
+        for texts in split.texts(task.shard):
+            messages = [messages_of(text) for text in texts]
+            words, starts = (
+                split_words(list(chain.from_iterable(messages))),
+                offsets_of(list(map(len, messages))),
+            )
             for each, own in zip(self.sets, found, strict=True):
-                matches = each.index.match(words)
+                matches = each.index.match(words, starts)
                 own.append(np.stack([matches.documents + count, matches.items, matches.covered], axis=1))
-            count += len(words)
+            count += len(texts)
         arrays = {f"matches {number}": np.concatenate(own).ravel() for number, own in enumerate(found)}
         return arrays | {"documents": np.array([count])}
 
@@ -181,9 +208,13 @@ class _SignaturePass(ShardPass):
 
     def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
         hashes, keys = [], []
-        for words in split.words(task.shard):
-            hashes.append(_hash_words(words))
-            keys.append(band_keys(shingles_of(words), self.banding))
+        for texts in split.texts(task.shard):
+            words, starts = _words_of_turns(texts)
+            shingles = shingles_of(words)
+            keys.append(band_keys(Ragged(shingles.values, shingles.offsets[starts]), self.banding))
+            systems = np.array([xxh3_64_intdigest(text[2].encode()) for text in texts], np.uint64)
+            own = hash_rows(Ragged(hash_rows(words), starts)) ^ systems
+            hashes.append(np.where(np.diff(words.offsets[starts]) == 0, np.uint64(0), own))
         bands = {f"band {band}": own for band, own in enumerate(np.concatenate(keys, axis=1))}
         return bands | {"words": np.concatenate(hashes)}
 
@@ -195,19 +226,61 @@ class _ShinglePass(ShardPass):
         return None
 
     def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        sets = []
-        for words in split.words(task.shard, task.documents):
-            shingles = shingles_of(words)
-            for document in range(len(shingles)):
-                ordered = np.sort(shingles[document])
-                sets.append(ordered[np.append(True, ordered[1:] != ordered[:-1])])
-        joined = Ragged.from_arrays(sets, np.uint64)
-        return {"shingles": joined.values, "offsets": joined.offsets}
+        arrays, starts, knows_turns = [], [0], []
+        is_sure = split.knows_turns(task.shard)
+        for texts in split.texts(task.shard, task.documents):
+            words, firsts = _words_of_turns(texts)
+            turns = shingles_of(words)
+            systems = list(dict.fromkeys(text[2] for text in texts))
+            system_sets = dict(zip(systems, _shingle_sets(systems), strict=True))
+            for (prompt, _, system), (first, stop) in zip(texts, pairwise(firsts.tolist()), strict=True):
+                arrays += [system_sets[system], *_words_by_line(prompt)]
+                arrays += [distinct(turns[turn]) for turn in range(first, stop)]
+                starts.append(len(arrays))
+                knows_turns.append(is_sure and bool(prompt))
+        joined = Ragged.from_arrays(arrays, np.uint64)
+        found = {"values": joined.values, "offsets": joined.offsets, "starts": np.array(starts)}
+        return found | {"knows_turns": np.array(knows_turns, np.uint8)}
+
+    @staticmethod
+    def reader(result: PassResult) -> Callable[[int], Parts]:
+        """Gives a document by its position among those of the task."""
+        values = result["values"]
+        offsets, starts, knows_turns = (result[name].data for name in ("offsets", "starts", "knows_turns"))
+
+        def parts(document: int) -> Parts:
+            borders = offsets[starts[document] : starts[document + 1] + 1]
+            system, words, lines, *turns = (values[start:stop] for start, stop in pairwise(borders))
+            return Parts(turns, bool(knows_turns[document]), system, words, lines)
+
+        return parts
+
+
+def _words_of_turns(texts: Sequence[PlainText]) -> tuple[Ragged, Ints]:
+    """The words of all turns, and where each document's turns start among them."""
+    turns = list(map(turns_of, texts))
+    return split_words(list(chain.from_iterable(turns)), symbols=True), offsets_of(list(map(len, turns)))
+
+
+def _shingle_sets(texts: Sequence[str]) -> list[Hashes]:
+    """A text with no words has an empty set."""
+    words = split_words(texts, symbols=True)
+    shingles = shingles_of(words)
+    return [distinct(shingles[n]) if len(words[n]) else words[n] for n in range(len(texts))]
+
+
+def _words_by_line(prompt: str) -> tuple[Hashes, Hashes]:
+    """`Parts.prompt_words` and `Parts.prompt_lines`."""
+    if len(lines := prompt.splitlines()) < 2:
+        return _NO_HASHES, _NO_HASHES
+    words = split_words(lines, symbols=True)
+    return words.values, np.repeat(hash_rows(words), words.lengths)
 
 
 def find_near_duplicates(
     splits: Sequence[TextSplit],
     contents: Hashes,
+    verdicts: Hashes,
     considered: Mask,
     first_droppable: int,
     threshold: Fraction,
@@ -215,23 +288,25 @@ def find_near_duplicates(
 ) -> NearDuplicates:
     """The `considered` documents, from `first_droppable` on, that resemble an earlier one that is kept.
 
-    A document with no words resembles only those with the same hash in `contents`.
+    A document with no words resembles only those with the same hash in `contents`. No two resemble each other
+    unless they have the same hash in `verdicts`.
     """
     banding = Banding.for_threshold(threshold)
     signatures = cache.results(_SignaturePass(banding), splits)
     names = [entry.path.name for entry in signatures]
-    result = cache.entry(names, _fingerprint(contents, considered), first_droppable, str(threshold))
+    result = cache.entry(names, _fingerprint(contents, verdicts, considered), first_droppable, str(threshold))
     if not result.is_whole():
         # Documents with the very same words need no comparing, which keeps 100,000 copies quick.
         hashes = _joined(signatures, "words")
         wordless = hashes == 0
         hashes[wordless] = contents[wordless]
+        hashes ^= verdicts
         copies, originals = find_copies(hashes, considered)
         del hashes
-        distinct = considered & ~wordless
-        distinct[copies] = False
+        compared = considered & ~wordless
+        compared[copies] = False
         candidates = find_candidates(
-            lambda band: _joined(signatures, f"band {band}"), banding.bands, distinct
+            lambda band: _joined(signatures, f"band {band}") ^ verdicts, banding.bands, compared
         )
         near = _compare(splits, signatures, candidates, first_droppable, threshold, cache)
         droppable = copies >= first_droppable
@@ -256,15 +331,12 @@ def _compare(
     firsts = np.flatnonzero(np.diff(shard_of, prepend=-1))
     entry_of = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(shard_of))).data
 
-    @lru_cache(_MOST_MAPPED_ENTRIES)
-    def mapped(number: int) -> tuple[Array, memoryview, int]:
-        return entries[number]["shingles"], entries[number]["offsets"].data, int(firsts[number])
+    reader = lru_cache(_MOST_MAPPED_ENTRIES)(lambda number: _ShinglePass.reader(entries[number]))
 
-    def shingle_set(candidate: int) -> Hashes:
-        values, offsets, first = mapped(entry_of[candidate])
-        return values[offsets[candidate - first] : offsets[candidate - first + 1]]
+    def parts_of(candidate: int) -> Parts:
+        return reader(entry_of[candidate])(candidate - int(firsts[entry_of[candidate]]))
 
-    return confirm(candidates, shingle_set, threshold, first_droppable)
+    return confirm(candidates, parts_of, threshold, first_droppable)
 
 
 def _with_copies(near: NearDuplicates, copies: Array, originals: Array) -> NearDuplicates:

@@ -1,4 +1,4 @@
-"""What the documents of a prepared split say, as plain text with no system prompt, tools or markup.
+"""What the documents of a prepared split say, as plain text with no markup.
 
 Conversations bring that text with them (see `dataset/side_columns.py`). Raw rows and TL;DR rows have it in
 their columns. Plain text is decoded from its ids. All three give the same words for the same input.
@@ -17,11 +17,10 @@ import pyarrow as pa
 from mixprep.arrow_types import from_arrow
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.side_columns import PlainText, read_side_columns
+from mixprep.dataset.side_columns import TURN_BORDER, PlainText, of_text, read_side_columns, texts_in
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.pipeline import Decoder
 from mixprep.errors import DataError
-from mixprep.filtering.words import split_words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, Row, lookup
 from mixprep.ragged import Ints, Ragged, offsets_of, ranges, to_arrow, to_numpy
@@ -35,8 +34,9 @@ _BYTES_PER_TOKEN = 4
 _SUMMARY_COLUMNS = (("title", "post", "summary"), ("info", "summaries"))
 _NOT_SAID = ("system", "system_prompt", "tools", "functions")
 
-# In decoded chats, with each control token replaced by NUL: a system turn, or the role that opens a turn.
-_MARKUP = re.compile(r"\0\s*(?:system|developer)\b\0?[^\0]*|\0\s*(?:user|assistant|model|tool|ipython)\b|\0")
+# In decoded chats, with each control token replaced by NUL: a system turn, and the role that opens any other.
+_SYSTEM_TURN = re.compile(r"\0\s*(?:system|developer)\b\0?([^\0]*)")
+_TURN_START = re.compile(r"\0\s*(?:user|assistant|model|tool|ipython)\b")
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,12 @@ class TextSplit:
             return False
         return read_side_columns(self.rows.path(0)) is None
 
-    def words(self, shard: int, documents: Ints | None = None) -> Iterator[Ragged]:
-        """As `texts`, with the words of each whole document."""
-        for texts in self.texts(shard, documents):
-            yield split_words([f"{prompt}\n{rest}" if prompt else rest for prompt, rest in texts])
+    def knows_turns(self, shard: int) -> bool:
+        """Whether `texts` is sure of each turn's borders, and of the system prompt."""
+        if self._text_columns or not self.has_prompts:
+            return True
+        side = read_side_columns(self.rows.path(shard))
+        return side is not None and "system" in side.schema.names
 
     def texts(self, shard: int, documents: Ints | None = None) -> Iterator[list[PlainText]]:
         """The text of a shard's documents, or of those at these positions, a batch at a time."""
@@ -125,13 +127,12 @@ class TextSplit:
         for batch in _in_batches(chosen, self._sizes(shard, borders)[chosen]):
             firsts = borders[batch]
             if side is not None:
-                taken = side.take(to_arrow(firsts))
-                yield list(zip(taken["prompt"].to_pylist(), taken["rest"].to_pylist(), strict=True))
+                yield texts_in(side.take(to_arrow(firsts)))
             elif self._text_columns:
                 rows = rows_of(split, firsts + split.starts[shard], self._text_columns)
                 # Tokenized rows have text columns only if a TL;DR recipe made them.
                 texts = text_of_rows(rows) if not split.kind.has_tokens else map(_summary_text, rows)
-                yield [text or ("", _all_text(row)) for text, row in zip(texts, rows, strict=True)]
+                yield [text or of_text(_all_text(row)) for text, row in zip(texts, rows, strict=True)]
             else:
                 yield self._decode(firsts + split.starts[shard], borders[batch + 1] - firsts)
 
@@ -158,7 +159,7 @@ class TextSplit:
         if not self.has_prompts:
             ids = Ragged.from_arrow(split.take(ranges(firsts, counts), ["input_ids"])["input_ids"])
             whole = Ragged(ids.values, ids.offsets[offsets_of(counts)])
-            return [("", text) for text in self._decoder.decode(whole, True)]
+            return list(map(of_text, self._decoder.decode(whole, True)))
         if split.kind.is_paired:
             batch = split.take(firsts, ["chosen_ids", "rejected_ids", "prompt_length"])
             sides = [Ragged.from_arrow(batch[name]) for name in ("chosen_ids", "rejected_ids")]
@@ -172,12 +173,31 @@ class TextSplit:
             self._without_markup(side.slices(side.offsets[:-1] + prompt_lengths, side.offsets[1:]))
             for side in sides
         ]
-        return [(prompt, "\n".join(rest)) for prompt, *rest in zip(prompts, *answers, strict=True)]
+        return [
+            (prompt, TURN_BORDER.join(text for text, _ in rest), system)
+            for (prompt, system), *rest in zip(prompts, *answers, strict=True)
+        ]
 
-    def _without_markup(self, ids: Ragged) -> list[str]:
+    def _without_markup(self, ids: Ragged) -> Iterator[tuple[str, str]]:
+        """The turns of each row, and its system prompt."""
         controls = sorted(self._decoder.control_tokens, key=len, reverse=True)
         control = re.compile("|".join(map(re.escape, ["\0", *controls])))
-        return [_MARKUP.sub("\n", control.sub("\0", text)) for text in self._decoder.decode(ids, False)]
+        for decoded in self._decoder.decode(ids, False):
+            text = control.sub("\0", decoded)
+            turns = (turn.replace("\0", "\n") for turn in _TURN_START.split(_SYSTEM_TURN.sub("\n", text)))
+            yield TURN_BORDER.join(filter(str.strip, turns)), "\n".join(_SYSTEM_TURN.findall(text))
+
+
+def turns_of(text: PlainText) -> list[str]:
+    """The whole prompt, and then each later turn. Plain text is one turn."""
+    prompt, rest, _ = text
+    return [prompt, *(rest.split(TURN_BORDER) if rest else ())] if prompt else [rest]
+
+
+def messages_of(text: PlainText) -> list[str]:
+    """Each message but the system prompt. Plain text is one message."""
+    prompt, rest, _ = text
+    return f"{prompt}{TURN_BORDER}{rest}".split(TURN_BORDER) if prompt else [rest]
 
 
 def _in_batches(documents: Ints, sizes: Ints) -> Iterator[Ints]:
@@ -212,12 +232,17 @@ def _summary_text(row: Row) -> PlainText:
     post, summaries = row, lookup(row, "summary")
     if isinstance(lookup(row, "info"), dict) and isinstance(pair := lookup(row, "summaries"), list):
         post, summaries = lookup(row, "info"), [lookup(s, "text") for s in pair if isinstance(s, dict)]
-    return strings_in([lookup(post, name) for name in ("title", "post", "article")]), strings_in(summaries)
+    answers = map(strings_in, summaries if isinstance(summaries, list) else [summaries])
+    return (
+        strings_in([lookup(post, name) for name in ("title", "post", "article")]),
+        TURN_BORDER.join(answers),
+        "",
+    )
 
 
 def _plain_text(row: Row) -> PlainText | None:
     text = lookup(row, "text")
-    return ("", text) if isinstance(text, str) else None
+    return of_text(text) if isinstance(text, str) else None
 
 
 def _all_text(row: Row) -> str:

@@ -1,7 +1,8 @@
 """Text as hashed words and n-grams, which is how decontamination and near-duplicates compare it.
 
 Case and Unicode forms are folded. Letters, digits and marks make words, and all else only separates them.
-In a script that is written without spaces, each character is a word.
+In a script that is written without spaces, each character is a word. For near-duplicates so is each symbol,
+since `+`, `<` and `#` are all that tells many short questions apart.
 """
 
 import unicodedata
@@ -20,12 +21,15 @@ _UNSPACED_SCRIPTS = (
     *("THAI ", "LAO ", "KHMER ", "MYANMAR ", "TIBETAN "),
 )
 
+# Unicode counts these as punctuation.
+_MORE_SYMBOLS = "#%&*-/@\\()[]{}"
+
 # The arrays of this many characters stay in the processor's cache.
 _BLOCK = 1 << 16
 _BASE = 0x9E3779B97F4A7C15
 
 
-def split_words(texts: Sequence[str]) -> Ragged:
+def split_words(texts: Sequence[str], *, symbols: bool = False) -> Ragged:
     """A 64-bit hash of each word of each text. Equal words get equal hashes in any process.
 
     >>> words = split_words(["Don't  PANIC!", "don t panic"])
@@ -37,7 +41,7 @@ def split_words(texts: Sequence[str]) -> Ragged:
     starts, hashes = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
     position = 0
     while position < len(joined):
-        block_starts, block_hashes = _hash_block(joined[position : position + _BLOCK])
+        block_starts, block_hashes = _hash_block(joined[position : position + _BLOCK], symbols)
         size = _BLOCK
         if position + _BLOCK < len(joined) and len(block_starts) and block_starts[-1] > 0:
             # The last word may go on in the next block, so that block starts with it.
@@ -50,10 +54,10 @@ def split_words(texts: Sequence[str]) -> Ragged:
     return Ragged(np.concatenate(hashes), np.searchsorted(np.concatenate(starts), text_starts))
 
 
-def _hash_block(text: str) -> tuple[Ints, Hashes]:
+def _hash_block(text: str, symbols: bool) -> tuple[Ints, Hashes]:
     """Where each word starts, and its hash: a polynomial of its characters."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32).astype(np.int64)
-    classes = _classify(codes)
+    classes = _classify(codes, symbols)
     in_word = classes != _SEPARATOR
     opens = in_word.copy()
     opens[1:] &= (classes[1:] != _LETTER) | (classes[:-1] != _LETTER)
@@ -75,24 +79,24 @@ def _powers() -> tuple[Hashes, Hashes]:
 
 
 @cache
-def _class_table() -> Array:
+def _class_table(symbols: bool) -> Array:
     return np.full(0x110000, _NOT_SEEN_YET, np.uint8)
 
 
-def _classify(codes: Array) -> Array:
+def _classify(codes: Array, symbols: bool) -> Array:
     """The class of each code point. Each is looked up when first met, as all of Unicode would take long."""
-    table = _class_table()
+    table = _class_table(symbols)
     classes = table.take(codes)
     if classes.max() == _NOT_SEEN_YET:
         for code in np.unique(codes[classes == _NOT_SEEN_YET]).tolist():
-            table[code] = _class_of(chr(code))
+            table[code] = _class_of(chr(code), symbols)
         classes = table.take(codes)
     return classes
 
 
-def _class_of(character: str) -> int:
-    if unicodedata.category(character)[0] not in "LMN":
-        return _SEPARATOR
+def _class_of(character: str, symbols: bool) -> int:
+    if (category := unicodedata.category(character)[0]) not in "LMN":
+        return _WHOLE_WORD if symbols and (category == "S" or character in _MORE_SYMBOLS) else _SEPARATOR
     return _WHOLE_WORD if unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS) else _LETTER
 
 

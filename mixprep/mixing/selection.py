@@ -356,22 +356,34 @@ class _Selector:
         if not self.config.dedup:
             return
         self._warn_of_unknown_documents()
-        if self.config.dedup == "near":
-            texts = [documents.text(self.tokenizer_json) for documents in self.splits]
-            for text in texts:
-                if text.lacks_plain_text():
-                    warn(
-                        "no_plain_text",
-                        f"{text.address.source!r} holds only the ids of its conversations, as a mixture, a "
-                        "pulled dataset or an older one does. A system prompt that its template prints in "
-                        "the user's turn counts towards dedup: near. To avoid that, name its raw files.",
-                    )
-            near = passes.find_near_duplicates(
-                texts, self.contents, self.kept, self.first_train, self.config.near_threshold, self.cache
-            )
-            self._drop_duplicates("near_duplicate", near.documents, near.originals, near.similarities)
-        else:
-            self._drop_duplicates("duplicate", *find_copies(self.contents, self.kept))
+        texts = [documents.text(self.tokenizer_json) for documents in self.splits]
+        verdicts = np.zeros(len(self.kept), np.uint64)
+        for documents, text in zip(self.splits, texts, strict=True):
+            if (own := passes.find_verdicts(text, self.cache)) is not None:
+                verdicts[documents.span] = own
+        if self.config.dedup != "near":
+            contents = self.contents ^ verdicts if verdicts.any() else self.contents
+            self._drop_duplicates("duplicate", *find_copies(contents, self.kept))
+            return
+        for text in texts:
+            if not text.knows_turns(0):
+                warn(
+                    "no_plain_text",
+                    f"{text.address.source!r} doesn't store the text of each turn, as a mixture, a pulled "
+                    "dataset and one of an earlier release don't. So dedup: near may miss that two rows "
+                    "differ in the system prompt or in one short turn. To avoid that, name its raw files.",
+                    source=text.address.source,
+                )
+        near = passes.find_near_duplicates(
+            texts,
+            self.contents,
+            verdicts,
+            self.kept,
+            self.first_train,
+            self.config.near_threshold,
+            self.cache,
+        )
+        self._drop_duplicates("near_duplicate", near.documents, near.originals, near.similarities)
 
     def _drop_duplicates(
         self, reason: str, copies: Array, originals: Array, similarities: Array | None = None

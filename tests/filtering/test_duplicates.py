@@ -8,7 +8,7 @@ import pytest
 from mixprep.filtering import duplicates, near_duplicates
 from mixprep.filtering.duplicates import find_copies
 from mixprep.filtering.holdout import choose_held_out, with_related_rows
-from mixprep.filtering.near_duplicates import Banding, band_keys, confirm, find_candidates, shingles_of
+from mixprep.filtering.near_duplicates import Banding, Parts, band_keys, confirm, find_candidates, shingles_of
 from mixprep.hashing import scramble
 from mixprep.ragged import Ragged
 
@@ -38,7 +38,7 @@ def test_a_larger_holdout_adds_rows_and_the_order_plays_no_part(small_chunks):
 def test_equal_rows_and_groups_follow_however_far():
     contents, groups = np.array([[1, 2, 2, 3, 3, 4, 1], [7, 7, 8, 8, 9, 6, 6]], np.uint64)
     held, usable = np.arange(7) == 0, np.arange(7) != 6
-    assert np.flatnonzero(with_related_rows(held, usable, contents, groups)).tolist() == [0, 1, 2, 3, 4]
+    assert np.flatnonzero(with_related_rows(held, usable, [contents, groups])).tolist() == [0, 1, 2, 3, 4]
 
 
 def near(documents, threshold, on_compare=lambda: None):
@@ -51,11 +51,11 @@ def near(documents, threshold, on_compare=lambda: None):
     )
     sets = [np.unique(shingles[document]) for document in candidates.documents]
 
-    def shingle_set(candidate):
+    def parts_of(candidate):
         on_compare()
-        return sets[candidate]
+        return Parts([sets[candidate]])
 
-    return confirm(candidates, shingle_set, threshold, 0)
+    return confirm(candidates, parts_of, threshold, 0)
 
 
 def similarity(first, second):

@@ -31,6 +31,12 @@ def test_what_is_kept_apart(text, other):
     assert len(words(text)) == 1 and words(text) != words(other)
 
 
+def test_symbols_are_words_where_asked_for():
+    texts = ["2+3", "2 + 3", "2-3", "2<3", "C# 2 3", "C 2, 3."]
+    found = [tuple(split_words(texts, symbols=True)[n].tolist()) for n in range(len(texts))]
+    assert found[0] == found[1] and len(set(found)) == 5 and len(found[5]) == 3
+
+
 def test_texts_of_any_length_give_the_words_of_a_regular_expression():
     chance = random.Random(0)
     pieces = ["a", "bc", "Z", "7", " ", " ", ", ", "\n", "é"]

@@ -5,6 +5,8 @@ import shutil
 import textwrap
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mixprep import RunOptions, TokenizeOptions, inspect, table, tokenize
@@ -83,25 +85,134 @@ def test_planted_questions_are_found(bench, mix_chats):
         assert f"test.jsonl, line {line}): {questions[line - 1]}" in row["detail"]
 
 
-def test_near_duplicates_of_chats_leave_out_the_system_prompt(bench, mix_chats):
+def test_near_duplicates_of_chats_ignore_a_system_prompt_that_only_one_has(bench, mix_chats):
     chance = random.Random(1)
     system, question, answer = prose(chance, 600), prose(chance, 40), prose(chance, 80)
     rows = [chat(prose(chance, 6), prose(chance, 6), system) for _ in range(20)]
-    rows += [chat(question, answer, system), chat(question.title(), answer + " too", prose(chance, 600))]
+    rows += [chat(question, answer, system), chat(question.title(), answer + " too")]
     bench.raw("a.jsonl", rows)
     found = dropped(mix_chats(dedup="near"))
     assert list(found) == [22] and found[22]["reason"] == "near_duplicate"
-    assert found[22]["detail"].startswith("99% like") and found[22]["detail"].endswith("a.jsonl, line 21")
+    assert found[22]["detail"].startswith("98% like") and found[22]["detail"].endswith("a.jsonl, line 21")
+
+
+def test_rows_that_differ_in_one_short_part_are_kept(bench, mix_chats):
+    chance = random.Random(7)
+    passage, long, other = prose(chance, 300), prose(chance, 300), prose(chance, 300)
+    rows = [chat(f"What is 6 {sign} 6?", "I will work that out.") for sign in "+-*/<"]
+    rows += [chat(f"{passage}\n{question}", "Yes.") for question in ("Is it raining?", "Is Ann at home?")]
+    rows += [chat("Who is the hero?", "Ann.", story) for story in (long, other)]
+    rows += [chat(long, answer) for answer in ("It is so.", "It is not so.")]
+    turns = chat(other, passage)["messages"]
+    rows += [{"messages": turns + chat("And then?", answer)["messages"]} for answer in ("Rain.", "Sun.")]
+    rows += [{"messages": turns}]
+    alike = [chat("what is 6+6", "I will work that out!"), chat(f"{passage}\nIS IT RAINING", "Yes")]
+    alike += [chat("Who is the hero?", "Ann.", f"{long} The end."), chat(f"Now: {long}", "It is so.")]
+    bench.raw("a.jsonl", rows + alike)
+    assert list(dropped(mix_chats(dedup="near"))) == [len(rows) + n for n in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize("tokenizer", [None, SMOL])
+@pytest.mark.parametrize("form", ["context", "tools", "pair", "label"])
+def test_each_form_of_row_has_its_parts(bench, tokenizer, form):
+    long = prose(random.Random(8), 200)
+
+    def row(value):
+        tool = {"type": "function", "function": {"name": value, "description": f"It tells the {value}."}}
+        return {
+            "context": {"question": f"Is the {value} named?", "context": long, "answer": "Yes."},
+            "tools": chat(long, "I can't.") | {"tools": [tool]},
+            "pair": {"prompt": long, "chosen": long, "rejected": f"The {value}."},
+            "label": {"prompt": long, "completion": "Quite so.", "label": value == "time"},
+        }[form]
+
+    bench.raw("a.jsonl", [row("time"), row("date"), row("date")])
+    (bench.folder / "tools.jinja").write_text("{{ tools }}" + INLINE_SYSTEM.replace("<eos>", "<|im_end|>"))
+    keys = {"tokenizer": tokenizer, "chat_template": "tools.jinja"} if tokenizer else {}
+    assert list(dropped(bench.mix("a.jsonl", dedup="near", **keys))) == [3]
+
+
+@pytest.mark.parametrize(("tokenizer", "dedup"), [(SMOL, True), (SMOL, "near"), (None, "near")])
+@pytest.mark.parametrize("column", ["ground_truth", "reward_model", "test_cases"])
+def test_prompts_with_different_ground_truths_are_no_duplicates(bench, tokenizer, dedup, column):
+    def row(number, truth):
+        value = {"style": "rule", "ground_truth": truth} if column == "reward_model" else truth
+        prompt = [{"role": "user", "content": "Name the next prime."}]
+        return {"prompt": prompt, column: value, "id": number, "extra_info": {"index": number}}
+
+    bench.raw("a.jsonl", [row(number, truth) for number, truth in enumerate(["7", "11", "7"])])
+    assert list(dropped(bench.mix("a.jsonl", dedup=dedup, tokenizer=tokenizer))) == [3]
+
+
+def test_side_columns_of_the_earlier_release_are_still_compared(bench, monkeypatch, caplog):
+    chance = random.Random(9)
+    said = [prose(chance, 60) for _ in range(4)]
+    rows = [{"messages": chat(*said[:2])["messages"] + chat(*said[2:])["messages"]}]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("mixprep.dataset.side_columns._NAMES", ("prompt", "rest"))
+        earlier.setattr("mixprep.recipes.chat.plain_text.TURN_BORDER", "\n")
+        tokenize(bench.raw("old.jsonl", rows), "old", TokenizeOptions(tokenizer=SMOL), RunOptions(workers=1))
+    bench.raw("new.jsonl", [chat("Hello.", "Hi."), *rows])
+    assert list(dropped(bench.mix("old", "new.jsonl", dedup="near", tokenizer=SMOL))) == [2]
+    assert "'old' doesn't store the text of each turn" in caplog.text
+
+
+def test_a_question_leaks_without_its_passage_or_its_instruction(bench, mix_chats):
+    chance = random.Random(10)
+    instruction, questions = prose(chance, 40), [prose(chance, 15) for _ in range(24)]
+    bench.raw("passages.jsonl", [{"context": prose(chance, 99), "question": q} for q in questions[:12]])
+    bench.raw("instructed.jsonl", [{"prompt": f"{instruction} {question}"} for question in questions[12:]])
+    rows = [chat(f"{prose(chance, 50)} {questions[n]}", "So.") for n in (0, 12)]
+    bench.raw("a.jsonl", [*rows, chat(f"{instruction} {prose(chance, 15)}", "So.")])
+    assert list(dropped(mix_chats(decontaminate=["passages.jsonl", "instructed.jsonl"]))) == [1, 2]
+
+
+def test_a_stock_question_condemns_no_long_text_alone(bench, mix_chats):
+    chance, question = random.Random(11), "Which of the following statements is true?"
+    choices = ["Tin is a metal", "Oak is a metal", "Salt is sweet"]
+    bench.raw("test.jsonl", [{"question": question, "choices": choices, "answer": "A"}])
+    long = prose(chance, 80)
+    rows = [
+        chat(question, long),
+        chat(f"{long} {question} A. {choices[0]} B. {choices[1]} C. {choices[2]}", "A"),
+    ]
+    bench.raw("a.jsonl", [*rows, chat(f"{long} {question} A. Rain is wet B. Rain is dry", "A")])
+    assert list(dropped(mix_chats(decontaminate=["test.jsonl"]))) == [1, 2]
+
+
+def test_a_glob_of_benchmarks_gives_all_but_their_train_files(bench):
+    chance = random.Random(12)
+    texts = {name: prose(chance, 20) for name in ("math_test", "code", "quiz_dev", "math_train")}
+    for name, text in texts.items():
+        bench.raw(f"evals/{name}.jsonl", [{"text": text}])
+    bench.raw("a.jsonl", [{"text": text} for text in texts.values()])
+    result = bench.mix("a.jsonl", decontaminate=["evals/*.jsonl"])
+    assert list(dropped(result)) == [1, 2, 3] and not result["warnings"]
+
+
+def test_prompts_hash_alike_for_any_tokenizer_and_format(bench, tiny):
+    rows = [chat(f"Question {n % 30}?", f"Answer {n}.", f"System {n}.") for n in range(90)]
+    bench.raw("a.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    (bench.folder / "inline.jinja").write_text(INLINE_SYSTEM)
+    forms = [{"tokenizer": SMOL}, {"tokenizer": str(tiny), "chat_template": "inline.jinja"}, {}]
+    results = [
+        bench.mix({"path": path} | keys, holdout=0.2) for path in ("a.jsonl", "a.parquet") for keys in forms
+    ]
+    [held] = {frozenset(table(result["path"], "validation")["line"]) for result in results}
+    assert len(held) == 18 and len({line % 30 for line in held}) == 6
 
 
 def test_a_mixture_of_chats_as_a_source_loses_its_markup_and_says_what_it_lacks(bench, caplog):
     chance = random.Random(2)
     system, said = prose(chance, 300), (prose(chance, 20), prose(chance, 20))
     rows = [chat(prose(chance, 6), prose(chance, 6), system) for _ in range(9)]
-    bench.raw("a.jsonl", [*rows, chat(*said), chat(*said, system)])
+    bench.raw(
+        "a.jsonl", [*rows, chat(*said, system), chat(*said, system + " more"), chat(*said, "Be brief.")]
+    )
     inner = bench.mix({"path": "a.jsonl", "select": "first"}, tokenizer=SMOL)
     assert list(dropped(bench.mix(inner["path"], dedup="near"))) == [11]
-    assert "holds only the ids of its conversations" in caplog.text
+    assert "doesn't store the text of each turn" in caplog.text
 
 
 def test_fields_several_sets_and_short_items(bench, caplog):
@@ -113,7 +224,9 @@ def test_fields_several_sets_and_short_items(bench, caplog):
     sets = [{"path": "one.jsonl", "fields": ["task.body", "gold"]}, {"path": "two.jsonl"}]
     result = bench.mix("a.jsonl", decontaminate=sets)
     assert result["mixture"]["sources"][0]["contaminated"] == {"one": 1, "two": 1}
-    assert "1 of the 2 items of 'one' have fewer than 4 words" in caplog.text
+    bench.raw("three.jsonl", [{"text": first}, {"text": "True."}])
+    bench.mix("a.jsonl", decontaminate=["three.jsonl"])
+    assert caplog.text.count("not looked for") == 1 and "1 of the 2 rows of 'three'" in caplog.text
     assert list(dropped(bench.mix("a.jsonl", decontaminate=[sets[1] | {"overlap": 0}]))) == [2, 3, 4]
     with pytest.raises(OptionError, match=r"as in fields: \[NAME\]. It has: task, gold"):
         bench.mix("a.jsonl", decontaminate=["one.jsonl"])
@@ -163,7 +276,7 @@ def test_no_near_duplicate_of_a_held_out_row_stays(bench):
 
 
 def test_copies_of_one_row_are_never_compared(bench, monkeypatch):
-    monkeypatch.setattr("mixprep.filtering.near_duplicates._overlap", None)
+    monkeypatch.setattr("mixprep.filtering.near_duplicates.similarity", None)
     bench.raw("a.jsonl", [{"text": "one row over and over again"}] * 20_000)
     result = bench.mix("a.jsonl", dedup="near")
     assert result["mixture"]["sources"][0]["tally"]["dropped"] == {"near_duplicate": 19_999}

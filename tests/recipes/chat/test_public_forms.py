@@ -633,7 +633,9 @@ def test_each_column_and_key_is_read_or_named_even_in_a_late_row(prepare):
 
 def test_plain_text_has_no_markup_and_needs_no_tokenizer(prepare):
     rows = [{"messages": [system("Be kind."), *ONE_CALL], **ROW_TOOLS}, EXCHANGE]
-    expected = [("Weather in Oslo?", "get_weather\n{'city': 'Oslo'}\n3 C\nIt is 3 C."), ("Hi.", "Hello.")]
+    told = "Be kind.\n" + json.dumps(ROW_TOOLS["tools"], sort_keys=True, separators=(",", ":"))
+    rest = "get_weather\n{'city': 'Oslo'}\x1e3 C\x1eIt is 3 C."
+    expected = [("Weather in Oslo?", rest, told), ("Hi.", "Hello.", "")]
     assert prepare(rows, template=SOURCES["qwen2_5"]).prepared.plain_text == expected
     others = [
         {"prompt": "A?", "chosen": "B", "rejected": "C"},
@@ -641,7 +643,8 @@ def test_plain_text_has_no_markup_and_needs_no_tokenizer(prepare):
         {"text": "E"},
         {"messages": 3},
     ]
-    assert plain_text_of(RawRows.of(rows + others)) == [*expected, ("A?", "B\nC"), ("D?", ""), None, None]
+    expected += [("A?", "B\x1eC", ""), ("D?", "", ""), None, None]
+    assert plain_text_of(RawRows.of(rows + others)) == expected
 
 
 def test_the_docs_show_the_table_of_forms():
