@@ -136,9 +136,8 @@ def _companions(row: Row, text: PlainText) -> list[list[str]]:
     if choices:
         # An answer such as "B" or 1 only points to a choice.
         answers = [answer for answer in answers if len(answer.strip("() ")) > 1]
-    return [choices] * bool(choices) + [[answer] for answer in dict.fromkeys(answers) if answer][
-        :_MOST_ANSWERS
-    ]
+    alone = [[answer] for answer in dict.fromkeys(answers) if answer][:_MOST_ANSWERS]
+    return [choices, *alone] if choices else alone
 
 
 def _values_in(value: Any) -> list[str]:

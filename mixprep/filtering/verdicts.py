@@ -22,17 +22,8 @@ from mixprep.recipes.forms import ANSWER_WORDS, COLUMNS, DESCRIBING_WORDS, as_la
 _LABELS = (*COLUMNS["label"], "choice")
 _TRUTH_WORDS = ANSWER_WORDS | {
     *("truth", "truths", "gt", "gold", "label", "labels", "targets", "reference", "references", "expected"),
-    *(
-        "test",
-        "tests",
-        "testcases",
-        "verification",
-        "verifier",
-        "constraint",
-        "constraints",
-        "rubric",
-        "rubrics",
-    ),
+    *("test", "tests", "testcases", "verification", "verifier"),
+    *("constraint", "constraints", "rubric", "rubrics"),
 }
 
 

@@ -2,44 +2,24 @@
 
 import codecs
 import io
+import json
 from typing import IO, Any
 
 from mixprep.errors import DataError, OptionError
+from mixprep.findings import Option, Words
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+NOT_UTF8 = "it is not UTF-8"
+ENCODING_FIX: Words = (
+    "If the file has a legacy encoding, name it, as in ",
+    Option("encoding", "cp1252"),
+    ".",
 )
-NOT_UTF8 = "it is not UTF-8. If the file has a legacy encoding, name it, as in --encoding cp1252"
-
-
-def encoding_of(head: bytes, stated: str | None = None) -> str:
-    """The encoding that a byte-order mark shows, else the stated one, else a form of Unicode."""
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if stated:
-        try:
-            b"a".decode(stated, "replace")
-        except LookupError:
-            raise OptionError(
-                f"there is no encoding {stated!r}. Give one such as cp1252 or gb18030."
-            ) from None
-        return codecs.lookup(stated).name
-    # With no mark, the zero bytes of the first ASCII characters give UTF-16 and UTF-32 away.
-    zeros = "".join("0" if byte == 0 else "x" for byte in head[:4])
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(
-        zeros, "utf-8"
-    )
 
 
 def decode_text(data: bytes, place: str) -> str:
     """The text of a small file, such as a config or a template."""
     try:
-        return data.decode(encoding_of(data)).removeprefix("\ufeff")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise OptionError(f"{place}, line {line}: it is not UTF-8. Save the file as UTF-8.") from error
@@ -63,7 +43,9 @@ class _Recoded(io.RawIOBase):
             except UnicodeError as error:
                 raise DataError(
                     f"{self._name}, line {self._line} or soon after: it is not {self._encoding} ({error}). "
-                    "Give the right --encoding, or fetch the file again if it is cut short."
+                    "Give the right ",
+                    Option("encoding"),
+                    ", or fetch the file again if it is cut short.",
                 ) from error
             text = text.replace("\r", "\n") if self._returns_end_lines else text
             self._line += text.count("\n")

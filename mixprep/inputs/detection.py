@@ -1,13 +1,16 @@
 """What a file holds. Its content decides; its name only settles what the content leaves open."""
 
+import codecs
+import json
 import re
 from collections.abc import Set
 from dataclasses import dataclass
 
 from mixprep.errors import DataError
-from mixprep.inputs.decoding import as_utf8, encoding_of
+from mixprep.findings import Option
+from mixprep.inputs.decoding import as_utf8
 from mixprep.inputs.files import InputFile, compression_of, open_raw, unpacked
-from mixprep.inputs.formats.delimited import Dialect, find_dialect
+from mixprep.inputs.formats.delimited import Dialect, check_has_header, find_dialect
 from mixprep.inputs.options import ReadOptions
 
 _HEAD_BYTES = 1 << 17
@@ -33,8 +36,12 @@ class FileLayout:
         return "row" if self.format in ("parquet", "arrow") else "line"
 
 
+def without_compression(name: str) -> str:
+    return re.sub(r"(?i)\.(gz|gzip|zst|zstd|bz2|xz)$", "", name)
+
+
 def format_by_name(name: str) -> str | None:
-    found = re.search(r"\.(\w+?)(\.(gz|gzip|zst|zstd|bz2|xz))?$", name.lower())
+    found = re.search(r"\.(\w+)$", without_compression(name).lower())
     return _EXTENSIONS.get(found[1]) if found else None
 
 
@@ -45,19 +52,32 @@ def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> Fi
         head = unpacked(raw, compression, file.name).read(512)
         if binary := _binary_format(head, file.name, options.format):
             return FileLayout(binary, compression)
-        encoding = encoding_of(head, options.encoding)
+        encoding: str = json.detect_encoding(head)
+        # A byte-order mark outranks what the user says.
+        has_mark = encoding in ("utf-8-sig", "utf-16", "utf-32")
+        if (stated := options.encoding or file.encoding) and not has_mark:
+            encoding = codecs.lookup(stated).name
+        encoding = encoding.removesuffix("-sig")
         raw.seek(0)
         data = as_utf8(unpacked(raw, compression, file.name), encoding, False, file.name).read(_HEAD_BYTES)
     text = data.decode("utf-8", "replace").removeprefix("\ufeff")
     named = format_by_name(file.name) if options.format == "auto" else options.format
-    kind = _text_format(text, named, known_columns) if options.format == "auto" else options.format
+    kind: str = options.format
+    if kind == "auto":
+        kind = "csv" if file.delimiter else _text_format(text, named, known_columns)
     if kind in ("csv", "tsv"):
-        delimiter = options.delimiter or ("\t" if options.format == "tsv" else None)
+        delimiter = options.delimiter or ("\t" if options.format == "tsv" else file.delimiter)
         dialect = find_dialect(text, known_columns, delimiter, options.header_line, tabs=named == "tsv")
+        if not options.header_line:
+            check_has_header(text, dialect, file.name)
         return FileLayout("csv", compression, encoding, dialect=dialect)
     if options.format == "auto" and kind == "text" and text.count("\0") > 4 + len(text) // 100:
         raise DataError(
-            f"{file.name} is not text, Parquet or Arrow. If it is text, give --format or --encoding."
+            f"{file.name} is not text, Parquet or Arrow. If it is text, give ",
+            Option("format"),
+            " or ",
+            Option("encoding"),
+            ".",
         )
     return FileLayout(kind, compression, encoding, returns_end_lines="\r" in text[:-1] and "\n" not in text)
 

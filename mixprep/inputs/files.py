@@ -36,6 +36,11 @@ class InputFile:
     """The commit of a Hub dataset."""
     member: str | None = None
     """Its name within the ZIP archive at `location`."""
+    has_named_split: bool = True
+    """False if it is in `train` only because nothing says otherwise."""
+    delimiter: str | None = None
+    encoding: str | None = None
+    """These two are what a Hub dataset's card says. The user's options outrank them."""
 
 
 class _ReadAhead(io.RawIOBase):

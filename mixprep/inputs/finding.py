@@ -3,14 +3,16 @@
 import glob
 import json
 import re
-from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import groupby, takewhile
 from pathlib import Path, PurePosixPath
 
 from mixprep.dataset.manifest import MANIFEST, check_split_name
 from mixprep.errors import DataError, MixprepError, OptionError, suggest
-from mixprep.findings import note, warn
+from mixprep.findings import Option, note, warn
+from mixprep.inputs.choosing import UNSETTLED, Exclusions, Listing, named_splits, settle
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, zip_members
 from mixprep.storage.folder import Folder, check_inside
@@ -19,37 +21,37 @@ from mixprep.storage.location import URL, Address, Location, parse_address, with
 HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*(:[^@/]+)?(@.+)?")
 # The Hub's oldest datasets, such as gsm8k, are also known without their owner.
 _BARE_HUB_ID = re.compile(r"[A-Za-z0-9][\w-]+(:[^@/]+)?(@.+)?", re.ASCII)
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("validation", "valid", "val", "dev", "eval"), "validation"
-)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.\w+)?|dataset_infos?\.json|_success|_(common_)?metadata", re.I
 )
 
 
-def find_inputs(inputs: Sequence[str], splits: Container[str] | None = None) -> list[InputFile]:
-    """The files of each `[SPLIT=]INPUT`, in the order given.
+def find_inputs(
+    inputs: Sequence[str], splits: Container[str] | None = None, exclude: Sequence[str] | Exclusions = ()
+) -> list[InputFile]:
+    """The files of each `[SPLIT=]INPUT`, in the order given and each once, less those that `exclude` matches.
 
     Those on the Hub are downloaded. If `splits` are given, files of other splits are only listed.
     """
     if not inputs:
         raise OptionError("no input is given. Name a file, a folder, a glob, a URL or a Hub dataset.")
-    files = []
+    exclusions = exclude if isinstance(exclude, Exclusions) else Exclusions(exclude)
+    listings = []
     for text in inputs:
         split, equals, rest = text.partition("=")
         if equals and not _exists(text) and not glob.glob(text) and not Location.of(split).remote:  # noqa: PTH207
-            found = [replace(file, split=check_split_name(split)) for file in _find(rest)]
+            listing = _find(rest, exclusions)
+            listing.files = [replace(file, split=check_split_name(split)) for file in listing.files]
         else:
-            found = _find(text)
-        if not found:
-            raise DataError(f"{without_credentials(text)} holds no data file.")
-        files += _from_hub(found, splits) if found[0].revision else found
-    for (location, _), times in Counter((file.location, file.member) for file in files).items():
-        if times > 1 and location == STANDARD_INPUT:
-            raise OptionError("standard input (-) can be read only once.")
-        if times > 1:
-            warn("repeated_file", f"{Location.of(location)} is given {times} times, and is read as often")
-    return files
+            listing = _find(text, exclusions)
+        listings.append(listing)
+    if sum(file.location == STANDARD_INPUT for listing in listings for file in listing.files) > 1:
+        raise OptionError("standard input (-) can be read only once.")
+    if not (files := settle(listings)):
+        raise OptionError(Option("exclude"), f" leaves no file of {without_credentials(inputs[0])}.")
+    if exclusions is not exclude:
+        exclusions.report()
+    return _fetched(files, splits, exclusions)
 
 
 def _exists(text: str) -> bool:
@@ -59,120 +61,166 @@ def _exists(text: str) -> bool:
         return False
 
 
-def _find(text: str) -> list[InputFile]:
+def _find(text: str, exclusions: Exclusions) -> Listing:
     place = Location.of(text)
     if text == STANDARD_INPUT:
-        return [InputFile(text, "standard input", "train")]
+        return Listing([InputFile(text, "standard input", UNSETTLED)], "file")
     if place.is_http:
-        return [InputFile(text, str(place), "train")]
+        return Listing([InputFile(text, str(place), UNSETTLED)], "file")
     if place.hub:
-        return _find_on_hub(*place.hub)
+        return _find_on_hub(*place.hub, exclusions)
     if place.remote:
-        return _find_remote(place)
+        return _find_remote(place, exclusions)
+    if _exists(text) and place.path.is_dir():
+        return Listing(_in_folder(text, exclusions), "folder")
     if _exists(text):
-        return _in_folder(text) if place.path.is_dir() else _in_file(str(place.path.absolute()), text)
+        return _one_file(str(place.path.absolute()), text, exclusions)
     if found := sorted(glob.glob(str(place.path), recursive=True)):  # noqa: PTH207
-        names = [name for name in found if Path(name).is_file()]
-        files = [file for name in names for file in _in_file(str(Path(name).absolute()), name)]
-        return files or [file for name in found for file in _in_folder(name)]
+        if names := [name for name in found if Path(name).is_file()]:
+            names = _wanted_matches(str(place.path), names, exclusions)
+            files = [InputFile(str(Path(name).absolute()), name, UNSETTLED) for name in names]
+            return Listing(_with_members(files, exclusions), "glob")
+        folders = _wanted_matches(str(place.path), [f"{name.rstrip('/')}/" for name in found], exclusions)
+        return Listing([file for name in folders for file in _in_folder(name, exclusions)], "folder")
     parent = place.path.parent
     if HUB_ID.fullmatch(text) and not format_by_name(text) and not parent.is_dir():
-        return _find_on_hub(parse_address(text), "")
+        return _find_on_hub(parse_address(text), "", exclusions)
     hint = suggest(place.path.name, [path.name for path in parent.iterdir()] if parent.is_dir() else [])
     if _BARE_HUB_ID.fullmatch(text) and not hint.startswith("Did"):
         try:
-            return _find_on_hub(parse_address(text), "")
+            return _find_on_hub(parse_address(text), "", exclusions)
         except MixprepError as error:
             raise type(error)(f"{text} matches no file, and {error}") from error
     raise DataError(f"{text} matches no file. {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
-def _find_remote(place: Location) -> list[InputFile]:
+def _find_remote(place: Location, exclusions: Exclusions) -> Listing:
     system, path = place.filesystem()
     if system.isfile(path):
-        return _in_file(place.text, str(place))
+        return _one_file(place.text, str(place), exclusions)
     if not glob.has_magic(path):
-        return _in_folder(place.text)
+        return Listing(_in_folder(place.text, exclusions), "folder")
     # What comes before the path may hold credentials, which each file needs too.
     start = place.text.removesuffix(path) if place.text.endswith(path) else f"{place.scheme}://"
-    matches = system.glob(path, detail=True)
-    found = sorted(start + name for name, info in matches.items() if info["type"] == "file")
+    found = sorted(name for name, info in system.glob(path, detail=True).items() if info["type"] == "file")
     if not found:
         raise DataError(f"{place} matches no file. Check the pattern.")
-    return [file for url in found for file in _in_file(url, without_credentials(url))]
+    urls = [start + name for name in _wanted_matches(path, found, exclusions)]
+    files = [InputFile(url, without_credentials(url), UNSETTLED) for url in urls]
+    return Listing(_with_members(files, exclusions), "glob")
 
 
-def _find_on_hub(address: Address, path: str) -> list[InputFile]:
+def _find_on_hub(address: Address, path: str, exclusions: Exclusions) -> Listing:
     """The files of a dataset's config, or those at `path` within it. All are from one commit."""
     from mixprep.inputs import hub
     from mixprep.storage.hub import Snapshot
 
     if not path:
-        return hub.files_of_config(address)
+        files = hub.files_of_config(address)
+        return Listing([file for file in files if not exclusions.match(file.name, file.path)], "folder")
     snapshot = Snapshot.of(address)
-    splits = dict.fromkeys(hub.matching(snapshot, path), "train")
-    if not splits:
-        folder = Folder.at(f"{snapshot.address.url}/{path}")
-        found = _folder_splits(folder, f"{URL}{snapshot.repo}/{path}")
-        splits = {f"{path.rstrip('/')}/{name}": split for name, split in found.items()}
-    return [hub.input_file(snapshot, name, split) for name, split in splits.items()]
+    if names := hub.matching(snapshot, path):
+        files = [hub.input_file(snapshot, n, UNSETTLED) for n in _wanted_matches(path, names, exclusions)]
+        return Listing(list(files), "file" if names == [path] else "glob")
+    folder = Folder.at(f"{snapshot.address.url}/{path}")
+    found = _folder_files(folder, f"{URL}{snapshot.repo}/{path}", exclusions).items()
+    return Listing(
+        [hub.input_file(snapshot, f"{path.rstrip('/')}/{n}", split) for n, split in found], "folder"
+    )
 
 
-def _from_hub(files: list[InputFile], splits: Container[str] | None) -> list[InputFile]:
-    from mixprep.inputs.hub import download
-
-    wanted = [file for file in files if splits is None or file.split in splits]
-    copies = dict(zip(wanted, download(wanted), strict=True))
+def _fetched(
+    files: list[InputFile], splits: Container[str] | None, exclusions: Exclusions
+) -> list[InputFile]:
+    """The files, with those of `splits` that are on the Hub downloaded."""
     found = []
-    for file in files:
-        if file in copies and _is_zip(file.name):
-            # As in `datasets`, the archive's split is that of all its files.
-            found += [replace(member, split=file.split) for member in _in_zip(copies[file])]
-        else:
-            found.append(copies.get(file, file))
+    for revision, group in groupby(files, key=lambda file: file.revision):
+        own = list(group)
+        copies = {}
+        if revision:
+            from mixprep.inputs.hub import download
+
+            wanted = [file for file in own if splits is None or file.split in splits]
+            copies = dict(zip(wanted, download(wanted), strict=True))
+        for file in own:
+            # As in `datasets`, an archive's split is that of all its files.
+            found += _with_members([copies[file]], exclusions) if file in copies else [file]
     return found
+
+
+def _one_file(location: str, name: str, exclusions: Exclusions) -> Listing:
+    files = [] if exclusions.match(name, PurePosixPath(name).name) else [InputFile(location, name, UNSETTLED)]
+    return Listing(_with_members(files, exclusions), "folder" if _is_zip(name) else "file")
+
+
+def _wanted_matches(pattern: str, names: list[str], exclusions: Exclusions) -> list[str]:
+    """A glob's matches, less those that are excluded, or that a wildcard has found in a scratch folder."""
+    parts = pattern.split("/")
+    fixed = "/".join(takewhile(lambda part: not glob.has_magic(part), parts[:-1]))
+    asked_for = [part for part in parts if _is_scratch(f"{part}/")]
+    within = {name: name.removeprefix(fixed).lstrip("/") for name in names}
+    names = [name for name in names if not exclusions.match(name, within[name])]
+    scratch = [name for name in names if _is_scratch(within[name], asked_for)]
+    if names and scratch == names:
+        raise DataError(
+            f"{pattern} matches only files in scratch folders, such as {names[0]}. Name that folder."
+        )
+    return _without_scratch(pattern, names, scratch)
+
+
+def _is_scratch(path: str, asked_for: Sequence[str] = ()) -> bool:
+    """Whether it lies in a folder such as Spark's `_temporary`, other than one that is asked for by name."""
+    return any(
+        folder.startswith(("_", ".")) and not any(fnmatchcase(folder, each) for each in asked_for)
+        for folder in path.split("/")[:-1]
+    )
+
+
+def _without_scratch(place: str, names: list[str], scratch: list[str]) -> list[str]:
+    if scratch:
+        note(
+            "scratch_files",
+            f"{place}: passed over {len(scratch):,} file(s) in scratch folders, such as {scratch[0]}",
+            count=len(scratch),
+        )
+    return sorted(set(names) - set(scratch))
 
 
 def _is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
 
-def _in_file(location: str, name: str) -> list[InputFile]:
-    file = InputFile(location, name, "train")
-    return _in_zip(file) if _is_zip(name) else [file]
+def _with_members(files: list[InputFile], exclusions: Exclusions) -> list[InputFile]:
+    """The files, with the data files of each archive in its place."""
+    found = []
+    for file in files:
+        if not _is_zip(file.name):
+            found.append(file)
+            continue
+        for name in _data_files(file.name, sorted(filter(_is_visible, zip_members(file))), exclusions):
+            found.append(replace(file, name=f"{file.name}/{name}", member=name))
+    return found
 
 
-def _in_zip(archive: InputFile) -> list[InputFile]:
-    """An archive is read as a folder is."""
-    splits = _data_files(archive.name, sorted(filter(_is_visible, zip_members(archive))))
-    if not splits:
-        raise DataError(f"{archive.name} holds no data file. Unpack it, and name the files.")
-    return [
-        replace(archive, name=f"{archive.name}/{name}", split=split, member=name)
-        for name, split in splits.items()
-    ]
-
-
-def _in_folder(text: str) -> list[InputFile]:
+def _in_folder(text: str, exclusions: Exclusions) -> list[InputFile]:
     folder, shown = Folder.at(text), without_credentials(text).rstrip("/")
     return [
         InputFile(f"{folder.location}/{name}", f"{shown}/{name}", split)
-        for name, split in _folder_splits(folder, shown).items()
+        for name, split in _folder_files(folder, shown, exclusions).items()
     ]
 
 
-def _folder_splits(folder: Folder, shown: str) -> dict[str, str]:
-    """The split of each of the folder's data files."""
+def _folder_files(folder: Folder, shown: str, exclusions: Exclusions) -> dict[str, str]:
+    """The folder's data files, each with its split if the folder states it."""
     names = _visible_names(folder)
-    saved = "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names)
-    splits = _saved_dataset(folder) if saved else _data_files(shown, names)
-    if not splits:
-        raise DataError(f"{shown} holds no data file. Name the files, or give a glob such as '{shown}/*'.")
-    return splits
+    if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
+        shards = _saved_dataset(folder).items()
+        return {name: split for name, split in shards if not exclusions.match(f"{shown}/{name}", name)}
+    return dict.fromkeys(_data_files(shown, names, exclusions), UNSETTLED)
 
 
 def _is_visible(name: str) -> bool:
-    return not re.search(r"(^|/)(\.|__MACOSX/)", name)
+    return not re.search(r"(^|/)(\.|__MACOSX/|__pycache__/)", name)
 
 
 def _visible_names(folder: Folder) -> list[str]:
@@ -204,35 +252,32 @@ def _saved_dataset(folder: Folder) -> dict[str, str]:
         raise DataError(f"{folder} is a damaged `save_to_disk` folder ({error}). Save it again.") from error
 
 
-def _data_files(place: str, names: list[str]) -> dict[str, str]:
+def _data_files(place: str, names: list[str], exclusions: Exclusions) -> list[str]:
+    """Those of a folder's or an archive's files that hold rows."""
     names = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
-    splits = {name: _split_in(name) for name in names if format_by_name(name)}
-    if any(format_by_name(name) != "text" for name in splits):
+    wanted = [name for name in names if not exclusions.match(f"{place}/{name}", name)]
+    if names and not wanted:
+        return []
+    names = _without_scratch(place, wanted, list(filter(_is_scratch, wanted)))
+    formats = {name: found for name in names if (found := format_by_name(name))}
+    if set(formats.values()) - {"text"}:
         # Beside data in another format, a text file that names no split is somebody's notes.
-        splits = {name: split for name, split in splits.items() if split or format_by_name(name) != "text"}
-    if splits and (others := [name for name in names if name not in splits]):
+        splits = dict(zip(formats, named_splits(list(formats)), strict=True))
+        formats = {name: found for name, found in formats.items() if found != "text" or splits[name]}
+    if not formats:
+        fix = (
+            "Unpack it, and name the files"
+            if _is_zip(place)
+            else f"Name the files, or give a glob such as '{place}/*'"
+        )
+        raise DataError(f"{place} holds no data file. {fix}.")
+    if others := [name for name in names if name not in formats]:
         warn(
             "not_data",
-            f"{place}: left out {len(others)} file(s) that seem not to be data, such as {others[0]}",
+            f"{place}: left out {len(others)} file(s) that seem not to be data, such as {others[0]}. Name "
+            "those that are, and give the others to ",
+            Option("exclude"),
+            ".",
+            count=len(others),
         )
-    if any(splits.values()) and (unnamed := [name for name, split in splits.items() if not split]):
-        warn(
-            "no_split", f"{place}: {len(unnamed)} file(s) name no split and go to train, such as {unnamed[0]}"
-        )
-    if set(splits.values()) - {None, "train"}:
-        counts = Counter(split or "train" for split in splits.values())
-        note(
-            "splits_by_name",
-            f"{place}: splits by file name: {', '.join(f'{s} ({n})' for s, n in counts.items())}",
-        )
-    order = ["train", "validation", "test"]
-    return dict(
-        sorted(((name, split or "train") for name, split in splits.items()), key=lambda e: order.index(e[1]))
-    )
-
-
-def _split_in(name: str) -> str | None:
-    """The split that the outermost part of the path names."""
-    return next(
-        (_SPLIT_WORDS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLIT_WORDS), None
-    )
+    return list(formats)

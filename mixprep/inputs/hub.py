@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from fsspec.utils import glob_translate
 
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import DataError, OptionError, suggest
-from mixprep.findings import warn
+from mixprep.findings import Option
 from mixprep.inputs.files import InputFile
+from mixprep.inputs.options import check_encoding
 from mixprep.progress import human_bytes, log, track
 from mixprep.storage.hub import NotFound, Snapshot, retrying
 from mixprep.storage.location import DEFAULT, URL, Address
@@ -21,27 +23,29 @@ Splits = dict[str, list[str]]
 
 _CONVERTED = "refs/convert/parquet"
 _CONVERTED_FILE = re.compile(r"([^/]+)/(partial-)?([\w.]+?)(?:-part\d+)?/\d{4}\.parquet")
-# Settings in a card: those that change no row, and those that choose rows.
+# The settings of a card that change no row, or only the types that `datasets` would guess for cells of text.
 _HARMLESS_SETTINGS = {
-    "name",
-    "version",
-    "description",
-    "data_dir",
-    "data_files",
-    "features",
-    "batch_size",
-    "chunksize",
+    *("name", "version", "description", "data_dir", "data_files", "features"),
+    *("batch_size", "chunksize", "block_size", "use_threads", "low_memory", "memory_map", "engine"),
+    *("keep_default_na", "na_filter", "na_values", "on_bad_lines", "on_bad_files", "fragment_scan_options"),
 }
-_ROW_SETTINGS = {"filters", "nrows", "skiprows", "skipfooter"}
 
 
-def files_of_config(address: Address) -> list[InputFile]:
+def files_of_config(address: Address) -> list["HubFile"]:
     """The files that `load_dataset` would read, in all splits. None is downloaded."""
     snapshot = Snapshot.of(address)
     if f"{snapshot.repo.rpartition('/')[2]}.py" in snapshot.files:
         snapshot = _converted_copy(address)
-    splits = _converted_splits(snapshot, address) or _declared_splits(snapshot, address)
-    return [input_file(snapshot, name, check_split_name(split)) for split in splits for name in splits[split]]
+    settings: dict[str, Any] = {}
+    if not (splits := _converted_splits(snapshot, address)):
+        config = _builder_config(snapshot, address)
+        splits = _declared_splits(config, snapshot, address)
+        settings = _read_settings(config, snapshot, splits)
+    return [
+        replace(input_file(snapshot, name, check_split_name(split)), **settings)
+        for split, names in splits.items()
+        for name in names
+    ]
 
 
 def matching(snapshot: Snapshot, pattern: str) -> list[str]:
@@ -59,7 +63,7 @@ class HubFile(InputFile):
     path: str
 
 
-def input_file(snapshot: Snapshot, path: str, split: str) -> InputFile:
+def input_file(snapshot: Snapshot, path: str, split: str) -> HubFile:
     location, name = f"{snapshot.address.url}/{path}", f"{URL}{snapshot.repo}/{path}"
     return HubFile(location, name, split, snapshot.commit, snapshot=snapshot, path=path)
 
@@ -74,7 +78,8 @@ def download(files: Sequence[InputFile]) -> list[InputFile]:
     log.info(f"{snapshot.repo}: {len(wanted)} file(s), {human_bytes(size)}, at commit {snapshot.commit}")
     with track("download", size, "bytes") as advance:
         for file in wanted:
-            copies.append(InputFile(str(snapshot.download(file.path)), file.name, file.split, file.revision))
+            shared = {field.name: getattr(file, field.name) for field in fields(InputFile)}
+            copies.append(replace(InputFile(**shared), location=str(snapshot.download(file.path))))
             advance(snapshot.files[file.path].size)
     return copies
 
@@ -113,27 +118,41 @@ def _converted_splits(snapshot: Snapshot, address: Address) -> Splits | None:
     return dict(sorted(splits.items(), key=lambda item: item[0] != "train"))
 
 
-def _declared_splits(snapshot: Snapshot, address: Address) -> Splits:
+def _declared_splits(config: Any, snapshot: Snapshot, address: Address) -> Splits:
     """The files that `datasets` would load."""
-    config = _builder_config(snapshot, address)
     root = f"{URL}{snapshot.repo}@{snapshot.commit}/"
     splits = {str(name): [url.removeprefix(root) for url in urls] for name, urls in config.data_files.items()}
     if foreign := [file for files in splits.values() for file in files if file not in snapshot.files]:
         raise DataError(
             f"the card of {address} names {foreign[0]}, which is not in it. Name that file yourself."
         )
-    usual = type(config)()
-    for key in (field.name for field in fields(config) if field.name not in _HARMLESS_SETTINGS):
-        value = getattr(config, key)
-        # `datasets` itself sets the separator of .tsv files.
-        if value != getattr(usual, key) and (key, value) != ("sep", "\t"):
-            effect = (
-                "all rows are read, and --where chooses some"
-                if key in _ROW_SETTINGS
-                else "it finds the format by itself"
-            )
-            warn("card_setting", f"the card of {address} sets {key}, which mixprep ignores: {effect}")
     return splits
+
+
+def _read_settings(config: Any, snapshot: Snapshot, splits: Splits) -> dict[str, Any]:
+    """The fields of `InputFile` that the card sets. Any other setting that changes rows is refused."""
+    usual, settings = type(config)(), {}
+    for key in (field.name for field in fields(config) if field.name not in _HARMLESS_SETTINGS):
+        value, default = getattr(config, key), getattr(usual, key)
+        # A filter may be an expression of Arrow's, whose `==` gives another.
+        if type(value) is type(default) and value == default:
+            continue
+        if key in ("sep", "delimiter") and len(value) == 1:
+            settings["delimiter"] = value
+        elif key == "encoding":
+            settings[key] = check_encoding(value)
+        else:
+            example = f"{URL}{snapshot.repo}/{next(chain.from_iterable(splits.values()), 'FILE')}"
+            raise DataError(
+                f"the card of {snapshot.repo} sets {key}: {str(value)[:200]}, which mixprep can't apply, so "
+                f"the rows would not be the dataset's. Name its files instead, as in {example}, and choose "
+                "their rows with ",
+                Option("where"),
+                " or reshape them with ",
+                Option("map"),
+                ".",
+            )
+    return settings
 
 
 def _builder_config(snapshot: Snapshot, address: Address) -> Any:

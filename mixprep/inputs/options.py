@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mixprep.checks import check_choices, check_positive
+from mixprep.checks import check_choices, check_lists, check_positive
 from mixprep.errors import OptionError
 
 
@@ -11,6 +11,8 @@ from mixprep.errors import OptionError
 class ReadOptions:
     """How input files become rows."""
 
+    exclude: tuple[str, ...] = ()
+    """Globs for files or folders to pass over, such as `*_raw.jsonl` or `old`."""
     format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] = "auto"
     """The inputs' format. By default the content decides, then the extension."""
     encoding: str | None = None
@@ -31,10 +33,20 @@ class ReadOptions:
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "header_line", "max_row_bytes", "max_depth", "shard_bytes")
+        check_lists(self, "exclude")
+        check_encoding(self.encoding or "utf-8")
         if self.delimiter is not None and (
             len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'
         ):
             raise OptionError(f"delimiter is {self.delimiter!r}. Give one character, such as ; or \\t.")
+
+
+def check_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "replace")
+    except LookupError:
+        raise OptionError(f"there is no encoding {name!r}. Give one such as cp1252 or gb18030.") from None
+    return name
 
 
 def fold(name: str) -> str:

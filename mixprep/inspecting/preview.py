@@ -36,7 +36,8 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
     rows: list[RowDescription] = []
     outcomes, stored = [], set[str]()
     with ExitStack() as spools:
-        setup, opened = set_up(find_inputs(inputs), options, spools, where=options.where or {})
+        files = find_inputs(inputs, exclude=options.exclude)
+        setup, opened = set_up(files, options, spools, where=options.where or {})
         for origin, converted in _converted(setup, opened):
             outcome, kept_rows = converted.outcome, converted.rows
             if kept_rows:

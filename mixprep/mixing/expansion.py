@@ -7,14 +7,15 @@ column: the entry is tokenized and filtered as a whole, and each source is a sub
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mixprep.errors import OptionError
+from mixprep.dataset.provenance import Tally
+from mixprep.errors import DataError, OptionError
 from mixprep.filtering.where import RowFilter, column_texts
-from mixprep.findings import warn
+from mixprep.findings import note, warn
 from mixprep.inputs.files import InputFile
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import without_extensions
@@ -99,6 +100,20 @@ def _number_values(part: SourceSplit, column: str, numbers: dict[str, int]) -> A
             )
         codes.append(np.array(known, np.uint16)[to_numpy(encoded.indices)])
     return np.concatenate(codes)
+
+
+def leave_out(emptied: Sequence[tuple[SourceConfig, Tally]], entries_left: Container[str | None]) -> None:
+    """Accounts for the sources of `expand` that `where` has emptied. Each entry must have one left."""
+    for config, tally in emptied:
+        if config.entry not in entries_left:
+            raise DataError(
+                f"source {config.entry!r} has nothing to give: no row passes its where. Check the condition."
+            )
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in tally.dropped.items())
+        words = (
+            f"{config.name!r} is left out, since where keeps none of its {tally.rows_read:,} rows ({reasons})"
+        )
+        note("emptied_source", words, count=tally.rows_read, source=config.name)
 
 
 def refuse_equal_names(names: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ first is tokenized. What is found then says whether the output is up to date, an
 """
 
 import glob
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -16,10 +17,14 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.origins import inputs_of
-from mixprep.dataset.provenance import Input
+from mixprep.dataset.provenance import Input, Tally
 from mixprep.dataset.split import check_shards
 from mixprep.errors import DataError, OptionError, raise_together, suggest
-from mixprep.findings import about, note, report, warn
+from mixprep.filtering.pass_cache import PassCache
+from mixprep.filtering.passes import WHERE_FAILURES, evaluate_where
+from mixprep.filtering.texts import TextSplit
+from mixprep.findings import Option, about, collected, note, report, warn
+from mixprep.inputs.choosing import Exclusions
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.finding import find_inputs
@@ -43,7 +48,7 @@ from mixprep.mixing.prepared import EvaluationInput, MixSource, UsedSplits, choo
 from mixprep.remote.opening import is_prepared, open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.build_key import BuildKey
-from mixprep.storage.cache import sources_cache
+from mixprep.storage.cache import make_cache_folder, sources_cache
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location
 from mixprep.tokenizing.options import TokenizeOptions
@@ -138,20 +143,26 @@ class FoundInputs:
     def prepare(self, run: RunOptions) -> PlanInputs:
         """Tokenizes the raw files that the cache lacks, and checks every shard against its hash."""
         raw_bytes = sum(s.plan.unpacked_bytes for s in self.sources if not isinstance(s, PreparedSource))
-        sources, errors = [], list[DataError]()
+        sources, errors, emptied = [], list[DataError](), list[tuple[SourceConfig, Tally]]()
         for found in self.sources:
             # The findings of a prepared source keep the words of the command that made it.
             with (
                 _listing(errors),
                 about(source=found.config.name, in_config=not isinstance(found, PreparedSource)),
             ):
-                if isinstance(found, PreparedSource):
-                    source = found.prepare()
-                else:
-                    source = found.prepare(run, other_bytes=raw_bytes - found.plan.unpacked_bytes)
+                other_bytes = (
+                    0 if isinstance(found, PreparedSource) else raw_bytes - found.plan.unpacked_bytes
+                )
+                if found.config.entry and (tally := self._emptied_by_where(found, run, other_bytes)):
+                    emptied.append((found.config, tally))
+                    continue
+                source = (
+                    found.prepare() if isinstance(found, PreparedSource) else found.prepare(run, other_bytes)
+                )
                 column = source.config.expand_by
                 sources.append(expansion.by_column(source, column) if column else source)
         raise_together(errors, "sources")
+        expansion.leave_out(emptied, {source.config.entry for source in sources})
         evaluation_sets = {}
         for entry, found in self.evaluation_sets.items():
             with _naming_evaluation_set(found.config.name):
@@ -159,6 +170,29 @@ class FoundInputs:
                 splits = [dataset.split(name) for name in _evaluated_splits(entry, list(dataset.splits))]
                 evaluation_sets[entry] = EvaluationInput(found.config.name, dataset, splits, found.inputs)
         return PlanInputs(sources, evaluation_sets, self.earlier_run, self.cache)
+
+    def _emptied_by_where(self, found: "FoundSource", run: RunOptions, other_bytes: int) -> Tally | None:
+        """What became of its train rows, if `where` leaves none. The cache keeps the work that this takes."""
+        config = found.config
+        if not config.where:
+            return None
+        if isinstance(found, PreparedSource):
+            text = TextSplit(config.name, found.dataset, found.dataset.split(config.split))
+            outcomes = evaluate_where(text, config.where, PassCache(self.cache, run)).outcomes.tolist()
+            if not all(outcomes):
+                return None
+            return Tally(len(outcomes), dict(Counter(WHERE_FAILURES[each - 1][0] for each in outcomes)))
+        from mixprep.tokenizing.parts import in_cache, make_parts
+
+        if not self.cache.remote:
+            make_cache_folder(self.cache.path())
+        parts = make_parts(
+            found.plan, [in_cache(self.cache, key) for key in found.plan.part_keys], run, other_bytes
+        )
+        chunks = [chunk for part in parts for chunk in part.chunks if chunk.outcome.split == config.split]
+        tally = Tally.sum(chunk.outcome.tally for chunk in chunks)
+        is_by_where = all(reason.startswith("where") for reason in tally.dropped)
+        return tally if is_by_where and not any(chunk.shard for chunk in chunks) else None
 
 
 def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions) -> FoundInputs:
@@ -171,10 +205,12 @@ def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions)
             note("skipped_source", f"source {entry.name!r} is skipped, as its amount is 0", source=entry.name)
             continue
         with _about_source(entry.name), explaining_base(base, entry.path):
+            exclusions = Exclusions(entry.tokenize.exclude)
             if entry.expand:
-                located += _locate_expanded(entry, base, cache)
+                located += _locate_expanded(entry, base, cache, exclusions)
             else:
-                located.append((entry, _locate(entry, base, cache, UsedSplits(entry))))
+                located.append((entry, _locate(entry, base, cache, UsedSplits(entry), exclusions)))
+            exclusions.report(must_match="exclude" not in entry.inherited)
     earlier_run = None
     if config.after:
         with about("after"), explaining_base(base, [config.after.path]):
@@ -196,7 +232,9 @@ def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions)
     return FoundInputs(sources, evaluation_sets, earlier_run, cache)
 
 
-def _locate(config: SourceConfig, base: str, cache: Folder, splits: Container[str] | None) -> Located:
+def _locate(
+    config: SourceConfig, base: str, cache: Folder, splits: Container[str] | None, exclusions: Exclusions
+) -> Located:
     """The source's dataset, or its files. No row is read, and from the Hub only `splits` are fetched."""
     locations = [_hub_url(config, path) or beside(base, path) for path in config.path]
     datasets = [open_dataset(location) for location in locations if is_prepared(location)]
@@ -208,7 +246,7 @@ def _locate(config: SourceConfig, base: str, cache: Folder, splits: Container[st
                 "Make them two sources."
             )
         return datasets[0] if len(datasets) == 1 else join_datasets(datasets, cache)
-    files = [file for path in config.path for file in find_inputs([_as_input(config, base, path)], splits)]
+    files = find_inputs([_as_input(config, base, path) for path in config.path], splits, exclusions)
     return [replace(file, name=shortened(file.name)) for file in files]
 
 
@@ -244,15 +282,20 @@ def _as_input(config: SourceConfig, base: str, entry: str) -> str:
     return prefix + (location if is_explicit else f"./{location}")
 
 
-def _locate_expanded(entry: SourceConfig, base: str, cache: Folder) -> list[tuple[SourceConfig, Located]]:
+def _locate_expanded(
+    entry: SourceConfig, base: str, cache: Folder, exclusions: Exclusions
+) -> list[tuple[SourceConfig, Located]]:
     """The sources of an entry with `expand`."""
     places: Mapping[str, Located]
     if entry.expand == "folder" and (folders := _subfolders(entry, base)):
         places = {
-            name: _locate(replace(entry, path=(path,), config=None), ".", cache, None)
+            name: _locate(replace(entry, path=(path,), config=None), ".", cache, None, exclusions)
             for name, path in folders.items()
+            if not exclusions.match(path, name)
         }
-    elif isinstance(files := _locate(entry, base, cache, UsedSplits(entry)), Dataset):
+        if not places:
+            raise OptionError(Option("exclude"), " leaves none of its folders.")
+    elif isinstance(files := _locate(entry, base, cache, UsedSplits(entry), exclusions), Dataset):
         raise OptionError(
             f"{files.home} is one prepared dataset, which expand can't divide. Use expand_by with a column."
         )
@@ -392,8 +435,14 @@ def _find_evaluation_set(entry: Decontaminate, base: str, cache: Folder, run: Ru
             revision=entry.revision,
             tokenize=TokenizeOptions(tokenizer=""),
         )
-        place = _locate(config, base, cache, [entry.split] if entry.split else None)
-        if not isinstance(place, Dataset):
+        # A glob may match several benchmarks, of which one names its file `test` and another doesn't.
+        takes_all = not entry.split and glob.has_magic(entry.path)
+        with collected(shown=not takes_all):
+            place = _locate(config, base, cache, [entry.split] if entry.split else None, Exclusions(()))
+        if takes_all and not isinstance(place, Dataset):
+            files = [file for file in place if file.split != "train" or not file.has_named_split]
+            place = [replace(file, split="test") for file in files or place]
+        elif not isinstance(place, Dataset):
             splits = _evaluated_splits(entry, list(dict.fromkeys(file.split for file in place)))
             place = [file for file in place if file.split in splits]
         return _as_found(config, place, base, cache, run)

@@ -46,8 +46,8 @@ _USUAL_COMPRESSION = 4
 
 # The key has the content of the tokenizer and of the row function, which stands for these.
 _NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
-# These only choose among tokens, or judge the run, so they are no part of a part's key.
-_CHOOSING_OPTIONS = ("min_length", "max_errors")
+# These only choose among files or tokens, or judge the run, so they are no part of a part's key.
+_CHOOSING_OPTIONS = ("exclude", "min_length", "max_errors")
 _DEFAULTS = TokenizeOptions(tokenizer="")
 
 

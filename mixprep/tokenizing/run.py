@@ -67,7 +67,8 @@ def tokenize(
     typed = list(map(os.fsdecode, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
     run, home = run or RunOptions(), Folder.at(out)
     with one_pool(), collected() as findings:
-        plan = make_plan(find_inputs(typed), options, run, typed=list(map(without_credentials, typed)))
+        files = find_inputs(typed, exclude=options.exclude)
+        plan = make_plan(files, options, run, typed=list(map(without_credentials, typed)))
         with claim(out) as output:
             changed = (
                 freshness(output, DATASET, plan.key, overwrite=run.overwrite) is not Freshness.UP_TO_DATE

@@ -94,6 +94,27 @@ def test_a_source_with_a_split_downloads_no_other(
     assert {line.partition(f"{languages.refs['main']}/")[2] for line in fetched} == files
 
 
+def card_with(setting, file):
+    return f"---\nconfigs:\n- {{config_name: default, data_files: {file}, {setting}}}\n---\n".encode()
+
+
+def test_the_separator_and_the_encoding_of_a_card_are_applied(hub, machine, repo, tmp_path):
+    data = "id:text\n1:café, noir\n".encode("cp1252")
+    hub.add(repo, {"a.csv": data, "README.md": card_with("sep: ':', encoding: cp1252", "a.csv")})
+    (tmp_path / "mix.json").write_text(json.dumps({"sources": [{"name": "a", "path": repo}]}))
+    machine.cli("mix", tmp_path / "mix.json", "--out", tmp_path / "out", "--workers", 1)
+    assert [row["text"] for row in rows_of(tmp_path / "out")["train"]] == ["café, noir"]
+
+
+def test_the_filters_of_a_card_are_refused_and_the_fix_works(hub, tokenize, repo, tmp_path):
+    rows = parquet([{"text": "a", "score": 1}, {"text": "b", "score": 5}])
+    hub.add(repo, {"a.parquet": rows, "README.md": card_with("filters: [[score, '>', 3]]", "a.parquet")})
+    error = " ".join(tokenize(repo, status=1).err.split())
+    assert "sets filters" in error and f"hf://datasets/{repo}/a.parquet" in error
+    tokenize(f"hf://datasets/{repo}/a.parquet", "--where", "score > 3")
+    assert counts(tmp_path / "out") == {"train": 1}
+
+
 def test_wrong_names_are_explained(languages, tokenize, repo):
     for name in (repo, f"{repo}:fr"):
         assert "'en', 'de'" in tokenize(name, status=2).err
@@ -117,17 +138,18 @@ def test_a_script_is_not_run_and_its_parquet_copy_is_read(hub, tokenize, repo, t
 
 
 def test_the_example_configs_run_on_repositories_laid_out_as_the_real_ones(hub, machine, gpt2, tmp_path):
-    posts = b"".join((ROOT / "examples/data/posts.jsonl").read_bytes().splitlines(keepends=True)[:70])
-    files = dict.fromkeys(["train.jsonl", "valid.jsonl", "test.jsonl"], posts)
+    posts = (ROOT / "examples/data/posts.jsonl").read_bytes().splitlines(keepends=True)
+    files = {f"{name}.jsonl": b"".join(posts[n:90:3]) for n, name in enumerate(["train", "valid", "test"])}
     hub.add("vwxyzjn/summarize_from_feedback_tldr_3_filtered", files, private=False)
     rows = [json.loads(line) for line in (ROOT / "examples/data/comparisons.jsonl").read_text().splitlines()]
-    rows = parquet([row for row in rows if row["info"].get("post")][:70])
+    rows = [row for row in rows if row["info"].get("post")]
     names = ["comparisons/train", "comparisons/validation", "axis/test"]
     repository = hub.add(
         "openai/summarize_from_feedback", {"summarize_from_feedback.py": b"."}, private=False
     )
-    repository.commit({f"{name}/0000.parquet": rows for name in names}, "refs/convert/parquet")
+    files = {f"{name}/0000.parquet": parquet(rows[n % 2 : 60 : 2]) for n, name in enumerate(names)}
+    repository.commit(files, "refs/convert/parquet")
     for name, splits in (("tldr", ["train", "validation", "test"]), ("comparisons", ["train", "validation"])):
         config = ROOT / f"examples/configs/hub/{name}.yaml"
         machine.cli("mix", config, "--out", tmp_path / name, "--tokenizer", gpt2, "--workers", 1, token="")
-        assert counts(tmp_path / name) == dict.fromkeys(splits, 70)
+        assert counts(tmp_path / name) == dict.fromkeys(splits, 30)

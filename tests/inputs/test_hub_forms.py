@@ -63,7 +63,8 @@ def test_an_id_needs_no_owner(hub, read, repo, tmp_path, monkeypatch):  # noqa: 
     ],
     ids=["nrows", "filters"],
 )
-def test_settings_that_choose_rows_get_a_warning(hub, read, repo, name, data, setting):  # noqa: F811
+def test_settings_that_choose_rows_are_refused(hub, read, repo, name, data, setting):  # noqa: F811
     card = f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n  {setting}\n---\n"
     hub.add(repo, {name: data, "README.md": card.encode()})
-    assert f"sets {setting.partition(':')[0]}, which mixprep ignores: all rows are read" in read(repo).err
+    error = read(repo, status=1).err
+    assert f"sets {setting.partition(':')[0]}: " in error and "which mixprep can't apply" in error

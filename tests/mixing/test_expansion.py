@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from mixprep.errors import OptionError
+from mixprep.errors import DataError, OptionError
 from mixprep.mixing.options import MixOptions
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.run import tokenize
@@ -134,6 +134,26 @@ def test_a_value_that_where_leaves_out_makes_no_source(bench, tiny, cli, path):
         assert [row["source"] == f"web.{row['lang']}" for row in read(result, split)] == [True] * count
     audit = cli("inspect", result["path"], "--split", "train", "--json").json["audit"]
     assert sum((Counter(each["dropped"]) for each in audit), Counter()) == {"where": 5}
+
+
+@pytest.mark.parametrize("entry", [*FORMS[1:3], {"name": "web", "path": "ready", "expand": "folder"}])
+def test_a_file_that_where_empties_is_left_out_and_counted(languages, tiny, entry):
+    for name in SIZES:
+        options = TokenizeOptions(tokenizer=str(tiny), keep_columns=("lang",))
+        tokenize(f"files/{name}.jsonl", f"ready/{name}", options)
+    result = languages.mix(entry | {"where": "lang != 'de'"}, tokenizer=str(tiny))
+    assert Counter(row["source"] for row in read(result)) == {"web.en": 360, "web.sw": 10}
+    [found] = [each for each in result["findings"] if each["code"] == "emptied_source"]
+    assert (found["source"], found["count"], result["warnings"]) == ("web.de", 90, [])
+    with pytest.raises(DataError, match="'web' has nothing to give: no row passes its where"):
+        languages.mix(entry | {"where": "lang = 'fr'"}, tokenizer=str(tiny))
+
+
+@pytest.mark.parametrize("entry", FORMS[1:], ids=lambda entry: entry["path"])
+def test_exclude_leaves_out_files_and_whole_sources(languages, entry):
+    result = languages.mix(entry | {"exclude": ["de*"]})
+    assert Counter(row["source"] for row in read(result)) == {"web.en": 360, "web.sw": 10}
+    assert not result["warnings"]
 
 
 def test_no_row_is_lost_without_a_word(bench, caplog):

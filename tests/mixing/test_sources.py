@@ -295,7 +295,7 @@ def test_mixing_prepared_sources_imports_no_recipe(ab):
         "print(sorted(name for name in sys.modules if name.startswith('mixprep.recipes.')))"
     )
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert found.stdout.strip() == "['mixprep.recipes.options']"
+    assert found.stdout.strip() == "['mixprep.recipes.forms', 'mixprep.recipes.options']"
 
 
 def test_a_note_that_many_sources_give_is_shown_for_a_few(bench, cli):

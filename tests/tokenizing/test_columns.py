@@ -130,7 +130,7 @@ def test_an_empty_list_is_the_default_and_a_revision_is_not(tiny, tmp_path, monk
 
     assert changed() and not changed(keep_columns=[], template_vars=[])
     monkeypatch.setattr(TextRecipe, "revision", TextRecipe.revision + 1)
-    with pytest.raises(mixprep.MixprepError, match="revision"):
+    with pytest.raises(mixprep.MixprepError, match="the recipe text has changed"):
         changed()
 
 

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from mixprep.errors import DataError
-from mixprep.inputs.decoding import NOT_UTF8
+from mixprep.findings import Option
+from mixprep.inputs.decoding import ENCODING_FIX, NOT_UTF8
 from mixprep.inputs.rows import Chunk, RawRows, ReadSettings, Row, Unreadable
 from mixprep.ragged import Array, Ints, sparse_positions
 
@@ -62,8 +63,9 @@ def parse_rows(
         if unreadable and reading.may_stop(name, unreadable, len(rows)):
             break
         if suspect and structure(data[start:stop])[2].max(initial=0) > limit:
-            cause = f"it nests deeper than {limit} levels. Raise --max-depth if it is real"
-            unreadable.append(Unreadable(line, cause, _excerpt(data[start:stop])))
+            cause = f"it nests deeper than {limit} levels"
+            fix = ("Raise ", Option("max_depth"), " if it is real.")
+            unreadable.append(Unreadable(line, cause, _excerpt(data[start:stop]), fix=fix))
             continue
         try:
             rows.append(_decode(view[start:stop]))
@@ -88,7 +90,7 @@ def _parse_odd(data: bytes, line: int, reading: ReadSettings) -> Row | Unreadabl
     try:
         row = json.loads(data.decode())
     except UnicodeDecodeError:
-        return Unreadable(line, NOT_UTF8, _excerpt(data))
+        return Unreadable(line, NOT_UTF8, _excerpt(data), fix=ENCODING_FIX)
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         return Unreadable(line + error.lineno - 1, f"{NOT_JSON} ({fault})", _excerpt(data))

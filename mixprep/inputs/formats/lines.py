@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from mixprep.errors import DataError
-from mixprep.inputs.decoding import NOT_UTF8
+from mixprep.inputs.decoding import ENCODING_FIX, NOT_UTF8
 from mixprep.inputs.formats.json_rows import NOT_JSON, parse_flat_lines, parse_rows
 from mixprep.inputs.rows import Chunk, Parsed, RawRows, ReadSettings, Unreadable
 from mixprep.ragged import Ints, sparse_positions
@@ -26,7 +26,8 @@ def text_batch(texts: Iterable[tuple[int, bytes]], name: str, reading: ReadSetti
             lines.append(line)
         except UnicodeDecodeError as error:
             excerpt = data[:2000].decode("utf-8", "backslashreplace")
-            unreadable.append(Unreadable(line + data.count(b"\n", 0, error.start), NOT_UTF8, excerpt))
+            line += data.count(b"\n", 0, error.start)
+            unreadable.append(Unreadable(line, NOT_UTF8, excerpt, fix=ENCODING_FIX))
             if reading.may_stop(name, unreadable, len(rows)):
                 break
     return RawRows(rows, np.array(lines, np.int64), unreadable)
