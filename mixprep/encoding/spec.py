@@ -1,6 +1,7 @@
 """A tokenizer as plain data, which any worker can load without transformers."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -56,15 +57,31 @@ class TokenizerSpec(SentOnce):
     """Whether transformers warns that it splits text otherwise than Mistral's own tokenizer."""
 
     @property
-    def sanitized_tokens(self) -> dict[str, int]:
-        """The tokens that are text where a message quotes them: special ones, and those of the template."""
-        if not self.sanitizes:
-            return {}
-        others = self.chat_control_tokens
+    def markers(self) -> dict[str, int]:
+        """The tokens that give a chat its structure: special ones, those of the template, and any `<|x|>`.
+
+        Qwen's `<tool_call>` is not special, and is one. Gemma's `<table>` is an added token, and is none.
+        """
+        others = self.chat_control_tokens if self.sanitizes else None
         if others is None:
             templates = "\n".join(self.chat_templates.values())
-            others = [token for token in self.added_tokens if token.strip() and token in templates]
-        return self.control_tokens | {token: n for token, n in self.added_tokens.items() if token in others}
+            others = [
+                token
+                for token in self.added_tokens
+                if re.fullmatch(r"\W.*\w.*\W", token)
+                and (token in templates or (token.startswith("<|") and not self.sanitizes))
+            ]
+        tokens = self.control_tokens | {
+            token: self.added_tokens[token] for token in others if token in self.added_tokens
+        }
+        return {token: number for token, number in tokens.items() if token.strip()}
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether a text starts or ends with a control token, as one does that a template has printed."""
+        unknown = self.special_tokens.get("unk_token")
+        only_unknown = list(self.special_tokens.values()).count(unknown or "") == 1
+        tokens = tuple(t for t in self.control_tokens if t.strip() and not (t == unknown and only_unknown))
+        return text.lstrip().startswith(tokens) or text.rstrip().endswith(tokens)
 
     @property
     def pad_note(self) -> str | None:

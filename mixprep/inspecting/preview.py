@@ -10,13 +10,13 @@ from mixprep.dataset.shards import ShardRows
 from mixprep.dataset.summary import ColumnsSummary, kept_columns
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import OptionError, raise_together
-from mixprep.findings import report, warn
+from mixprep.findings import note, report, warn
 from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.scanning import OpenedInput
 from mixprep.inspecting.rows import RowDescription, describe_row
 from mixprep.progress import log
 from mixprep.tokenizing.convert import Converted, Converter, without_short_rows
-from mixprep.tokenizing.drop_checks import findings_of_rows_read, where_columns
+from mixprep.tokenizing.drop_checks import EXPECTED_DROPS, findings_of_rows_read, where_columns
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import column_use
 from mixprep.tokenizing.planning import TokenizeSetup, first_batches, set_up
@@ -58,7 +58,7 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
             f"a preview reads whole batches, so the counts below are of the first {total.rows_read:,} row(s)"
         )
     for reason, dropped in total.dropped.items():
-        warn(
+        (note if reason in EXPECTED_DROPS else warn)(
             "dropped",
             f"{dropped:,} of {total.rows_read:,} rows read would be dropped ({reason})",
             count=dropped,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+from mixprep.dataset.columns import IGNORE
 from mixprep.findings import Finding, Level, Option, Words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell
@@ -24,6 +25,8 @@ from mixprep.recipes.forms import (
     as_label,
     columns_for,
     has_value,
+    is_cut_off,
+    is_media_name,
     looks_like_messages,
     meanings,
     words_of,
@@ -73,15 +76,11 @@ def mapping(role: str, column: str) -> Option:
 
 MAP = Option("map")
 USE_MAP: Words = ("Put it into the conversation with ", MAP)
-QUOTED_TOKEN = Remark(
+ESCAPED_TOKEN = Remark(
     "quoted_control_token",
-    "The text quotes a control token, which the model will see as that token.",
-    (Option("special_text", "escape"), " or drop changes that."),
-)
-DOUBLED_MARKER = Remark(
-    "doubled_marker",
-    "The text starts with BOS or ends with EOS, and the tokenizer adds its own, so the model sees it twice.",
-    ("Remove it from the text with ", MAP, "."),
+    "The text quotes a control token, which stays text.",
+    (Option("special_text", "keep"), " makes it that token."),
+    "note",
 )
 JSON_SOURCE = Remark(
     "json_source",
@@ -91,6 +90,9 @@ JSON_SOURCE = Remark(
 _SUGGESTED_ROLES = meanings(TELLING_WORDS)
 _WEIGHTS = COLUMNS["weights"][0]
 _REPLIES = frozenset(COLUMNS["answer"]) - AMBIGUOUS_COLUMNS
+# What checks an answer is no part of the question, however long it is.
+_CHECKING_WORDS = frozenset(["test", "tests", "rubric", "critique", "original"])
+_COMPARED_ROWS = 20
 _SOURCE_START = re.compile(
     r"""\s*(?:\[\s*)?\{\s*["'](?:role|from|content|messages|conversations|text|type)["']\s*:"""
 )
@@ -156,8 +158,8 @@ def unread_warnings(
         if remark is None and "messages" in roles:
             remark = _by_name(name, first, roles, read)
         if remark is None and not kept and isinstance(first, str):
-            texts = {role: lookup(batch.rows[position], batch.name(role)) for role in read}
-            remark = _by_comparison(name, first, {r: t for r, t in texts.items() if isinstance(t, str)})
+            remark = _by_comparison(name, first, _texts_read(batch, position, read))
+            remark = remark or _by_length(name, values, batch, read)
         if remark:
             findings += remark.at([position for position, value in enumerate(values) if has_value(value)])
     return findings
@@ -165,7 +167,8 @@ def unread_warnings(
 
 def is_always_reviewed(name: str) -> bool:
     """Whether a column of this name must be loaded for `unread_warnings`, whatever its type."""
-    return fold(name) in _REPLIES or (fold(name) not in METADATA and _is_named(name, LOSS_WORDS))
+    is_mask = fold(name) == "labels" or (fold(name) not in METADATA and _is_named(name, LOSS_WORDS))
+    return is_mask or fold(name) in _REPLIES or is_media_name(name)
 
 
 def _is_named(name: str, words: Set[str]) -> bool:
@@ -176,11 +179,16 @@ def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) 
     """The warning for a column of flags, of messages, or of a flag for each message."""
     is_conversation = "messages" in roles
     if _is_flag(first, values, named_as_flag=is_conversation and _is_named(name, FLAG_WORDS)):
-        return unread_remark(name, "it holds a flag", _fix_for_flag(name, roles))
+        return unread_remark(name, "it holds a flag", _fix_for_flag(name, first, roles))
     if looks_like_messages(first):
         return unread_remark(name, "it holds messages", ("Read it with ", mapping("messages", name)))
+    if fold(name) == "labels" and isinstance(first, list) and IGNORE in first:
+        return unread_remark(name, "it holds a mask of tokens", ("Read it with ", Option("recipe", "tokens")))
     if not is_conversation:
         return None
+    if "finish_reason" in roles and (path := _finish_reason(name, values)):
+        fix: Words = ("Read it with ", mapping("finish_reason", path))
+        return unread_remark(name, "it says that an answer was cut off", fix)
     if _is_list_of_flags(first):
         return unread_remark(name, "it holds a list of flags", _fix_for_flags(name, roles))
     if isinstance(first, list) and _is_named(name, LOSS_WORDS):
@@ -188,15 +196,32 @@ def _by_value(name: str, first: Any, values: list[Any], roles: Collection[str]) 
         return unread_remark(name, "its name suggests weights", fix)
     for key, inner in first.items() if isinstance(first, dict) else ():
         if _is_named(str(key), VERDICT_WORDS) and as_label(inner) is not None:
-            return unread_remark(name, f"it holds the flag {key!r}", _fix_for_flag(f"{name}.{key}", roles))
+            return unread_remark(
+                name, f"it holds the flag {key!r}", _fix_for_flag(f"{name}.{key}", inner, roles)
+            )
         if _is_named(str(key), LOSS_WORDS) and _is_list_of_flags(inner):
             return unread_remark(name, f"it holds the flags {key!r}", _fix_for_flags(f"{name}.{key}", roles))
     return None
 
 
-def _fix_for_flag(path: str, roles: Collection[str]) -> Words:
+def _finish_reason(name: str, values: list[Any]) -> str | None:
+    """The column, or the key within it, that gives the reason of an answer that was cut off."""
+    if "reason" in words_of(name):
+        return name if any(map(is_cut_off, values)) else None
+    inner = (
+        key
+        for value in values
+        if isinstance(value, dict)
+        for key in COLUMNS["finish_reason"]
+        if is_cut_off(value.get(key))
+    )
+    return next((f"{name}.{key}" for key in inner), None)
+
+
+def _fix_for_flag(path: str, value: Any, roles: Collection[str]) -> Words:
     fix: Words = ("Keep only some rows with ", Option("where"))
-    if _WEIGHTS in roles and "label" not in roles:
+    is_verdict = _is_named(path, VERDICT_WORDS) or fold(str(value)) in VERDICTS
+    if is_verdict and _WEIGHTS in roles and "label" not in roles:
         fix += (
             ", train on good and bad answers with ",
             Option("recipe", "unpaired"),
@@ -209,6 +234,28 @@ def _fix_for_flag(path: str, roles: Collection[str]) -> Words:
 def _fix_for_flags(path: str, roles: Collection[str]) -> Words:
     fix = ("If they say which messages to train, read it with ", mapping(_WEIGHTS, path))
     return fix if _WEIGHTS in roles else USE_MAP
+
+
+def _texts_read(batch: RawRows, position: int, read: Collection[str]) -> dict[str, str]:
+    values = {role: lookup(batch.rows[position], batch.name(role)) for role in read}
+    return {role: value for role, value in values.items() if isinstance(value, str)}
+
+
+def _by_length(name: str, values: list[Any], batch: RawRows, read: Collection[str]) -> Remark | None:
+    """The warning for a text beside a question that is the longest of most rows, as a problem's body is."""
+    question = next((role for role in COLUMNS["question"] if role in read), None)
+    if question is None or _is_named(name, ANSWER_WORDS | DESCRIBING_WORDS | _CHECKING_WORDS):
+        return None
+    positions = [n for n, value in enumerate(values[:_COMPARED_ROWS]) if isinstance(value, str) and value]
+    longest = 0
+    for position in positions:
+        text, others = values[position].strip(), _texts_read(batch, position, read)
+        if question in others and others[question].strip() not in text and text[:1] not in "[{":
+            longest += " " in text and len(text) > max(map(len, others.values()))
+    if 2 * longest <= len(positions):
+        return None
+    fix = ("If the question needs it, add it to the prompt with ", mapping("context", name))
+    return unread_remark(name, "it is the row's longest text", fix)
 
 
 def _by_comparison(name: str, text: str, read: Mapping[str, str]) -> Remark | None:

@@ -31,7 +31,10 @@ class BadRow:
 
 @dataclass(frozen=True)
 class TokenizedRows:
-    """A recipe's result. Each row of the batch is in exactly one of `kept`, `bad` and `drops`."""
+    """A recipe's result. Each row of the batch is in exactly one of `kept`, `bad` and `drops`.
+
+    A row that is split is there once for each of its pieces, which `extra_rows_from_splitting` counts.
+    """
 
     columns: Columns
     kept: Ints
@@ -87,6 +90,11 @@ class Recipe(ABC):
     def suits(batch: RawRows, options: RecipeOptions) -> bool:
         """Whether `auto` does choose it, for a recipe that must see the values of the columns to tell."""
         return True
+
+    @staticmethod
+    def settled_roles(batch: RawRows) -> dict[str, str]:
+        """The columns of the first rows that all batches must get, as if the user had mapped them."""
+        return {}
 
     @abstractmethod
     def __call__(self, batch: RawRows) -> TokenizedRows:

@@ -22,18 +22,21 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_FINISH_REASONS = "finish_reason stop_reason finishreason stopreason done_reason"
 COLUMNS = _names(
     {
         "conversation": "messages conversations conversation contents",
-        "question": "instruction prompt question query problem inputs",
+        "question": "instruction prompt question query problem inputs request",
         "context": "input context",
         "history": "history",
         "system": "system system_prompt system_instruction systeminstruction",
         "tools": "tools functions",
         "variables": "chat_template_kwargs",
+        "variable": "enable_thinking reasoning_effort",
         "answer": "output completion response solution answer canonical_solution answers targets",
         "reasoning": "reasoning_content reasoning thinking",
         "weights": "message_loss_mask",
+        "finish_reason": _FINISH_REASONS,
         "chosen": "chosen chosen_messages chosen_response preferred_output",
         "rejected": "rejected rejected_messages rejected_response non_preferred_output",
         "label": "label kto_tag",
@@ -49,6 +52,7 @@ MESSAGE_KEYS = _names(
         "tools": "tools functions",
         "weight": "weight loss loss_weight loss_scale loss_mask step_loss_mask train training trainable",
         "masked": "masked",
+        "finish_reason": _FINISH_REASONS,
     }
 )
 SPEAKERS = _names(
@@ -63,8 +67,8 @@ SPEAKERS = _names(
 )
 PARTS = _names(
     {
-        "text": "text input_text output_text",
-        "reasoning": "thinking reasoning",
+        "text": "text input_text output_text refusal",
+        "reasoning": "thinking reasoning reasoningcontent redacted_thinking",
         "call": "tool_call tool_use function_call functioncall tooluse",
         "result": "tool_result function_call_output functionresponse toolresult",
     }
@@ -86,15 +90,28 @@ FORMS: Mapping[str, Names] = {
     "tool key": TOOL_KEYS,
 }
 
-AMBIGUOUS_COLUMNS = _words("contents query problem inputs context solution answers targets")
+AMBIGUOUS_COLUMNS = _words("contents query problem inputs request context solution answers targets")
 """Names that corpora of plain text use for other things. A `text` column outranks them."""
 SWITCHES = ("on", "off", "low", "medium", "high")
 """What a column called `reasoning` holds when it is a setting, and no reasoning."""
 METADATA = _words(
     "id uuid url index type timestamp created_at create_time model status signature cache_control is_error "
-    "parallel_tool_calls stream store attention_mask"
+    "parallel_tool_calls stream store attention_mask object created usage stop_sequence annotations "
+    "citations logprobs thoughtsignature thought_signature encrypted_content temperature top_p top_k seed "
+    "max_tokens max_completion_tokens max_output_tokens stop generationconfig inferenceconfig modelid "
+    "tool_choice"
 )
 """Columns and keys that can't change what is trained, and so get no warning for being unread."""
+
+TOKEN_MASKS = ("labels", "loss_mask", "assistant_masks", "completion_mask")
+"""The columns that say which of a row's `input_ids` are trained."""
+_CUT_OFF = _words(
+    "length max_tokens max_output_tokens model_length model_context_window_exceeded incomplete content_filter"
+)
+_MEDIA_WORDS = _words(
+    "image images img imgs picture pictures photo photos screenshot audio audios video videos"
+)
+_FILE_WORDS = _words("path paths file files filename filepath name url urls uri bytes data base b input")
 
 # A column with a name that is not in the table is never read unasked. Its words say whether to warn of it.
 TELLING_WORDS = _names(
@@ -115,7 +132,7 @@ DESCRIBING_WORDS = _words(
     "path file hash version fingerprint date budget tokens"
 )
 """A name that ends with one of these only describes what it suggests, as `rejected_model` does."""
-LOSS_WORDS = _words("train trainable loss mask masks weight weights")
+LOSS_WORDS = _words("train trainable learn loss mask masks weight weights")
 """A list of numbers with one of these words in its name may say which messages to train."""
 VERDICT_WORDS = LOSS_WORDS | _words(
     "label correct correctness incorrect keep skip good bad valid reward desirable accepted approved "
@@ -161,6 +178,17 @@ def as_label(value: Any) -> bool | None:
     return _LABELS.get(fold(str(value)), as_flag(value)) if isinstance(value, int | str) else as_flag(value)
 
 
+def is_cut_off(finish_reason: Any) -> bool:
+    """Whether an API says so of an answer that it stopped before the model had finished."""
+    return isinstance(finish_reason, str) and fold(finish_reason) in _CUT_OFF
+
+
+def is_media_name(name: str) -> bool:
+    """True for `image`, `image_path` and `audio_2`, and false for `image_caption`."""
+    words = set(words_of(name))
+    return not words.isdisjoint(_MEDIA_WORDS) and words <= _MEDIA_WORDS | _FILE_WORDS
+
+
 def has_value(value: Any) -> bool:
     """False and 0 are values. Null and empty texts, lists and objects are not."""
     return value is not None and value not in ("", "[]", "{}", [], {})
@@ -172,10 +200,7 @@ def looks_like_messages(value: Any) -> bool:
     if not isinstance(first, dict):
         return False
     keys = {fold(str(key)) for key, item in first.items() if item is not None}
-    return any(
-        not keys.isdisjoint(one) and not keys.isdisjoint(other)
-        for one, other in [
-            (MESSAGE_KEYS["role"], MESSAGE_KEYS["content"] + MESSAGE_KEYS["calls"]),
-            (SPEAKERS["user"], SPEAKERS["assistant"]),
-        ]
-    )
+    if not keys.isdisjoint(MESSAGE_KEYS["role"]):
+        return not keys.isdisjoint(MESSAGE_KEYS["content"] + MESSAGE_KEYS["calls"])
+    is_exchange = not keys.isdisjoint(SPEAKERS["user"]) and not keys.isdisjoint(SPEAKERS["assistant"])
+    return is_exchange and keys <= meanings(SPEAKERS).keys()

@@ -26,13 +26,17 @@ class ChatOptions:
     A value is JSON, or else text."""
     template_date: str = "2025-01-01"
     """conversations: the date that a template prints as today's."""
-    train_on: Literal["assistant", "last", "each", "all"] = "assistant"
-    """chat: train on every assistant turn, on the last one, on each in a row of its own, or on all tokens."""
+    train_on: Literal["auto", "assistant", "last", "each", "all"] = "auto"
+    """chat: `auto` trains every assistant turn, and splits a conversation where the template would drop
+    earlier reasoning. `assistant` never splits. The others train the last turn, each turn in a row of its
+    own, or all tokens."""
+    keep_broken: bool = False
+    """conversations: also train the turns that are cut off, empty, or call a tool with broken JSON."""
     keep_text: bool = False
     """conversations: also store the messages, in the columns that TRL's trainers read."""
     message_keys: tuple[str, ...] = ()
     """conversations: MEANING=KEY for each unusual key of a message, such as role=speaker. The meanings
-    are role, content, reasoning, calls, tools, weight and masked."""
+    are role, content, reasoning, calls, tools, weight, masked and finish_reason."""
     role_names: tuple[str, ...] = ()
     """conversations: ROLE=NAME for each unusual name of a speaker, such as user=customer. The roles are
     system, user, assistant, tool and function_call."""
@@ -43,7 +47,8 @@ class TextOptions:
     text_format: str | None = None
     """text: make the text from several columns, named in braces, as in '{question}\\n{answer}'."""
     end_token: str | None = None
-    """text: the token that ends each document, or `none`. Default: the tokenizer's EOS."""
+    """text: the token that ends each document, or `none`. Default: the tokenizer's EOS, or its
+    end-of-text token where EOS ends a turn of a chat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +80,13 @@ class TldrOptions:
 @dataclass(frozen=True, kw_only=True)
 class RecipeOptions(TldrOptions, TextOptions, ChatOptions):
     max_length: int | None = None
-    """text, conversations: the most tokens in a row."""
+    """text, conversations, tokens: the most tokens in a row."""
     overlong: Literal["split", "truncate", "drop", "drop-oldest-turns"] | None = None
     """What becomes of a row past --max-length. Default: split for text, drop for the others."""
-    special_text: Literal["keep", "escape", "drop"] = "keep"
-    """text, conversations: a control token quoted in the data becomes that token, becomes plain text,
-    or drops its row."""
+    special_text: Literal["auto", "keep", "escape", "drop"] = "auto"
+    """text, conversations: what becomes of a control token that the data quotes. `escape` leaves it text,
+    `keep` makes it that token, and `drop` drops its row. `auto` escapes it, but for plain text that starts
+    or ends with one, and so was formatted already."""
 
     def __post_init__(self) -> None:
         check_choices(self)

@@ -1,5 +1,6 @@
 """Plain text: the tokenizer's usual encoding, then the end token once."""
 
+import re
 from collections.abc import Set
 
 import numpy as np
@@ -7,16 +8,14 @@ import numpy as np
 from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.side_columns import of_text
 from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError, suggest
 from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Ragged, offsets_of
 from mixprep.recipes.accounting import (
-    DOUBLED_MARKER,
+    ESCAPED_TOKEN,
     JSON_SOURCE,
-    QUOTED_TOKEN,
-    Remark,
-    Remarked,
     is_json_source,
 )
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_faults
@@ -25,9 +24,11 @@ from mixprep.recipes.tldr_query import QueryFormat, unescape
 
 # What base models end a document with. An instruct model's EOS is often the end of a turn instead.
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+_TURN_END = re.compile(r"im_end|eot|turn|^<\|end\|>$", re.IGNORECASE)
 
 
 class TextRecipe(Recipe):
+    revision = 2
     roles = ("text",)
     option_names = ("max_length", "overlong", "special_text", "text_format", "end_token")
     ways_to_shorten = ("split", "truncate")
@@ -40,7 +41,7 @@ class TextRecipe(Recipe):
             )
         self._format = None if options.text_format is None else _parse_format(options.text_format)
         self._end_id = (
-            encoder.spec.info.eos_id if options.end_token is None else self._id_of(options.end_token)
+            _document_end(encoder.spec) if options.end_token is None else self._id_of(options.end_token)
         )
 
     @staticmethod
@@ -54,21 +55,27 @@ class TextRecipe(Recipe):
         texts, kept, bad = self._texts(batch)
         ids = self.encoder.encode(texts)
         quoting = self._rows_quoting_control_tokens(texts, ids)
-        if self.options.special_text == "escape" and len(quoting):
-            ids = ids.replace(quoting, self.encoder.encode([texts[row] for row in quoting], escape=True))
+        escaped = self._to_escape(texts, quoting)
+        if len(escaped):
+            ids = ids.replace(escaped, self.encoder.encode([texts[row] for row in escaped], escape=True))
         keep = ids.lengths > 0
         drops, counts = {"empty": kept[~keep].tolist()}, {"quoted_control_tokens": len(quoting)}
         if self.options.special_text == "drop":
             keep[quoting], drops["special_text"], counts = False, kept[quoting].tolist(), {}
-        findings = QUOTED_TOKEN.at(kept[quoting].tolist()) if self.options.special_text == "keep" else []
+        findings = ESCAPED_TOKEN.at(kept[escaped].tolist()) if self.options.special_text == "auto" else []
         if not keep.all():
             rows = np.flatnonzero(keep)
             ids, kept, texts = ids.take(rows), kept[rows], [texts[row] for row in rows.tolist()]
-        findings += self._findings(texts, ids, kept)
+        sources = [row for row, text in enumerate(texts) if text[0] in "[{" and is_json_source(text)]
+        findings += JSON_SOURCE.at(kept[sources].tolist())
         text_of = dict(zip(kept.tolist(), texts, strict=True)) if self._loses_text else None
         ids = self._with_special_tokens(ids)
         longest = int(ids.lengths.max(initial=0))
-        ids, kept = self._limit(ids, kept, drops, counts)
+        ids, kept = limited(
+            ids, kept, self.options.max_length, self.options.overlong or "split", drops, counts
+        )
+        if self._end_id is not None and "truncated" in counts:
+            counts["lost_end_marker"] = counts["truncated"]
         columns = sequence_columns(ids, None, self.encoder.spec.info.size)
         # The pieces of a split document share its text, which only the first needs.
         plain = (
@@ -113,28 +120,10 @@ class TextRecipe(Recipe):
         texts = self._format.fill_all(columns) if self._format else columns["text"]
         return texts, kept, list(bad.values())
 
-    def _findings(self, texts: list[str], ids: Ragged, kept: Ints) -> list[Remarked]:
-        """`ids` have no special tokens yet, and no row is empty."""
-        spec, doubled = self.encoder.spec, np.zeros(len(ids), bool)
-        if spec.prefix:
-            doubled |= ids.values[ids.offsets[:-1]] == spec.prefix[-1]
-        if suffix := self._suffix():
-            doubled |= ids.values[ids.offsets[1:] - 1] == suffix[0]
-        sources = [row for row, text in enumerate(texts) if text[0] in "[{" and is_json_source(text)]
-        findings = DOUBLED_MARKER.at(kept[doubled].tolist()) + JSON_SOURCE.at(kept[sources].tolist())
-        eos = spec.special_tokens.get("eos_token")
-        usual = next((token for token in _DOCUMENT_ENDS if token in spec.control_tokens), None)
-        if (
-            spec.chat_templates
-            and usual
-            and eos
-            and eos not in _DOCUMENT_ENDS
-            and self.options.end_token is None
-        ):
-            fix = ("To end them as in pretraining, add ", Option("end_token", f"'{usual}'"), ".")
-            message = f"Documents end with {eos}, which ends a turn of a chat."
-            findings += Remark("end_token", message, fix, "note").at(kept.tolist())
-        return findings
+    def _to_escape(self, texts: list[str], quoting: Ints) -> Ints:
+        if self.options.special_text == "auto":
+            return quoting[[not self.encoder.spec.is_formatted(texts[row]) for row in quoting.tolist()]]
+        return quoting if self.options.special_text == "escape" else quoting[:0]
 
     def _rows_quoting_control_tokens(self, texts: list[str], ids: Ragged) -> Ints:
         controls = self.encoder.spec.control_tokens
@@ -156,35 +145,49 @@ class TextRecipe(Recipe):
         return [token for token in spec.suffix if token != spec.info.eos_id or token == self._end_id]
 
     def _with_special_tokens(self, ids: Ragged) -> Ragged:
+        """No row is empty. One that starts or ends with such a token already doesn't get it twice."""
         prefix, suffix = self.encoder.spec.prefix, self._suffix()
-        if self._end_id is None or suffix[-1:] == [self._end_id]:
-            return ids.wrap(prefix, suffix)
-        lacks = ids.values[ids.offsets[1:] - 1] != self._end_id
-        if suffix or lacks.all():
-            return ids.wrap(prefix, [*suffix, self._end_id])
-        ids = ids.wrap(prefix, ())
+        if self._end_id is not None and suffix[-1:] != [self._end_id]:
+            suffix.append(self._end_id)
+        has_first = ids.values[ids.offsets[:-1]] == (prefix[-1] if prefix else -1)
+        has_last = ids.values[ids.offsets[1:] - 1] == (suffix[0] if suffix else -1)
+        ids = ids.wrap(prefix, suffix)
+        if not (has_first.any() or has_last.any()):
+            return ids
+        doubled = [ids.offsets[:-1][has_first] + len(prefix) - 1, ids.offsets[1:][has_last] - len(suffix)]
         return Ragged(
-            np.insert(ids.values, ids.offsets[1:][lacks], self._end_id), offsets_of(ids.lengths + lacks)
+            np.delete(ids.values, np.concatenate(doubled)), offsets_of(ids.lengths - has_first - has_last)
         )
 
-    def _limit(
-        self, ids: Ragged, kept: Ints, drops: dict[str, list[int]], counts: dict[str, int]
-    ) -> tuple[Ragged, Ints]:
-        limit = self.options.max_length
-        if limit is None or not (over := int((ids.lengths > limit).sum())):
-            return ids, kept
-        if self.options.overlong == "drop":
-            fits = np.flatnonzero(ids.lengths <= limit)
-            drops["overlong"] = kept[ids.lengths > limit].tolist()
-            return ids.take(fits), kept[fits]
-        if self.options.overlong == "truncate":
-            counts.update(truncated=over, lost_end_marker=0 if self._end_id is None else over)
-            return ids.cut(limit), kept
-        parts = -(-ids.lengths // limit)
-        row = np.repeat(np.arange(len(ids)), parts)
-        starts = ids.offsets[row] + (np.arange(len(row)) - offsets_of(parts)[row]) * limit
-        counts.update(split_documents=over, extra_rows_from_splitting=len(row) - len(ids))
-        return Ragged(ids.values, np.append(starts, len(ids.values))), kept[row]
+
+def _document_end(spec: TokenizerSpec) -> int | None:
+    """EOS, unless that ends a turn of a chat, and the tokenizer has the token that ends a document too."""
+    eos = spec.special_tokens.get("eos_token", "")
+    ends_turn = _TURN_END.search(eos) or any(eos in template for template in spec.chat_templates.values())
+    usual = (spec.control_tokens[token] for token in _DOCUMENT_ENDS if token in spec.control_tokens)
+    return (
+        next(usual, spec.info.eos_id) if eos and ends_turn and eos not in _DOCUMENT_ENDS else spec.info.eos_id
+    )
+
+
+def limited(
+    rows: Ragged, kept: Ints, limit: int | None, way: str, drops: dict[str, list[int]], counts: dict[str, int]
+) -> tuple[Ragged, Ints]:
+    """The rows and their positions once those over `limit` are dropped, cut or split, which it counts."""
+    if limit is None or not (over := int((rows.lengths > limit).sum())):
+        return rows, kept
+    if way == "drop":
+        fits = np.flatnonzero(rows.lengths <= limit)
+        drops["overlong"] = kept[rows.lengths > limit].tolist()
+        return rows.take(fits), kept[fits]
+    if way == "truncate":
+        counts["truncated"] = over
+        return rows.cut(limit), kept
+    parts = -(-rows.lengths // limit)
+    row = np.repeat(np.arange(len(rows)), parts)
+    starts = rows.offsets[row] + (np.arange(len(row)) - offsets_of(parts)[row]) * limit
+    counts.update(split_documents=over, extra_rows_from_splitting=len(row) - len(rows))
+    return Ragged(rows.values, np.append(starts, len(rows.values))), kept[row]
 
 
 def _parse_format(text: str) -> QueryFormat:

@@ -137,8 +137,7 @@ class Converter:
         chosen = self._choose_by_length(batch, made, progress, filtered)
 
         tally = progress.tally(len(rejects), made.counts)
-        pieces = int(np.count_nonzero(made.kept[1:] == made.kept[:-1]))
-        extra_rows = pieces + progress.extra_rows
+        extra_rows = made.counts.get("extra_rows_from_splitting", 0) + progress.extra_rows
         if tally.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
         columns = [*whole.names, *whole.skipped]

@@ -8,6 +8,7 @@ from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import LENGTHS
 from mixprep.findings import Finding, Option, Words
 from mixprep.inputs.options import fold
+from mixprep.recipes.chat.answers import FAULTS
 from mixprep.recipes.registry import RECIPES
 from mixprep.tokenizing.convert import Converter
 from mixprep.tokenizing.options import TokenizeOptions
@@ -15,8 +16,12 @@ from mixprep.tokenizing.outcome import Outcome, columns_seen, findings_about_row
 from mixprep.tokenizing.planning import TokenizePlan, TokenizeSetup, first_batches
 
 _NOTABLE_SHARE = 0.03
+# To drop broken answers is right. Only where most are broken is the wrong column likely to have been read.
+_NOTABLE_BROKEN_SHARE = 0.5
 # The user asked for these drops, however many they are.
 _CHOSEN_DROPS = ("where", "too_short", "map")
+EXPECTED_DROPS = (*_CHOSEN_DROPS, *FAULTS)
+"""The reasons that are no sign of a mistake."""
 _COUNT_WARNINGS = {
     "lost_end_marker": "lost their end marker",
     "response_cut_away": "have a response that was cut away entirely",
@@ -32,6 +37,9 @@ _FIXES: dict[str, Words] = {
         "They have no assistant turn to train. For prompts, give ",
         Option("recipe", "prompt"),
         ".",
+    ),
+    **dict.fromkeys(
+        FAULTS, ("They have no sound answer. ", Option("keep_broken"), " trains them as they are.")
     ),
     "too_short": ("Lower ", Option("min_length"), "."),
     "special_text": (
@@ -110,18 +118,30 @@ def findings_of_run(
 def _findings_of_split(
     name: str, split: SplitInfo, options: TokenizeOptions, outcomes: Sequence[Outcome]
 ) -> Iterator[Finding]:
-    lost = {reason: count for reason, count in split.tally.dropped.items() if reason not in _CHOSEN_DROPS}
-    count = sum(lost.values())
+    dropped = split.tally.dropped
     if not split.rows:
-        why = f" ({_reasons(split.tally.dropped)})" if split.tally.dropped else ""
+        why = f" ({_reasons(dropped)})" if dropped else ""
         yield Finding("empty_split", (f"split {name} has no rows, and is left out{why}",))
-    elif (share := count / (split.rows + count)) > _NOTABLE_SHARE:
+        return
+    # `where` is null for a share of all rows. Only those that have passed it can be lost in other ways.
+    unjudged = {reason: count for reason, count in dropped.items() if reason == "where_null"}
+    others = {reason: count for reason, count in dropped.items() if reason not in (*_CHOSEN_DROPS, *unjudged)}
+    for lost, rows in [
+        (unjudged, split.rows + sum(dropped.values())),
+        (others, split.rows + sum(others.values())),
+    ]:
+        count = sum(lost.values())
+        if count / rows <= _NOTABLE_SHARE:
+            continue
         reason = max(lost, key=lost.__getitem__)
         first = next((each for each in outcomes if each.split == name and reason in each.dropped_lines), None)
         example = f", such as {first.first_place(reason)}" if first else ""
         fix = _fix(reason, options)
-        cause = f"{share:.1%} of the rows of {name} were dropped ({_reasons(lost)}){example}."
-        yield Finding("many_dropped", (cause, " ", *fix) if fix else (cause,), count=count)
+        cause = f"{count / rows:.1%} of the rows of {name} were dropped ({_reasons(lost)}){example}."
+        sound = count - sum(lost.get(fault, 0) for fault in FAULTS)
+        warns = sound / rows > _NOTABLE_SHARE or count / rows > _NOTABLE_BROKEN_SHARE
+        words = (cause, " ", *fix) if fix else (cause,)
+        yield Finding("many_dropped", words, "warning" if warns else "note", count=count)
 
 
 def findings_of_rows_read(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> Iterator[Finding]:

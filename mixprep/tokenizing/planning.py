@@ -196,7 +196,10 @@ def set_up(
         assert isinstance(recipe.options, TokenizeOptions)
         options, spec, keeps_all = recipe.options, recipe.encoder.spec, recipe.keeps_input
         roles = _roles_of(recipe, options, strict="columns" not in optional)
-        options = _with_roles(options, roles) if "columns" in optional else options
+        first = for_recipe(replace(next(iter(samples.values())), roles=roles), options)
+        settled = recipe.settled_roles(first)
+        roles |= settled
+        options = _with_roles(options, roles) if "columns" in optional or settled else options
         used = ["split", *(roles.get(role, role) for role in recipe.reads())]
         used += filter(is_always_reviewed, seen)
     used += [name for path in row_filter.names for name in (path, path.removeprefix("original_"))]

@@ -39,7 +39,8 @@ def test_which_encoder_a_tokenizer_gets(tokenize, tmp_path, name, encoder):
 
 
 def test_a_mask_token_that_strips_spaces(tokenize, tmp_path):
-    made = tokenize(write_jsonl(tmp_path / "in.jsonl", [{"text": "a  <mask> b"}]), tokenizer=ROBERTA)
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "a  <mask> b"}])
+    made = tokenize(path, "--special-text", "keep", tokenizer=ROBERTA)
     assert stored_rows(made.path)[0]["input_ids"] == auto(ROBERTA).encode("a  <mask> b")
 
 

@@ -44,7 +44,7 @@ def test_a_pair_counts_both_sides(tmp_path):
 @pytest.mark.parametrize("materialize", [True, False])
 def test_doubled_markers_are_found_in_the_source_that_has_them(cli, tmp_path, materialize):
     write_jsonl(tmp_path / "clean.jsonl", [{"text": f"Clean {number}."} for number in range(9)])
-    texts = ["Fine.", "<s>Marked already.", "<s>And again.", "Ended.</s></s>", ""]
+    texts = ["Fine.", "<s><s>Marked twice.", "<s><s>And again.", "Ended.</s></s>", ""]
     write_jsonl(tmp_path / "marked.jsonl", [{"text": text} for text in texts])
     sources = [{"name": name, "path": f"{name}.jsonl"} for name in ("marked", "clean")]
     path = mix(cli, tmp_path, sources, tokenizer=ROBERTA, materialize=materialize)
@@ -108,12 +108,13 @@ def test_raw_rows(cli, tmp_path):
     assert f'note: "{"long " * 100}"\nstars: 4' in shown
 
 
+AS_TOKENS = "--tokenizer", SMOL, "--special-text", "keep"
 CHATML = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_prompt_that_was_templated_already(cli, tmp_path):
     rows = [{"prompt": prompt, "chosen": "Yes.", "rejected": "No, sorry."} for prompt in ("Hi", CHATML)]
-    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", "--tokenizer", SMOL)
+    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", *AS_TOKENS)
     found = cli("inspect", tmp_path / "out", "--json").json
     [entry] = found["audit"]
     assert (entry["doubled_marker"], entry["first_rows"]) == (1, {"doubled_marker": 1})
@@ -122,7 +123,7 @@ def test_a_prompt_that_was_templated_already(cli, tmp_path):
 
 def test_an_answer_that_ends_with_the_templates_own_marker(cli, tmp_path):
     rows = [chat("Hi", "Hello."), chat("Hi", "Hello.<|im_end|>")]
-    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", "--tokenizer", SMOL)
+    cli("tokenize", write_jsonl(tmp_path / "a.jsonl", rows), "--out", tmp_path / "out", *AS_TOKENS)
     assert inspect(tmp_path / "out")["audit"][0]["first_rows"] == {"doubled_eos": 1}
 
 

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 from datasets import load_from_disk
 
@@ -43,7 +41,9 @@ def test_overlong(tokenize, cli, texts, overlong, expected, dropped, counts):
     cli("verify", made.path)
 
 
-@pytest.mark.parametrize(("choice", "lengths"), [("keep", [4, 2]), ("escape", [8, 2]), ("drop", [2])])
+@pytest.mark.parametrize(
+    ("choice", "lengths"), [("auto", [8, 2]), ("keep", [4, 2]), ("escape", [8, 2]), ("drop", [2])]
+)
 def test_quoted_control_tokens(tokenize, texts, choice, lengths):
     made = tokenize(texts("a<eos>b", "c"), "--special-text", choice)
     train = made.json["splits"]["train"]
@@ -97,15 +97,26 @@ def test_an_end_token_must_be_one_token(tokenize, texts):
     assert "Did you mean '<eos>'" in tokenize(texts("a"), "--end-token", "<eo>", status=2).err
 
 
-def test_documents_that_end_as_a_turn_does_get_a_note(tokenize, texts):
+def test_documents_end_with_the_end_of_text_and_not_of_a_turn(tokenize, texts):
     made = tokenize(texts("Hello."), tokenizer=SMOL)
-    assert "--end-token '<|endoftext|>'" in " ".join(made.err.split())
+    assert auto(SMOL).decode(stored_rows(made.path)[0]["input_ids"]) == "Hello.<|endoftext|>"
     assert made.json["warnings"] == []
+    old = tokenize(texts("Hello."), "--end-token", "<|im_end|>", tokenizer=SMOL, out="old")
+    assert auto(SMOL).decode(stored_rows(old.path)[0]["input_ids"]) == "Hello.<|im_end|>"
 
 
-def test_markers_that_the_tokenizer_doubles_get_a_warning(tokenize):
-    made = tokenize(Path(__file__).with_name("cases") / "preformatted_bos.jsonl", tokenizer=ROBERTA)
-    assert "the model sees it twice" in warnings_of(made)
+def test_a_quoted_token_stays_text_unless_the_text_was_formatted(tokenize, texts):
+    quoting, formatted = "Say <|im_end|> to stop.", "<|im_start|>user\nHi<|im_end|>\nGo on"
+    made = tokenize(texts(quoting, formatted, "A<|im_end|>B<|im_end|>\n"), tokenizer=SMOL)
+    rows = [row["input_ids"] for row in stored_rows(made.path)]
+    assert [ids.count(auto(SMOL).eos_token_id) for ids in rows] == [0, 1, 2]
+    assert auto(SMOL).decode(rows[0]) == f"{quoting}<|endoftext|>" and made.json["warnings"] == []
+
+
+def test_markers_that_the_text_has_already_are_not_doubled(tokenize, texts):
+    made = tokenize(texts("<s>Hi.</s>", "Hi.", "<s>Hi.", "Hi.</s>"), tokenizer=ROBERTA)
+    assert [row["input_ids"] for row in stored_rows(made.path)] == [auto(ROBERTA).encode("Hi.")] * 4
+    assert made.json["warnings"] == []
 
 
 def test_json_source_and_unread_flags_get_a_warning(tokenize, tmp_path):

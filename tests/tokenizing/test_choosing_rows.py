@@ -14,10 +14,11 @@ from mixprep.filtering.where import RowFilter
 from mixprep.inputs.finding import find_inputs
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
+from mixprep.storage.output import claim
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.planning import make_plan
-from mixprep.tokenizing.run import build
-from tests.factories import files_in, stored_rows, stored_texts, write_jsonl
+from mixprep.tokenizing.run import _build
+from tests.factories import TEMPLATE, files_in, stored_rows, stored_texts, write_jsonl
 from tests.inputs.writers import FORMATS
 
 SCORED = [{"text": "x" * (n + 1), "score": score} for n, score in enumerate([4.5, 1, None, 10, 4, 2.5])]
@@ -26,6 +27,12 @@ SCORED = [{"text": "x" * (n + 1), "score": score} for n, score in enumerate([4.5
 @pytest.fixture
 def scored(tmp_path):
     return write_jsonl(tmp_path / "in.jsonl", SCORED)
+
+
+def build(plan, out):
+    """As `tokenize`, which takes no mapping for `where`."""
+    with claim(out) as output:
+        _build(plan, output, RunOptions())
 
 
 def ledger(path):
@@ -65,7 +72,7 @@ def test_raw_and_prepared_rows_are_chosen_alike(tokenize, tiny, scored, tmp_path
     plan = make_plan(
         find_inputs([str(scored)]), TokenizeOptions(tokenizer=str(tiny)), RunOptions(), where=where
     )
-    build(plan, tmp_path / "chosen", RunOptions())
+    build(plan, tmp_path / "chosen")
     assert [row["input_ids"] for row in stored_rows(tmp_path / "chosen")] == expected
     assert 0 < len(expected) < len(SCORED)
 
@@ -96,7 +103,7 @@ def test_a_mapping_that_keeps_nothing_says_what_is_there(tiny, scored, tmp_path,
     options = TokenizeOptions(tokenizer=str(tiny))
     plan = make_plan(find_inputs([str(scored)]), options, RunOptions(), where={"score": [value]})
     with pytest.raises(DataError, match=hint):
-        build(plan, tmp_path / "out", RunOptions())
+        build(plan, tmp_path / "out")
 
 
 def test_a_split_without_the_column_is_kept_whole(tokenize, scored, tmp_path):
@@ -199,3 +206,21 @@ def test_each_line_is_stored_or_in_the_ledger(tokenize, tmp_path, seed):
     lines = [split.origin(row)[1] for row in range(len(split))] + [entry["line"] for entry in entries]
     assert set(lines) == set(range(1, 201))
     assert len(lines) == 200 + summary["counts"].get("extra_rows_from_splitting", 0)
+
+
+def test_the_share_of_dropped_rows_is_of_those_that_passed_where(tokenize, tmp_path):
+    rows = [{"text": "a" * (9 if n < 5 else 1), "n": n} for n in range(500)]
+    options = ["--where", "n < 10", "--max-length", 4, "--overlong", "drop"]
+    [warning] = tokenize(write_jsonl(tmp_path / "in.jsonl", rows), *options).json["warnings"]
+    assert "50.0% of the rows" in warning
+
+
+def test_the_turns_that_are_too_long_for_a_row_are_counted_and_in_the_ledger(tokenize, tmp_path):
+    turn = [{"role": "user", "content": "Ask."}, {"role": "assistant", "content": "Say."}]
+    path = write_jsonl(tmp_path / "in.jsonl", [{"messages": turn * 10}])
+    options = ["--train-on", "each", "--chat-template", TEMPLATE]
+    limit = stored_rows(tokenize(path, *options, out="all").path)[4]["length"]
+    made = tokenize(path, *options, "--max-length", limit)
+    train = made.json["splits"]["train"]
+    assert (train["rows"], train["dropped"]) == (5, {"overlong": 5})
+    assert drops(made.path) == [(1, "overlong")] * 5

@@ -7,10 +7,8 @@ from functools import cache
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.findings import Option, Words
 from mixprep.recipes.accounting import (
-    DOUBLED_MARKER,
     JSON_SOURCE,
     MAP,
-    QUOTED_TOKEN,
     Remark,
     is_json_source,
     mapping,
@@ -18,6 +16,7 @@ from mixprep.recipes.accounting import (
 from mixprep.recipes.chat.conversation import Conversation, Message, content_text
 from mixprep.recipes.chat.masking import Rendered
 from mixprep.recipes.chat.messages import unread_key
+from mixprep.recipes.chat.quoting import restored
 from mixprep.recipes.chat.rendering import Printer
 from mixprep.recipes.forms import has_value
 
@@ -46,12 +45,6 @@ _NO_QUESTION = Remark(
     ("Add the user's message with ", MAP, "."),
     counted_as="empty_prompt",
 )
-_EMPTY_ANSWER = Remark(
-    "empty_answer",
-    "An answer is empty, which teaches the model to say nothing.",
-    _LEAVE_OUT,
-    counted_as="empty_answer",
-)
 _TWO_ANSWERS = Remark(
     "two_answers",
     "The assistant speaks twice in a row, so the model learns to stop after the first message.",
@@ -77,21 +70,6 @@ _CALL_IS_TEXT = Remark(
         ".",
     ),
 )
-_TEMPLATED_PROMPT = Remark(
-    "templated_prompt",
-    "The text already has a chat template's markers, and the template adds its own around them.",
-    ("Add ", Option("chat_template", "none"), " to take the text as it is."),
-)
-_TEMPLATED_MESSAGE = Remark(
-    "templated_message",
-    "A message already has a chat template's markers, and the template adds its own around them.",
-    ("Remove them with ", MAP, "."),
-)
-_LOST_TOOLS = Remark(
-    "lost_tools",
-    "The template has no place for the tools' definitions, so the model never sees them.",
-    ("Write them into the system message with ", MAP, ", or give another ", _TEMPLATE, "."),
-)
 _LOST_TEXT = Remark(
     "lost_text",
     "The template leaves out some of a message's text, such as the text beside a tool call.",
@@ -102,49 +80,51 @@ _LOST_REASONING = Remark(
     "The template leaves out the reasoning.",
     ("Give a ", _TEMPLATE, " that prints it, if it is to be trained."),
 )
-_EACH = (Option("train_on", "each"), " makes a row of each turn, with its reasoning.")
-_LOST_EARLIER_REASONING = Remark(
-    "lost_earlier_reasoning",
-    "The template leaves out the reasoning of earlier turns, so they are trained without it.",
-    _EACH,
-)
-_EMPTIED_REASONING = Remark(
-    "emptied_reasoning",
-    "The template leaves out the reasoning of earlier turns, so they are trained as <think></think>.",
-    _EACH,
-)
 
 # The markers of well-known templates, which this tokenizer may not have as tokens.
 _OPENING_MARKERS = (
     *("<|im_start|>", "<|system|>", "<|user|>", "<|assistant|>", "<|begin_of_text|>", "<|start_header_id|>"),
-    *("<|start|>", "<｜", "<bos>", "<start_of_turn>", "[INST]", "<s>[INST]", "<s> [INST]"),
+    *(
+        "<|start|>",
+        "<bos>",
+        "<start_of_turn>",
+        "[INST]",
+        "<s>[INST]",
+        "<s> [INST]",
+        "<|START_OF_TURN_TOKEN|>",
+    ),
+    *(
+        "<extra_id_0>System",
+        "<extra_id_1>User",
+        "<SPECIAL_10>",
+        "<｜begin▁of▁sentence｜>",
+        "<｜User｜>",
+        "[gMASK]",
+    ),
 )
-_CLOSING_MARKERS = ("<|im_end|>", "<|eot_id|>", "<|end|>", "<|endoftext|>", "<end_of_turn>", "[/INST]")
+_CLOSING_MARKERS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "[/INST]",
+    "\n<extra_id_1>",
+)
 PROMPT_ENDINGS = ("\nAssistant:", "ASSISTANT:", "### Response:")
 """How the templates that are written in plain words end a prompt."""
 _CALL_AS_TEXT = re.compile(r"""(\[\s*)?\{\s*["']name["']\s*:.*["']arguments["']\s*:""", re.DOTALL)
-_OTHER_OUTPUT = ("tool_calls", "function_calls", "reasoning_content")
 _TAG = re.compile(r"<[^<>\s]+>")
 
 
 class Checks:
     """Looks at each rendered row, for one tokenizer and its template."""
 
-    def __init__(self, printer: Printer, spec: TokenizerSpec) -> None:
-        self._printer, self._spec = printer, spec
+    def __init__(self, printer: Printer, spec: TokenizerSpec, train_on: str) -> None:
+        self._printer, self._spec, self._never_splits = printer, spec, train_on in ("assistant", "all")
         bos, eos = (spec.special_tokens.get(name) for name in ("bos_token", "eos_token"))
         self._opening = (*_OPENING_MARKERS, *([bos] if bos else []))
         self._closing = (*_CLOSING_MARKERS, *PROMPT_ENDINGS, *([eos] if eos else []))
-        fix: Words = ("Another ", _TEMPLATE, " avoids that.")
-        if "enable_thinking" in printer.variable_names:
-            variable = Option("template_vars", ("enable_thinking=false",))
-            fix = (
-                "If the model should answer without reasoning, put the block in the prompt with ",
-                variable,
-                ".",
-            )
-        message = "The answer has no reasoning, so the template adds an empty think block, which is trained."
-        self._empty_think = Remark("empty_think", message, fix, "note")
 
     def of_template(self) -> Remark | None:
         """A warning for every row that it prints, if the template is not this tokenizer's."""
@@ -160,31 +140,41 @@ class Checks:
         )
 
     def of_row(
-        self, conversation: Conversation, rendered: Rendered, trained: list[int], quotes: bool, column: str
+        self, conversation: Conversation, rendered: Rendered, trained: list[int], column: str
     ) -> Iterator[Remark]:
-        """`trained` lists the assistant's trained messages; `quotes` says if any text has a control token."""
+        """`trained` lists the assistant's trained messages."""
         yield from conversation.remarks
-        yield from self._of_messages(conversation, trained, quotes)
-        if rendered.omissions.lost or rendered.omissions.tools or rendered.omissions.empty_think:
-            yield from self._of_omissions(conversation, rendered, trained)
+        yield from self._of_messages(conversation, trained)
+        if not rendered.omissions.empty_think.isdisjoint(trained):
+            yield counted("empty_think_masked")
+        for position in lost_messages(rendered, trained):
+            if rendered.omissions.lost[position] == "text":
+                yield _LOST_TEXT
+            elif not (self._never_splits and self._prints_reasoning(conversation, position)):
+                yield _LOST_REASONING
         for key, value in rendered.omissions.keys.items():
             yield unread_key(column, key, value, mappable=True)
         for name, value in conversation.variables.items():
             if name not in self._printer.variable_names:
                 yield _unread_variable(name, has_value(value))
 
-    def _of_messages(self, conversation: Conversation, trained: list[int], quotes: bool) -> Iterator[Remark]:
-        messages, has_markers = conversation.messages, False
+    def _of_messages(self, conversation: Conversation, trained: list[int]) -> Iterator[Remark]:
+        messages, markers, positions = conversation.messages, list[str](), set(trained)
         for position, message in enumerate(messages):
-            text, is_trained = content_text(message).strip(), position in trained
-            has_markers = has_markers or text.endswith(self._closing) or text.startswith(self._opening)
+            text, is_trained = (
+                restored(content_text(message), conversation.quoted).strip(),
+                position in positions,
+            )
+            if text.startswith(self._opening):
+                markers += filter(text.startswith, self._opening)
+            # A user's message among others may well end by quoting a marker.
+            if text.endswith(self._closing) and (conversation.joinable or message["role"] == "assistant"):
+                markers += filter(text.endswith, self._closing)
             if (is_trained or message["role"] == "user") and is_json_source(text):
                 yield JSON_SOURCE
             if message["role"] == "user" and not text:
                 yield _EMPTY_PROMPT
             if is_trained:
-                if not text and not any(map(message.get, _OTHER_OUTPUT)):
-                    yield _EMPTY_ANSWER
                 if position and messages[position - 1]["role"] == "assistant":
                     yield _TWO_ANSWERS
                 if conversation.tools and _CALL_AS_TEXT.match(text):
@@ -193,34 +183,20 @@ class Checks:
                     yield _NO_DEFINITIONS
         if conversation.answer_start is None and all(message["role"] == "assistant" for message in messages):
             yield _NO_QUESTION
-        if not has_markers:
-            if quotes:
-                yield QUOTED_TOKEN
-        elif not self._printer.joins(conversation):
-            yield _TEMPLATED_PROMPT if conversation.joinable else _TEMPLATED_MESSAGE
-        if self._spec.prefix and self._printer.joins(conversation):
-            bos = self._spec.special_tokens.get("bos_token")
-            if bos and messages[0]["content"].startswith(bos):
-                yield DOUBLED_MARKER
+        if markers and not self._printer.joins(conversation):
+            yield self._templated(markers, conversation.joinable)
 
-    def _of_omissions(
-        self, conversation: Conversation, rendered: Rendered, trained: list[int]
-    ) -> Iterator[Remark]:
-        omissions, messages = rendered.omissions, conversation.messages
-        if omissions.tools:
-            yield _LOST_TOOLS
-        for position in lost_messages(rendered, trained):
-            what, role = omissions.lost[position], messages[position]["role"]
-            if what == "system message":
-                yield _lost_system_message(role)
-            elif what == "text":
-                yield _LOST_TEXT
-            elif not self._prints_reasoning(conversation, position):
-                yield _LOST_REASONING
-            else:
-                yield _EMPTIED_REASONING if position in omissions.empty_think else _LOST_EARLIER_REASONING
-        if any(position in omissions.empty_think and position not in omissions.lost for position in trained):
-            yield self._empty_think
+    def _templated(self, markers: list[str], is_text: bool) -> Remark:
+        """Text in another model's markers would be wrong with no template too."""
+        names = ", ".join(dict.fromkeys(marker.strip() for marker in markers))
+        templates = "".join(self._spec.chat_templates.values())
+        fix: Words = ("Remove them with ", MAP, ".")
+        own = (*self._spec.added_tokens, *PROMPT_ENDINGS)
+        if is_text and all(marker in own or marker in templates for marker in markers):
+            fix = ("Add ", Option("chat_template", "none"), " to take the text as it is.")
+        message = f"The text already has a chat template's markers ({names}), "
+        message += "and the template adds its own around them."
+        return Remark("templated_text", message, fix)
 
     def _prints_reasoning(self, conversation: Conversation, position: int) -> bool:
         """Whether the template would print this message's reasoning, if the conversation ended with it."""
@@ -249,11 +225,9 @@ def _has_definitions(conversation: Conversation, position: int) -> bool:
 
 
 @cache
-def _lost_system_message(role: str) -> Remark:
-    fix: Words = ("Move its text into the user's message with ", MAP, ", or give another ", _TEMPLATE, ".")
-    if role != "system":
-        fix = ("Read it as the system message with ", Option("role_names", (f"system={role}",)), ".")
-    return Remark("lost_system_message", f"The template leaves out a message of the role {role!r}.", fix)
+def counted(name: str) -> Remark:
+    """Counts a row under this name, and says nothing."""
+    return Remark(name, "", counted_as=name)
 
 
 def _unread_variable(name: str, warns: bool) -> Remark:

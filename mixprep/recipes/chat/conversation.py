@@ -1,9 +1,11 @@
 """A conversation, as the parser gives it to the template, and the two ways in which a row is left out."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 from mixprep.findings import Words
 from mixprep.recipes.accounting import Remark
@@ -12,6 +14,8 @@ from mixprep.recipes.forms import MESSAGE_KEYS
 Message = dict[str, Any]
 """In the form that `apply_chat_template` takes."""
 Span = tuple[int, int]
+Part = tuple[Literal["content", "tool_calls"], int]
+"""One text or one call of a message: its list, and its position there."""
 
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = MESSAGE_KEYS["reasoning"]
@@ -42,8 +46,14 @@ class Conversation:
     """The role of the column that it came from."""
     untrained: frozenset[int] = frozenset()
     """The positions of the assistant's messages that are only context."""
-    untrained_parts: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """For a message of which only some text is context, the positions of those parts in its content."""
+    untrained_parts: dict[int, tuple[Part, ...]] = field(default_factory=dict)
+    """For a message of which only some is context, those parts."""
+    faults: dict[int, str] = field(default_factory=dict)
+    """Why a message is broken, where the parser knows it and the message itself doesn't show it."""
+    prefill: bool = False
+    """Whether it is a prompt whose last message the model is to go on with."""
+    quoted: Sequence[str] = ()
+    """The control tokens that it quotes, for which its texts have stand-ins."""
     answer_start: int | None = None
     """The position of the answer's first message, where the row sets an answer apart from its prompt."""
     tools: list[Any] | None = None
@@ -54,7 +64,8 @@ class Conversation:
     """What the parser found in the row."""
 
     def is_only_messages(self) -> bool:
-        return not (self.untrained or self.untrained_parts or self.tools or self.variables or self.remarks)
+        has_marks = self.untrained or self.untrained_parts or self.faults
+        return not (has_marks or self.tools or self.variables or self.remarks)
 
     def answers(self) -> list[int]:
         """The positions of the assistant's messages that may be trained."""
@@ -64,23 +75,46 @@ class Conversation:
             if message["role"] == "assistant" and position not in self.untrained
         ]
 
-    def exchanges(self) -> list[int]:
-        """Where it could start instead: at each user message that follows an answer."""
-        roles = [message["role"] for message in self.messages]
-        return [n for n in range(1, len(roles)) if roles[n - 1 : n + 1] == ["assistant", "user"]]
+    def oldest_turns(self, end: int | None = None) -> list[range]:
+        """The stretches of messages before `end` that it can do without, in the order in which they go.
 
-    def starting_at(self, start: int) -> "Conversation":
-        """The system messages before `start`, and all messages from there on."""
-        kept = [n for n, message in enumerate(self.messages) if n >= start or message["role"] in SYSTEM_ROLES]
+        The first request always stays, since it may be an agent's task. Its answer goes last, so that the
+        speakers still take turns. A step, which is a call with its results, goes as a whole.
+        """
+        roles = [message["role"] for message in self.messages[:end]]
+        follows = list(enumerate(pairwise(roles), 1))
+        requests = [n for n, (before, role) in follows if role == "user" and before in ("assistant", "tool")]
+        turns = [n for n, (before, role) in follows if role == "assistant" and before != "assistant"]
+        if not turns:
+            return []
+        last_turns = [n for n in turns if not requests or n > requests[-1]]
+        # The latest step stays, since the answer rests on its result.
+        last_steps = list(map(range, last_turns, last_turns[1:]))[:-1]
+        if not requests or requests[0] < turns[0]:
+            return [*map(range, requests[1:], requests[2:]), *last_steps]
+        first_answer = max(n for n in turns if n < requests[0])
+        first_steps, answer = range(turns[0], first_answer), range(first_answer, requests[0])
+        return [*filter(None, [first_steps]), *map(range, requests, requests[1:]), *last_steps, answer]
+
+    def without(self, positions: Collection[int]) -> "Conversation":
+        """Less those messages, but for system messages. An answer that loses its steps is only context."""
+        roles = [message["role"] for message in self.messages]
+        kept = [n for n, role in enumerate(roles) if n not in positions or role in SYSTEM_ROLES]
+        untrained = self.untrained.union(
+            n
+            for before, n in pairwise(kept)
+            if (roles[before], roles[n - 1], roles[n]) == ("user", "tool", "assistant")
+            and not self.messages[n].get("tool_calls")
+        )
         moved = {old: new for new, old in enumerate(kept)}
         return replace(
             self,
             messages=[self.messages[old] for old in kept],
-            untrained=frozenset(moved[old] for old in self.untrained if old in moved),
+            untrained=frozenset(moved[old] for old in untrained if old in moved),
             untrained_parts={
                 moved[old]: parts for old, parts in self.untrained_parts.items() if old in moved
             },
-            answer_start=None if self.answer_start is None else moved.get(self.answer_start, 0),
+            answer_start=None if self.answer_start is None else bisect_left(kept, self.answer_start),
         )
 
     def answering_at(self, start: int, end: int | None = None) -> "Conversation":

@@ -26,6 +26,7 @@ class Example:
     label: bool = True
     joined: bool = False
     """Whether it was printed with no template, and so still needs BOS and EOS."""
-    quotes: bool = False
     lost_end_marker: bool = False
     shortened: bool = False
+    cut: bool = False
+    """Whether it was shortened by cutting its tokens, so that its messages say more."""

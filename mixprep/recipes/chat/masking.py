@@ -13,7 +13,7 @@ The result is spans of characters, which tokens.py turns into labels.
 """
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -23,6 +23,8 @@ from typing import Any, Literal
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
 from mixprep.findings import Option
+from mixprep.recipes.accounting import MAP
+from mixprep.recipes.chat.answers import EMPTY_REASONING
 from mixprep.recipes.chat.conversation import (
     REASONING_KEYS,
     SYSTEM_ROLES,
@@ -33,19 +35,19 @@ from mixprep.recipes.chat.conversation import (
     Span,
     TemplateRefusal,
     any_of,
+    content_text,
     map_texts,
 )
 from mixprep.recipes.chat.rendering import Printer, Render, Renderer, remembered
 
 Turns = list[tuple[tuple[int, ...], Span]]
 """Each stretch of text that the model would generate, after the positions of the messages in it."""
-LostText = Literal["reasoning", "system message", "text"]
+LostText = Literal["reasoning", "text"]
 
 # Letters and digits only, which no template escapes.
 HOLE = re.compile(r"mxp(\d+)pxm")
 _FILLED = re.compile(r"mxp\d+pxm(.*?)mxpendpxm", re.DOTALL)
 _SPACES = re.compile(r"\s*")
-_EMPTY_THINK = re.compile(r"<think>\s*</think>")
 _OTHER_TEMPLATE = ("Give a template that takes it, with ", Option("chat_template"), ".")
 # Keys whose text some templates print as it is.
 _PRINTED_KEYS = ("function_calls", "functions", "tools")
@@ -58,12 +60,10 @@ class Omissions:
 
     lost: dict[int, LostText] = field(default_factory=dict)
     """What is missing of each message, by position."""
-    tools: bool = False
-    """Whether it has no place for the tools' definitions."""
     keys: dict[str, Any] = field(default_factory=dict)
     """The keys of messages that make no difference to the text, each with a value that it has."""
     empty_think: frozenset[int] = frozenset()
-    """The messages whose turn has a think block with nothing in it, which the template added."""
+    """The messages to which the template adds an empty think block. Their turns start after it."""
 
 
 @dataclass(slots=True)
@@ -99,25 +99,49 @@ class Masker:
                     ".",
                 ) from refusal
 
-    def turns_as_rows(self, conversation: Conversation) -> list[Conversation]:
-        """Under `train_on: each`, the conversation up to each answer, with only that answer trained."""
-        answers = conversation.answers() if self._train_on == "each" else []
-        return [conversation.answering_at(position, position + 1) for position in answers]
+    def pieces(self, conversation: Conversation, hopeless: int) -> list[range]:
+        """The messages that each row of the conversation trains. There is none if it is one row as it stands.
+
+        Each row also has all earlier messages, as context. A row ends where the template would otherwise drop
+        some of its text, such as its reasoning. From the message `hopeless` on, no row will fit, so each turn
+        is given one without looking.
+        """
+        answers, size = self.trained_messages(conversation), len(conversation.messages)
+        if not answers or self._train_on in ("assistant", "all") or self._printer.joins(conversation):
+            return []
+        ends = [position + 1 for position in answers]
+        if self._train_on != "each":
+            locator = self.locator(self._printer.renderer(conversation))
+            ends = locator.ends_of_rows(conversation, ends, hopeless)
+            if ends == [size]:
+                return []
+        return list(
+            map(range, [answers[0], *(answers[bisect_left(answers, end)] for end in ends[:-1])], ends)
+        )
 
     def render(self, conversation: Conversation) -> Rendered:
         """The conversation's text and the assistant's turns. Raises Refusal if those are unclear."""
         if self._printer.joins(conversation):
             return _joined(conversation.messages)
         renderer = self._printer.renderer(conversation)
-        messages, text = renderer(conversation, self._printer.generation_prompt)
-        return self.locator(renderer).locate(messages, conversation.tools, text)
+        if conversation.prefill:
+            messages, text = renderer.continued(conversation)
+        else:
+            messages, text = renderer(conversation, self._printer.generation_prompt)
+        # Finding a turn takes two renders, so those that are only history are passed over.
+        first = min(conversation.answers(), default=0) if conversation.untrained else 0
+        return self.locator(renderer).locate(messages, conversation.tools, text, first)
 
     def trained_messages(self, conversation: Conversation) -> list[int]:
         """The positions of the assistant's messages that are trained."""
+        if self._printer.generation_prompt:
+            return []
         if self._train_on == "all":
             return replace(conversation, untrained=frozenset()).answers()
-        answers = conversation.answers()
-        return answers[-1:] if self._train_on == "last" else answers
+        if self._train_on == "last":
+            last = replace(conversation, untrained=frozenset()).answers()[-1:]
+            return [position for position in last if position not in conversation.untrained]
+        return conversation.answers()
 
     def trained_spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
         """The spans of `rendered.text` to train, in order. Raises Dropped if there is none."""
@@ -134,10 +158,36 @@ class Masker:
             raise Dropped("nothing_to_train")
         spans = [span for _, span in turns]
         for position, parts in conversation.untrained_parts.items():
-            for part in parts:
-                locator = self.locator(self._printer.renderer(conversation))
-                spans = _without(spans, locator.span_of_part(conversation, position, part, rendered.text))
+            locator = self.locator(self._printer.renderer(conversation))
+            for key, number in parts if position not in untrained else ():
+                if key == "content":
+                    spans = _without(
+                        spans, locator.span_of_part(conversation, position, number, rendered.text)
+                    )
+                else:
+                    spans = _without(spans, self._span_of_call(conversation, position, number, rendered))
         return spans
+
+    def _span_of_call(
+        self, conversation: Conversation, position: int, number: int, rendered: Rendered
+    ) -> Span:
+        """Where a call is in its turn: what the message gains by it, after what it gains by earlier calls."""
+        *earlier, message = conversation.messages[: position + 1]
+        texts = []
+        for count in range(number + 2):
+            calls = message["tool_calls"][:count]
+            shorter = message | {"tool_calls": calls} if calls else _without_key(message, "tool_calls")
+            texts.append(self._printer.text(replace(conversation, messages=[*earlier, shorter])))
+        start = end = next(span for messages, span in rendered.turns if position in messages)[0]
+        for before, after in pairwise(texts):
+            gained = self._markup.gained(before, after)
+            start = rendered.text.find(gained, end)
+            if start < 0:
+                raise Refusal(
+                    f"the chat template rewrites message {position + 1}, so its call can't be masked"
+                )
+            end = start + len(gained)
+        return start, end
 
     def answer_span(self, conversation: Conversation, rendered: Rendered) -> Span:
         """For a side of a pair: everything from the start of its first turn that is not prompt."""
@@ -172,6 +222,7 @@ class TurnLocator:
         """Without `finds_turns` it finds none, and still checks that no message is left out."""
         self._renderer, self._markup, self._finds_turns = renderer, markup, finds_turns
         self._layouts: dict[Hashable, TurnLayout] = {}
+        self._row_ends: dict[Hashable, list[int]] = {}
 
     @cached_property
     def delimiters(self) -> "TurnDelimiters":
@@ -188,16 +239,41 @@ class TurnLocator:
     def _keywords(self) -> re.Pattern[str]:
         return re.compile(f"({any_of(self.tags)})")
 
-    def locate(self, messages: list[Message], tools: list[Any] | None, text: str) -> Rendered:
-        """The turns of `messages` in `text`, which is their render."""
+    def locate(self, messages: list[Message], tools: list[Any] | None, text: str, first: int = 0) -> Rendered:
+        """The turns of `messages` in `text`, which is their render. Any before `first` may be left out."""
         try:
-            return self._locate(messages, tools, text, blanks=True)
+            return self._locate(messages, tools, text, first, blanks=True)
         except Refusal as refusal:
             # A template may print an empty message in another way than one with text.
             try:
-                return self._locate(messages, tools, text, blanks=False)
+                return self._locate(messages, tools, text, first, blanks=False)
             except Refusal:
                 raise refusal from None
+
+    def ends_of_rows(self, conversation: Conversation, ends: list[int], hopeless: int) -> list[int]:
+        """Those of the turns' `ends` after which the template drops text, and the end of the last row."""
+        size, tools = len(conversation.messages), conversation.tools
+        # Templates drop only reasoning, and text beside a call.
+        earlier = (message for message in conversation.messages[:-1] if message["role"] == "assistant")
+        if not any(len(message) > 2 or self._keywords.search(content_text(message)) for message in earlier):
+            return [size]
+        outline = Outline(self._renderer(conversation)[0], self._keywords, blanks=False)
+
+        @cache
+        def printed(end: int) -> set[str]:
+            try:
+                return holes_in(self._renderer.render(outline.messages[:end], tools))
+            except Refusal:
+                return set()
+
+        def find() -> list[int]:
+            found: list[int] = []
+            for end, further in pairwise([*ends, size]) if len(printed(size)) < len(outline.texts) else ():
+                if (found and end > hopeless) or printed(end) - printed(further):
+                    found.append(end)
+            return found if found[-1:] == ends[-1:] else [*found, size]
+
+        return remembered(self._row_ends, repr((outline.messages, tools, ends, hopeless)), find)
 
     def span_of_part(self, conversation: Conversation, position: int, part: int, text: str) -> Span:
         """Where one part of a message's content is in `text`. It is found by rendering it between marks."""
@@ -219,12 +295,14 @@ class TurnLocator:
         start = len(pieces[0].removesuffix(before))
         return start, len(text) - len(pieces[-1].removeprefix(after))
 
-    def _locate(self, messages: list[Message], tools: list[Any] | None, text: str, blanks: bool) -> Rendered:
+    def _locate(
+        self, messages: list[Message], tools: list[Any] | None, text: str, first: int, blanks: bool
+    ) -> Rendered:
         outline = Outline(messages, self._keywords, blanks=blanks)
         texts = outline.texts
         blank = [number for number, core in enumerate(texts) if not core] if "" in texts else []
-        key = repr((outline.messages, tools, blank))
-        layout = remembered(self._layouts, key, lambda: self._lay_out(outline.messages, tools, blank))
+        key = repr((outline.messages, tools, blank, first))
+        layout = remembered(self._layouts, key, lambda: self._lay_out(outline.messages, tools, blank, first))
         turns: Turns | None = []
         if self._finds_turns:
             turns = layout.fill([texts[number] for number in layout.order if number < len(texts)], text)
@@ -240,7 +318,9 @@ class TurnLocator:
         unended = not self._renderer.adapter.ends_bare_calls and any("content" not in m for m in messages)
         return Rendered(messages, text, turns, layout.omissions, unended)
 
-    def _lay_out(self, messages: list[Message], tools: list[Any] | None, blank: list[int]) -> "TurnLayout":
+    def _lay_out(
+        self, messages: list[Message], tools: list[Any] | None, blank: list[int], first: int
+    ) -> "TurnLayout":
         """The layout of an outline. `blank` lists the holes that stand for no text."""
 
         def render(messages: list[Message], prompt: bool) -> str:
@@ -248,23 +328,22 @@ class TurnLocator:
 
         whole = render(messages, False)
         lost = _lost_text(messages, whole, set(map(hole, blank)))
-        ignores_tools = bool(tools) and self._renders_to(whole, messages, None)
-        # A template that prints calls expects their definitions in the system message.
-        if ignores_tools and not any(map(self._renderer.adapter.takes_arguments, (dict, str))):
-            raise TemplateRefusal("the chat template leaves out the tools", "tools", _OTHER_TEMPLATE)
+        if tools and self._renders_to(whole, messages, None):
+            fix = (*_OTHER_TEMPLATE, " Or write them into the system message with ", MAP, ".")
+            raise TemplateRefusal("the chat template leaves out the tools", "tools", fix)
         turns: Turns = []
         if self._finds_turns:
             try:
-                turns = _find_turns(TurnFinder(render, self._markup, self.delimiters, messages, whole))
+                turns = _find_turns(TurnFinder(render, self._markup, self.delimiters, messages, whole, first))
             except Refusal as refusal:
                 raise Refusal(f"the assistant's turns can't be established: {refusal}") from refusal
-        empty_think = frozenset(
-            positions[0]
-            for positions, span in turns
-            if _EMPTY_THINK.search(whole, *span)
-            and not _EMPTY_THINK.match(_opening_text(messages[positions[0]]))
-        )
-        omissions = Omissions(lost, ignores_tools, self._unread_keys(messages, tools, whole), empty_think)
+        empty_think = set()
+        for number, (positions, (start, end)) in enumerate(turns):
+            block = EMPTY_REASONING.match(whole, start, end)
+            if block and not EMPTY_REASONING.match(content_text(messages[positions[0]])):
+                turns[number] = positions, (block.end(), end)
+                empty_think.add(positions[0])
+        omissions = Omissions(lost, self._unread_keys(messages, tools, whole), frozenset(empty_think))
         return TurnLayout(whole, turns, omissions)
 
     def _unread_keys(self, messages: list[Message], tools: list[Any] | None, whole: str) -> dict[str, Any]:
@@ -293,11 +372,6 @@ def _without_key(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key}
 
 
-def _opening_text(message: Message) -> str:
-    content = message.get("content") or ""
-    return str(content[0]["text"] if isinstance(content, list) else content).lstrip()
-
-
 def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int, LostText]:
     """The messages that lose text of a kind that templates are known to leave out. Any other is refused."""
     printed = holes_in(whole)
@@ -317,11 +391,12 @@ def _lost_text(messages: list[Message], whole: str, blank: set[str]) -> dict[int
             raise TemplateRefusal(
                 f"the chat template leaves out message {number} ({role})", fix=_OTHER_TEMPLATE
             )
+        if role in SYSTEM_ROLES and missing & content - blank:
+            fix = (*_OTHER_TEMPLATE, " Or move its text into the user's message with ", MAP, ".")
+            raise TemplateRefusal(f"the chat template leaves out message {number} ({role})", fix=fix)
         if missing & (content | thoughts) - blank:
             is_reasoning = missing & thoughts or "</think>" in str(message.get("content"))
-            lost[position] = (
-                "system message" if role in SYSTEM_ROLES else "reasoning" if is_reasoning else "text"
-            )
+            lost[position] = "reasoning" if is_reasoning else "text"
     return lost
 
 
@@ -444,6 +519,14 @@ class Markup:
     def pieces(self, text: str) -> list[str]:
         return self._piece.findall(text)
 
+    def gained(self, before: str, after: str) -> str:
+        """What is left of `after` without the start and the end that it shares with `before`."""
+        start = self.shared(before, after)
+        old, new = self.pieces(before[start:]), self.pieces(after[start:])
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        return "".join(new)
+
     def shared(self, text: str, other: str, start: int = 0) -> int:
         """The length of what `text` has in common with `other[start:]`, from the left."""
         if other.startswith(text, start):
@@ -536,6 +619,8 @@ class TurnFinder:
     delimiters: TurnDelimiters
     messages: list[Message]
     whole: str
+    first: int
+    """No turn that ends before this message is wanted."""
 
     def span(self, first: int, last: int) -> Span:
         """What the model generates for the assistant's messages from `first` to `last`."""
@@ -621,8 +706,8 @@ def _with_text_after_results(messages: list[Message]) -> Iterator[tuple[int, Mes
 def _checked_turns(finder: TurnFinder) -> Turns:
     turns: Turns = []
     for role, run in groupby(range(len(finder.messages)), lambda n: finder.messages[n]["role"]):
-        if role == "assistant":
-            turns += _run_turns(finder, tuple(run))
+        if role == "assistant" and (positions := tuple(run))[-1] >= finder.first:
+            turns += _run_turns(finder, positions)
     borders = [border for _, span in turns for border in span]
     if any(a > b for a, b in pairwise(borders)) or any(start == end for _, (start, end) in turns):
         raise Refusal("the template's turns overlap or are empty")

@@ -13,21 +13,25 @@ from mixprep.inputs.options import fold
 from mixprep.inputs.rows import parse_cell
 from mixprep.recipes.accounting import MAP, USE_MAP, Remark, unread_remark
 from mixprep.recipes.base import text_fault
-from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Refusal, content_text
+from mixprep.recipes.chat.answers import parsed_arguments
+from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Part, Refusal, content_text
+from mixprep.recipes.chat.media import TEXT_ONLY
 from mixprep.recipes.forms import (
     COLUMNS,
+    FLAG_WORDS,
     MESSAGE_KEYS,
     METADATA,
     PARTS,
     SPEAKERS,
+    TELLING_WORDS,
     TOOL_KEYS,
     as_flag,
     has_value,
+    is_cut_off,
     meanings,
+    words_of,
 )
 from mixprep.recipes.options import ChatOptions, assignments
-
-TEXT_ONLY = "mixprep prepares text only"
 
 _PART_MEANINGS = meanings(PARTS)
 # A turn may be written as one object with a key for each speaker: {"human": ..., "assistant": ...}.
@@ -37,6 +41,8 @@ _EXCHANGE_KEYS = {
     "assistant": SPEAKERS["assistant"] + COLUMNS["answer"],
 }
 _CALL_KEYS = frozenset(["type", "function", "name", "arguments", *TOOL_KEYS["id"]])
+# The reasoning itself comes before a summary of it.
+_THOUGHT_KEYS = (*PARTS["reasoning"], "reasoningtext", "text", "value", "content", "summary")
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
 _OTHERS_MARKED = Remark(
     "others_marked",
@@ -50,6 +56,8 @@ class TemplateKeys(Protocol):
 
     def may_read(self, key: str) -> bool: ...
 
+    def names(self, word: str) -> bool: ...
+
     def prints(self, role: str, key: str) -> bool: ...
 
 
@@ -57,7 +65,8 @@ class TemplateKeys(Protocol):
 class FlaggedMessage:
     message: Message
     trained: bool = True
-    untrained_parts: tuple[int, ...] = ()
+    untrained_parts: tuple[Part, ...] = ()
+    fault: str | None = None
 
 
 @dataclass(slots=True)
@@ -81,13 +90,14 @@ def unread_key(column: str, key: str, value: Any, mappable: bool) -> Remark:
     if not has_value(value) or fold(str(key)) in METADATA:
         return Remark("unread", "", unread=f"{column}.{key}")
     fix = USE_MAP
-    if mappable and as_flag(value) is not None:
+    words = set(words_of(str(key)))
+    if mappable and as_flag(value) is not None and words & FLAG_WORDS:
         fix = (
             "Read it with ",
             _key_option("weight", key),
             f" if true means trained, or masked={key} if false does",
         )
-    elif mappable and isinstance(value, str):
+    elif mappable and isinstance(value, str) and words.intersection(TELLING_WORDS["reasoning"]):
         fix = (
             "If it is the reasoning, read it with ",
             _key_option("reasoning", key),
@@ -125,7 +135,12 @@ class MessageReader:
         self.speakers = meanings(SPEAKERS) | {fold(name): role for role, name in named}
         mapped = dict(assignments("message_keys", options.message_keys, MESSAGE_KEYS))
         self.keys = dict(MESSAGE_KEYS) | {meaning: (fold(key),) for meaning, key in mapped.items()}
-        self._known = {*meanings(self.keys), *COLUMNS["media"], "tool_call_id", "name"}
+        self.keeps_developer = self.template_names("developer")
+        self._known = {*meanings(self.keys), *COLUMNS["media"], "tool_call_id", "name", "refusal", "channel"}
+
+    def template_names(self, word: str) -> bool:
+        """Whether the template knows this role, key or variable. True where there is no template."""
+        return self._template is None or self._template.names(word)
 
     def is_message(self, item: Any) -> bool:
         return isinstance(item, dict) and not present(item).keys().isdisjoint(self.keys["role"])
@@ -167,16 +182,17 @@ class MessageReader:
         return self._read_message(role, pop_first(given, self.keys["content"]), given, extras)
 
     def _read_without_role(self, item: dict[str, Any], extras: Extras) -> list[FlaggedMessage]:
-        """A call or a result that stands alone, as in OpenAI's Responses API, or a whole exchange."""
+        """Reasoning, a call or a result by itself, as in OpenAI's Responses API, or a whole exchange."""
         meaning = _PART_MEANINGS.get(str(item.get("type")))
-        if meaning in ("call", "result"):
-            return self._read_message("assistant" if meaning == "call" else "user", [item], {}, extras)
+        if meaning in ("reasoning", "call", "result"):
+            ending = {key: item.pop(key) for key in (*self.keys["finish_reason"], "status") if key in item}
+            return self._read_message("user" if meaning == "result" else "assistant", [item], ending, extras)
+        if not _is_exchange(item):
+            key = next((key for key, value in item.items() if fold(str(value)) in self.speakers), None)
+            named = key or ("KEY" if all(isinstance(value, str) for value in item.values()) else None)
+            fix = ("If a key names the speaker, give ", _key_option("role", named), ".") if named else ()
+            raise Refusal(f"it has no {self.keys['role'][0]!r}, and its keys are {', '.join(item)}", fix=fix)
         texts = {role: pop_first(item, names) for role, names in _EXCHANGE_KEYS.items()}
-        if texts["user"] is None and texts["assistant"] is None:
-            raise Refusal(
-                f"it has no {self.keys['role'][0]!r}",
-                fix=("Name its key with ", _key_option("role", "KEY"), "."),
-            )
         extras.leave_unread(item)
         return [
             FlaggedMessage({"role": role, "content": checked_text(text, role)})
@@ -189,10 +205,18 @@ class MessageReader:
     ) -> list[FlaggedMessage]:
         """`given` holds the other keys. Each step takes out those that it reads."""
         _refuse_unprintable(given)
+        if role == "assistant" and not content and given.get("refusal"):
+            content = given.pop("refusal")
         message: Message = {"role": role} if content is None else {"role": role, "content": content}
+        fault = None
         if role == "function_call":
-            message = _call_message(content)
-        flagged = FlaggedMessage(message, self._is_trained(message["role"], given, extras))
+            message, fault = _call_message(content)
+        elif "channel" in given and not (self._template and self._template.names("channel")):
+            message = _from_channel(message, given)
+        endings = [given.pop(key) for key in self.keys["finish_reason"] if key in given]
+        if any(map(is_cut_off, [*endings, given.get("status")])):
+            fault = "cut_off"
+        flagged = FlaggedMessage(message, self._is_trained(message["role"], given, extras), fault=fault)
         self._read_reasoning(message, given)
         self._read_tools(message, given, extras)
         results = []
@@ -241,7 +265,10 @@ class MessageReader:
         return all(verdicts)
 
     def _read_reasoning(self, message: Message, given: dict[str, Any]) -> None:
-        texts = {key: checked_text(given.pop(key), key) for key in self.keys["reasoning"] if key in given}
+        texts = {key: _thought(given.pop(key)) for key in self.keys["reasoning"] if key in given}
+        # OpenRouter and LiteLLM give the reasoning as parts too.
+        if thought := _thought([given.pop(key, []) for key in ("reasoning_details", "thinking_blocks")]):
+            texts = texts if any(texts.values()) else {"reasoning_content": thought}
         if texts and (message["role"] == "assistant" or any(texts.values())):
             message |= {key: text for key, text in texts.items() if key in REASONING_KEYS}
             message["reasoning_content"] = next(filter(None, texts.values()), "")
@@ -282,12 +309,12 @@ class MessageReader:
             meaning = "reasoning" if part.pop("thought", False) is True else _PART_MEANINGS.get(kind)
             if meaning == "text":
                 if not self._is_trained(role, part, extras):
-                    flagged.untrained_parts += (len(texts),)
-                text = checked_text(pop_first(part, ("text", "value", "content")), "a text part")
+                    flagged.untrained_parts += (("content", len(texts)),)
+                text = checked_text(pop_first(part, ("text", "value", "content", "refusal")), "a text part")
                 texts.append({"type": "text", "text": text})
             elif meaning == "reasoning" and not message.get("reasoning_content"):
-                text = pop_first(part, (kind, "text", "value", "content"))
-                thoughts.append(checked_text(text, f"a {kind} part"))
+                thoughts.append(_thought(part))
+                part = {key: value for key, value in part.items() if key not in (*_THOUGHT_KEYS, "data")}
             elif meaning == "call" and role == "assistant":
                 calls = pop_first(part, (kind, "value"))
                 message["tool_calls"] = message.get("tool_calls", []) + read_calls(calls or _pop_call(part))
@@ -299,11 +326,29 @@ class MessageReader:
                 raise Refusal(f"it has a part of the type {kind!r}, and {TEXT_ONLY}")
             extras.leave_unread(part, mappable=meaning == "text" and _are_flags(part))
         message["content"] = texts or ""
-        if thoughts:
+        if any(thoughts):
             message["reasoning_content"] = "".join(thoughts)
         if len(flagged.untrained_parts) == len(texts) > 0 and not thoughts and "tool_calls" not in message:
             flagged.trained, flagged.untrained_parts = False, ()
         return results
+
+
+def _is_exchange(item: dict[str, Any]) -> bool:
+    """Whether all its keys are speakers. `model` is mostly a name, so it counts only beside `user`."""
+    answers = [key for key in item if key in _EXCHANGE_KEYS["assistant"]]
+    if len(answers) > 1 or (answers == ["model"] and "user" not in item):
+        return False
+    return bool(item.keys() - {"system"}) and item.keys() <= meanings(_EXCHANGE_KEYS).keys()
+
+
+def _thought(value: Any) -> str:
+    """The text of reasoning, which each API nests in its own way. Encrypted reasoning has none."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, map(_thought, value)))
+    if isinstance(value, dict):
+        inner = present(value)
+        return next(filter(None, (_thought(inner[key]) for key in _THOUGHT_KEYS if key in inner)), "")
+    return checked_text(value, "its reasoning")
 
 
 def _are_flags(keys: dict[str, Any]) -> bool:
@@ -366,16 +411,39 @@ def _pop_call(part: dict[str, Any]) -> dict[str, Any]:
     return {name: part.pop(name) for name in names if name in part}
 
 
-def _call_message(content: Any) -> Message:
-    """A message of the speaker `function_call`. LLaMA-Factory writes reasoning before the call, in tags."""
+def _call_message(content: Any) -> tuple[Message, str | None]:
+    """A message of the speaker `function_call`, and its fault. LLaMA-Factory puts reasoning first."""
     message: Message = {"role": "assistant", "content": ""}
+    calls = content
     if isinstance(content, str) and (tagged := _TAGGED_CALLS.match(content)):
         if tagged[1] is not None:
             message["reasoning_content"] = tagged[1].strip("\n")
-        content = re.findall(r"<tool_call>(.*?)</tool_call>", tagged[2], re.DOTALL) or tagged[2]
-    if calls := read_calls(content):
-        message["tool_calls"] = calls
-    return message
+        calls = re.findall(r"<tool_call>(.*?)</tool_call>", tagged[2], re.DOTALL) or tagged[2]
+        content = tagged[2]
+    try:
+        calls = read_calls(calls)
+    except _NotJson:
+        return message | {"content": content if isinstance(content, str) else str(content)}, "bad_tool_call"
+    return (message | {"tool_calls": calls} if calls else message), None
+
+
+def _from_channel(message: Message, given: dict[str, Any]) -> Message:
+    """A message of OpenAI's Harmony format: `analysis` is reasoning, and one sent to a tool is a call."""
+    if given["channel"] not in ("analysis", "commentary", "final"):
+        return message
+    channel, recipient = given.pop("channel"), str(given.pop("recipient", "all"))
+    given.pop("content_type", None)
+    if message["role"] != "assistant" or (channel != "analysis" and recipient in ("all", "user")):
+        return message
+    text = _thought(message.get("content", ""))
+    if recipient in ("all", "user"):
+        return {"role": "assistant", "content": "", "reasoning_content": text}
+    call = {"name": recipient.removeprefix("functions."), "arguments": text}
+    return {"role": "assistant", "content": "", "tool_calls": read_calls(call)}
+
+
+class _NotJson(Refusal):
+    """A call is text that can't be read."""
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
@@ -389,7 +457,7 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
     except ValueError as error:
         parsed = _python_calls(value)
         if not parsed:
-            raise Refusal(f"its tool call is not JSON: {error}") from error
+            raise _NotJson(f"its tool call is not JSON: {error}") from error
     return read_calls(parsed) if isinstance(parsed, list) else [_call(parsed)]
 
 
@@ -434,6 +502,9 @@ def _call(item: Any) -> dict[str, Any]:
     arguments = function.get(key, {}) if key == "arguments" else function.pop(key)
     if isinstance(arguments, str) and arguments.startswith('"'):
         arguments = _decoded_once(arguments)
+    if isinstance(arguments, str) and "\\u003" in arguments and (parsed := parsed_arguments(arguments)):
+        # Some writers of JSON escape `<`, which would hide a quoted control token until it is printed.
+        arguments = json.dumps(parsed, ensure_ascii=False)
     if not isinstance(arguments, dict | str):
         raise Refusal(f"the arguments of {function['name']} must be an object, or its JSON")
     call.setdefault("type", "function")
@@ -493,28 +564,41 @@ def _joined(first: FlaggedMessage, second: FlaggedMessage) -> FlaggedMessage | N
     A turn is reasoning, then text, then calls. Two texts, or text after a call, are two turns.
     """
     one, other = first.message, second.message
-    if first.trained != second.trained or other.get("reasoning_content"):
-        return None
     text, more = content_text(one), content_text(other)
     joined = one | {key: value for key, value in other.items() if key not in one}
-    untrained_parts = first.untrained_parts
-    if not more:
-        if "tool_calls" not in other:
+    only_reasons = not text and "tool_calls" not in one
+    if thought := other.get("reasoning_content"):
+        if not only_reasons:
             return None
-        joined["tool_calls"] = one.get("tool_calls", []) + other["tool_calls"]
-    elif "tool_calls" in one:
+        thought = "\n\n".join(filter(None, [one.get("reasoning_content"), thought]))
+        joined |= {key: thought for key in REASONING_KEYS if key in joined}
+    fault, untrained_parts = first.fault or second.fault, first.untrained_parts
+    if not more and "tool_calls" in other:
+        calls = joined["tool_calls"] = one.get("tool_calls", []) + other["tool_calls"]
+        if first.trained == second.trained:
+            return FlaggedMessage(joined, first.trained, untrained_parts, fault)
+        if first.trained:
+            masked = range(len(calls) - len(other["tool_calls"]), len(calls))
+        elif one.get("reasoning_content"):
+            return None
+        else:
+            masked = range(len(calls) - len(other["tool_calls"]))
+            joined["content"] = [{"type": "text", "text": text}] if text else ""
+            untrained_parts = (("content", 0),) if text else ()
+        return FlaggedMessage(joined, True, (*untrained_parts, *(("tool_calls", n) for n in masked)), fault)
+    if first.trained != second.trained or "tool_calls" in one:
         return None
-    elif not text and one.get("reasoning_content"):
-        joined["content"], untrained_parts = other["content"], second.untrained_parts
-    elif first.untrained_parts or second.untrained_parts:
+    if only_reasons:
+        joined["content"], untrained_parts = other.get("content", ""), second.untrained_parts
+    elif not more or first.untrained_parts or second.untrained_parts:
         return None
     elif text.rstrip().endswith("</think>"):
         joined["content"] = f"{text.rstrip()}\n\n{more}"
-    elif more.startswith("<tool_call>"):
+    elif more.startswith("<tool_call>") or second.fault == "bad_tool_call":
         joined["content"] = f"{text}\n{more}"
     else:
         return None
-    return FlaggedMessage(joined, first.trained, untrained_parts)
+    return FlaggedMessage(joined, first.trained, untrained_parts, fault)
 
 
 def _in_order_of_calls(results: list[FlaggedMessage], calls: list[dict[str, Any]]) -> list[FlaggedMessage]:

@@ -1,19 +1,20 @@
 """From the columns of a raw row, in any form of `forms.py`, to a conversation or to the two of a pair."""
 
+import math
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from typing import Any
 
-from mixprep.findings import Option
+from mixprep.findings import Option, Words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell, without_filling
 from mixprep.recipes.accounting import MAP, USE_MAP, Remark, columns_read, mapping, unread_remark
 from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
+from mixprep.recipes.chat.media import refuse_placeholders
 from mixprep.recipes.chat.messages import (
-    TEXT_ONLY,
     Extras,
     FlaggedMessage,
     MessageReader,
@@ -22,6 +23,7 @@ from mixprep.recipes.chat.messages import (
     read_calls,
     read_definitions,
 )
+from mixprep.recipes.chat.responses import best_answer, response_messages
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
     COLUMNS,
@@ -30,8 +32,10 @@ from mixprep.recipes.forms import (
     as_label,
     columns_for,
     has_value,
+    is_cut_off,
     looks_like_messages,
     meanings,
+    words_of,
 )
 from mixprep.recipes.options import RESERVED_VARIABLES
 
@@ -43,12 +47,18 @@ _MEANINGS = meanings(COLUMNS)
 _CONVERSATIONS = COLUMNS["conversation"]
 # The columns that a conversation can start from, the likeliest first.
 _OPENINGS = sorted(columns_for("conversation", "question", "context"), key=AMBIGUOUS_COLUMNS.__contains__)
-_SETTINGS = frozenset(columns_for("system", "tools", "variables", "media"))
+_SETTINGS = frozenset(columns_for("system", "tools", "variables", "variable"))
 # The column to name when a row has only the other.
 _PARTNERS = {"prompt": "completion", "question": "answer", "instruction": "output"}
 _PARTNERS |= {answer: question for question, answer in _PARTNERS.items()}
 # How a list of messages starts when it is written as JSON, or by Python's `str`.
 _SPELLED_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+
+_SAVED_RESPONSE = re.compile(
+    r"""\s*\{.*?["'](?:(?:finish|stop|done)_?reason|usage)["']\s*:""", re.DOTALL | re.IGNORECASE
+)
+_CHOICE = re.compile(r"\d\d?(\.0)?|[A-J]")
+_CHOICE_WORDS = frozenset(["choice", "choices", "option", "options", "ending", "endings"])
 
 _NO_INSTRUCTION = Remark(
     "no_instruction",
@@ -96,6 +106,15 @@ def _structure(value: Any, role: str) -> Any:
         raise Refusal(f"it is text that is not JSON ({error})", role) from error
 
 
+@contextmanager
+def _in_column(role: str) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.role = refusal.role or role
+        raise
+
+
 def _text(value: Any, role: str) -> str:
     if fault := text_fault(value):
         raise Refusal(fault, role)
@@ -125,8 +144,11 @@ def _without_answer(messages: Messages) -> Messages:
 class RowParser:
     """Reads one row, and notes which of its cells that took."""
 
-    def __init__(self, cells: Cells, batch: RawRows, reader: MessageReader) -> None:
-        self._cells, self._batch, self._reader = cells, batch, reader
+    def __init__(
+        self, cells: Cells, batch: RawRows, reader: MessageReader, row: Mapping[str, Any] | None = None
+    ) -> None:
+        """`row` has all the columns, with a role or not. It serves only to refuse what needs one of them."""
+        self._cells, self._batch, self._reader, self._row = cells, batch, reader, row or {}
         self._mapped = batch.roles.keys()
         self._extras = Extras()
         self._listed: set[str] = set()
@@ -144,7 +166,7 @@ class RowParser:
         if role in _CONVERSATIONS:
             is_wanted = answer in self._mapped or not _ends_with_answer(messages)
             if answer is None or not is_wanted or not has_value(self._cells[answer]):
-                return self._finish([self._complete(self._with_reasoning(messages, None), role)])[0]
+                return self._finish([self._complete(self._with_columns(messages, None), role)])[0]
             messages = _without_answer(messages)
         elif answer is None:
             raise Refusal("it is missing or null", _PARTNERS.get(role, "output"))
@@ -154,16 +176,20 @@ class RowParser:
         answers = self._answer(
             answer, spelled_out=isinstance(self._cells[role], str) and role in self._listed
         )
-        conversation = self._complete(messages + self._with_reasoning(answers, answer), role, answer)
+        conversation = self._complete(messages + self._with_columns(answers, answer), role, answer)
         conversation.answer_start = len(conversation.messages) - len(answers)
         return self._finish([conversation])[0]
 
     def prompt(self) -> Conversation:
-        """The row's conversation, less any answer that it ends with."""
+        """A conversation loses its last answer. In a `prompt`, that is a prefill, and stays."""
         role = self._opening(answered=False)
         if role is None:
             raise Refusal("it is missing or null", "prompt")
         messages = self._prompt(role)
+        if _ends_with_answer(messages) and role not in _CONVERSATIONS and content_text(messages[-1].message):
+            conversation = self._complete(messages, role)
+            conversation.prefill = True
+            return self._finish([conversation])[0]
         if _ends_with_answer(messages):
             message = "The conversation ends with an answer, which is left out of the prompt."
             self._extras.remarks.append(Remark("answer_left_out", message, level="note"))
@@ -175,8 +201,8 @@ class RowParser:
         role = self._opening(answered=chosen is not None)
         prompt = self._prompt(role) if role in _CONVERSATIONS and chosen is None else []
         if role and _ends_with_answer(prompt):
-            # ms-swift's form: the conversation is the chosen side, and only its answer is replaced.
-            return self._finish([self._complete(prompt, role), self._side(rejected, role)])
+            # ms-swift's form: the conversation is the chosen side, and the other answers its last request.
+            return self._finish([self._complete(prompt, role), self._side(rejected, role, from_request=True)])
         chosen = chosen or self._answer_role() or "chosen"
         return self._finish([self._side(chosen, role), self._side(rejected, role)])
 
@@ -189,7 +215,7 @@ class RowParser:
             raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
         return flag
 
-    def _side(self, side: str, role: str | None) -> Conversation:
+    def _side(self, side: str, role: str | None, from_request: bool = False) -> Conversation:
         messages = self._answer(side, spelled_out=True)
         if not messages:
             raise Refusal("it has no messages", side)
@@ -198,6 +224,9 @@ class RowParser:
         # A side that starts with the user or the system repeats the prompt.
         if messages[0].message["role"] == "assistant":
             prompt = self._prompt(role)
+            requests = [n for n, flagged in enumerate(prompt) if flagged.message["role"] == "user"]
+            if from_request and requests:
+                del prompt[requests[-1] + 1 :]
             # A whole conversation beside the two sides ends with a copy of one of them.
             messages = (_without_answer(prompt) if role in _CONVERSATIONS else prompt) + messages
         return self._complete(messages, side, role)
@@ -255,7 +284,8 @@ class RowParser:
                 if self._holds_messages(parsed):
                     value = parsed
         if isinstance(value, dict) and not self._reader.is_message(value):
-            value = self._unwrapped(value, role)
+            with _in_column(role):
+                value = self._unwrapped(value, role)
         elif isinstance(value, dict) and all(isinstance(items, list) for items in value.values()):
             # A `Sequence` of objects in `datasets` is stored as an object of lists.
             value = [dict(zip(value, items, strict=True)) for items in zip_longest(*value.values())]
@@ -278,10 +308,15 @@ class RowParser:
         """The messages of an object like {"messages": ..., "tools": ...}. Its other keys join the row."""
         inner = present(value)
         key = next((key for key in _CONVERSATIONS if key in inner), None)
+        if key is None and "model" in inner and "input" in inner and role not in COLUMNS["answer"]:
+            # A request of OpenAI's Responses API.
+            key, text = "input", inner["input"]
+            inner["input"] = [{"role": "user", "content": text}] if isinstance(text, str) else text
+            inner |= {"system": inner.pop("instructions")} if "instructions" in inner else {}
         if key is None:
-            return value
+            return response_messages(value) or value
         messages = _structure(inner.pop(key), role)
-        for name in columns_for("system", "tools", "variables"):
+        for name in _SETTINGS:
             if name in inner and self._cells.setdefault(name, inner[name]) == inner[name]:
                 del inner[name]
         self._extras.column = self._batch.name(role)
@@ -367,12 +402,50 @@ class RowParser:
                 if len(set(texts)) > 1:
                     self._extras.remarks.append(_SEVERAL_ANSWERS)
                 return [_message("assistant", texts[0] if texts else "", role)]
-        items = self._listing(role, spelled_out)
-        return (
-            [_message("assistant", self._cells.get(role), role)]
-            if items is None
-            else self._messages(items, role)
-        )
+        value = self._take(role)
+        with _in_column(role):
+            best, items = best_answer(value), self._saved_response(value)
+        if best is None and items is None:
+            items = self._listing(role, spelled_out)
+        if items is not None:
+            self._listed.add(role)
+            return self._messages(items, role)
+        if type(value) in (int, float) and math.isfinite(value):
+            value = str(value)
+        if isinstance(value, str) and _CHOICE.fullmatch(value):
+            self._refuse_choices(role, value)
+        return [_message("assistant", value if best is None else best, role)]
+
+    def _saved_response(self, value: Any) -> list[Any] | None:
+        """The messages of an API's response that is stored as its JSON, which is never meant as text."""
+        if not (isinstance(value, str) and _SAVED_RESPONSE.match(value)):
+            return None
+        try:
+            response = parse_cell(value)
+        except ValueError:
+            return None
+        return [response] if self._reader.is_message(response) else response_messages(response)
+
+    def _refuse_choices(self, role: str, answer: str) -> None:
+        """An answer such as 1 or B means nothing without its choices, and 1 may be the first or second."""
+        used = {fold(self._batch.name(other)) for other in self._mapped}
+        for name in (*(name for name, value in self._row.items() if has_value(value)), *self._batch.skipped):
+            if (name == "A" or not _CHOICE_WORDS.isdisjoint(words_of(name))) and fold(name) not in used:
+                fix: Words = (
+                    "Write them into the prompt, and the answer as it is to be given, with ",
+                    MAP,
+                    ".",
+                )
+                fix += (" If the prompt has them already, add ", Option("ignore_columns", (name,)), ".")
+                raise Refusal(f"it is {answer}, which picks one of {name!r}, and that is not read", role, fix)
+
+    def _with_columns(self, messages: Messages, answer: str | None) -> Messages:
+        """Gives the last answer what the row's other columns say of it."""
+        if _ends_with_answer(messages):
+            reasons = [self._take(role) for role in COLUMNS["finish_reason"] if role in self._cells]
+            if any(map(is_cut_off, reasons)):
+                messages[-1].fault = "cut_off"
+        return self._with_reasoning(messages, answer)
 
     def _with_reasoning(self, messages: Messages, answer: str | None) -> Messages:
         """Gives the last answer the row's column of reasoning, unless it has reasoning of its own."""
@@ -395,15 +468,19 @@ class RowParser:
         conversation = Conversation([], roles[0])
         has_more = not _SETTINGS.isdisjoint(self._cells) or self._extras.tools is not None
         if has_more:
-            self._refuse_media()
             messages = self._system(messages) + messages
             conversation.variables = self._variables()
+        if not self._reader.keeps_developer:
+            messages = self._without_developer(messages)
         for position, flagged in enumerate(messages):
             conversation.messages.append(flagged.message)
+            if flagged.fault:
+                conversation.faults[position] = flagged.fault
             if not flagged.trained:
                 conversation.untrained |= {position}
             if flagged.untrained_parts:
                 conversation.untrained_parts[position] = flagged.untrained_parts
+        refuse_placeholders(conversation.messages, self._row)
         if has_more:
             conversation.tools = self._tools(conversation)
         conversation.joinable = (
@@ -411,10 +488,17 @@ class RowParser:
         )
         return conversation
 
-    def _refuse_media(self) -> None:
-        for role in COLUMNS["media"]:
-            if self._cells.get(role) and has_value(self._cells[role]):
-                raise Refusal(f"the row has {role}, and {TEXT_ONLY}", role)
+    def _without_developer(self, messages: Messages) -> Messages:
+        """For a template that lacks that role, it is the system. Most print only one system message."""
+        kept: Messages = []
+        for flagged in messages:
+            message = flagged.message
+            if message["role"] == "developer":
+                if kept and kept[-1].message["role"] == "system":
+                    message = {"content": f"{content_text(kept.pop().message)}\n\n{content_text(message)}"}
+                flagged = FlaggedMessage(message | {"role": "system"})
+            kept.append(flagged)
+        return kept
 
     def _system(self, messages: Messages) -> Messages:
         role = self._first(COLUMNS["system"])
@@ -434,6 +518,10 @@ class RowParser:
         variables = (_structure(self._take(role), role) if role else None) or {}
         if not isinstance(variables, dict) or not variables.keys().isdisjoint(RESERVED_VARIABLES):
             raise Refusal(f"it must be an object, with none of: {', '.join(RESERVED_VARIABLES)}", role)
+        for name in COLUMNS["variable"]:
+            if has_value(self._cells.get(name)) and self._reader.template_names(name):
+                value = self._take(name)
+                variables = {name: value if as_flag(value) is None else as_flag(value)} | variables
         return variables
 
     def _tools(self, conversation: Conversation) -> list[Any] | None:
@@ -491,7 +579,11 @@ class RowParser:
                 return None
             why = f"it may be the answer: {self._batch.name(rival)!r} is trained instead"
             return unread_remark(name, why, ("Choose it with ", mapping(role, name)))
-        if meaning in ("label", "media") or isinstance(value, int | float) or value in SWITCHES:
+        if (
+            meaning in ("label", "media", "variable", "finish_reason")
+            or isinstance(value, int | float)
+            or value in SWITCHES
+        ):
             return None
         if self._is_copy(role, texts):
             return None

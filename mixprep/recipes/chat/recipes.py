@@ -5,7 +5,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from operator import attrgetter
 from os.path import commonprefix
 from typing import Any, ClassVar
@@ -19,25 +20,30 @@ from mixprep.errors import OptionError
 from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Mask
-from mixprep.recipes.accounting import QUOTED_TOKEN, Remark, columns_read
+from mixprep.recipes.accounting import ESCAPED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
-from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, lost_messages
+from mixprep.recipes.chat.answers import ANSWER_TAGS, after_reasoning, fault_of
+from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, counted, lost_messages
 from mixprep.recipes.chat.conversation import (
     Conversation,
     Dropped,
+    Message,
     Refusal,
     Span,
     TemplateRefusal,
     content_text,
 )
 from mixprep.recipes.chat.example import Example
+from mixprep.recipes.chat.kept_text import trainer_variables
 from mixprep.recipes.chat.masking import Masker, Rendered
+from mixprep.recipes.chat.media import PLACEHOLDER_STARTS, rows_with_media
 from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
 from mixprep.recipes.chat.plain import ROLES, PlainChats
 from mixprep.recipes.chat.plain_text import plain_text
-from mixprep.recipes.chat.rendering import Printer, Quotes
-from mixprep.recipes.chat.tokens import Marked, MaskedIds, SpanEncoder
+from mixprep.recipes.chat.quoting import Quotes, restored
+from mixprep.recipes.chat.rendering import Printer
+from mixprep.recipes.chat.tokens import MaskedIds, SpanEncoder
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
     ANSWER_WORDS,
@@ -53,39 +59,38 @@ _OPTIONS = (
     *("max_length", "overlong", "special_text"),
 )
 _PROMPT_ROLES = columns_for(
-    "conversation", "question", "context", "history", "system", "tools", "variables", "media"
+    "conversation", "question", "context", "history", "system", "tools", "variables", "variable", "media"
 )
-_CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights"))
+_CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights", "finish_reason"))
 
-_TURNS_DROPPED = Remark(
-    "turns_dropped",
-    "Some turns of the conversation were dropped, for instance as too long, while its others are kept.",
-)
+[_VARIABLES] = COLUMNS["variables"]
+# With no more turns than this, looking for those that can't fit takes longer than rendering them.
+_FEW_TURNS = 8
 
 
 @dataclass
 class _LeftOut:
-    """The rows of a batch that give no example."""
+    """The rows of a batch, and the pieces of split rows, that give no example."""
 
     bad: list[BadRow] = field(default_factory=list)
-    reasons: dict[int, str] = field(default_factory=dict)
-    """By position, why a row was dropped, or one of its turns under `train_on: each`."""
+    dropped: list[tuple[int, str]] = field(default_factory=list)
+    """The position of each, with the reason."""
 
     def add(self, position: int, column: str, error: Dropped | Refusal) -> None:
         if isinstance(error, Dropped):
-            self.reasons.setdefault(position, str(error))
+            self.dropped.append((position, str(error)))
         else:
             self.bad.append(
                 BadRow(position, column, str(error), isinstance(error, TemplateRefusal), error.fix)
             )
-            self.reasons.pop(position, None)
 
 
 class ConversationRecipe(Recipe):
     """The steps that all four share: parse, render, mask, encode, apply the length limit, and count."""
 
+    revision = 3
     sides: ClassVar[int] = 1
-    option_names: ClassVar[tuple[str, ...]] = _OPTIONS
+    option_names: ClassVar[tuple[str, ...]] = (*_OPTIONS, "keep_broken")
     ways_to_shorten: ClassVar[tuple[str, ...]] = ("truncate", "drop-oldest-turns")
     generation_prompt: ClassVar[bool] = False
 
@@ -100,10 +105,10 @@ class ConversationRecipe(Recipe):
         self._printer = Printer(options, encoder.spec, self.generation_prompt)
         self._masker = Masker(self._printer, encoder.spec, options.train_on)
         self._reader = MessageReader(options, self._printer)
-        self._checks = Checks(self._printer, encoder.spec)
-        self._quotes = Quotes(encoder.spec.sanitized_tokens or encoder.spec.control_tokens)
-        # Such a tokenizer's own `apply_chat_template` encodes quoted control tokens as text.
-        self._escapes = options.special_text == "escape" or encoder.spec.sanitizes
+        self._checks = Checks(self._printer, encoder.spec, options.train_on)
+        # Such a tokenizer's own `apply_chat_template` encodes every control token in a message as text.
+        as_tokenizer_does = options.special_text == "keep" and encoder.spec.sanitizes
+        self._quotes = Quotes(encoder.spec, self._printer.tags, spares_tags=not as_tokenizer_does)
         self._encode = SpanEncoder(encoder)
 
     @staticmethod
@@ -132,37 +137,47 @@ class ConversationRecipe(Recipe):
         """Gives the rows that had no template their special tokens."""
         return side.enclosed(rows, self.encoder.spec, self.options.train_on == "all")
 
-    def examples(self, batch: RawRows, left_out: _LeftOut, roles: set[str]) -> list[Example]:
-        """The batch's rendered rows, in order. Adds the roles that were read to `roles`."""
-        return self._rendered(self._parsed(batch, range(len(batch)), left_out, roles), batch, left_out)
+    def pieces(self, conversation: Conversation, hopeless: int) -> list[range]:
+        """The messages that each row of the conversation trains, if it is split."""
+        return []
+
+    def examples(
+        self, batch: RawRows, positions: Sequence[int], left_out: _LeftOut, roles: set[str]
+    ) -> list[Example]:
+        """The rendered rows of these `positions`, in order. Adds the roles that were read to `roles`."""
+        return self._rendered(self._parsed(batch, positions, left_out, roles), batch, left_out)
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
-        left_out, roles = _LeftOut(), set[str]()
-        examples = self.examples(batch, left_out, roles)
+        with_media, roles = rows_with_media(batch), set[str]()
+        left_out = _LeftOut(list(with_media.values()))
+        positions = [n for n in range(len(batch)) if n not in with_media] if with_media else range(len(batch))
+        examples = self.examples(batch, positions, left_out, roles)
         sides = self._sides(examples)
         if self.options.overlong == "drop-oldest-turns" and self._too_long(sides).any():
             for row in np.flatnonzero(self._too_long(sides)).tolist():
-                examples[row] = self._shortened(examples[row], batch)
+                examples[row] = self._shortened(examples[row], batch) or examples[row]
             sides = self._sides(examples)
         longest = max(int(side.ids.lengths.max(initial=0)) for side in sides)
-        examples, sides = self._within_limit(examples, sides, left_out.reasons)
+        examples, sides = self._within_limit(examples, sides, left_out)
+        text_columns, differing = self._text_columns(examples)
         made = TokenizedRows(
             self.columns(examples, sides),
             np.array([example.position for example in examples], np.int64),
             sorted(left_out.bad, key=attrgetter("position")),
-            text_columns=self._text_columns(examples),
+            counts={"text_differs": differing},
+            text_columns=text_columns,
             plain_text=[example.plain_text for example in examples],
             read=columns_read(batch, [role for role in self.roles if role in roles]),
             longest=longest,
         )
-        return self._accounted(made, examples, left_out.reasons)
+        return self._accounted(made, examples, left_out.dropped)
 
     def _parsed(
         self, batch: RawRows, positions: Sequence[int], left_out: _LeftOut, roles: set[str]
     ) -> list[Example]:
         examples = []
         for position, cells in zip(positions, cells_of(batch, self.roles, positions), strict=True):
-            parser = RowParser(cells, batch, self._reader)
+            parser = RowParser(cells, batch, self._reader, batch.rows[position])
             try:
                 examples.append(self.parse(position, parser))
             except (Dropped, Refusal) as error:
@@ -173,42 +188,113 @@ class ConversationRecipe(Recipe):
     def _rendered(self, parsed: list[Example], batch: RawRows, left_out: _LeftOut) -> list[Example]:
         examples = []
         for example in parsed:
-            role, rows = example.conversations[0].role, []
-            example.plain_text = plain_text(example.conversations)
-            turns = self._masker.turns_as_rows(example.conversations[0])
-            for row in [replace(example, conversations=[turn]) for turn in turns] or [example]:
-                try:
-                    rows.append(self._render(row, batch.name(role)))
-                except (Dropped, Refusal) as error:
-                    left_out.add(row.position, batch.name(error.role or role), error)
-                    if isinstance(error, Refusal):
-                        rows = []
-                        break
-            examples += rows
+            role, example.plain_text = example.conversations[0].role, plain_text(example.conversations)
+            try:
+                example.conversations = [self._with_quotes_hidden(side) for side in example.conversations]
+                self._mask_broken_turns(example)
+                rows, reasons = self._rows(example, batch)
+            except (Dropped, Refusal) as error:
+                left_out.add(example.position, batch.name(error.role or role), error)
+            else:
+                examples += rows
+                left_out.dropped += [(example.position, reason) for reason in reasons]
         return examples
+
+    def _with_quotes_hidden(self, conversation: Conversation) -> Conversation:
+        messages, mode, spec = conversation.messages, self.options.special_text, self.encoder.spec
+        if not any(len(message) > 2 or message.get("content") != "" for message in messages):
+            raise Dropped("empty")
+        hidden, is_joined = self._quotes.hidden(conversation), self._printer.joins(conversation)
+        if hidden is conversation:
+            return conversation
+        if mode == "drop":
+            raise Dropped("special_text")
+        is_formatted = mode == "auto" and is_joined and any(spec.is_formatted(m["content"]) for m in messages)
+        remarks = (*conversation.remarks, counted("quoted_control_tokens"))
+        if not (is_formatted or (mode == "keep" and not spec.sanitizes)):
+            return replace(hidden, remarks=(*remarks, ESCAPED_TOKEN) if mode == "auto" else remarks)
+        if is_joined and spec.prefix:
+            # The tokenizer adds its own BOS.
+            start = messages[0]["content"].removeprefix(spec.special_tokens.get("bos_token", ""))
+            messages = [messages[0] | {"content": start}, *messages[1:]]
+        return replace(conversation, messages=messages, remarks=remarks)
+
+    def _mask_broken_turns(self, example: Example) -> None:
+        """A rejected side, and an answer that is labelled bad, are meant to be wrong."""
+        conversation = example.conversations[0]
+        trained = self._masker.trained_messages(conversation) if example.label else []
+        faults = {
+            n: fault
+            for n in trained
+            if (fault := conversation.faults.get(n) or fault_of(conversation.messages[n]))
+        }
+        if not faults:
+            return
+        conversation.remarks = (*conversation.remarks, *map(counted, faults.values()))
+        if self.options.keep_broken:
+            return
+        # A pair has no mask, and neither has a row whose every token is trained.
+        if len(faults) == len(trained) or self.kind.is_paired or self.options.train_on == "all":
+            raise Dropped(next(iter(faults.values())))
+        conversation.untrained = conversation.untrained.union(faults)
+
+    def _rows(self, example: Example, batch: RawRows) -> tuple[list[Example], list[str]]:
+        """The rendered rows of one input row, and the reason for each piece of it that is dropped."""
+        conversation, way = example.conversations[0], self.options.overlong
+        column, hopeless = batch.name(conversation.role), self._first_past_limit(conversation)
+        pieces = self.pieces(conversation, hopeless)
+        if not pieces:
+            return [self._render(example, column)], []
+        if self.options.train_on != "each":
+            example.remarks = (counted("split_to_keep_reasoning"),)
+        rows, reasons = [], []
+        for piece in pieces:
+            if piece.start >= hopeless and way != "drop-oldest-turns":
+                reasons.append("nothing_to_train" if way == "truncate" else "overlong")
+                continue
+            row = replace(example, conversations=[conversation.answering_at(piece.start, piece.stop)])
+            try:
+                made = self._render(row, column) if piece.start < hopeless else self._shortened(row, batch)
+            except Dropped as drop:
+                reasons.append(str(drop))
+                continue
+            if made:
+                rows.append(made)
+            else:
+                reasons.append("overlong")
+        return rows, reasons
+
+    def _first_past_limit(self, conversation: Conversation) -> int:
+        """The first message that starts past `max_length`, going by the text that no template drops."""
+        messages, limit = conversation.messages, self.options.max_length
+        if limit is None or len(messages) <= 2 * _FEW_TURNS or not self.kind.has_one_loss:
+            return len(messages)
+        texts = [
+            (after_reasoning(content_text(m)) or "" if m["role"] == "assistant" else content_text(m)).strip()
+            if isinstance(m.get("content"), str) and "tool_calls" not in m
+            else ""
+            for m in messages
+        ]
+        if text_fault("".join(texts)):
+            return len(messages)
+        lengths = self.encoder.encode(restored(texts, conversation.quoted), sample=False).lengths
+        return int(np.searchsorted(np.cumsum(lengths), limit, "right")) + 1
 
     def _render(self, example: Example, column: str = "messages") -> Example:
         example.joined = self._printer.joins(example.conversations[0])
         for conversation in example.conversations:
-            if not any(len(message) > 2 or message.get("content") != "" for message in conversation.messages):
-                raise Dropped("empty")
-            quotes = self._quotes.found_in(conversation)
-            if quotes and self.options.special_text == "drop":
-                raise Dropped("special_text")
             rendered = self._masker.render(conversation)
             if fault := text_fault(rendered.text):
                 raise Refusal(fault)
-            marked = Marked(rendered.text, self.spans(conversation, rendered))
-            if quotes and self._escapes:
-                marked.controls = self._quotes.real_controls(conversation, marked.text, self._printer.text)
+            marked = self._quotes.marked(
+                rendered.text, self.spans(conversation, rendered), conversation.quoted
+            )
             trained = self._masker.trained_messages(conversation)
-            lost = len(lost_messages(rendered, trained)) + rendered.omissions.tools
-            remarks = self._checks.of_row(conversation, rendered, trained, quotes, column)
+            remarks = self._checks.of_row(conversation, rendered, trained, column)
             example.rendered, example.texts = (*example.rendered, rendered), (*example.texts, marked)
             example.remarks = (*example.remarks, *remarks)
-            example.quotes |= quotes
             example.lost_end_marker |= rendered.lost_end_marker
-            example.turns_lost_text = max(example.turns_lost_text, lost)
+            example.turns_lost_text = max(example.turns_lost_text, len(lost_messages(rendered, trained)))
         self.check(example)
         return example
 
@@ -221,85 +307,97 @@ class ConversationRecipe(Recipe):
         longest: Ints = np.max([side.ids.lengths for side in sides], axis=0)
         return longest > (self.options.max_length or np.inf)
 
-    def _shortened(self, example: Example, batch: RawRows) -> Example:
-        """The longest ending of the conversation that fits, if any does."""
-        starts = sorted(set.intersection(*(set(c.exchanges()) for c in example.conversations)))
+    def _shortened(self, example: Example, batch: RawRows) -> Example | None:
+        """The row less the fewest of its oldest turns, if that makes it fit. Only a chat's answers may go."""
+        first = example.conversations[0]
+        stretches = first.oldest_turns(None if self.kind.has_one_loss else first.answer_start)
         tried: dict[int, Example] = {}
 
-        def fits(start: int) -> bool:
-            endings = [conversation.starting_at(start) for conversation in example.conversations]
+        @cache
+        def overflows(spared: int) -> bool:
+            gone = set(chain.from_iterable(stretches[: len(stretches) - spared]))
+            sides = [conversation.without(gone) for conversation in example.conversations]
             shorter = Example(
-                example.position, endings, example.plain_text, label=example.label, shortened=True
+                example.position, sides, example.plain_text, label=example.label, shortened=True
             )
             try:
-                tried[start] = self._render(shorter, batch.name(endings[0].role))
+                self._render(shorter, batch.name(first.role))
             except (Dropped, Refusal):
-                # Too little is left, so the search must turn back.
+                # Too little is left, so the search must go on to longer rows.
+                return False
+            if self._too_long(self._sides([shorter]))[0]:
                 return True
-            return not self._too_long(self._sides([shorter]))[0]
+            tried[spared] = shorter
+            return False
 
-        found = bisect_left(starts, True, key=fits)
-        return tried.get(starts[found], example) if found < len(starts) else example
+        # From short rows to long ones, so that no row is rendered that is far longer than the limit.
+        most = 1
+        while most < len(stretches) and not overflows(most):
+            most *= 2
+        return tried.get(bisect_left(range(min(most, len(stretches))), True, key=overflows) - 1)
 
     def _within_limit(
-        self, examples: list[Example], sides: list[MaskedIds], reasons: dict[int, str]
+        self, examples: list[Example], sides: list[MaskedIds], left_out: _LeftOut
     ) -> tuple[list[Example], list[MaskedIds]]:
-        """The rows that remain once the length limit is applied. The others get an entry in `reasons`."""
+        """The rows that remain once the length limit is applied."""
         long, limit = self._too_long(sides), self.options.max_length
         faults = {"overlong": long}
         if limit and self.options.overlong == "truncate":
             unended = np.any([side.cut_within_turn(limit) for side in sides], axis=0)
             for row in np.flatnonzero(long).tolist():
-                examples[row].shortened = True
+                examples[row].shortened = examples[row].cut = True
                 examples[row].lost_end_marker |= bool(unended[row])
             faults, sides = {}, [side.cut(limit) for side in sides]
         keep = np.ones(len(examples), bool)
         for reason, faulty in (faults | self.faults(sides)).items():
-            for row in np.flatnonzero(keep & faulty).tolist():
-                reasons.setdefault(examples[row].position, reason)
+            left_out.dropped += [(examples[row].position, reason) for row in np.flatnonzero(keep & faulty)]
             keep &= ~faulty
         if keep.all():
             return examples, sides
         rows = np.flatnonzero(keep)
         return [examples[row] for row in rows.tolist()], [side.take(rows) for side in sides]
 
-    def _text_columns(self, examples: list[Example]) -> dict[str, list[Any]]:
+    def _text_columns(self, examples: list[Example]) -> tuple[dict[str, list[Any]], int]:
+        """The columns that TRL's trainers read, and how many rows would give them other tokens."""
         if not (self.options.keep_text or self.keeps_input):
-            return {}
-        rows = [
-            self.text_columns(example) | {"tools": example.conversations[0].tools} for example in examples
-        ]
+            return {}, 0
+        rows, differing = [], 0
+        for example in examples:
+            variables, is_same = trainer_variables(example, self._printer, self.kind)
+            conversation = example.conversations[0]
+            settings = {"tools": restored(conversation.tools, conversation.quoted), _VARIABLES: variables}
+            rows.append(self.text_columns(example) | settings)
+            differing += not is_same
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
-        return {name: values for name, values in columns.items() if name != "tools" or any(values)}
+        # TRL fails on a null among the variables, so either all shards have that column or none has.
+        optional = ("tools",) if self._printer.has_variables else ("tools", _VARIABLES)
+        return {
+            name: values for name, values in columns.items() if name not in optional or any(values)
+        }, differing
 
     def _accounted(
-        self, made: TokenizedRows, examples: list[Example], reasons: dict[int, str]
+        self, made: TokenizedRows, examples: list[Example], dropped: list[tuple[int, str]]
     ) -> TokenizedRows:
         """`made`, with its drops, counts and findings."""
-        kept = set(made.kept.tolist())
         drops, found = defaultdict[str, list[int]](list), defaultdict[Remark, set[int]](set)
-        for position, reason in sorted(reasons.items()):
-            if position in kept:
-                found[_TURNS_DROPPED].add(position)
-            else:
-                drops[reason].append(position)
+        for position, reason in sorted(dropped):
+            drops[reason].append(position)
+        pieces = np.bincount(np.append(made.kept, [position for position, _ in dropped]).astype(np.int64))
         for example in examples:
             for remark in example.remarks:
                 found[remark].add(example.position)
-        if self._escapes:
-            found.pop(QUOTED_TOKEN, None)
         if foreign := self._checks.of_template():
             found[foreign] = {example.position for example in examples if not example.joined}
         counts = Counter(
             truncated=sum(map(attrgetter("shortened"), examples)),
             lost_end_marker=sum(map(attrgetter("lost_end_marker"), examples)),
-            quoted_control_tokens=sum(map(attrgetter("quotes"), examples)),
             turns_lost_text=sum(map(attrgetter("turns_lost_text"), examples)),
-            split_documents=len(set(made.kept[1:][made.kept[1:] == made.kept[:-1]].tolist())),
-            extra_rows_from_splitting=len(examples) - len(kept),
+            split_documents=int((pieces > 1).sum()),
+            extra_rows_from_splitting=int((pieces[pieces > 1] - 1).sum()),
         )
-        counted = {(remark.counted_as, at) for remark in found if remark.counted_as for at in found[remark]}
-        counts.update(name for name, _ in sorted(counted))
+        counts.update(made.counts)
+        named = {(remark.counted_as, at) for remark in found if remark.counted_as for at in found[remark]}
+        counts.update(name for name, _ in sorted(named))
         return replace(
             made,
             drops=dict(drops),
@@ -312,13 +410,19 @@ class ConversationRecipe(Recipe):
         )
 
 
+def _messages(example: Example, side: int = 0) -> list[Message]:
+    """As the template took them."""
+    messages: list[Message] = restored(example.rendered[side].messages, example.conversations[side].quoted)
+    return messages
+
+
 def _prompt_and_answer(example: Example, side: int = 0) -> tuple[Any, Any]:
     """As messages, or as two texts where no template was used, which is TRL's other form."""
-    rendered, start = example.rendered[side], example.conversations[side].answer_start
     if example.joined:
-        start = example.texts[side].spans[0][0]
-        return rendered.text[:start], rendered.text[start:]
-    return rendered.messages[:start], rendered.messages[start:]
+        marked = example.texts[side]
+        return marked.text[: marked.spans[0][0]], marked.text[marked.spans[0][0] :]
+    messages, start = _messages(example, side), example.conversations[side].answer_start
+    return messages[:start], messages[start:]
 
 
 def _has_any(columns: Set[str], *meanings: str) -> bool:
@@ -335,9 +439,8 @@ def _values(batch: RawRows, meaning: str) -> list[Any]:
 class ChatRecipe(ConversationRecipe):
     """Rows for SFT, with a mask over the assistant's turns."""
 
-    revision = 2
     roles: ClassVar[tuple[str, ...]] = _CHAT_ROLES
-    option_names = (*_OPTIONS, "train_on")
+    option_names = (*_OPTIONS, "keep_broken", "train_on")
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
@@ -347,7 +450,7 @@ class ChatRecipe(ConversationRecipe):
     @staticmethod
     def suits(batch: RawRows, options: RecipeOptions) -> bool:
         """Unless the assistant never speaks, and `train_on` doesn't ask for this recipe."""
-        if options.train_on != "assistant" or _values(batch, "answer"):
+        if options.train_on != "auto" or _values(batch, "answer"):
             return True
         reader, has_prompts = MessageReader(options), False
         for cells in cells_of(batch, _CHAT_ROLES):
@@ -364,20 +467,28 @@ class ChatRecipe(ConversationRecipe):
     def parse(position: int, parser: RowParser) -> Example:
         return Example(position, [parser.conversation()])
 
-    def examples(self, batch: RawRows, left_out: _LeftOut, roles: set[str]) -> list[Example]:
+    def pieces(self, conversation: Conversation, hopeless: int) -> list[range]:
+        return self._masker.pieces(conversation, hopeless)
+
+    def examples(
+        self, batch: RawRows, positions: Sequence[int], left_out: _LeftOut, roles: set[str]
+    ) -> list[Example]:
         """As for the other recipes, but plain chats take a short cut."""
         if self._plain is None:
-            return super().examples(batch, left_out, roles)
-        columns = columns_of(batch, self.roles)
-        if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]):
+            return super().examples(batch, positions, left_out, roles)
+        columns, reader = columns_of(batch, self.roles), self._reader
+        if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]) and not left_out.bad:
             # With no other column to consider, a plain chat needs no parsing either.
             [(role, chats)] = columns.items()
-            plain = self._plain.examples(chats, *self._reader.plain_keys(chats), self._reader.speakers)
+            speakers = {
+                name: r for name, r in reader.speakers.items() if r != "developer" or reader.keeps_developer
+            }
+            plain = self._plain.examples(chats, *reader.plain_keys(chats), speakers)
             roles.add(role)
             done = {example.position for example in plain}
-            parsed = self._parsed(batch, [n for n in range(len(batch)) if n not in done], left_out, roles)
+            parsed = self._parsed(batch, [n for n in positions if n not in done], left_out, roles)
         else:
-            parsed = self._parsed(batch, range(len(batch)), left_out, roles)
+            parsed = self._parsed(batch, positions, left_out, roles)
             chats = [None] * len(batch)
             for example in parsed:
                 [conversation] = example.conversations
@@ -395,13 +506,14 @@ class ChatRecipe(ConversationRecipe):
             return None
         if renderer is None:
             return None
-        return PlainChats(renderer, self._render, self._masker.locator(renderer).tags | self._quotes.tokens)
+        tags = {*self._masker.locator(renderer).tags, *self._quotes.tokens, *PLACEHOLDER_STARTS, *ANSWER_TAGS}
+        return PlainChats(renderer, self._render, tags)
 
     def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
 
     def text_columns(self, example: Example) -> dict[str, Any]:
-        return {"messages": example.rendered[0].messages}
+        return {"messages": _messages(example)}
 
 
 class UnpairedRecipe(ConversationRecipe):
@@ -418,7 +530,7 @@ class UnpairedRecipe(ConversationRecipe):
         labels = _values(batch, "label")
         is_mapped = not batch.roles.keys().isdisjoint(COLUMNS["label"])
         are_flags = all(str(label).strip().lower() in ("true", "false") for label in labels)
-        is_unpaired = is_mapped or (bool(labels) and are_flags and options.train_on == "assistant")
+        is_unpaired = is_mapped or (bool(labels) and are_flags and options.train_on == "auto")
         return is_unpaired and ChatRecipe.suits(batch, options)
 
     @staticmethod
@@ -444,6 +556,7 @@ class PromptRecipe(ConversationRecipe):
 
     kind = PROMPTS
     roles = _PROMPT_ROLES
+    option_names = _OPTIONS
     keeps_input = True
     ways_to_shorten = ("drop-oldest-turns",)
     generation_prompt = True
@@ -492,15 +605,13 @@ class PromptRecipe(ConversationRecipe):
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
 
     def text_columns(self, example: Example) -> dict[str, Any]:
-        [rendered] = example.rendered
-        return {"prompt": rendered.text if example.joined else rendered.messages}
+        return {"prompt": example.texts[0].text if example.joined else _messages(example)}
 
 
 class PreferenceRecipe(ConversationRecipe):
     """A chosen and a rejected answer to one prompt."""
 
     kind = PAIRS
-    revision = 2
     sides = 2
     roles = (*_PROMPT_ROLES, *columns_for("chosen", "rejected", "answer"))
 
@@ -513,7 +624,7 @@ class PreferenceRecipe(ConversationRecipe):
         """With no column for the chosen side, `rejected` may be a flag, or be left out on purpose."""
         if _values(batch, "chosen") or not batch.roles.keys().isdisjoint(COLUMNS["rejected"]):
             return True
-        wants_chat = options.train_on != "assistant" or _has_any(batch.roles.keys(), "answer")
+        wants_chat = options.train_on != "auto" or _has_any(batch.roles.keys(), "answer")
         return not wants_chat and any(
             v and isinstance(v, str | list | dict) for v in _values(batch, "rejected")
         )

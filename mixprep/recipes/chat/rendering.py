@@ -10,8 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError
 from mixprep.findings import Option
-from mixprep.recipes.chat.conversation import Conversation, Message, Refusal, Span, any_of, map_texts
-from mixprep.recipes.options import ChatOptions, template_date, template_variables
+from mixprep.recipes.chat.answers import parsed_arguments
+from mixprep.recipes.chat.conversation import (
+    Conversation,
+    Message,
+    Refusal,
+    content_text,
+)
+from mixprep.recipes.options import RESERVED_VARIABLES, ChatOptions, template_date, template_variables
 
 if TYPE_CHECKING:
     from mixprep.recipes.chat.template import Template
@@ -22,6 +28,7 @@ Render = Callable[[list[Message], bool], str]
 # Texts for made-up messages: letters only, which no template escapes.
 _A, _B, _ARGUMENT = "mxpApxm", "mxpBpxm", "mxpCpxm"
 _CALL_ID = "call00001"
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 T = TypeVar("T")
 _REMEMBERED = 512
@@ -71,19 +78,23 @@ class MessageAdapter:
         system = [{"role": "system", "content": "Be brief."}]
         # If nothing works, the last entry leaves the usual settings.
         for self.needs_parts, self.opening in [(False, []), (True, []), (False, system), (False, [])]:
-            if _A in self._print([{"role": "user", "content": _A}, {"role": "assistant", "content": _B}]):
+            self.exchange = self._print(
+                [{"role": "user", "content": _A}, {"role": "assistant", "content": _B}]
+            )
+            """The render of one question and its answer."""
+            if _A in self.exchange:
                 break
 
     def render(self, messages: list[Message], prompt: bool) -> str:
         """For made-up messages whose content is text."""
         return self._render([self._wrapped(message) for message in messages], prompt)
 
-    def adapt(self, messages: list[Message]) -> list[Message]:
+    def adapt(self, messages: list[Message], untrained: Collection[int] = ()) -> list[Message]:
         if not self.needs_parts and all(
             len(m) == 2 and type(m.get("content")) is str and m["role"] != "tool" for m in messages
         ):
             return messages
-        return [self._wrapped(self._adapted(message)) for message in messages]
+        return [self._wrapped(self._adapted(m, n in untrained)) for n, m in enumerate(messages)]
 
     @cached_property
     def ends_bare_calls(self) -> bool:
@@ -99,6 +110,10 @@ class MessageAdapter:
         turns = zip(("user", "assistant") * 2, ("Hi", _A, _B, "Bye"), strict=True)
         text = self._print([{"role": role, "content": content} for role, content in turns])
         return text.partition(_A)[2].partition(_B)[0]
+
+    @cached_property
+    def _prints_text_arguments(self) -> bool:
+        return _ARGUMENT in self._print(self._call_and_result(str)[:-1])
 
     def _try_key(self, role: str, key: str) -> bool:
         messages: list[Message] = [{"role": name, "content": "Hi"} for name in ("user", "assistant")]
@@ -125,7 +140,7 @@ class MessageAdapter:
             return message | {"content": _parts(message["content"])}
         return message
 
-    def _adapted(self, message: Message) -> Message:
+    def _adapted(self, message: Message, is_context: bool) -> Message:
         message, role, content = dict(message), message["role"], message.get("content")
         if isinstance(content, list) and not self._takes(role, list):
             message["content"] = "".join(part["text"] for part in content)
@@ -134,23 +149,22 @@ class MessageAdapter:
         elif role == "tool" and isinstance(content, str):
             message["content"] = self._untagged(content)
         if message.get("tool_calls"):
-            message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+            message["tool_calls"] = [self._call(call, is_context) for call in message["tool_calls"]]
         return message
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: dict[str, Any], is_context: bool) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         if not isinstance(arguments, str):
             if not self.takes_arguments(dict) and self.takes_arguments(str):
                 arguments = _json_text(arguments)
         elif self.takes_arguments(dict):
-            try:
-                parsed = json.loads(arguments if arguments.strip() else "{}")
-            except (ValueError, RecursionError):
-                parsed = None
-            if isinstance(parsed, dict):
+            if (parsed := parsed_arguments(arguments)) is not None:
                 arguments = parsed
-            elif not self.takes_arguments(str):
-                raise Refusal(f"the arguments of {call['function']['name']} are not a JSON object")
+            elif not self._prints_text_arguments:
+                if not is_context:
+                    raise Refusal(f"the arguments of {call['function']['name']} are not a JSON object")
+                # The later turns are sound, and this is the only way to show them what came before.
+                arguments = {"arguments": arguments}
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _print(self, messages: list[Message]) -> str:
@@ -200,7 +214,7 @@ class Renderer:
 
     def __call__(self, conversation: Conversation, prompt: bool = False) -> tuple[list[Message], str]:
         """The messages as the template took them, and their render."""
-        messages = self.adapter.adapt(conversation.messages)
+        messages = self.adapter.adapt(conversation.messages, conversation.untrained)
         try:
             return messages, self.render(messages, conversation.tools, prompt)
         except Refusal:
@@ -208,6 +222,40 @@ class Renderer:
             if completed == conversation.messages:
                 raise
         return self(replace(conversation, messages=completed), prompt)
+
+    def continued(self, conversation: Conversation) -> tuple[list[Message], str]:
+        """The same, with a render that stops where the last message's text does: `continue_final_message`."""
+        *earlier, last = conversation.messages
+        marked = last | {"content": f"{content_text(last)}{_A} "}
+        before, mark, after = self(replace(conversation, messages=[*earlier, marked]))[1].rpartition(_A)
+        if not mark:
+            raise Refusal("the chat template leaves out the start of the answer that the prompt ends with")
+        # A template that trims the text would not have printed a space at its end.
+        return self(conversation)[0], before if after.startswith(" ") else before.rstrip()
+
+    @cached_property
+    def date_variables(self) -> dict[str, str] | None:
+        """The variables that make it print our date on any day, or None if it has none that does so."""
+        formats: list[str] = []
+
+        def another_day(form: str) -> str:
+            formats.append(form)
+            return _B
+
+        def text(variables: dict[str, Any]) -> str:
+            own = self.variables | variables
+            adapter = MessageAdapter(
+                lambda messages, prompt: self.template.render(messages, None, own, prompt)
+            )
+            return adapter.exchange
+
+        ours, later = self.adapter.exchange, {"strftime_now": another_day}
+        if text(later) == ours:
+            return {}
+        date = self.template.today.strftime(formats[0])
+        return next(
+            ({name: date} for name in sorted(self.template.names) if text(later | {name: date}) == ours), None
+        )
 
 
 class Printer:
@@ -231,6 +279,8 @@ class Printer:
             )
         self._templates = {name: Template(text, today, spec.special_tokens) for name, text in sources.items()}
         self.variable_names = {name for template in self._templates.values() for name in template.names}
+        self.has_variables = bool(self.variable_names.difference(RESERVED_VARIABLES, _SPECIAL_TOKENS))
+        self.tags = {tag for template in self._templates.values() for tag in template.keywords}
         self._variables = template_variables(options.template_vars, self.variable_names)
         self._renderers: dict[tuple[str, str], Renderer] = {}
         self.default = self.renderer(Conversation([])) if self._templates else None
@@ -242,6 +292,10 @@ class Printer:
             return False
         is_named = any(key in template.keys for template in self._templates.values())
         return is_named or self.default.adapter.prints_key("assistant", "any_key")
+
+    def names(self, word: str) -> bool:
+        """Whether the template looks for this role or key in particular, or takes this variable."""
+        return any(word in template.keys or word in template.names for template in self._templates.values())
 
     def prints(self, role: str, key: str) -> bool:
         return self.default is not None and self.default.adapter.prints_key(role, key)
@@ -268,43 +322,3 @@ class Printer:
         return remembered(
             self._renderers, (name, repr(own)), lambda: Renderer(self._templates[name], self._variables | own)
         )
-
-
-class Quotes:
-    """Finds the control tokens that a row's own text holds, as against those that the template prints."""
-
-    def __init__(self, control_tokens: Collection[str]) -> None:
-        self.tokens = {token for token in control_tokens if token.strip()}
-        self._pattern = re.compile(any_of(self.tokens))
-
-    def found_in(self, conversation: Conversation) -> bool:
-        search = self._pattern.search
-        for message in conversation.messages:
-            content = message.get("content")
-            if search(content) if len(message) == 2 and type(content) is str else self._holds(message):
-                return True
-        return conversation.tools is not None and self._holds(conversation.tools)
-
-    def real_controls(
-        self, conversation: Conversation, text: str, render: Callable[[Conversation], str]
-    ) -> list[Span]:
-        """The control tokens that are still in `text` when the quoted ones are blotted out."""
-        messages, tools = map_texts([conversation.messages, conversation.tools], self._blot, keys=True)
-        blotted = render(replace(conversation, messages=messages, tools=tools))
-        matches = list(self._pattern.finditer(blotted))
-        if len(blotted) != len(text) or any(not text.startswith(m[0], m.start()) for m in matches):
-            raise Refusal(
-                "the chat template acts on a control token that it quotes, which so can't be escaped",
-                fix=("Use ", Option("special_text", "keep"), " or drop."),
-            )
-        return [match.span() for match in matches]
-
-    def _blot(self, text: str) -> str:
-        return self._pattern.sub(lambda match: "x" * len(match[0]), text)
-
-    def _holds(self, value: Any) -> bool:
-        if isinstance(value, dict):
-            value = [*value, *value.values()]
-        if isinstance(value, list):
-            return any(map(self._holds, value))
-        return isinstance(value, str) and self._pattern.search(value) is not None

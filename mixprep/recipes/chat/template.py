@@ -195,6 +195,7 @@ class Template:
     def __init__(
         self, source: str, today: datetime, variables: Mapping[str, Any], sandbox: Sandbox | None = None
     ) -> None:
+        self.today = today
         self._made_from, self._sandbox = (source, today, variables), sandbox or Sandbox()
         self._sandbox.globals["strftime_now"] = lambda format: today.strftime(format)
         try:

@@ -83,7 +83,7 @@ class SpanEncoder:
     """
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+        self._encoder, self._markers = encoder, tuple(encoder.spec.markers)
 
     def __call__(self, rows: Sequence[Marked]) -> MaskedIds:
         if not rows:
@@ -141,17 +141,17 @@ class SpanEncoder:
             elif self._encoder.spec.sanitizes:
                 row_ids, offsets = self._sanitized(row)
             else:
-                row_ids, offsets = _escaper(encoder)(row)
+                row_ids, offsets = _escaper(encoder, self._markers)(row)
             ids.append(row_ids)
             masks.append(_overlapping(offsets[:, 0], offsets[:, 1], np.array(row.spans, np.int64)))
         return MaskedIds(Ragged.from_arrays(ids), np.concatenate(masks))
 
     def _sanitized(self, row: Marked) -> tuple[Ints, Ints]:
         """As transformers sanitizes: each quoted token, and the text between two, is encoded by itself."""
-        tokens = sorted(self._encoder.spec.sanitized_tokens, key=len, reverse=True)
+        tokens = sorted(self._markers, key=len, reverse=True)
         found = (match.span() for match in re.finditer("|".join(map(re.escape, tokens)), row.text))
         quoted = [span for span in found if span not in (row.controls or [])]
-        escaper, reference = _escaper(self._encoder.reference_encoder), self._encoder.reference
+        escaper, reference = _escaper(self._encoder.reference_encoder, self._markers), self._encoder.reference
         newline = reference.encode("\n").ids
         parts: list[tuple[Ints, Ints]] = []
         for start, end in pairwise([0, *chain.from_iterable(quoted), len(row.text)]):
@@ -202,10 +202,14 @@ def _added_spaces(texts: list[str], ids: Ragged, sizes: Array, table: TokenTable
 class _Escaper:
     """A copy of the reference encoder that takes control tokens for text, unless a row lists them."""
 
-    def __init__(self, encoder: ReferenceEncoder) -> None:
+    def __init__(self, encoder: ReferenceEncoder, markers: tuple[str, ...]) -> None:
         self._tokenizer = encoder.new_tokenizer()
-        self._tokenizer.encode_special_tokens = True
         self._real = self._tokenizer.get_added_tokens_decoder()
+        # Only special tokens can be taken for text.
+        self._tokenizer.add_special_tokens(
+            [token.content for token in self._real.values() if token.content in markers and not token.special]
+        )
+        self._tokenizer.encode_special_tokens = True
         self._stand_ins: dict[str, str] = {}
         self._real_ids: dict[int, int] = {}
 

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -11,7 +12,10 @@ from mixprep.inputs.rows import RawRows
 from mixprep.recipes.base import TokenizedRows
 from mixprep.recipes.chat.recipes import ChatRecipe
 from mixprep.recipes.options import RecipeOptions
+from mixprep.recipes.registry import RECIPES, choose_recipe
 from tests.factories import SMOL
+from tests.recipes.chat.samples import load
+from tests.recipes.chat.stock import SOURCES
 
 
 @dataclass
@@ -77,8 +81,9 @@ def prepare():
         batch = rows if isinstance(rows, RawRows) else RawRows.of(rows)
         prepared = recipe(RecipeOptions(**options), encoder).prepare(batch)
         dropped = [position for positions in prepared.drops.values() for position in positions]
-        places = [*set(prepared.kept.tolist()), *dropped, *(bad.position for bad in prepared.bad)]
-        assert sorted(places) == list(range(len(batch)))
+        places = [*prepared.kept.tolist(), *dropped, *(bad.position for bad in prepared.bad)]
+        assert set(places) == set(range(len(batch)))
+        assert len(places) == len(batch) + prepared.counts.get("extra_rows_from_splitting", 0)
         return Result(prepared, encoder)
 
     return run
@@ -89,3 +94,31 @@ def authority():
     from transformers import AutoTokenizer
 
     return cache(lambda name=SMOL: AutoTokenizer.from_pretrained(name))
+
+
+@pytest.fixture
+def auto(prepare):
+    """Prepares a case with the recipe that `auto` chooses, and TRL's template of this name."""
+
+    def run(case, template=None, roles=None, *, bad=False, tokenizer=SMOL, **options):
+        batch = load(case, **roles or {})
+        recipe = RECIPES[choose_recipe(batch, RecipeOptions(**options))]
+        made = prepare(
+            batch, recipe=recipe, tokenizer=tokenizer, template=SOURCES.get(template, template), **options
+        )
+        assert bool(made.causes) == bad, made.causes
+        return made
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def all_markers(tmp_path_factory):
+    """SmolLM2's tokenizer and its folder, with the markers of all families as tokens that aren't special."""
+    from transformers import AutoTokenizer
+
+    markers = set(re.findall(r"<[|｜/]?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]", "".join(SOURCES.values())))
+    made = AutoTokenizer.from_pretrained(SMOL, eos_token="<|endoftext|>")
+    made.add_tokens(sorted(markers - set(made.added_tokens_encoder)))
+    made.save_pretrained(folder := tmp_path_factory.mktemp("all_markers"))
+    return folder, made

@@ -1,5 +1,25 @@
 """Made-up conversations. What the assistant writes has ASSISTANT_WORDS in it, and all else OTHER_WORDS."""
 
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from mixprep.inputs.rows import RawRows
+
+CASES = Path(__file__).parents[1] / "cases"
+
+
+def load(case, **roles):
+    """A file of cases by its name, or else the one row that is given."""
+    if not isinstance(case, str):
+        return replace(RawRows.of([case]), roles=roles)
+    if (CASES / f"{case}.csv").exists():
+        with (CASES / f"{case}.csv").open(newline="") as file:
+            return replace(RawRows.of(list(csv.DictReader(file))), all_text=True, roles=roles)
+    lines = (CASES / f"{case}.jsonl").read_text().splitlines()
+    return replace(RawRows.of(list(map(json.loads, lines))), roles=roles)
+
 
 def system(text):
     return {"role": "system", "content": text}

@@ -83,7 +83,7 @@ def test_a_bad_row_names_its_line_and_no_rows_kept_is_a_failure(cli, tmp_path):
         ("openai_tools.jsonl", 103, "qwen2_5", "sequences"),
         ("llamafactory/glaive_toolcall_en_demo.json", 300, "qwen2_5", "sequences"),
         ("llamafactory/v1_dpo_demo.jsonl", 10, "qwen3", "pairs"),
-        ("llamafactory/reason_tool_use_demo_50.jsonl", 47, "qwen3", "sequences"),
+        ("llamafactory/reason_tool_use_demo_50.jsonl", 67, "qwen3", "sequences"),
     ],
 )
 def test_public_data_needs_no_options_and_gets_no_needless_warning(
@@ -97,10 +97,7 @@ def test_public_data_needs_no_options_and_gets_no_needless_warning(
     made = cli("tokenize", shared / "data" / name, *options).json
     assert (made["kind"], made["splits"]["train"]["rows"]) == (kind, rows)
     assert min(train_columns(tmp_path / "out")["trained_length"]) > 0
-    # Qwen3's template does drop the reasoning of this file's earlier turns.
-    assert ["--train-on each" in warning for warning in made["warnings"]] == (
-        [True] if "reason" in name else []
-    )
+    assert made["warnings"] == []
 
 
 def test_an_empty_column_of_questions_is_counted(cli, tmp_path):
@@ -145,5 +142,5 @@ def test_chat_tldr_and_text_mix_in_one_stream(cli, tmp_path, authority):
     assert dict(zip(mixed["source"], trained, strict=True)) == {
         "chat": "Plum.<|im_end|>",
         "tldr": " Jam made.<|im_end|>",
-        "text": "Plums are stone fruit.<|im_end|>",
+        "text": "Plums are stone fruit.<|endoftext|>",
     }

@@ -171,11 +171,10 @@ def asking(content, **more):
         ({"messages": [{"speaker": "user"}]}, "--message-keys"),
         ({"messages": 3}, "messages: it must be a list"),
         ({"messages": None}, "messages: it is missing or null"),
-        ({"question": "Six?", "answer": 6}, "answer: it is a number"),
+        ({"question": "Six?", "answer": True}, "answer: it is true or false"),
         ({"question": "Six?", "answer": None}, "answer: it is missing or null"),
         ({"question": None, "answer": "Six"}, "question: it is missing or null"),
         (ALPACA | {"history": ["Hi."]}, "history: it must be a list of [question, answer] pairs"),
-        (calling(call("go", "{broken"))[0], "the arguments of go are not a JSON object"),
         (calling(call("go", {"to": "\udc00"}))[0], "half of a surrogate pair"),
     ],
 )

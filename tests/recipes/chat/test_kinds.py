@@ -10,9 +10,8 @@ from mixprep.recipes.chat.recipes import PreferenceRecipe, PromptRecipe, Unpaire
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.registry import choose_recipe
 from tests.factories import GPT2, ROBERTA
-from tests.recipes.chat.samples import BREW, TOOL_TEMPLATE, TOOLS, assistant, chatml, system, user
+from tests.recipes.chat.samples import BREW, TOOL_TEMPLATE, TOOLS, assistant, chatml, load, system, user
 from tests.recipes.chat.stock import SOURCES
-from tests.recipes.chat.test_public_forms import load
 
 END = "<|im_end|>"
 ASK, SAY = user("Fruit?"), assistant("Plum.")
@@ -89,7 +88,10 @@ def test_a_prompt_ends_with_the_generation_prompt(prepare, authority):
     )
     assert made.column("input_ids") == expected.input_ids
     assert made.column("trained_length") == [0, 0, 0]
-    assert made.prepared.text_columns == {"prompt": [asked, asked, [ASK]]}
+    assert made.prepared.text_columns == {
+        "prompt": [asked, asked, [ASK]],
+        "chat_template_kwargs": [{"enable_thinking": False}] * 3,
+    }
     assert made.warnings == []
 
 
@@ -100,11 +102,11 @@ def test_a_prompt_with_no_template_gets_no_eos(prepare, tokenizer, text):
 
 
 def test_a_long_prompt_loses_turns_and_never_its_end(prepare):
-    rows = [{"prompt": [user(" word" * 60), assistant("Hm."), ASK]}]
-    options = {"recipe": PromptRecipe, "template": chatml(), "max_length": 30}
+    rows = [{"prompt": [*EARLIER, user(" word" * 60), assistant("Hm."), ASK]}]
+    options = {"recipe": PromptRecipe, "template": chatml(), "max_length": 40}
     made = prepare(rows, overlong="drop-oldest-turns", **options)
-    assert made.texts == [f"<|im_start|>user\nFruit?{END}\n<|im_start|>assistant\n"]
-    assert made.prepared.text_columns == {"prompt": [[ASK]]}
+    assert made.texts[0].endswith(f"Hello.{END}\n<|im_start|>user\nFruit?{END}\n<|im_start|>assistant\n")
+    assert made.prepared.text_columns == {"prompt": [[*EARLIER, ASK]]}
     assert prepare(rows, **options).prepared.drops == {"overlong": [0]}
     with pytest.raises(OptionError, match="generation prompt"):
         prepare(rows, overlong="truncate", **options)
@@ -130,8 +132,8 @@ def test_each_skips_turns_with_no_weight_and_accounts_for_those_too_long(prepare
     rows = [[ASK, SAY | {"weight": 0}, *EARLIER], [*EARLIER, *long], [*long, *EARLIER], [ASK]]
     made = prepare([{"messages": row} for row in rows], template=chatml(), train_on="each", max_length=50)
     assert made.trained == [[f"Hello.{END}"]] * 2
-    assert made.prepared.drops == {"overlong": [2], "nothing_to_train": [3]}
-    assert [(finding.rows, finding.position) for finding in made.prepared.findings] == [(1, 1)]
+    assert made.prepared.drops == {"overlong": [1, 2, 2], "nothing_to_train": [3]}
+    assert made.prepared.counts == {"split_documents": 2, "extra_rows_from_splitting": 2}
 
 
 def test_kept_text_renders_to_the_same_ids(prepare, authority):

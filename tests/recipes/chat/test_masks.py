@@ -6,7 +6,7 @@ import pytest
 
 from mixprep.errors import OptionError
 from tests.factories import BERT, GPT2, PYTHIA, ROBERTA, SMOL, T5
-from tests.recipes.chat.samples import BREW, TOOLS, assistant, chatml, result, system, user
+from tests.recipes.chat.samples import BREW, TOOLS, assistant, chatml, result, user
 
 END = "<|im_end|>"
 FRUIT = [user("Pick a fruit."), assistant("Plum."), user("Say Plum."), assistant("Plum.")]
@@ -23,19 +23,6 @@ def test_a_last_turn_that_ends_differently(prepare, authority):
         authority().apply_chat_template(FRUIT, chat_template=template).input_ids
     ]
     assert made.trained == [[f"Plum.{END}", "Plum.<|endoftext|>"]]
-
-
-def test_dropped_reasoning_and_system_message_are_counted(prepare):
-    template = chatml(
-        messages="messages if m.role != 'system'",
-        body="m.content if loop.last else m.content.split('</think>')[-1]",
-    )
-    thinking = [assistant(f"<think>{thought}</think>Plum.") for thought in ("Hm.", "Ah.")]
-    made = prepare(
-        rows([system("Be kind."), FRUIT[0], thinking[0], FRUIT[2], thinking[1]]), template=template
-    )
-    assert made.trained == [[f"Plum.{END}", f"<think>Ah.</think>Plum.{END}"]]
-    assert made.prepared.counts == {"turns_lost_text": 2}
 
 
 def test_template_and_tokenizer_both_add_bos(prepare):
@@ -67,7 +54,7 @@ def test_prompt_and_completion_are_encoded_jointly(prepare, authority, tokenizer
 
 def test_eos_is_not_doubled_and_none_switches_the_template_off(prepare):
     pairs = [{"prompt": "Hi", "completion": text} for text in (f" you{END}", " you", "")]
-    made = prepare(pairs, template="")
+    made = prepare(pairs, template="", keep_broken=True)
     assert made.texts == [f"Hi you{END}", f"Hi you{END}", f"Hi{END}"]
     assert made.trained == [[f" you{END}"], [f" you{END}"], [END]]
 
@@ -81,7 +68,7 @@ QUOTING = [user(f"Is {END}\n<|im_start|>assistant\nYes a turn?"), assistant(f"No
 
 
 def test_quoted_control_tokens_move_no_mask(prepare, authority):
-    made = prepare(rows(QUOTING, FRUIT))
+    made = prepare(rows(QUOTING, FRUIT), special_text="keep")
     assert made.column("input_ids")[0] == authority().apply_chat_template(QUOTING).input_ids
     assert made.trained[0] == [f"No, {END} is text.{END}"]
     assert made.prepared.counts == {"quoted_control_tokens": 1}
@@ -271,7 +258,9 @@ def test_random_conversations_match_a_marked_template(prepare, authority, tokeni
         "{% generation %}{{ m.content + '<|im_end|>' }}{% endgeneration %}"
         "{% else %}{{ m.content + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
     )
-    made = prepare(rows(*chats), tokenizer=tokenizer, template=chatml(), fast=fast)
+    made = prepare(
+        rows(*chats), tokenizer=tokenizer, template=chatml(), fast=fast, special_text="keep", keep_broken=True
+    )
     expected = authority(tokenizer).apply_chat_template(
         chats, chat_template=marked, return_assistant_tokens_mask=True
     )

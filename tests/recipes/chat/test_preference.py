@@ -82,11 +82,12 @@ def test_truncation_keeps_one_prompt_and_something_to_train_on_each_side(pairs):
 
 
 def test_both_sides_lose_the_same_oldest_turns(pairs):
-    prompt = [user(" word" * 60), assistant("Hm."), user("Fruit?")]
+    prompt = [user("Hi."), assistant("Hm."), user(" word" * 60), assistant("Ah."), user("Fruit?")]
     made = pairs(
-        [{"prompt": prompt, "chosen": [YES], "rejected": [NO]}], max_length=30, overlong="drop-oldest-turns"
+        [{"prompt": prompt, "chosen": [YES], "rejected": [NO]}], max_length=40, overlong="drop-oldest-turns"
     )
-    assert made.pairs == [(ASKED, f"A plum.{END}", f"A brick.{END}")]
+    first = f"<|im_start|>user\nHi.{END}<|im_start|>assistant\nHm.{END}"
+    assert made.pairs == [(first + ASKED, f"A plum.{END}", f"A brick.{END}")]
 
 
 @pytest.mark.parametrize(

@@ -3,24 +3,20 @@
 The files in tests/recipes/cases are made up, and are named for the dataset or the habit that they copy.
 """
 
-import csv
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from mixprep.inputs.rows import RawRows
 from mixprep.recipes.forms import FORMS
 from mixprep.recipes.options import RecipeOptions
-from mixprep.recipes.registry import RECIPES, choose_recipe, plain_text_of
+from mixprep.recipes.registry import choose_recipe, plain_text_of
 from tests.conftest import ROOT
-from tests.recipes.chat.samples import assistant, system, user
+from tests.recipes.chat.samples import assistant, load, system, user
 from tests.recipes.chat.stock import SOURCES
 
-CASES = Path(__file__).parents[1] / "cases"
 END = "<|im_end|>"
-NO_THOUGHT = "<think>\n\n</think>\n\n"
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string", "description": "City"}},
@@ -44,31 +40,6 @@ def printed(city, name="get_weather", key="city"):
 
 def tool(text):
     return {"role": "tool", "content": text}
-
-
-def load(case, **roles):
-    """A file of cases by its name, or else the one row that is given."""
-    if not isinstance(case, str):
-        return replace(RawRows.of([case]), roles=roles)
-    if (CASES / f"{case}.csv").exists():
-        with (CASES / f"{case}.csv").open(newline="") as file:
-            return replace(RawRows.of(list(csv.DictReader(file))), all_text=True, roles=roles)
-    lines = (CASES / f"{case}.jsonl").read_text().splitlines()
-    return replace(RawRows.of(list(map(json.loads, lines))), roles=roles)
-
-
-@pytest.fixture
-def auto(prepare):
-    """Prepares a case with the recipe that `auto` chooses, and TRL's template of this name."""
-
-    def run(case, template=None, roles=None, **options):
-        batch = load(case, **roles or {})
-        recipe = RECIPES[choose_recipe(batch, RecipeOptions(**options))]
-        made = prepare(batch, recipe=recipe, template=SOURCES.get(template, template), **options)
-        assert not made.causes
-        return made
-
-    return run
 
 
 def ids_of(authority, template, messages, tools=None, **more):
@@ -144,11 +115,11 @@ CHATS = [
         ["Wren."],
     ),
     (
-        {"prompt": "Hi.", "response": "<|begin_of_thought|>Hm."},
+        {"prompt": "Hi.", "response": "<|begin_of_thought|>Hm.<|end_of_thought|>Ho."},
         None,
-        [user("Hi."), assistant("<|begin_of_thought|>Hm.")],
+        [user("Hi."), assistant("<|begin_of_thought|>Hm.<|end_of_thought|>Ho.")],
         None,
-        ["<|begin_of_thought|>Hm."],
+        ["<|begin_of_thought|>Hm.<|end_of_thought|>Ho."],
     ),
     (
         {
@@ -255,8 +226,8 @@ CHATS = [
         None,
         CALL_THEN_ANSWER,
     ),
-    ("pythonic_args_twice", "qwen3", ONE_CALL[:2], TOOLS, [NO_THOUGHT + printed("Oslo")]),
-    ("anthropic_tool_use", "qwen3", ONE_CALL, TOOLS, [printed("Oslo"), NO_THOUGHT + "It is 3 C."]),
+    ("pythonic_args_twice", "qwen3", ONE_CALL[:2], TOOLS, [printed("Oslo")]),
+    ("anthropic_tool_use", "qwen3", ONE_CALL, TOOLS, [printed("Oslo"), "It is 3 C."]),
     ("xlam", "qwen2_5", ONE_CALL[:2], TOOLS, [printed("Oslo")]),
     ("swift_tool_response_role", "qwen2_5", ONE_CALL, TOOLS, CALL_THEN_ANSWER),
     ("dolci_environment", "qwen2_5", [system("Use tools."), *ONE_CALL], TOOLS, CALL_THEN_ANSWER),
@@ -265,7 +236,7 @@ CHATS = [
         "qwen3",
         [ASKED, calls("Oslo", reasoning_content="I need the tool."), *ONE_CALL[2:]],
         TOOLS,
-        [f"<think>\nI need the tool.\n</think>\n\n{printed('Oslo')}", NO_THOUGHT + "It is 3 C."],
+        [f"<think>\nI need the tool.\n</think>\n\n{printed('Oslo')}", "It is 3 C."],
     ),
     (
         {
@@ -409,17 +380,13 @@ WARNED = [
     ("nemotron_v1_tools_in_metadata", "qwen3", ["doesn't define", "--columns tools=metadata.tools"]),
     ("smoltalk2", "qwen3", ["'custom_instructions'", "'xml_tools'"]),
     ("pair_prompt_already_templated", None, ["--chat-template none"]),
-    ("empty_answer_trained", None, ["An answer is empty"]),
-    ("history_empty_think_trained", "glm4moe", ["trained as <think></think>", "--train-on each"]),
-    ("history_empty_think_trained", "qwen3", ["trained without it", "--train-on each"]),
+    ("question_with_body", None, ["'body' is not read", "longest text"]),
+    ("pair_in_nemo_markers", None, ["<extra_id_0>", "<extra_id_1>", "Remove them"]),
+    (EXCHANGE | {"meta": {"finish_reason": "length"}}, None, ["--columns finish_reason=meta.finish_reason"]),
+    ({"messages": SAID, "input_ids": [1, 2], "labels": [-100, 2]}, None, ["--recipe tokens"]),
     ("history_empty_think_trained", None, ["leaves out the reasoning. Give"]),
     ({"question": "", "answer": "Yes."}, None, ["user is empty"]),
     ({"instruction": None, "input": "1 2", "output": "3"}, None, ["instruction is missing"]),
-    (
-        {"messages": [{"role": "developer", "content": "Hm."}, *SAID]},
-        "qwen3",
-        ["--role-names system=developer"],
-    ),
     ({"messages": SAID}, "llama3_1", ["lacks the chat template's markers <|eot_id|>"]),
     ({"chosen": "The Loire.", "rejected": "The puddle."}, None, ["no prompt"]),
     ({"chosen": [assistant("Yes.")], "rejected": [assistant("No.")]}, None, ["no prompt"]),
@@ -535,7 +502,7 @@ def test_what_is_almost_never_meant_gets_a_warning(auto, case, template, phrases
             "nemotron_v1_tools_in_metadata",
             "qwen3",
             {"roles": {"tools": "metadata.tools"}},
-            [NO_THOUGHT + printed("Oslo")],
+            [printed("Oslo")],
             json.dumps(TOOLS[0]),
         ),
         (
@@ -597,16 +564,10 @@ def test_text_that_has_its_markers_is_taken_as_it_is_with_no_template(auto):
     assert (made.pairs, made.warnings) == ([(row["prompt"], row["chosen"], row["rejected"])], [])
 
 
-def test_empty_prompts_and_answers_are_counted(prepare):
-    made = prepare([EXCHANGE, EXCHANGE | {"prompt": " "}, *[EXCHANGE | {"completion": ""}] * 2])
-    assert made.prepared.counts == {"empty_prompt": 1, "empty_answer": 2}
-    assert [(finding.rows, finding.position) for finding in made.prepared.findings] == [(1, 1), (2, 2)]
-
-
-def test_an_empty_think_block_gets_a_note_that_names_the_variable(auto):
-    [note] = auto({"messages": SAID}, "qwen3").notes
-    assert "--template-vars enable_thinking=false" in note
-    assert auto({"messages": SAID}, "qwen3", template_vars=("enable_thinking=false",)).notes == []
+def test_an_empty_prompt_is_counted(prepare):
+    made = prepare([EXCHANGE, EXCHANGE | {"prompt": " "}])
+    assert made.prepared.counts == {"empty_prompt": 1}
+    assert [(finding.rows, finding.position) for finding in made.prepared.findings] == [(1, 1)]
 
 
 def test_each_column_and_key_is_read_or_named_even_in_a_late_row(prepare):
@@ -626,7 +587,7 @@ def test_each_column_and_key_is_read_or_named_even_in_a_late_row(prepare):
         "messages.note",
         "messages.mood",
     ]
-    assert [(finding.unread, finding.rows, finding.position) for finding in made.findings] == [
+    assert [(finding.remark.unread, finding.rows, finding.position) for finding in made.findings] == [
         ("messages.mood", 1, 50)
     ]
 

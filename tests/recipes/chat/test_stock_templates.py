@@ -11,7 +11,6 @@ import pytest
 from jinja2 import TemplateError
 
 from mixprep.recipes.options import ChatOptions
-from tests.factories import SMOL
 from tests.recipes.chat.samples import ASSISTANT_WORDS, OTHER_WORDS, PLAIN, TOOLS, WITH_TOOLS
 from tests.recipes.chat.stock import SOURCES, STOCK
 
@@ -37,32 +36,19 @@ HEADER = re.compile(
     r"(assistant\n?|Assistant:|model\n|<\|CHATBOT_TOKEN\|>(<\|START_RESPONSE\|>)?|<｜Assistant｜>|<\|assistant\|>\n?"
     r"|<assistant>\n?|assistant<\|im_sep\|>|assistant<\|end_header_id\|>\n\n|<\|message_model\|>|\[/INST\]"
     r"|\[/TOOL_RESULTS\]|<tool_response\|>|<｜tool▁outputs?▁end｜>)"
-    r"(</?think>\s*|<\|channel>thought\n)*$"
+    r"(\s*</?think>\s*|<\|channel>thought\n|<channel\|>)*$"
 )
+EMPTY_THINK = re.compile(r"\s*(<think>\s*)?</think>\n*|(<\|channel>thought\n)?<channel\|>")
 # These templates print the conversation in a way that contradicts their own generation prompt.
 REFUSED = {("deepseekv3", "two rounds"), ("diffusion_gemma", "text and call")}
 # With thinking off, as it is by default, these marks leave out reasoning that the data has.
 TWINS_THAT_SKIP_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
-# These marks cover a tag that a generation prompt supplies.
-TWINS_THAT_TRAIN_THE_PROMPT = ("glm4_7", "glm5", "glm5_1", "lfm2_2_5_v3", "qwen3_6_v2", "qwen3_8_v2")
 
 
 @pytest.fixture(autouse=True)
 def same_day(monkeypatch):
     day = SimpleNamespace(now=lambda: datetime.fromisoformat(ChatOptions.template_date))
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", day)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    """SmolLM2's, with the markers of all families as tokens."""
-    from transformers import AutoTokenizer
-
-    markers = set(re.findall(r"<[|｜/]?[\w▁]+[|｜]?>|\[/?[A-Z_]{4,}\]", "".join(SOURCES.values())))
-    made = AutoTokenizer.from_pretrained(SMOL, eos_token=EOS)
-    made.add_tokens(sorted(markers - set(made.added_tokens_encoder)))
-    made.save_pretrained(folder := tmp_path_factory.mktemp("all_markers"))
-    return folder, made
 
 
 def spellings(messages):
@@ -87,7 +73,7 @@ def apply(tokenizer, source, messages, tools, **options):
 
 def taken(tokenizer, source, messages, tools):
     """The first spelling of which the template prints every question, call and result, with its render."""
-    needed = re.findall("Otter|Heron|Stoat|Vole|4217|Quince", json.dumps(messages))
+    needed = re.findall("Badger|Otter|Heron|Stoat|Vole|4217|Quince", json.dumps(messages))
     for spelled in spellings(messages):
         text = apply(tokenizer, source, spelled, tools)
         if text and all(word in text for word in needed):
@@ -107,7 +93,11 @@ def check_markers(tokenizer, ids, mask, messages):
     assert not [word for word in OTHER_WORDS if word in inside]
     assert not [word for word in ASSISTANT_WORDS if word in outside]
     # GLM has no end marker for the last turn, so an empty one has nothing to train.
-    unseen = outside.endswith("<|assistant|></think>") and not mask[-1] and messages[-1]["content"] == ""
+    unseen = (
+        re.search(r"<\|assistant\|>\s*(<think>)?</think>$", outside) is not None
+        and not mask[-1]
+        and messages[-1]["content"] == ""
+    )
     assert len(spans) == sum(message["role"] == "assistant" for message in messages) - unseen
     for start, end in spans:
         before, turn = tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:end])
@@ -124,13 +114,13 @@ def check_prompts(tokenizer, source, messages, tools, text, mask):
         prompt = apply(tokenizer, source, messages[:position], tools, add_generation_prompt=True)
         # Gemma 4 prints a call's text after the result, and one version prints a header there too.
         if text.startswith(prompt) and not re.search(r"<tool_response\|>(Mango|<\|turn>)", text):
-            assert offsets[start][0] <= len(prompt) < offsets[start][1]
+            block = EMPTY_THINK.match(text, len(prompt))
+            assert offsets[start][0] <= (block.end() if block else len(prompt)) < offsets[start][1]
 
 
-def compare_with_twin(tokenizer, name, case, messages, text, ids, mask):
+def compare_with_twin(tokenizer, name, case, messages, tools, text, ids, mask):
     """Whether there is a marked template that renders the same text. Its mask may differ in whitespace."""
     twins = [twin for twin in (f"{name}_training", name) if "endgeneration" in SOURCES.get(twin, "")]
-    tools = CASES[case][1]
     if not twins or apply(tokenizer, SOURCES[twins[0]], messages, tools) != text:
         return False
     options = {"tokenize": True, "return_assistant_tokens_mask": True}
@@ -139,8 +129,8 @@ def compare_with_twin(tokenizer, name, case, messages, text, ids, mask):
     only_theirs = tokenizer.decode([n for n, a, b in zip(ids, mask, theirs, strict=True) if b and not a])
     if name in TWINS_THAT_SKIP_REASONING:
         only_ours = re.sub(r"</?think>|Mango first\.|Lychee next\.", "", only_ours)
-    if name in TWINS_THAT_TRAIN_THE_PROMPT:
-        only_theirs = re.sub("</?think>", "", only_theirs)
+    # Marks cover an empty think block, and some cover a tag that the generation prompt supplies.
+    only_theirs = re.sub(r"</?think>|<\|channel>thought|<channel\|>", "", only_theirs)
     assert (only_ours.strip(), only_theirs.strip()) == ("", ""), case
     return True
 
@@ -168,13 +158,16 @@ def table_row(result, made, compared):
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_stock_template(name, tokenizer, prepare):
-    (folder, tokenizer), source = tokenizer, SOURCES[name]
-    rows = [{"messages": messages, "tools": tools} for messages, tools in CASES.values()]
-    result = prepare(rows, tokenizer=folder, template=source)
+def test_stock_template(name, all_markers, prepare):
+    (folder, tokenizer), source = all_markers, SOURCES[name]
+    # Some templates print calls, and expect the tools' definitions in the system message.
+    prints_tools = "Does a chore" in (apply(tokenizer, source, PLAIN["single"], TOOLS) or "Does a chore")
+    cases = {case: (messages, tools if prints_tools else None) for case, (messages, tools) in CASES.items()}
+    rows = [{"messages": messages, "tools": tools} for messages, tools in cases.values()]
+    result = prepare(rows, tokenizer=folder, template=source, train_on="assistant", keep_broken=True)
     made = {list(CASES)[position]: row for row, position in enumerate(result.prepared.kept)}
     compared = False
-    for case, (given, tools) in CASES.items():
+    for case, (given, tools) in cases.items():
         messages, text = taken(tokenizer, source, given, tools)
         assert (case in made) == (text is not None and (name, case) not in REFUSED), case
         if case not in made:
@@ -184,7 +177,7 @@ def test_stock_template(name, tokenizer, prepare):
         assert ids == tokenizer(text, add_special_tokens=False)["input_ids"], case
         check_markers(tokenizer, ids, mask, messages)
         check_prompts(tokenizer, source, messages, tools, text, mask)
-        compared |= compare_with_twin(tokenizer, name, case, messages, text, ids, mask)
+        compared |= compare_with_twin(tokenizer, name, case, messages, tools, text, ids, mask)
     row = table_row(result, made, compared)
     assert documented().get(name, row) == row
 
