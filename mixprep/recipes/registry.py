@@ -15,6 +15,7 @@ from mixprep.recipes.forms import COLUMNS
 from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.text import TextRecipe
 from mixprep.recipes.tldr import ComparisonsRecipe, TldrRecipe
+from mixprep.recipes.tokens import TokensRecipe
 
 # In the order in which `auto` tries them: the more columns a recipe needs, the sooner.
 RECIPES: dict[str, type[Recipe]] = {
@@ -23,6 +24,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "preference": PreferenceRecipe,
     "unpaired": UnpairedRecipe,
     "chat": ChatRecipe,
+    "tokens": TokensRecipe,
     "prompt": PromptRecipe,
     "text": TextRecipe,
 }

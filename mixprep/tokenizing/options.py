@@ -14,9 +14,9 @@ from mixprep.recipes.options import RecipeOptions
 class _MainOptions:
     tokenizer: str
     """A tokenizer on the Hub (NAME or NAME@REVISION), or its folder."""
-    recipe: Literal["auto", "text", "tldr", "comparisons", "chat", "preference", "unpaired", "prompt"] = (
-        "auto"
-    )
+    recipe: Literal[
+        "auto", "text", "tldr", "comparisons", "chat", "preference", "unpaired", "prompt", "tokens"
+    ] = "auto"
     """How rows become tokens. `auto` chooses by the columns."""
     columns: tuple[str, ...] = ()
     """ROLE=NAME for each column that has another name than the recipe expects, such as text=body."""
