@@ -1,16 +1,23 @@
+import shlex
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
 from tyro.conf import arg
 
 from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import print_table, printable
+from mixprep.cli.display import print_table
 from mixprep.exporting.options import ExportOptions, TrainerName
 from mixprep.progress import human_bytes
 from mixprep.running.options import RunOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+_RISKS = {
+    "max_length": "cut long rows",
+    "packing": "lose the borders within packs",
+    "chat_template_kwargs": "render other prompts",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +47,7 @@ class ExportCommand(Command):
         return dict(export(self.path, self.out, ExportOptions(**vars(self.exporting)), self.running))
 
     def show(self, result: Result, console: "Console") -> None:
-        path = printable(result["path"])
+        path = result["path"]
         console.print(path if result["changed"] else f"{path} is up to date", style="bold")
         print_table(
             console,
@@ -53,7 +60,7 @@ class ExportCommand(Command):
         if result["stages"]:
             console.print("A trainer shuffles its data, so train on these stages one after another.")
         for line in _how_to_read(result):
-            console.print(printable(line), soft_wrap=True)
+            console.print(line, soft_wrap=True)
 
 
 def _how_to_read(result: Result) -> list[str]:
@@ -71,15 +78,16 @@ def _how_to_read(result: Result) -> list[str]:
         }
         return [
             f"Data path of {name}: "
-            + " ".join(f"{path}/{file[:-4]}" for file in files if file.endswith(".bin"))
+            + shlex.join(f"{path}/{file[:-4]}" for file in files if file.endswith(".bin"))
             for name, files in groups.items()
         ]
     lines = [f"Open it with datasets.load_dataset({path!r})"]
     for each in stages:
         pattern = f"data/train-*-stage{each['stage']}-*"
         lines.append(f"Stage {each['stage']} alone: load_dataset({path!r}, data_files={pattern!r})")
+    if result["tokenizer"]:
+        lines.append(f"If the trainer tokenizes the text, give it the tokenizer in {result['tokenizer']!r}.")
     if result["trl"]:
-        settings = ", ".join(f"{key}={value}" for key, value in result["trl"].items())
-        risk = "lose the borders within packs" if result["index"] else "cut long rows"
-        lines.append(f"Give TRL's config {settings}, or it will {risk}.")
+        settings = ", ".join(f"{key}={value!r}" for key, value in result["trl"].items())
+        lines.append(f"Give TRL's config {settings}, or it will {_RISKS[list(result['trl'])[-1]]}.")
     return lines

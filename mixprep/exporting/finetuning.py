@@ -1,6 +1,7 @@
 """The tables that fine-tuning frameworks read: those of axolotl, LLaMA-Factory and verl."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,8 +17,9 @@ from mixprep.dataset.kinds import PAIRS, PROMPTS, SEQUENCES, UNPAIRED
 from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.exporting.formats import Contents, ExportFormat, FilePlan, FilesBySplit, parquet_of
+from mixprep.exporting.kept_text import TOOLS, VARIABLES, KeptText, was_built_with
 from mixprep.exporting.tables import ExportTable
-from mixprep.progress import log
+from mixprep.findings import Option, note, warn
 from mixprep.ragged import Ints, Ragged, to_numpy
 
 _SIDES = ("chosen_", "rejected_")
@@ -62,14 +64,16 @@ class Axolotl(ExportFormat):
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         return parquet_of(_sequences(plan, table))
 
-    def config(self, folder: str, files: FilesBySplit) -> str:
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str:
         lists = {"train": "datasets", "validation": "test_datasets"}
         config: dict[str, Any] = {
             key: [{"path": folder, "split": split, "type": None}]
             for split, key in lists.items()
             if split in files
         }
-        # By default, axolotl drops longer rows.
+        # axolotl knows its prepared copy by the folder's path, and would load that of an earlier export.
+        config["dataset_prepared_path"] = f"last_run_prepared/mixprep-{key[:12]}"
+        # By default, it drops longer rows.
         return _as_yaml(config | {"sequence_len": self.longest_row(), "excess_length_strategy": "raise"})
 
 
@@ -114,7 +118,7 @@ class LlamaFactory(ExportFormat):
     def small_files(self, files: FilesBySplit, key: str) -> dict[str, bytes]:
         return datasets_layout(files, key)
 
-    def config(self, folder: str, files: FilesBySplit) -> str:
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str:
         # Plain text too goes to `sft`, since `pt` makes its own labels.
         stage = {SEQUENCES: "sft", PAIRS: "dpo", UNPAIRED: "kto"}[self.dataset.kind]
         # It wants these names, although it reads only tokenized_path.
@@ -141,29 +145,37 @@ class Verl(ExportFormat):
 
     name, tool, kinds = "parquet", "verl", (PROMPTS,)
 
+    @cached_property
+    def _text(self) -> KeptText:
+        return KeptText(self.dataset, self.options, self.tool)
+
     def check(self) -> None:
         if self.dataset.kind not in self.kinds:
             raise DataError(
-                f"verl reads prompts, and {self.dataset.home} holds the kind {self.dataset.kind.name}. "
-                "Tokenize with --recipe prompt."
+                f"verl reads prompts, and {self.dataset.home} holds {self.dataset.kind.noun}. Tokenize with ",
+                Option("recipe", "prompt"),
+                ".",
             )
+        if not all(isinstance(prompt, list) for prompt in self._text.values("prompt")):
+            raise DataError(
+                f"prompts of {self.dataset.home} are plain text, and verl reads only messages, which it puts "
+                "through a chat template. Tokenize them with a template, or use --format parquet."
+            )
+        self._text.check(instead="Leave such rows out")
+        if "validation" not in self.options.splits:
+            note("no_validation", "there is no validation split, so the config turns verl's validation off")
         for split in map(self.dataset.split, self.options.splits):
             names, wanted = split.schema.names, self.options.ground_truth
             if wanted and wanted not in names:
                 raise OptionError(f"split {split.name!r} has no column {wanted!r}. {suggest(wanted, names)}")
-            if "tools" in names and any(
-                any(from_arrow(batch["tools"])) for batch in split.batches(["tools"])
-            ):
-                raise DataError(
-                    f"prompts in split {split.name!r} have their own tools, and verl takes tools only from "
-                    "its config. Leave those rows out, or use --format parquet."
-                )
             columns = self._answer_columns(names)
             batches = split.batches(columns or ["length"])
             if lacking := sum(_ground_truths(batch, columns).count(None) for batch in batches):
-                log.warning(
+                warn(
+                    "no_ground_truth",
                     f"{lacking:,} of the {len(split):,} prompts in split {split.name!r} have no ground "
-                    "truth, so only a reward model can score them. Name its column with --ground-truth."
+                    "truth, so only a reward model can score them. Name its column with --ground-truth.",
+                    count=lacking,
                 )
 
     def _answer_columns(self, names: list[str]) -> list[str]:
@@ -174,7 +186,7 @@ class Verl(ExportFormat):
         return parquet_of(self._rows(plan, table))
 
     def _rows(self, plan: FilePlan, table: ExportTable) -> Iterator[pa.RecordBatch]:
-        unneeded = {*TOKEN_COLUMNS, *SCALAR_COLUMNS, "tools"}
+        unneeded = {*TOKEN_COLUMNS, *SCALAR_COLUMNS, TOOLS, VARIABLES}
         names = [name for name in table.schema.names if name not in unneeded]
         answers = self._answer_columns(names)
         # Rows that were made for verl keep their own, whose ground truth may be more than text.
@@ -200,14 +212,27 @@ class Verl(ExportFormat):
             str(next(filter(None, found))) for found in zip(*columns, [default] * len(batch), strict=True)
         ]
 
-    def config(self, folder: str, files: FilesBySplit) -> str:
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str:
         lists = {"train": "train_files", "validation": "val_files"}
         data: dict[str, Any] = {
             key: [f"{folder}/{name}" for name in files[split]]
             for split, key in lists.items()
             if split in files
         }
-        return _as_yaml({"data": data | {"max_prompt_length": self.longest_row()}})
+        config: dict[str, Any] = {"data": data}
+        if "train" in files and "validation" not in files:
+            # verl opens val_files in any case, and by default they are GSM8K's.
+            data["val_files"] = data["train_files"][:1]
+            config["trainer"] = {"val_before_train": False, "test_freq": -1}
+        data["max_prompt_length"] = self.longest_row()
+        if variables := self._text.variables:
+            data["apply_chat_template_kwargs"] = variables
+        if was_built_with(self.dataset, "chat_template"):
+            config["actor_rollout_ref"] = {"model": {"tokenizer_path": f"{folder}/tokenizer"}}
+        return _as_yaml(config)
+
+    def small_files(self, files: FilesBySplit, key: str) -> dict[str, bytes]:
+        return self.dataset.tokenizer_files()
 
 
 def _ground_truths(batch: pa.RecordBatch, columns: list[str]) -> list[str | None]:

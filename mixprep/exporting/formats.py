@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.kinds import RowKind
 from mixprep.errors import DataError
+from mixprep.exporting.kept_text import TOOLS, VARIABLES, KeptText, holds_text
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import ExportTable
+from mixprep.findings import note, warn
 
 Contents = dict[str, Iterable[Any]]
 """The buffers of each file of a plan, by what follows the stem in its name. The first file has the rows."""
@@ -38,6 +41,14 @@ class FilePlan:
         return (table.read(start, stop, list(columns)) for start, stop in pairwise(self.borders))
 
 
+class TrlSettings(TypedDict, total=False):
+    """The keywords of TRL's config without which it would cut rows, join a pack's, or render other text."""
+
+    max_length: None
+    packing: bool
+    chat_template_kwargs: dict[str, Any]
+
+
 class ExportFormat:
     """The files that one tool reads."""
 
@@ -48,6 +59,8 @@ class ExportFormat:
     """The kinds of rows that it can hold. None is all."""
     # In data/, `datasets` takes the split from the file's name, whatever that split is called.
     folder: ClassVar[str] = "data/"
+    reads_urls: ClassVar[bool] = False
+    """Whether the tool can read its files from an object store."""
 
     def __init__(self, dataset: Dataset, options: ExportOptions) -> None:
         self.dataset, self.options = dataset, options
@@ -73,8 +86,11 @@ class ExportFormat:
         """What else the tool needs beside `files`."""
         return {}
 
-    def config(self, folder: str, files: FilesBySplit) -> str | None:
-        """The lines that make the trainer read `files`, which lie in `folder`."""
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str | None:
+        """The lines that make the trainer read `files`, which lie in `folder`. `key` is their hash."""
+        return None
+
+    def trl_settings(self) -> TrlSettings | None:
         return None
 
     def longest_row(self) -> int:
@@ -88,22 +104,76 @@ def parquet_of(batches: Iterator[pa.RecordBatch]) -> Contents:
     return {".parquet": encode_parquet(first.schema, chain([first], batches))}
 
 
-class Parquet(ExportFormat):
+class _AnyColumns(ExportFormat):
+    """The stored columns, or those chosen, as TRL's trainers read them."""
+
+    def columns(self, table: ExportTable) -> list[str]:
+        names = table.schema.names
+        if not (chosen := self.options.columns):
+            return list(names)
+        beside = [name for name in (TOOLS, VARIABLES) if name in names and holds_text(self.dataset, chosen)]
+        return list(dict.fromkeys([*chosen, *beside]))
+
+    @cached_property
+    def _stored(self) -> set[str]:
+        return {name for split in self.options.splits for name in self.dataset.split(split).schema.names}
+
+    @cached_property
+    def _text(self) -> KeptText | None:
+        if self.options.index or not holds_text(self.dataset, self.options.columns or self._stored):
+            return None
+        return KeptText(self.dataset, self.options, f"TRL's {self.dataset.kind.trainer}")
+
+    @property
+    def _is_tokenized_again(self) -> bool:
+        """SFTTrainer takes the ids and labels if they are there. The other trainers never do."""
+        has_ids = not self.options.columns or "input_ids" in self.options.columns
+        return self._text is not None and not (self.dataset.kind.has_one_loss and has_ids)
+
+    def check(self) -> None:
+        if (text := self._text) is None:
+            return
+        chosen = self.options.columns
+        if chosen and (added := [name for name in (TOOLS, VARIABLES) if name in self._stored - {*chosen}]):
+            note("columns_added", f"also writing {' and '.join(added)}, by which a trainer renders the text")
+        if self._is_tokenized_again:
+            text.check(instead="Choose --columns that hold no text")
+        elif differing := text.differing_rows():
+            warn(
+                "inexact_text",
+                f"the text of {differing:,} row(s) doesn't give their tokens and mask, as where a turn is "
+                "masked. Train on input_ids and labels.",
+                count=differing,
+            )
+
+    def small_files(self, files: FilesBySplit, key: str) -> dict[str, bytes]:
+        # Its template may not be the model's own.
+        return self.dataset.tokenizer_files() if self._is_tokenized_again else {}
+
+    def trl_settings(self) -> TrlSettings | None:
+        if self.options.index:
+            return {"max_length": None, "packing": False}
+        if self.dataset.kind.has_answers:
+            return {"max_length": None}
+        variables = self._text and self._text.variables
+        return {"chat_template_kwargs": dict(variables)} if variables else None
+
+
+class Parquet(_AnyColumns):
     name = "parquet"
 
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         from mixprep.remote.parquet import encode_parquet
 
-        names = list(dict.fromkeys(self.options.columns or table.schema.names))
+        names = self.columns(table)
         schema = pa.schema(map(table.schema.field, names))
         return {".parquet": encode_parquet(schema, plan.batches(table, *names))}
 
 
-class JsonLines(ExportFormat):
+class JsonLines(_AnyColumns):
     name = "jsonl"
 
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         from mixprep.exporting.jsonl import encode_jsonl
 
-        names = dict.fromkeys(self.options.columns or table.schema.names)
-        return {".jsonl": encode_jsonl(plan.batches(table, *names))}
+        return {".jsonl": encode_jsonl(plan.batches(table, *self.columns(table)))}

@@ -29,6 +29,8 @@ class ExportOptions:
     """verl: the column with the right answer. Default: reward_model, ground_truth, answer or solution."""
     drop_mask: bool = False
     """megatron, nanogpt: write masked rows although the format has no mask. Every token is then trained."""
+    inexact_text: bool = False
+    """parquet, jsonl, verl: write kept text although the trainer would make other tokens from it."""
     shard_bytes: int | None = None
     """How much of the dataset goes into one file. Default: 500 MB, and 4 GB for megatron and olmo."""
 
@@ -49,6 +51,8 @@ class ExportOptions:
             raise OptionError(
                 "--drop-mask is for --format megatron and --for nanogpt. Leave it out, or choose --columns."
             )
+        if self.inexact_text and self.target not in ("parquet", "jsonl", "verl"):
+            raise OptionError("--inexact-text is for the exports that hold text. Leave it out.")
         if self.ground_truth and self.trainer != "verl":
             raise OptionError("--ground-truth is for --for verl. Leave it out.")
         if self.shard_bytes and self.trainer == "nanogpt":

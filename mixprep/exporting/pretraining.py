@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,13 +14,15 @@ import pyarrow as pa
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.kinds import SEQUENCES
 from mixprep.dataset.manifest import TokenizerInfo
+from mixprep.encoding.loading import stored_tokenizer
 from mixprep.errors import DataError
 from mixprep.exporting.formats import Contents, ExportFormat, FilePlan, FilesBySplit
 from mixprep.exporting.tables import ExportTable
-from mixprep.progress import log
+from mixprep.findings import warn
 from mixprep.ragged import Ints, Ragged, offsets_of, to_numpy
 
 _MEGATRON_TYPE_CODES = {"<u2": 8, "<i4": 4}
+_ROWS_THAT_SHOW_THE_END = 1000
 _NANOGPT_VOCABULARY = 50_304
 """What nanoGPT assumes where there is no meta.pkl."""
 
@@ -94,7 +97,10 @@ class NanoGpt(IdArrays):
         if {"val", "validation"} <= set(self.options.splits):
             raise DataError("the splits val and validation would both be val.bin. Choose one with --splits.")
         if not {"val", "validation"} & set(self.options.splits):
-            log.warning("nanoGPT needs a val.bin, and there is no validation split. Mix with a `holdout`.")
+            warn(
+                "no_validation",
+                "nanoGPT needs a val.bin, and there is no validation split. Mix with a holdout.",
+            )
 
     def stem(self, split: str, number: int, count: int, ending: str) -> str:
         return "val" if split == "validation" else split
@@ -108,7 +114,7 @@ class NanoGpt(IdArrays):
             return {}
         return {"meta.pkl": pickle.dumps({"vocab_size": self.tokenizer.size}, protocol=4)}
 
-    def config(self, folder: str, files: FilesBySplit) -> str:
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str:
         # nanoGPT joins this to "data", which an absolute path replaces.
         return f"dataset = {folder!r}\n"
 
@@ -116,7 +122,7 @@ class NanoGpt(IdArrays):
 class Olmo(IdArrays):
     """Bare arrays, named .npy but with no header: the ids, and for masked rows a boolean for each."""
 
-    name, tool = "npy", "OLMo-core"
+    name, tool, reads_urls = "npy", "OLMo-core", True
 
     @property
     def _dtype(self) -> str:
@@ -125,6 +131,16 @@ class Olmo(IdArrays):
     def _is_masked(self, split: str) -> bool:
         info = self.dataset.split(split).info
         return info.trained_tokens < info.tokens
+
+    def _end_id(self) -> int:
+        """The id that ends a document. For plain text that may be another control token than EOS."""
+        split = self.dataset.split(self.options.splits[0])
+        if split.kind.is_plain_text(split.schema.names) and (stored := stored_tokenizer(self.dataset)):
+            rows = split.views("input_ids", np.arange(min(len(split), _ROWS_THAT_SHOW_THE_END)))
+            [(last, _)] = Counter(int(row[-1]) for row in rows).most_common(1)
+            if (token := stored.get_added_tokens_decoder().get(last)) and token.special:
+                return last
+        return self.tokenizer.pad_id if self.tokenizer.eos_id is None else self.tokenizer.eos_id
 
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         # Without this list, OLMo-core ends a document at each EOS, which cuts a chat at every turn.
@@ -139,11 +155,10 @@ class Olmo(IdArrays):
             contents["-mask.npy"] = _masks(plan.batches(table, "labels"))
         return contents
 
-    def config(self, folder: str, files: FilesBySplit) -> str:
+    def config(self, folder: str, files: FilesBySplit, key: str) -> str:
         tokenizer = self.tokenizer
-        eos_id = tokenizer.pad_id if tokenizer.eos_id is None else tokenizer.eos_id
         lines = [
-            f"tokenizer = TokenizerConfig(vocab_size={tokenizer.size}, eos_token_id={eos_id}, "
+            f"tokenizer = TokenizerConfig(vocab_size={tokenizer.size}, eos_token_id={self._end_id()}, "
             f"pad_token_id={tokenizer.pad_id})"
         ]
         for split, names in files.items():
@@ -155,7 +170,8 @@ class Olmo(IdArrays):
                 length = 1 << (self.longest_row() - 1).bit_length()
                 kind = "NumpyPackedFSLDatasetConfig"
                 keywords += [f"label_mask_paths={masks!r}", f"sequence_length={length}"]
-                keywords += ["use_array_if_local=False"]
+                # The borders come from our list, and no chat attends to another in its pack.
+                keywords += ["use_array_if_local=False", "generate_doc_lengths=True"]
             else:
                 kind = "NumpyFSLDatasetConfig"
                 keywords += ["sequence_length=sequence_length"]

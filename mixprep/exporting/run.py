@@ -3,21 +3,20 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 from mixprep.dataset import upgrade
-from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.kinds import PAIRS, SEQUENCES
 from mixprep.errors import MixprepError
 from mixprep.exporting.files import FORMATS, plan_files, stage_folder, write_files
-from mixprep.exporting.formats import ExportFormat
+from mixprep.exporting.formats import ExportFormat, TrlSettings
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import PackExport
-from mixprep.progress import log
+from mixprep.findings import Option, warn
 from mixprep.records import FORMAT_VERSION, digest, from_json, to_json
 from mixprep.remote.opening import open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.build_key import BuildKey, Freshness, KeyInput, OutputKind, freshness, options_of
+from mixprep.storage.folder import Folder
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import Output, claim, listed_files
 from mixprep.version import __version__
@@ -61,13 +60,6 @@ class ExportedStage(TypedDict):
     config: str | None
 
 
-class TrlSettings(TypedDict):
-    """The keywords of SFTConfig or RewardConfig without which TRL would cut rows or lose a pack's borders."""
-
-    max_length: None
-    packing: NotRequired[bool]
-
-
 class ExportResult(TypedDict):
     path: str
     format: str
@@ -79,6 +71,8 @@ class ExportResult(TypedDict):
     stages: list[ExportedStage]
     """Empty unless the mixture has several."""
     trl: TrlSettings | None
+    tokenizer: str | None
+    """Where the trainer tokenizes the text for itself: the folder of the tokenizer and template to use."""
     changed: bool
 
 
@@ -117,7 +111,7 @@ def export(
             record = _build(writer, output, key, run)
         else:
             record = _read_record(output.target.read(RECORD) or b"", f"{output.target}/{RECORD}")
-    return _result(writer, str(output.target), record, tokens, changed=changed)
+    return _result(writer, output.target, record, tokens, changed=changed)
 
 
 def _read_record(data: bytes, place: str) -> ExportRecord:
@@ -184,22 +178,32 @@ def _packed_tokens(packs: PackExport) -> int:
     """With a warning where the index's tail makes them differ from the split's."""
     tokens, name = int(packs.tokens().sum()), packs.split.name
     if extra := tokens - packs.split.info.tokens:
-        log.warning(
+        warn(
+            "export_tail",
             f"the index {'repeats' if extra > 0 else 'leaves out'} {abs(extra):,} of the "
             f"{packs.split.info.tokens:,} tokens of {name!r} to make whole steps, and so does the export. "
-            "Index with --tail keep to export every row once."
+            "Index with ",
+            Option("tail", "keep"),
+            " to export every row once.",
+            count=abs(extra),
         )
     return tokens
 
 
 def _result(
-    writer: ExportFormat, path: str, record: ExportRecord, tokens: Mapping[str, int], *, changed: bool
+    writer: ExportFormat, home: Folder, record: ExportRecord, tokens: Mapping[str, int], *, changed: bool
 ) -> ExportResult:
     options, stages = writer.options, _stages(record.files)
+    folders = (name.rpartition("/")[0] for name in record.files)
 
     def config(stage: int | None) -> str | None:
-        folder = stage_folder(options, stage)
-        return writer.config(f"{path}/{folder}".rstrip("/"), _by_split(record.files, folder))
+        path, folder, first = str(home), stage_folder(options, stage), ""
+        if home.remote and not writer.reads_urls:
+            path = f"/path/to/{home.path().name}"
+            first = f"# {writer.tool} reads only a local folder. Copy {str(home)!r} to {path!r} first.\n"
+        files, key = _by_split(record.files, folder), record.build_key.digest()
+        lines = writer.config(f"{path}/{folder}".rstrip("/"), files, key)
+        return lines and first + lines
 
     def rows(files: Mapping[str, ExportedFile]) -> int:
         return sum(file.rows for file in files.values())
@@ -217,19 +221,14 @@ def _result(
         return {"stage": stage, "rows": rows(files), "files": list(files), "config": config(stage)}
 
     return {
-        "path": path,
+        "path": str(home),
         "format": writer.name,
         "trainer": options.trainer,
         "index": options.index,
         "splits": {split: describe_split(split) for split in options.splits},
         "config": None if stages else config(None),
         "stages": [describe_stage(stage) for stage in stages],
-        "trl": _trl_settings(writer.dataset, options),
+        "trl": writer.trl_settings(),
+        "tokenizer": next((f"{home}/{name}" for name in folders if name.endswith("tokenizer")), None),
         "changed": changed,
     }
-
-
-def _trl_settings(dataset: Dataset, options: ExportOptions) -> TrlSettings | None:
-    if options.target not in ("parquet", "jsonl") or dataset.kind not in (SEQUENCES, PAIRS):
-        return None
-    return {"max_length": None, "packing": False} if options.index else {"max_length": None}

@@ -11,6 +11,7 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.split import Split
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index
 from mixprep.ragged import Ints, Ragged, offsets_of
@@ -76,12 +77,13 @@ class PackExport:
         if not self.index.options.pack_length:
             raise OptionError(
                 f"index {index!r} has the strategy {self.index.options.strategy}, and no packs. "
-                "Leave out --index to export rows, or make an index with --strategy pack."
+                "Leave out --index to export rows, or make an index with ",
+                Option("strategy", "pack"),
+                ".",
             )
         if not self.split.kind.has_one_loss or dataset.manifest.tokenizer is None:
             raise OptionError(
-                f"no trainer reads packs of the kind {self.split.kind.name}. "
-                "Leave out --index to export the rows."
+                f"no trainer reads packs of {self.split.kind.noun}. Leave out --index to export the rows."
             )
         self._label_type = label_dtype(dataset.manifest.tokenizer.size)
         # Each shard of the index, with the first entry of each of its packs.

@@ -8,6 +8,7 @@ TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<eos>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+WITH_VARIABLE = "{% if mood %}Be {{ mood }}. {% endif %}" + TEMPLATE
 
 
 @pytest.fixture(scope="session")

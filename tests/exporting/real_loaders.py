@@ -6,13 +6,15 @@
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from importlib.resources import files
 from importlib.util import module_from_spec
 
 import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from tests.exporting.conftest import FEEDBACK, QUESTIONS
+from mixprep import ExportOptions, RunOptions, export
+from tests.exporting.conftest import FEEDBACK, QUESTIONS, WITH_VARIABLE
 from tests.factories import make_dataset, stored_rows
 
 os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
@@ -36,20 +38,47 @@ def ids_and_labels(rows):
     return [(list(row["input_ids"]), list(row["labels"])) for row in rows]
 
 
-def test_axolotl(export_for, chats, tokenizer, tmp_path):
+@pytest.fixture
+def axolotl(tokenizer, tmp_path, monkeypatch):
+    """The train and validation rows that axolotl prepares, from a user's config and the printed lines."""
     from axolotl.utils.config import validate_config
     from axolotl.utils.data.sft import prepare_datasets
     from axolotl.utils.dict import DictDefault
 
-    run = {"base_model": tokenizer.name_or_path, "learning_rate": 0.1, "dataset_num_proc": 1, "seed": 0}
-    run |= {"micro_batch_size": 1, "gradient_accumulation_steps": 1}
-    run |= {"dataset_prepared_path": str(tmp_path / "prepared"), "tokenizer_config": tokenizer.name_or_path}
-    printed = yaml.safe_load(export_for("axolotl", chats, shard_bytes=500)["config"])
-    config = validate_config(DictDefault(run | printed))
-    config.batch_size = 1
-    train, validation, _, _ = prepare_datasets(config, tokenizer)
-    assert sorted(ids_and_labels(train)) == sorted(ids_and_labels(stored_rows(chats)))
-    assert sorted(ids_and_labels(validation)) == sorted(ids_and_labels(stored_rows(chats, "validation")))
+    monkeypatch.chdir(tmp_path)
+
+    def call(printed, **more):
+        run = {"base_model": tokenizer.name_or_path, "learning_rate": 0.1, "dataset_num_proc": 1, "seed": 0}
+        run |= {"micro_batch_size": 1, "gradient_accumulation_steps": 1}
+        run |= {"dataset_prepared_path": "last_run_prepared", "tokenizer_config": tokenizer.name_or_path}
+        config = validate_config(DictDefault(run | more | yaml.safe_load(printed)))
+        config.batch_size = 1
+        return prepare_datasets(config, tokenizer)[:2]
+
+    return call
+
+
+def exported_twice(trainer, chats):
+    """Yields the dataset and the config of two exports to one folder. The rows differ only in their ids."""
+    for data in (chats, make_dataset(chats.with_name("others"), LENGTHS, size=200, first=20, prompt=2)):
+        options, run = ExportOptions(trainer=trainer, shard_bytes=500), RunOptions(workers=1, overwrite=True)
+        yield data, export(data, chats.with_name("exported"), options, run)["config"]
+
+
+def test_axolotl(axolotl, chats):
+    for data, printed in exported_twice("axolotl", chats):
+        for split, rows in zip(LENGTHS, axolotl(printed), strict=True):
+            assert sorted(ids_and_labels(rows)) == sorted(ids_and_labels(stored_rows(data, split)))
+
+
+def test_axolotl_keeps_packed_chats_apart(axolotl, export_for, chats, tokenizer):
+    from axolotl.utils.collators import V2BatchSamplerDataCollatorForSeq2Seq
+
+    printed = export_for("axolotl", chats)["config"]
+    train, _ = axolotl(printed, sample_packing=True, eval_sample_packing=False, max_steps=1)
+    rows = [{key: row[key] for key in row if key != "length"} for row in train.select(range(3))]
+    pack = V2BatchSamplerDataCollatorForSeq2Seq(tokenizer)([rows])
+    assert pack["position_ids"][0].tolist() == [n for row in rows for n in range(len(row["input_ids"]))]
 
 
 @pytest.fixture
@@ -114,6 +143,33 @@ def test_verl(export_for, prepare, tokenizer):
     )
 
 
+def test_verl_renders_our_ids_with_our_template_and_variables(export_for, prepare, tmp_path):
+    from omegaconf import OmegaConf
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+    from verl.utils.tokenizer import hf_tokenizer
+    from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
+
+    data = prepare(
+        "sums", QUESTIONS, recipe="prompt", chat_template=WITH_VARIABLE, template_vars=("mood=calm",)
+    )
+    defaults = OmegaConf.load(files("verl") / "trainer/config/_generated_ppo_trainer.yaml")
+    printed = OmegaConf.create(export_for("verl", data)["config"])
+    assert {*printed.data} <= {*defaults.data} and {*printed.trainer} <= {*defaults.trainer}
+    config = OmegaConf.merge(defaults, printed, {"data": {"filter_overlong_prompts": True}})
+    config.data.filter_overlong_prompts_workers = None
+    tokenizer = hf_tokenizer(config.actor_rollout_ref.model.tokenizer_path)
+    builder = create_continuous_token_builder(
+        tokenizer, hf_model_type="llama", chat_template_kwargs=config.data.apply_chat_template_kwargs
+    )
+    rows = RLHFDataset(config.data.train_files, tokenizer, config.data)
+    made = [builder.build_initial_tokens(rows[number]["raw_prompt"]) for number in range(len(rows))]
+    assert made == [row["input_ids"] for row in stored_rows(data)] and "calm" in tokenizer.decode(made[0])
+    assert (
+        len(RLHFDataset(config.data.val_files, tokenizer, config.data))
+        and not config.trainer.val_before_train
+    )
+
+
 def olmo_dataset(config, work_dir):
     import olmo_core.data
 
@@ -132,9 +188,12 @@ def test_olmo_text(export_for, tmp_path, size):
     assert [id for instance in found for id in instance["input_ids"].tolist()] == ids
 
 
-def test_olmo_masked_rows(export_for, chats, tmp_path):
-    found = olmo_dataset(export_for("olmo", chats)["config"], tmp_path / "work")
-    trained = [id for instance in found for id in instance["input_ids"][instance["label_mask"]].tolist()]
-    assert sorted(trained) == [
-        label for row in stored_rows(chats) for label in row["labels"] if label != -100
-    ]
+def test_olmo_masked_rows_are_read_anew_and_kept_apart(chats, tmp_path):
+    for data, printed in exported_twice("olmo", chats):
+        found = []
+        for pack in olmo_dataset(printed, tmp_path / "work"):
+            labels = pack["input_ids"].masked_fill(~pack["label_mask"], -100)
+            pieces = (each.split(pack["doc_lens"].tolist()) for each in (pack["input_ids"], labels))
+            # The padding is all zeros.
+            found += [(ids.tolist(), own.tolist()) for ids, own in zip(*pieces, strict=True) if ids.any()]
+        assert sorted(found) == sorted(ids_and_labels(stored_rows(data)))

@@ -1,17 +1,18 @@
 """Running an export again, after success or a crash."""
 
 import errno
-import json
+import shutil
 import signal
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 
 from mixprep.exporting.files import FileWriter
-from mixprep.remote.opening import open_dataset
 from mixprep.storage.folder import Folder
+from tests.conftest import ROOT
 from tests.factories import make_dataset
 
 SMALL = ["--shard-bytes", 2000, "--workers", 1]
@@ -120,15 +121,12 @@ def test_an_export_to_a_url_has_the_same_bytes(cli, data, tmp_path):
     assert {name: remote.read(name) for name in remote.sizes()} == contents(tmp_path / "local")
 
 
-def test_a_request_names_no_option_that_the_first_release_lacked(cli, data, tmp_path):
-    cli("export", data, "--out", tmp_path / "out")
-    request = json.loads((tmp_path / "out" / "export.json").read_text())["request"]
-    assert request == {
-        "dataset": open_dataset(data).identity,
-        "format": "parquet",
-        "index": None,
-        "splits": ["train"],
-        "columns": [],
-        "drop_mask": False,
-        "shard_bytes": 500_000_000,
-    }
+def test_an_export_of_format_1_is_known_for_one_and_replaced_whole(cli, tmp_path):
+    out = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    old, command = contents(out), ["export", ROOT / "tests/dataset/format_1/mixture", "--workers", 1, "--out"]
+    assert "another release of mixprep built it" in cli(*command, out, status=1).err
+    assert contents(out) == old
+    cli(*command, out, "--overwrite")
+    cli(*command, tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}

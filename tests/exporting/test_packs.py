@@ -37,7 +37,7 @@ def test_a_dropped_tail_is_counted_and_a_new_index_is_noticed(cli, tmp_path):
     assert "leaves out 16 of the 112 tokens" in shown.err
     assert "max_length=None, packing=False" in shown.out
     cli("index", data, *PACK, "--tail", "keep", "--overwrite")
-    assert "packs.train has changed" in cli(*command, status=1).err
+    assert "the index of train has changed" in cli(*command, status=1).err
     cli("index", data, "--strategy", "bins", "--batch-size", 2, "--overwrite")
     assert "no packs" in cli(*command, status=2).err
 

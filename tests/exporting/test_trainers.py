@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import yaml
 
 import mixprep
 from mixprep import DataError, OptionError
+from mixprep.remote.opening import open_dataset
 from tests.exporting.conftest import FEEDBACK, QUESTIONS, user
-from tests.factories import make_dataset, stored_rows
+from tests.factories import SMOL, make_dataset, stored_rows, write_jsonl
 
 LENGTHS = {"train": [5, 12, 3, 9] * 5, "validation": [4, 6]}
 
@@ -142,6 +144,36 @@ def test_what_a_format_cannot_hold_is_refused(export_for, tmp_path, trainer, sha
     with pytest.raises(DataError, match=message):
         export_for(trainer, make_dataset(tmp_path / "data", [4, 3], **shape))
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.parametrize("trainer", ["axolotl", "llamafactory", "nanogpt", "olmo"])
+def test_a_trainer_that_reads_no_url_is_told_to_copy_the_export(tmp_path, trainer):
+    url, options = f"memory://{tmp_path.name}/web", mixprep.ExportOptions(trainer=trainer)
+    data = make_dataset(tmp_path / "data", LENGTHS)
+    first, *rest = mixprep.export(data, url, options, mixprep.RunOptions(workers=1))["config"].splitlines()
+    if trainer == "olmo":
+        assert f"'{url}/train-" in "".join(rest)
+    else:
+        assert first.startswith("# ") and f"Copy '{url}' to '/path/to/web'" in first
+        assert "/path/to/web" in "".join(rest) and url not in "".join(rest)
+
+
+def test_a_folder_with_a_space_stays_one_path(cli, tmp_path):
+    data, out = make_dataset(tmp_path / "data", [4, 5]), tmp_path / "Ann's data"
+    shown = cli("export", data, "--format", "megatron", "--out", out, "--workers", 1).out
+    [prefix] = shlex.split(shown.partition("Data path of train:")[2])
+    assert Path(f"{prefix}.idx").is_file()
+    names = {}
+    exec(cli("export", data, "--for", "nanogpt", "--out", out, "--overwrite", "--json").json["config"], names)
+    assert Path(names["dataset"], "train.bin").is_file()
+
+
+def test_olmo_is_told_the_token_that_ends_plain_text(export_for, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "One"}, {"text": "Two"}])
+    options = mixprep.TokenizeOptions(tokenizer=SMOL, end_token="<|endoftext|>")
+    mixprep.tokenize(source, tmp_path / "text", options)
+    assert open_dataset(tmp_path / "text").manifest.tokenizer.eos_id == 2
+    assert "eos_token_id=0," in export_for("olmo", tmp_path / "text")["config"]
 
 
 def test_bad_answers_and_tools_are_not_lost_in_silence(export_for, prepare):

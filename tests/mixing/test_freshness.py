@@ -350,15 +350,15 @@ def test_each_option_and_input_of_export(prepared):
         )
 
     mixing(index={"strategy": "pack", "batch_size": 2, "pack_length": 128, "tail": "keep"})(False)
-    assert not try_each(
-        changes(ExportOptions, EXPORT_VALUES, ["ground_truth"]),
-        exporting,
-        [{}, {"format": "megatron"}],
-        "export",
-    )
+    own = changes(ExportOptions, EXPORT_VALUES, ["ground_truth", "drop_mask"])
+    assert not try_each(own, exporting, [{}], "export")
     identities = set()
     for totals in ((4, 8), (8, 4)):
         stages = [{"total": total, "weights": {"a": 1, "b": 0}} for total in totals]
         identities.add(mixing(unit="rows", stages=stages)(True)["identity"])
         assert check(exporting({}), "export")
     assert len(identities) == 1
+    # This mixture trains on no masked row, so Megatron's format takes it either way.
+    for drop_mask in (False, True):
+        keys = {"format": "megatron", "splits": ("train",), "drop_mask": drop_mask}
+        assert check(exporting(keys), "export")
