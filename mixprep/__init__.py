@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from mixprep.reading.reader import Reader as Reader
     from mixprep.remote.pull import pull as pull
     from mixprep.running.options import RunOptions as RunOptions
+    from mixprep.sweeping.fit import fit as fit
+    from mixprep.sweeping.options import FitOptions as FitOptions
+    from mixprep.sweeping.options import SweepOptions as SweepOptions
+    from mixprep.sweeping.sweep import sweep as sweep
     from mixprep.tokenizing.options import TokenizeOptions as TokenizeOptions
     from mixprep.tokenizing.run import tokenize as tokenize
 
@@ -43,6 +47,10 @@ _HOMES = {
     "tokenize": "tokenizing.run",
     "MixOptions": "mixing.options",
     "mix": "mixing.run",
+    "SweepOptions": "sweeping.options",
+    "sweep": "sweeping.sweep",
+    "FitOptions": "sweeping.options",
+    "fit": "sweeping.fit",
     "IndexOptions": "dataset.index_options",
     "index": "indexing.run",
     "inspect": "inspecting.run",

@@ -21,6 +21,8 @@ COMMANDS = {
     "init": "Write a starter config with sample data.",
     "tokenize": "Turn raw files into a prepared dataset.",
     "mix": "Mix sources at exact ratios.",
+    "sweep": "Make many small mixtures with other weights.",
+    "fit": "Propose weights from the losses of many small runs.",
     "index": "Plan the steps of a training run.",
     "inspect": "Show a dataset's counts, one row or one step.",
     "visualize": "Plot lengths, shares and indexes.",

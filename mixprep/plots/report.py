@@ -1,15 +1,13 @@
 """`report.html`: every plot with its numbers, in one file that loads nothing else."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Manifest
 from mixprep.dataset.provenance import Tally
 from mixprep.inspecting.numbers import count_of, percent
@@ -35,23 +33,26 @@ class Picture:
         return Picture(plot.file, plot.title, plot.caption, plot.table, plot.png(), plot.lacking)
 
 
-def render_page(dataset: Dataset | None, pictures: Sequence[Picture]) -> bytes:
+def render_page(
+    pictures: Sequence[Picture],
+    title: str,
+    *,
+    facts: Mapping[str, str] | None = None,
+    totals: Mapping[str, str] | None = None,
+    tables: Mapping[str, NumberTable] | None = None,
+) -> bytes:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["base64"] = lambda data: b64encode(data).decode()
     environment.filters["cell"] = lambda value: f"{value:,}" if isinstance(value, int) else value
     template = environment.from_string((files("mixprep.plots") / "report.html").read_text("utf-8"))
-    head = (
-        _head(dataset.manifest)
-        if dataset
-        else {"title": "A training run", "facts": {}, "totals": {}, "tables": {}}
-    )
+    head = {"title": title, "facts": facts or {}, "totals": totals or {}, "tables": tables or {}}
     return template.render(pictures=pictures, **head).encode(errors="backslashreplace")
 
 
-def _head(manifest: Manifest) -> dict[str, Any]:
-    """What the page says above the plots. It is shared, so it holds no path."""
+def dataset_page(pictures: Sequence[Picture], manifest: Manifest) -> bytes:
+    """The page is made to be shared, so it holds no path."""
     record, splits = manifest.mixture, manifest.splits
     facts = {"recipe": manifest.options.get("recipe"), "tokenizer": _tokenizer_name(manifest)}
     totals = {"rows": f"{sum(split.rows for split in splits.values()):,}"}
@@ -80,14 +81,13 @@ def _head(manifest: Manifest) -> dict[str, Any]:
         tallies = [split.tally for split in splits.values()]
         tables = {"Splits": _with_tallies(table, tallies)}
     totals["rows dropped"] = f"{sum(Tally.sum(tallies).dropped.values()):,}"
-    return {
-        "title": f"A mixture of {count_of(len(record.sources), 'source')}"
+    title = (
+        f"A mixture of {count_of(len(record.sources), 'source')}"
         if record
-        else f"Prepared {manifest.row_kind.noun}",
-        "facts": {name: value for name, value in facts.items() if value} | {"identity": manifest.identity},
-        "totals": totals,
-        "tables": tables,
-    }
+        else f"Prepared {manifest.row_kind.noun}"
+    )
+    known = {name: value for name, value in facts.items() if value} | {"identity": manifest.identity}
+    return render_page(pictures, title, facts=known, totals=totals, tables=tables)
 
 
 def _tokenizer_name(manifest: Manifest) -> str | None:

@@ -18,7 +18,7 @@ from mixprep.plots.indexes import index_plots
 from mixprep.plots.lengths import length_plots
 from mixprep.plots.mixture import mixture_plots, source_plots
 from mixprep.plots.pairs import pair_plots
-from mixprep.plots.report import REPORT, Picture, render_page
+from mixprep.plots.report import REPORT, Picture, dataset_page, render_page
 from mixprep.plots.weights import weights_plot
 from mixprep.progress import log
 from mixprep.records import digest, from_json, to_json
@@ -87,20 +87,16 @@ def visualize(
     with plot_style():
         pictures = [Picture.of(plot) for plot in (_plots(dataset, lengths, options) if dataset else [])]
         pictures += [Picture.of(weights_plot(entries))] if entries else []
-    _warn_of_fonts(pictures)
-
-    files = {picture.file: picture.png for picture in pictures} | {REPORT: render_page(dataset, pictures)}
-    plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
-    marker = Visuals(identity=dataset.identity if dataset else None, files=list(files), plots=plots)
-    changed = _write(target, files | {MARKER: to_json(marker)}, None if out else dataset)
+    page = dataset_page(pictures, dataset.manifest) if dataset else render_page(pictures, "A training run")
+    files, changed = write_report(target, pictures, page, dataset, inside=not out)
     described: dict[str, dict[str, Mapping[str, Any]]] = {}
     for one in lengths:
         described.setdefault(one.split, {})[one.column] = one.describe()
     return {
         "out": str(target),
         "changed": changed,
-        "files": list(files),
-        "plots": [PlotEntry(file=plot.file, title=plot.title, caption=plot.caption) for plot in plots],
+        "files": files,
+        "plots": [PlotEntry(file=plot.file, title=plot.title, caption=plot.caption) for plot in pictures],
         "lengths": described,
     }
 
@@ -136,16 +132,28 @@ def _warn_of_fonts(pictures: Sequence[Picture]) -> None:
         )
 
 
-def _write(target: Folder, files: Mapping[str, bytes], inside: Dataset | None) -> bool:
-    """Whether anything had to be written. Plots of an earlier run go, and other files stay."""
+def write_report(
+    target: Folder,
+    pictures: Sequence[Picture],
+    page: bytes,
+    of: Dataset | None = None,
+    *,
+    inside: bool = False,
+) -> tuple[list[str], bool]:
+    """The files' names, and whether anything had to be written. Earlier plots go, and other files stay."""
+    _warn_of_fonts(pictures)
+    files = {picture.file: picture.png for picture in pictures} | {REPORT: page}
+    names = list(files)
+    plots = [PlotInfo(picture.file, picture.title, picture.caption) for picture in pictures]
+    files[MARKER] = to_json(Visuals(identity=of.identity if of else None, files=names, plots=plots))
     if all(target.read(name) == data for name, data in files.items()):
-        return False
+        return names, False
     try:
-        with claim_inside(inside, VISUALS) if inside else claim(target.location) as output:
+        with claim_inside(of, VISUALS) if of and inside else claim(target.location) as output:
             output.begin(digest(list(files)))
             output.publish([], files, listed_files(target, MARKER))
     except PermissionError as error:
         raise MixprepError(
             f"can't write {target}: {error.strerror}. Give another folder with --out."
         ) from error
-    return True
+    return names, True

@@ -35,7 +35,7 @@ def run(command, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
     for module in ("torch", "accelerate"):
-        if any(re.search(rf"\b{module}\b|train\.py", code) for _, code in blocks(page)):
+        if any(re.search(rf"\b{module}\b|(train|choose_weights)\.py", code) for _, code in blocks(page)):
             need(module)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shell = "__import__('subprocess').run(['bash', '-euo', 'pipefail', '-c', {!r}], check=True)\n"

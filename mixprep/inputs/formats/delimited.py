@@ -56,7 +56,8 @@ def find_dialect(
     dialects = [
         _dialect_of(_sample_records(text, candidate), candidate, known, line) for candidate in delimiters
     ]
-    best = max(dialects, key=lambda d: (d.known, d.regular and len(d.names) > 1, len(d.names)))
+    # Cut at their decimal commas, rows such as `a;1,5` are as wide, and the header looks like a title.
+    best = max(dialects, key=lambda d: (d.known, d.regular and len(d.names) > 1, len(d.names), -d.line))
     if best.delimiter == "\t":
         best = replace(best, quoted=_quotes_cells(_from_line(text, best.line), len(best.names)))
     if delimiter or not _is_spaced(text, best):

@@ -1,0 +1,1 @@
+"""Choosing weights: `sweep` makes many small mixtures, and `fit` proposes weights from their losses."""
