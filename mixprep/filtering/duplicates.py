@@ -9,6 +9,7 @@ from mixprep.ragged import Array, Ints, Mask
 
 # Long arrays are worked on in parts of this size, so that temporary arrays add little to the peak.
 _CHUNK = 1 << 20
+_MOST_PARTS = 64
 
 
 def chunk_slices(length: int) -> Iterator[slice]:
@@ -41,6 +42,30 @@ class HashSet:
         for chunk in chunk_slices(len(hashes)):
             found[chunk][self.find(hashes[chunk])[0]] = True
         return found
+
+
+def part_count(rows: int) -> int:
+    """Into how many parts to divide work on that many hashes, so that its temporary arrays stay small."""
+    return min(max(rows // _CHUNK, 1), _MOST_PARTS)
+
+
+def by_part(hashes: Hashes, parts: int, considered: Mask | None = None) -> Iterator[Ints]:
+    """The positions of the `considered` hashes, one part after another. Equal hashes are in the same part."""
+    part_of = np.empty(len(hashes), np.uint8)
+    for chunk in chunk_slices(len(hashes)):
+        own = (hashes[chunk] >> np.uint64(56)).astype(np.uint8) % np.uint8(parts)
+        part_of[chunk] = own if considered is None else np.where(considered[chunk], own, np.uint8(parts))
+    return (np.flatnonzero(part_of == part) for part in range(parts))
+
+
+def are_among(hashes: Hashes, others: Hashes, considered: Mask) -> Mask:
+    """For each of `hashes`, whether one of the `considered` `others` equals it. These may be very many."""
+    if (parts := part_count(int(np.count_nonzero(considered)))) == 1:
+        return HashSet(others[considered]).contains(hashes)
+    found = np.zeros(len(hashes), bool)
+    for own, at in zip(by_part(hashes, parts), by_part(others, parts, considered), strict=True):
+        found[own] = HashSet(others[at]).contains(hashes[own])
+    return found
 
 
 def repeated_hashes(hashes: Hashes, considered: Mask) -> HashSet:

@@ -26,6 +26,7 @@ _ROUNDING_MARGIN = 1.06
 _NEARLY_ALL = 0.9
 _FEW_SHARDS = 16
 _MATERIALIZE = "mix again with materialize: true"
+_CHUNK = 1 << 16
 
 
 def rows_used(dataset: Dataset, step: int, index: str = "default") -> tuple[Array, Array]:
@@ -50,9 +51,12 @@ def rows_used(dataset: Dataset, step: int, index: str = "default") -> tuple[Arra
         left -= len(steps)
     if not packed:
         return used, np.zeros(len(split), np.uint8)
-    lengths = np.maximum(split.column("length"), 1)
-    unreached = np.where(used > 0, np.maximum(lengths - used, 0), 0)
-    return (-(-used // lengths)).astype(np.int32), unreached.astype(np.int32)
+    unreached = split.column("length")
+    for start in range(0, len(used), _CHUNK):
+        own, lengths = used[start : start + _CHUNK], np.maximum(unreached[start : start + _CHUNK], 1)
+        unreached[start : start + _CHUNK] = np.where(own > 0, np.maximum(lengths - own, 0), 0)
+        own[:] = -(-own // lengths)
+    return used.astype(np.int32), unreached
 
 
 @dataclass(frozen=True)

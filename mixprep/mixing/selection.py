@@ -23,7 +23,7 @@ from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering import passes
 from mixprep.filtering.decontamination import Matches
-from mixprep.filtering.duplicates import HashSet, find_copies
+from mixprep.filtering.duplicates import HashSet, are_among, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
 from mixprep.filtering.holdout import choose_held_out, too_common, with_related_rows
 from mixprep.filtering.pass_cache import PassCache
@@ -36,6 +36,7 @@ from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
 from mixprep.ragged import Array, Ints, Mask, Ragged, to_arrow
 from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
+from mixprep.storage.scratch import in_scratch, scratch_array
 
 # However small the holdout, a prompt with this many answers may go to it whole.
 _FEW_ANSWERS = 20
@@ -230,14 +231,14 @@ class _Selector:
 
     @cached_property
     def contents(self) -> Hashes:
-        hashes = np.empty(len(self.kept), np.uint64)
+        hashes = scratch_array(len(self.kept), np.uint64)
         for documents in self.splits:
             hashes[documents.span] = documents.contents()
         return hashes
 
     @cached_property
     def keys(self) -> Hashes:
-        keys = np.empty(len(self.kept), np.uint64)
+        keys = scratch_array(len(self.kept), np.uint64)
         for documents in self.splits:
             keys[documents.span] = documents.by_document(documents.part.split.keys())
         return keys
@@ -456,7 +457,7 @@ class _Selector:
             return
         groups = self._groups()
         if seen.any():
-            seen = HashSet(groups[seen]).contains(groups)
+            seen = are_among(groups, groups, seen)
         asked = [
             self._choose(documents, groups[documents.span], seen[documents.span]) for documents in holding
         ]
@@ -473,7 +474,7 @@ class _Selector:
         groups = self.keys
         for documents in self.train:
             if (hashes := self._group_hashes(documents)) is not None:
-                groups = groups.copy() if groups is self.keys else groups
+                groups = in_scratch(groups) if groups is self.keys else groups
                 np.copyto(groups[documents.span], hashes, where=hashes != 0)
         return groups
 

@@ -17,10 +17,11 @@ import numpy as np
 
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.mixture import Amounts, Unit
+from mixprep.dataset.split import groups
 from mixprep.errors import OptionError
 from mixprep.hashing import permutation, random_bits, scramble, stream
 from mixprep.mixing.config.keys import SourceConfig
-from mixprep.ragged import Array, Ints, Mask
+from mixprep.ragged import Array, Ints, Mask, offsets_of
 
 # Long arrays are worked on in chunks of this many rows, so that temporary arrays stay small.
 CHUNK_ROWS = 1 << 16
@@ -133,7 +134,14 @@ class SourceStream:
     def _least_seen_first(self, rows: Array) -> Array:
         if self.candidates.times_seen is None:
             return rows
-        return rows[np.argsort(self._times_seen(rows), kind="stable")]
+        # A stable sort, without the eight bytes a row that `argsort` takes.
+        times, ordered = self._times_seen(rows), np.empty_like(rows)
+        ends = offsets_of(_counts(times))
+        for own_times, own_rows in zip(chunks(times), chunks(rows), strict=True):
+            for count, at in groups(own_times):
+                ordered[ends[count] : ends[count] + len(at)] = own_rows[at]
+                ends[count] += len(at)
+        return ordered
 
     def _times_seen(self, rows: Array) -> Array:
         assert self.candidates.times_seen is not None
@@ -146,7 +154,7 @@ class SourceStream:
         """How many rows of an epoch earlier runs have used never, once, twice and so on."""
         if self.candidates.times_seen is None or not self.size:
             return [self.size]
-        return [int(count) for count in np.bincount(self._times_seen(self._epoch(0)))]
+        return [int(count) for count in _counts(self._times_seen(self._epoch(0)))]
 
     def rows_within(self, max_epochs: Fraction) -> int:
         """How far the stream may be taken before a row comes too often. Earlier runs' uses count too."""
@@ -225,6 +233,14 @@ def copy_numbers(values: Array) -> Ints:
     numbers = np.empty(len(values), np.int64)
     numbers[order] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
     return numbers
+
+
+def _counts(values: Array) -> Ints:
+    """`np.bincount`, without its copy of `values` in 64 bits."""
+    counts = np.zeros(int(values.max(initial=0)) + 1, np.int64)
+    for chunk in chunks(values):
+        counts += np.bincount(chunk, minlength=len(counts))
+    return counts
 
 
 def chunks(values: Array) -> Iterator[Array]:

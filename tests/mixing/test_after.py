@@ -202,3 +202,35 @@ def test_a_path_that_is_only_in_the_working_folder_is_explained(ab, cli, key):
 
     assert "'./first.run' in the working folder, write '../first.run'" in error("./first.run")
     assert "working folder" not in error("./absent")
+
+
+def test_a_history_that_is_worked_on_in_parts_and_on_the_disk_gives_the_same_rows(bench, tiny, monkeypatch):
+    """Sources repeat rows, share rows, and change their order, their tokens and their names."""
+    random, keys = (
+        np.random.default_rng(0),
+        {"tokenizer": str(tiny), "index": INDEXES["packs"], "holdout": 0.05},
+    )
+    for name in ("a", "b", "later"):
+        bench.raw(
+            f"{name}.jsonl", [{"text": f"Row {n}. " * (n % 12 + 1)} for n in random.integers(0, 200, 150)]
+        )
+    runs = [
+        [{"path": "a.jsonl", "epochs": 2}, "b.jsonl"],
+        [{"name": "a", "path": "later.jsonl"}, {"path": "b.jsonl", "max_length": 30, "overlong": "split"}],
+        [{"name": "renamed", "path": "a.jsonl"}, "b.jsonl"],
+    ]
+
+    def chain():
+        results = []
+        for sources in runs:
+            more = {"after": after(results[-1], 20), "max_epochs": 9} if results else {}
+            results.append(bench.mix(*sources, **keys, **more))
+        return [(each["identity"], each["mixture"], each["warnings"]) for each in results]
+
+    whole = chain()
+    assert all(source["seen_rows"] for _, mixture, _ in whole[1:] for source in mixture["sources"])
+    monkeypatch.setattr("mixprep.filtering.duplicates._CHUNK", 16)
+    monkeypatch.setattr("mixprep.mixing.streams.CHUNK_ROWS", 16)
+    monkeypatch.setattr("mixprep.indexing.usage._CHUNK", 16)
+    monkeypatch.setattr("mixprep.storage.scratch.MOST_IN_MEMORY", 0)
+    assert chain() == whole
