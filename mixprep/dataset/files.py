@@ -55,6 +55,10 @@ class DatasetFiles:
         """How many bytes of fetched files may be kept."""
         return None
 
+    def holder(self, stored: StoredFile) -> "DatasetFiles":
+        """The files of the folder in which it lies."""
+        return self
+
     def read(self, name: str) -> bytes | None:
         """A record that the manifest doesn't list, such as an index's. None if there is no such file."""
         return None if name in self._obsolete else self.home.read(self._stored_name(name))
@@ -133,6 +137,10 @@ class DatasetFiles:
                 f"one. {_RESTORE}"
             )
 
+    def check_copy(self, stored: StoredFile) -> None:
+        """As `check_hash`, but it fetches nothing: a damaged copy of a remote shard is only removed."""
+        self.check_hash(stored)
+
     def refuse_missing(self, name: str) -> NoReturn:
         """Tells a file that was lost from one that went when another run replaced its dataset or index."""
         folder = "/".join(name.split("/")[:2]) if name.startswith("index/") else ""
@@ -157,7 +165,7 @@ class JoinedFiles(DatasetFiles):
         super().__init__(own.home)
         self._own, self.members = own, members
 
-    def _holder(self, stored: StoredFile) -> DatasetFiles:
+    def holder(self, stored: StoredFile) -> DatasetFiles:
         return (
             self.members[stored.member]
             if isinstance(stored, Shard) and stored.member is not None
@@ -167,7 +175,7 @@ class JoinedFiles(DatasetFiles):
     def _by_holder(self, shards: Iterable[Shard]) -> dict[DatasetFiles, list[Shard]]:
         held: dict[DatasetFiles, list[Shard]] = {}
         for shard in shards:
-            held.setdefault(self._holder(shard), []).append(shard)
+            held.setdefault(self.holder(shard), []).append(shard)
         return held
 
     @property
@@ -181,25 +189,25 @@ class JoinedFiles(DatasetFiles):
         return self._own.listed(name, sha256)
 
     def path(self, stored: StoredFile, under: str = "") -> Path:
-        return self._holder(stored).path(stored, under)
+        return self.holder(stored).path(stored, under)
 
     def header_path(self, shard: Shard) -> Path:
-        return self._holder(shard).header_path(shard)
+        return self.holder(shard).header_path(shard)
 
     def arrow(self, stored: StoredFile, under: str = "") -> pa.RecordBatch:
-        return self._holder(stored).arrow(stored, under)
+        return self.holder(stored).arrow(stored, under)
 
     def schema(self, shard: Shard) -> pa.Schema:
-        return self._holder(shard).schema(shard)
+        return self.holder(shard).schema(shard)
 
     def columns(self, shard: Shard, names: Sequence[str] | None) -> pa.RecordBatch:
-        return self._holder(shard).columns(shard, names)
+        return self.holder(shard).columns(shard, names)
 
     def scan(self, shards: Iterable[Shard], names: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-        return (batch for holder, own in groupby(shards, self._holder) for batch in holder.scan(own, names))
+        return (batch for holder, own in groupby(shards, self.holder) for batch in holder.scan(own, names))
 
     def keys(self, shard: Shard) -> Hashes:
-        return self._holder(shard).keys(shard)
+        return self.holder(shard).keys(shard)
 
     def fetch(self, shards: Sequence[Shard]) -> None:
         for holder, own in self._by_holder(shards).items():
@@ -210,7 +218,7 @@ class JoinedFiles(DatasetFiles):
             holder.prefetch(own)
 
     def check_size(self, stored: StoredFile, under: str = "") -> None:
-        self._holder(stored).check_size(stored, under)
+        self.holder(stored).check_size(stored, under)
 
     def check_hash(self, stored: StoredFile, under: str = "") -> None:
-        self._holder(stored).check_hash(stored, under)
+        self.holder(stored).check_hash(stored, under)

@@ -3,10 +3,10 @@
 import weakref
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ from mixprep.storage.folder import Folder
 MOST_MAPPED = 16_384
 # With fewer rows from each shard, slicing them one by one is quicker. It keeps a large mix's time linear.
 _ROWS_WORTH_A_TAKE = 24
+_CONNECTIONS = 8
 
 
 class Split(Protocol):
@@ -148,6 +149,8 @@ class StoredSplit(Split):
         self._starts: list[int] = self.starts.tolist()
         self._mapped: dict[int, MappedShard] = {}
         self._keys: dict[int, Hashes] = {}
+        self.is_checked = False
+        """Whether `check_shards` has seen those of its shards that are on this machine."""
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_mapped": {}, "_keys": {}}
@@ -207,8 +210,9 @@ class StoredSplit(Split):
         return pa.concat_batches([selected[shard].slice(position, 1) for shard, position in places])
 
     def _select(self, number: int, names: list[str]) -> pa.RecordBatch:
-        if number not in self._mapped and self.home.remote and set(names).isdisjoint(TOKEN_COLUMNS):
-            return self.files.columns(self.info.shards[number], names)
+        shard = self.info.shards[number]
+        if number not in self._mapped and self.is_remote(shard) and set(names).isdisjoint(TOKEN_COLUMNS):
+            return self.files.columns(shard, names)
         return self.shard(number).select(names)
 
     def batches(
@@ -225,11 +229,14 @@ class StoredSplit(Split):
         """The key of each row's document, for `rows` or for all."""
         keys = np.empty(len(self) if rows is None else len(rows), np.uint64)
         if rows is None:
+            self.fetch_each("fetch keys", self._keys_of)
             for number, (start, stop) in enumerate(pairwise(self.starts)):
                 keys[start:stop] = self._keys_of(number)
             return keys
         shards, within = self.locate(rows)
-        for number, at in groups(shards):
+        found = dict(groups(shards))
+        self.fetch_each("fetch keys", self._keys_of, found.keys() - self._keys.keys())
+        for number, at in found.items():
             if (own := self._keys.get(number)) is None:
                 _mappings.add(self)
                 own = self._keys[number] = self._keys_of(number)
@@ -268,6 +275,25 @@ class StoredSplit(Split):
         """Returns once these shards are on the local disk. Several are fetched at once."""
         self.files.fetch(self._entries(number for number in numbers if number not in self._mapped))
 
+    def is_remote(self, shard: Shard) -> bool:
+        return self.files.holder(shard).home.remote
+
+    def fetch_each(
+        self, doing: str, fetch: Callable[[int], object], numbers: Iterable[int] | None = None
+    ) -> None:
+        """Calls `fetch` for many remote shards at once, so that it finds each in the cache afterwards."""
+        shards = self.info.shards
+        remote = [
+            n for n in (range(len(shards)) if numbers is None else numbers) if self.is_remote(shards[n])
+        ]
+        if remote:
+            with track(doing, len(remote), "shards") as advance, ThreadPoolExecutor(_CONNECTIONS) as pool:
+                for _ in pool.map(fetch, remote):
+                    advance(1)
+
+    def fetch_small_columns(self) -> None:
+        self.fetch_each("fetch lengths", lambda number: self.files.header_path(self.info.shards[number]))
+
     def prefetch(self, numbers: Sequence[int]) -> None:
         """Says which shards are needed next, in order. They are fetched meanwhile, and evicted last."""
         if self.files.cache_limit is not None:
@@ -298,33 +324,39 @@ class _Mappings:
 _mappings = _Mappings()
 
 
-def check_shards(splits: Iterable[Split]) -> None:
-    """Refuses the first shard behind `splits` whose hash is not the manifest's. Remote ones are fetched.
+def check_shards(splits: Iterable[Split], *, fetch: bool = True) -> None:
+    """Refuses the first shard behind `splits` whose hash is not the manifest's.
 
     A command that copies rows calls this first. Damage would otherwise pass into new files, whose own hashes
-    are right.
+    are right. Remote shards are checked as they arrive, which is now if `fetch`, and else when they are read.
     """
-    stored = {(each.home, each.name): each for split in splits for each in split.stored_splits()}.values()
-    for split in stored:
-        split.files.announce_fetch(split.info.shards, LARGER_CACHE)
-    shards = [(split.files, shard) for split in stored for shard in split.info.shards]
+    every = [each for split in splits for each in split.stored_splits()]
+    stored = {(each.home, each.name): each for each in every}.values()
+    shards = [(s.files.holder(shard), shard) for s in stored if not s.is_checked for shard in s.info.shards]
 
     def check(files_and_shard: tuple[DatasetFiles, Shard]) -> int:
         files, shard = files_and_shard
-        files.check_hash(shard)
+        files.check_copy(shard)
         return shard.bytes
 
-    total = sum(shard.bytes for _, shard in shards)
-    with track("check", total, "bytes") as advance, ThreadPoolExecutor(8) as pool:
-        for size in pool.map(check, shards):
-            advance(size)
+    if shards:
+        total = sum(shard.bytes for _, shard in shards)
+        with track("check", total, "bytes") as advance, ThreadPoolExecutor(8) as pool:
+            for size in pool.map(check, shards):
+                advance(size)
+    for split in every:
+        split.is_checked = True
+    for split in stored if fetch else ():
+        split.files.announce_fetch(split.info.shards, LARGER_CACHE)
+    for split in stored if fetch else ():
+        split.fetch_each("fetch", split.path)
 
 
 def check_small_columns(split: Split) -> None:
     """Refuses the first shard behind `split` in which a column other than the tokens is damaged."""
     for stored in split.stored_splits():
         # What is fetched has been checked on arrival.
-        for shard in () if stored.home.remote else stored.info.shards:
+        for shard in () if stored.is_checked else filterfalse(stored.is_remote, stored.info.shards):
             try:
                 names = [name for name in stored.files.schema(shard).names if name not in TOKEN_COLUMNS]
                 batch = stored.files.columns(shard, names)

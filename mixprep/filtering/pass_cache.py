@@ -16,6 +16,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_digest
 
 from mixprep.dataset.shards import read_arrow
+from mixprep.dataset.split import check_shards
 from mixprep.filtering.texts import TextSplit
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Ragged, offsets_of
@@ -136,6 +137,8 @@ class PassCache:
 
     def _work_out(self, job: _Job, missing: Mapping[PassResult, ShardTask]) -> None:
         shards = [job.splits[task.split].rows.info.shards[task.shard] for task in missing.values()]
+        # The result of a damaged shard would be kept under the hash of the whole one.
+        check_shards((split.rows for split in job.splits), fetch=False)
         run = self.run
         if sum(shard.bytes for shard in shards) < _SMALL_JOB_BYTES:
             run = for_small_job(run)

@@ -90,6 +90,9 @@ class RawSource:
         write_listing(folders[0], manifest, files, folders[1:], member_of=lambda shard: shard.input)
         dataset = open_dataset(self.home)
         del leases
+        for split in dataset.splits.values():
+            # Local parts have just been written, or checked.
+            split.is_checked = not self.cache.remote
         report(*manifest.findings)
         return dataset
 

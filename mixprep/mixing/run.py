@@ -128,10 +128,10 @@ def _build(
     rows.publish(indexes)
 
 
-def _plan(request: MixRequest, out: Folder | None, run: RunOptions) -> MixturePlan:
+def _plan(request: MixRequest, out: Folder | None, run: RunOptions, *, dry_run: bool = False) -> MixturePlan:
     config = request.config
     with collected() as of_sources:
-        inputs = request.found.prepare(run)
+        inputs = request.found.prepare(run, dry_run=dry_run)
     supply = cut_supply(config, select_supply(config, inputs, of_sources, run))
     return plan_mixture(config, supply, out)
 
@@ -149,7 +149,7 @@ def _dry_run(request: MixRequest, out: Folder | None, run: RunOptions, findings:
     """All that a run would do, up to writing."""
     if out:
         request.check_output(Output(out))
-    plan = _plan(request, out, run)
+    plan = _plan(request, out, run, dry_run=True)
     rows = {name: PlannedSplit(rows=len(order.part_of)) for name, order in plan.contents.splits.items()}
     result = MixResult(changed=False, dry_run=True, kind=plan.kind.name, splits=rows)
     result |= _describe(request, plan.record, plan.findings)

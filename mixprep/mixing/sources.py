@@ -18,7 +18,7 @@ from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.origins import inputs_of
 from mixprep.dataset.provenance import Input, Tally
-from mixprep.dataset.split import check_shards
+from mixprep.dataset.split import check_shards, check_small_columns
 from mixprep.errors import DataError, OptionError, raise_together, suggest
 from mixprep.filtering.pass_cache import PassCache
 from mixprep.filtering.passes import WHERE_FAILURES, evaluate_where
@@ -106,7 +106,6 @@ class PreparedSource:
     def prepare(self) -> MixSource:
         config, manifest = self.config, self.dataset.manifest
         train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
-        check_shards(part.split for part in (train, *carried))
         report(*(finding for finding in manifest.findings if finding.level == "warning"))
         return MixSource(
             config=config,
@@ -140,8 +139,8 @@ class FoundInputs:
         earlier = [self.earlier_run.dataset.home.location] if self.earlier_run else []
         return [*earlier, *(location for source in found for location in source.locations)]
 
-    def prepare(self, run: RunOptions) -> PlanInputs:
-        """Tokenizes the raw files that the cache lacks, and checks every shard against its hash."""
+    def prepare(self, run: RunOptions, *, dry_run: bool = False) -> PlanInputs:
+        """Tokenizes the raw files that the cache lacks, and gets the small columns of all sources."""
         raw_bytes = sum(s.plan.unpacked_bytes for s in self.sources if not isinstance(s, PreparedSource))
         sources, errors, emptied = [], list[DataError](), list[tuple[SourceConfig, Tally]]()
         for found in self.sources:
@@ -159,6 +158,7 @@ class FoundInputs:
                 source = (
                     found.prepare() if isinstance(found, PreparedSource) else found.prepare(run, other_bytes)
                 )
+                _check_for_planning(source, dry_run=dry_run)
                 column = source.config.expand_by
                 sources.append(expansion.by_column(source, column) if column else source)
         raise_together(errors, "sources")
@@ -193,6 +193,16 @@ class FoundInputs:
         tally = Tally.sum(chunk.outcome.tally for chunk in chunks)
         is_by_where = all(reason.startswith("where") for reason in tally.dropped)
         return tally if is_by_where and not any(chunk.shard for chunk in chunks) else None
+
+
+def _check_for_planning(source: MixSource, *, dry_run: bool) -> None:
+    """A remote shard is checked by the task that reads it. A local one is checked here, as far as needed."""
+    splits = [part.split for part in (source.train, *source.carried)]
+    if not dry_run:
+        check_shards(splits, fetch=False)
+    for split in splits:
+        split.fetch_small_columns()
+        check_small_columns(split)
 
 
 def find_all(config: MixConfig, base: str, options: MixOptions, run: RunOptions) -> FoundInputs:

@@ -10,21 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
-from mixprep.dataset.identity import Hashes, hash_batch, identity_of
+from mixprep.dataset.identity import hash_batch, identity_of
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.ledger import Texts, entries, ledger_files, read_ledger
 from mixprep.dataset.manifest import LEDGER, Shard, SplitInfo
 from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import ShardRows, write_shard
-from mixprep.dataset.split import StoredSplit, groups
+from mixprep.dataset.split import StoredSplit, check_shards, groups
 from mixprep.dataset.views import LINK, View, gather, gather_keys, shared_schema
 from mixprep.filtering.texts import SplitAddress
+from mixprep.mixing.bundles import IN_PLACE, Bundles, Pieces, Rows
 from mixprep.mixing.order import RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
 from mixprep.progress import track
-from mixprep.ragged import Array, to_arrow, to_binary, to_numpy
+from mixprep.ragged import Array, Ints, to_arrow, to_binary, to_numpy
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.output import StagingDir
@@ -46,6 +47,10 @@ class ShardPlan:
     number: int
     part_of: Array
     rows: Array
+
+    @property
+    def name(self) -> str:
+        return f"{self.split}-{self.number:05}"
 
 
 @dataclass(frozen=True)
@@ -138,8 +143,17 @@ class Written:
     """The hash of the rows as a reader gets them, which for an unmaterialized shard is not what it stores."""
 
 
+@dataclass(frozen=True)
+class _Range:
+    """Consecutive shards, which one task writes."""
+
+    plans: list[ShardPlan]
+    pieces: Pieces | None = None
+    """Where the first pass has put their rows from stores."""
+
+
 class _RowGatherer:
-    """Builds the rows of a planned shard. It can be sent to a worker, which opens the sources again."""
+    """Builds the rows of planned shards. It can be sent to a worker, which opens the sources again."""
 
     def __init__(self, contents: Contents, *, with_tokens: bool) -> None:
         distinct, self._view_of = contents.distinct
@@ -151,23 +165,35 @@ class _RowGatherer:
         ]
         left_out = () if with_tokens or not self.kind.has_tokens else TOKEN_COLUMNS
         self._schema = pa.schema([field for field in contents.schema if field.name not in left_out])
-        self._views = [part.view() for _, part in distinct]
+        self._views = {number: part.view() for number, (_, part) in enumerate(distinct)}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_views": []}
+        return vars(self) | {"_views": {}}
 
-    def keys(self, plan: ShardPlan) -> Hashes:
-        """The document keys of rows that have just been built."""
-        splits = [cast(StoredSplit, view.split) for view in self._views]
-        return gather_keys(splits, self._view_of[plan.part_of], plan.rows.astype(np.int64))
+    def _view(self, number: int) -> View:
+        if number not in self._views:
+            address, names, schema = self._addresses[number]
+            self._views[number] = View(address.open(), names, schema)
+        return self._views[number]
 
-    def __call__(self, plan: ShardPlan) -> pa.RecordBatch:
-        if not self._views:
-            self._views = [View(address.open(), names, schema) for address, names, schema in self._addresses]
-        rows = plan.rows.astype(np.int64)
-        batch = gather(self._views, self._view_of[plan.part_of], rows, self._schema)
+    def __call__(
+        self, plan: ShardPlan, *, with_keys: bool, bundled: tuple[StoredSplit, Ints] | None = None
+    ) -> ShardRows:
+        """`bundled` has the rows that come from bundles, and for each row of the plan its number there."""
+        source_rows, view_of = plan.rows.astype(np.int64), self._view_of[plan.part_of]
+        held, rows = {}, source_rows
+        if bundled:
+            is_bundled, own = bundled[1] != IN_PLACE, len(self._addresses)
+            held = {own: View(bundled[0], {name: name for name in self._schema.names})}
+            view_of, rows = np.where(is_bundled, own, view_of), np.where(is_bundled, bundled[1], rows)
+        is_used = np.bincount(view_of) > 0
+        views = [held[n] if n in held else self._view(n) for n in np.flatnonzero(is_used).tolist()]
+        view_of = (np.cumsum(is_used) - 1).astype(view_of.dtype).take(view_of)
+        batch = gather(views, view_of, rows, self._schema)
         names = to_binary(self._names).cast(pa.string()).take(to_arrow(plan.part_of))
-        return batch.append_column("source", names).append_column("source_row", to_arrow(rows))
+        batch = batch.append_column("source", names).append_column("source_row", to_arrow(source_rows))
+        splits = [cast(StoredSplit, view.split) for view in views]
+        return ShardRows(batch, gather_keys(splits, view_of, rows) if with_keys else None)
 
 
 @dataclass(frozen=True)
@@ -176,19 +202,25 @@ class _ShardWriter:
     staging: StagingDir
     materialize: bool
 
-    def __call__(self, plan: ShardPlan) -> Written:
-        task, kind = f"{plan.split}-{plan.number:05}", self.rows_of.kind
-        if written := self.staging.finished(task, Written):
-            return written
-        batch = stored = self.rows_of(plan)
+    def __call__(self, task: _Range) -> list[Written]:
+        finished = [self.staging.finished(plan.name, Written) for plan in task.plans]
+        fetched = task.pieces.fetch(self.rows_of.kind) if task.pieces and not all(finished) else None
+        results, start = [], 0
+        for plan, written in zip(task.plans, finished, strict=True):
+            own = slice(start, start := start + len(plan.rows))
+            results.append(written or self._write(plan, fetched and (fetched[0], fetched[1][own])))
+        return results
+
+    def _write(self, plan: ShardPlan, bundled: tuple[StoredSplit, Ints] | None) -> Written:
+        # An unmaterialized mixture gets its keys, as it does its tokens, from its sources.
+        rows = stored = self.rows_of(plan, with_keys=self.materialize, bundled=bundled)
+        batch, kind = rows.batch, self.rows_of.kind
         if not self.materialize:
             own = [name for name in batch.schema.names if name in (*SCALAR_COLUMNS, *MIXTURE_COLUMNS)]
-            stored = batch.select(own).append_column(LINK, to_arrow(plan.part_of))
-        # An unmaterialized mixture gets its keys, as it does its tokens, from its sources.
-        rows = ShardRows(stored, self.rows_of.keys(plan) if self.materialize else None)
-        shard = write_shard(self.staging.data, plan.split, f"{plan.number:05}", rows, kind)
+            stored = ShardRows(batch.select(own).append_column(LINK, to_arrow(plan.part_of)))
+        shard = write_shard(self.staging.data, plan.split, f"{plan.number:05}", stored, kind)
         written = Written(plan.split, shard, shard.content if self.materialize else hash_batch(batch, kind))
-        self.staging.commit(task, written, {shard.file: shard.bytes})
+        self.staging.commit(plan.name, written, {shard.file: shard.bytes})
         return written
 
 
@@ -196,32 +228,60 @@ class _ShardWriter:
 class _ShardHasher:
     rows_of: _RowGatherer
 
-    def __call__(self, plan: ShardPlan) -> Written:
-        content = hash_batch(self.rows_of(plan), self.rows_of.kind)
-        return Written(plan.split, Shard("", len(plan.rows), 0, "", content), content)
+    def __call__(self, task: _Range) -> list[Written]:
+        [plan] = task.plans
+        content = hash_batch(self.rows_of(plan, with_keys=False).batch, self.rows_of.kind)
+        return [Written(plan.split, Shard("", len(plan.rows), 0, "", content), content)]
 
 
 def _run(
-    job: Callable[[ShardPlan], Written], contents: Contents, run: RunOptions, *, materialize: bool
+    job: Callable[[_Range], list[Written]], tasks: Iterator[_Range], contents: Contents, run: RunOptions
 ) -> list[Written]:
-    plans = contents.tasks(materialize=materialize)
-    first = list(islice(plans, _FEW_SHARDS + 1))
-    if len(first) <= _FEW_SHARDS:
+    first = list(islice(tasks, _FEW_SHARDS + 1))
+    if sum(len(task.plans) for task in first) <= _FEW_SHARDS:
         run = for_small_job(run)
     results = []
     with track("mix", sum(len(order.part_of) for order in contents.splits.values())) as advance:
-        for result in run_tasks(job, chain(first, plans), run):
-            results.append(result)
-            advance(result.shard.rows)
+        for written in run_tasks(job, chain(first, tasks), run):
+            results += written
+            advance(sum(each.shard.rows for each in written))
     return results
+
+
+def _shard_by_shard(contents: Contents, *, materialize: bool) -> Iterator[_Range]:
+    return (_Range([plan]) for plan in contents.tasks(materialize=materialize))
+
+
+def _after_first_pass(staging: StagingDir, contents: Contents, run: RunOptions) -> Iterator[_Range]:
+    """The tasks that write a materialized mixture, once the rows from stores are where they can get them."""
+    parts, view_of = [part for _, part in contents.distinct[0]], contents.distinct[1]
+    taken = (pair for order in contents.splits.values() for pair in zip(view_of, order.rows, strict=False))
+    bundles = Bundles(parts, taken)
+    check_shards(part.split for part, bundled in zip(parts, bundles.is_bundled, strict=True) if not bundled)
+    if not bundles:
+        return _shard_by_shard(contents, materialize=True)
+
+    def ranges() -> Iterator[tuple[list[ShardPlan], Rows]]:
+        plans = contents.tasks(materialize=True)
+        while own := list(islice(plans, max(bundles.task_bytes // SHARD_BYTES, 1))):
+            part_of = np.concatenate([plan.part_of for plan in own])
+            yield own, (view_of[part_of], np.concatenate([plan.rows for plan in own]))
+
+    written = bundles.write(staging, (rows for _, rows in ranges()), contents.schema, run)
+    return (_Range(plans, written(number, rows)) for number, (plans, rows) in enumerate(ranges()))
 
 
 def write_shards(
     staging: StagingDir, contents: Contents, run: RunOptions, *, materialize: bool
 ) -> tuple[str, dict[str, list[Shard]]]:
-    """Returns the mixture's identity and each split's shards. Those of an unfinished run are kept."""
+    """Returns the mixture's identity and each split's shards. The work of an unfinished run is kept."""
+    tasks = (
+        _after_first_pass(staging, contents, run)
+        if materialize
+        else _shard_by_shard(contents, materialize=False)
+    )
     writer = _ShardWriter(_RowGatherer(contents, with_tokens=materialize), staging, materialize)
-    written = _run(writer, contents, run, materialize=materialize)
+    written = _run(writer, tasks, contents, run)
     return _identity(written), {
         name: [w.shard for w in written if w.split == name] for name in contents.splits
     }
@@ -230,7 +290,7 @@ def write_shards(
 def identity_of_contents(contents: Contents, run: RunOptions) -> str:
     """The identity that the mixture would have. It reads no tokens, and writes nothing."""
     hasher = _ShardHasher(_RowGatherer(contents, with_tokens=False))
-    return _identity(_run(hasher, contents, run, materialize=False))
+    return _identity(_run(hasher, _shard_by_shard(contents, materialize=False), contents, run))
 
 
 def _identity(written: Sequence[Written]) -> str:

@@ -35,7 +35,7 @@ from mixprep.storage.folder import Folder
 from mixprep.storage.output import CommitRecord
 from mixprep.storage.retries import with_retries
 
-FETCHED_WHOLE = 1 << 20
+FETCHED_WHOLE = 1 << 18
 """A shard up to this size is fetched whole, which is quicker than asking for parts of it."""
 
 _CONNECTIONS = 8
@@ -111,14 +111,23 @@ class RemoteFiles(DatasetFiles):
     def keys(self, shard: Shard) -> Hashes:
         if self._cache.has(_cached_name(shard.sha256)) or shard.bytes <= FETCHED_WHOLE:
             return super().keys(shard)
-        start = shard.bytes - shard.rows * KEY_TYPE.itemsize
+        size = shard.rows * KEY_TYPE.itemsize
+
+        def fill(target: Path) -> None:
+            read = partial(self.home.read_range, shard.file, shard.bytes - size, shard.bytes)
+            target.write_bytes(with_retries(read))
+
         try:
-            data = with_retries(lambda: self.home.read_range(shard.file, start, shard.bytes))
+            path = self._cache.get(_cached_name(shard.sha256, ".keys"), size, fill)
         except FileNotFoundError:
             self.refuse_missing(shard.file)
-        is_sound = len(data) == shard.bytes - start and hash_in_order(keys_in(data, shard.rows)) == shard.keys
+        with suppress(FileNotFoundError):
+            data = map_file(path)
+            if len(data) == size and hash_in_order(keys_in(data, shard.rows)) == shard.keys:
+                return keys_in(data, shard.rows)
+            path.unlink()
         # The whole shard has a hash, which settles whether it is damaged.
-        return keys_in(data, shard.rows) if is_sound else super().keys(shard)
+        return super().keys(shard)
 
     def fetch(self, shards: Sequence[Shard]) -> None:
         self._cache.touch(_cached_name(shard.sha256) for shard in shards)
@@ -150,11 +159,14 @@ class RemoteFiles(DatasetFiles):
         pass
 
     def check_hash(self, stored: StoredFile, under: str = "") -> None:
+        self.check_copy(stored)
+        self.path(stored, under)
+
+    def check_copy(self, stored: StoredFile) -> None:
         copy = self._cache.root / _cached_name(stored.sha256)
         with suppress(FileNotFoundError):
             if sha256_of(copy) != self._cached_sha256(stored):
                 copy.unlink()
-        self.path(stored, under)
 
     def _origin(self) -> str:
         """What names the dataset's entry in the cache."""

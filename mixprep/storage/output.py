@@ -119,7 +119,8 @@ class StagingDir:
     def _is_whole(self, name: str, size: int) -> bool:
         if self.data.size(name) != size:
             return False
-        if not self.checks_hashes:
+        # A file in a store is checked by the task that reads it.
+        if not self.checks_hashes or self.data.remote:
             return True
         return f"-{hashlib.sha256(self.data.read(name) or b'').hexdigest()[:12]}." in name
 

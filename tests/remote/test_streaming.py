@@ -253,11 +253,10 @@ def test_a_copy_that_was_damaged_in_the_cache_is_fetched_again_for_a_mix(mixture
     config = {"sources": [{"name": "a", "path": upload(mixture)}], "shuffle": False}
     run = mixprep.RunOptions(workers=1)
     mixprep.mix(config, tmp_path / "first", run=run)
-    copy = max(cache.glob("datasets/*/*.arrow"), key=lambda path: path.stat().st_size)
-    with copy.open("r+b") as file:
-        file.seek(20_000)
-        file.write(b"damage")
-    mixprep.mix(config, tmp_path / "second", run=run)
+    split = open_dataset(config["sources"][0]["path"]).split("train")
+    copy, hashes = split.path(0), split.shard(0)["row_hash"].buffers()[1].to_pybytes()
+    copy.write_bytes(copy.read_bytes().replace(hashes, hashes[::-1]))
+    mixprep.mix(config | {"materialize": False}, tmp_path / "second", run=run)
     assert mixprep.verify(tmp_path / "second")["identity"] == open_dataset(tmp_path / "first").identity
 
 
