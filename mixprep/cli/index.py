@@ -43,7 +43,8 @@ class IndexFlags(IndexOptions):
         is_off = values.pop("no_even_sources")
         if self.even_sources and is_off:
             raise OptionError("--even-sources and --no-even-sources contradict each other. Choose one.")
-        return IndexOptions(**values | {"even_sources": False if is_off else self.even_sources or None})
+        values["even_sources"] = False if is_off else self.even_sources or None
+        return IndexOptions(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ class IndexCommand(Command):
 def print_index(console: "Console", summary: Result) -> None:
     """Prints what `indexing.statistics.summarize_index` gives, with a column for each split."""
     options, splits = IndexOptions(**summary["options"]), list(summary["splits"].values())
-    console.print(f"strategy {options.strategy}, {options.describe_step()} a step")
+    console.print(f"strategy {options.strategy}, {summary['step']} a step")
     lines: list[list[Any]] = [
         [label, *(split[key] for split in splits)]
         for key, label in _COUNTS.items()

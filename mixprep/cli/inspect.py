@@ -177,10 +177,8 @@ def _cells(entry: Result) -> dict[str, Any]:
 
 
 def _print_indexes(console: "Console", indexes: Result) -> None:
-    from mixprep.dataset.index_options import IndexOptions
-
     rows = [
-        [name, index["options"]["strategy"], IndexOptions(**index["options"]).describe_step(), split, steps]
+        [name, index["options"]["strategy"], index["step"], split, steps]
         for name, index in indexes.items()
         for split, steps in index["steps"].items()
     ]

@@ -1,8 +1,10 @@
 """The options of `index`. They are stored in the index's record, so they live beside it."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal
 
 from mixprep.checks import check_choices, check_positive, check_whole
@@ -58,6 +60,23 @@ def steps_identity(options: Json, hashes: Sequence[str]) -> str:
     The later epochs are left out, so that a run can go on in an index that only adds some.
     """
     return digest([{name: options[name] for name in options if name != "epochs"}, hashes])[:32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageShape:
+    """How the steps of one stage of a mixture differ from those that the index's options give."""
+
+    batch_size: int | None = None
+    """This stage's global batch, in rows or packs."""
+    batch_tokens: int | None = None
+    """In place of batch_size: the most tokens in one of this stage's steps."""
+    pack_length: int | None = None
+    """The tokens in a pack of this stage."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "batch_size", "batch_tokens", "pack_length")
+        if self.batch_size and self.batch_tokens:
+            raise OptionError("a step has one size. Give batch_size or batch_tokens, not both.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +159,33 @@ class IndexOptions:
                 f"{self.pad_to_multiple:,}. Use one that is, such as {fitting}."
             )
 
-    def describe_step(self) -> str:
-        """A step's size in words, such as "64 rows" or "up to 8,192 tokens in packs of 2,048"."""
+    def with_shape(self, shape: StageShape) -> "IndexOptions":
+        """The options of a stage. Its pack length counts only in an index of packs."""
+        sized = shape if shape.batch_size or shape.batch_tokens else self
+        return replace(
+            self,
+            batch_size=sized.batch_size,
+            batch_tokens=sized.batch_tokens,
+            pack_length=self.pack_length and (shape.pack_length or self.pack_length),
+        )
+
+    def for_held_out(self, shapes: Sequence[StageShape]) -> "IndexOptions":
+        """These options, unless a stage's have room for longer rows: held-out rows come from all stages."""
+        candidates = [self, *map(self.with_shape, shapes)]
+        return max(candidates, key=lambda each: each.pack_length or each.batch_tokens or math.inf)
+
+    def by_stage(self, shapes: Sequence[StageShape], split: str) -> list["IndexOptions"]:
+        """The options of each stage of a split. `shapes` are those of `train`, which alone has stages."""
+        if split == "train" and shapes:
+            return list(map(self.with_shape, shapes))
+        return [self.for_held_out(shapes)]
+
+    def describe_step(self, shapes: Sequence[StageShape] = ()) -> str:
+        """A step's size in words, such as "8 packs of 2,048 tokens" or "16 rows, then 64 rows"."""
+        sizes = (each._describe_size() for each in self.by_stage(shapes, "train"))
+        return ", then ".join(size for size, _ in groupby(sizes))
+
+    def _describe_size(self) -> str:
         if self.batch_tokens:
             packs = f" in packs of {self.pack_length:,}" if self.pack_length else ""
             return f"up to {self.batch_tokens:,} tokens{packs}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NotRequired, TypedDict
 
 from mixprep.dataset import upgrade
-from mixprep.dataset.index_options import IndexOptions, Tail
+from mixprep.dataset.index_options import IndexOptions, StageShape, Tail
 from mixprep.errors import DataError, OptionError
 from mixprep.findings import Finding
 from mixprep.records import FORMAT_VERSION, from_json
@@ -33,6 +33,8 @@ class EpochCounts(TypedDict):
     dropped_tokens: int
     repeated_rows: int
     packs: NotRequired[int]
+    pack_slots: NotRequired[int]
+    """The tokens that those packs have room for."""
     split_rows: NotRequired[int]
 
 
@@ -76,6 +78,8 @@ class IndexRecord:
     dataset: str
     """The identity of the dataset."""
     build_key: BuildKey
+    stage_shapes: list[StageShape]
+    """For each stage of `train`. Empty for a dataset that is no mixture."""
     splits: dict[str, SplitRecord]
     files: dict[str, str]
     """The SHA-256 of every shard, by name."""
@@ -92,11 +96,14 @@ class IndexRecord:
 def parse_record(data: bytes, place: str) -> IndexRecord:
     record = from_json(data, IndexRecord, place, upgrade.index)
     try:
-        IndexOptions(**record.build_key.options)
+        options = IndexOptions(**record.build_key.options)
         for name in [*record.files, *(shard.file for shard in record.shards)]:
             check_inside(name)
         for name, split in record.splits.items():
-            if not split.epochs or not all(epoch.adds_up for epoch in split.epochs):
+            stages = len(options.by_stage(record.stage_shapes, name))
+            if not split.epochs or not all(
+                each.adds_up and len(each.stages) == stages for each in split.epochs
+            ):
                 raise DataError(f"the steps of {name!r} don't add up.")
     except (OptionError, DataError, TypeError) as error:
         raise DataError(f"{place} is damaged: {error} Index again with --overwrite.") from error

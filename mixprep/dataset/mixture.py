@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mixprep.dataset.index_options import StageShape
 from mixprep.dataset.provenance import Input, Link, Tally
 from mixprep.errors import DataError
 
@@ -69,6 +70,8 @@ class StageRecord:
     stop: int
     taken: dict[str, Amounts]
     """By source."""
+    index: StageShape = field(default_factory=StageShape)
+    """Every index of the mixture gives the stage's steps this shape."""
 
 
 @dataclass(frozen=True)

@@ -46,15 +46,23 @@ def index(old: Json) -> Json:
     options, splits = _INDEX_DEFAULTS | old["options"], {}
     for name, split in old["splits"].items():
         hashes = [shard["sha256"] for epoch in split["epochs"][:1] for shard in epoch["shards"]]
-        epochs = [_epoch(epoch) for epoch in split["epochs"]]
+        epochs = [_epoch(epoch, options) for epoch in split["epochs"]]
         splits[name] = split | {"identity": steps_identity(options, hashes), "epochs": epochs}
-    return old | {"build_key": _NO_KEY | {"options": options}, "splits": splits}
-
-
-def _epoch(old: Json) -> Json:
+    stages = max((len(epoch["stages"]) for split in splits.values() for epoch in split["epochs"]), default=0)
     return old | {
+        "build_key": _NO_KEY | {"options": options},
+        "stage_shapes": [{}] * stages,
+        "splits": splits,
+    }
+
+
+def _epoch(old: Json, options: Json) -> Json:
+    counts = old["counts"]
+    slots = {"pack_slots": counts["packs"] * options["pack_length"]} if "packs" in counts else {}
+    return old | {
+        "counts": counts | slots,
         # Tokens were summed only over the whole epoch. Those of several stages are read from the shards.
-        "stage_tokens": [old["counts"]["step_tokens"]] if len(old["stages"]) == 1 else [],
+        "stage_tokens": [counts["step_tokens"]] if len(old["stages"]) == 1 else [],
         # Where it was not measured, all shards may be in use at once.
         "bytes_in_use": old.get("cache_bytes") or 1 << 62,
     }

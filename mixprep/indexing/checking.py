@@ -24,32 +24,30 @@ def misfits(dataset: Dataset, index: Index, name: str) -> Iterator[str]:
         return
     numbers, first = iter(range(len(stored.shards))), 1
     for epoch in stored.record.epochs:
-        counter = EpochCounter(
-            table.lengths, stored.shape.pack_length, concat=stored.options.strategy == "concat"
-        )
+        counter = EpochCounter(table, stored.stage_options)
         stage_tokens = [0] * len(epoch.stages)
         for shard, number in zip(epoch.shards, numbers, strict=False):
             steps, tokens = stored.shard(number)
-            fault = _fault(stored, table, steps, first, shard.steps)
+            stage = stored.epoch_and_stage(first)[1]
+            fault = _fault(stored, table, steps, stage, shard.steps)
             if not fault and (tokens != step_tokens(steps, table.lengths, predicted)).any():
                 fault = "its step_tokens are not those of its rows"
             if fault:
                 yield f"{index.home}/{shard.file} does not fit the dataset: {fault}. {_FIX}"
                 return
-            counter.add(steps, tokens)
-            stage_tokens[stored.epoch_and_stage(first)[1] - 1] += int(tokens.sum())
+            counter.add(stage, steps, tokens)
+            stage_tokens[stage - 1] += int(tokens.sum())
             first += shard.steps
         if counter.counts() != epoch.counts or epoch.stage_tokens not in ([], stage_tokens):
             yield f"{index.home}/{RECORD} has counts for {name!r} that its shards don't bear out. {_FIX}"
             return
 
 
-def _fault(stored: SplitIndex, table: RowTable, steps: Steps, first: int, count: int) -> str | None:
-    """Why these are not `count` sound steps of one stage, from step `first`."""
-    stage = stored.epoch_and_stage(first)[1]
+def _fault(stored: SplitIndex, table: RowTable, steps: Steps, stage: int, count: int) -> str | None:
+    """Why these are not `count` sound steps of that stage."""
     if len(steps) != count:
         return f"it has {len(steps):,} steps, and {RECORD} says {count:,}"
-    if ("packs" in steps.columns) != bool(stored.shape.pack_length):
+    if ("packs" in steps.columns) != bool(stored.options.pack_length):
         return f"it lacks the columns of strategy {stored.options.strategy}"
     rows = steps["rows"]
     if not table.borders[stage - 1] <= rows.min() <= rows.max() < table.borders[stage]:
@@ -58,14 +56,15 @@ def _fault(stored: SplitIndex, table: RowTable, steps: Steps, first: int, count:
         steps.columns.get("sources", []), table.sources[rows]
     ):
         return "its sources are not those of its rows"
-    return _length_fault(stored, table, steps) or _size_fault(stored, steps)
+    return _length_fault(stored, table, steps, stage) or _size_fault(stored, steps, stage)
 
 
-def _length_fault(stored: SplitIndex, table: RowTable, steps: Steps) -> str | None:
-    pack_length, expected = stored.shape.pack_length, table.lengths[steps["rows"]]
+def _length_fault(stored: SplitIndex, table: RowTable, steps: Steps, stage: int) -> str | None:
+    shape = stored.shapes[stage - 1]
+    pack_length, expected = shape.pack_length, table.lengths[steps["rows"]]
     if pack_length:
         starts, firsts = steps["starts"], steps.units()[0]
-        before = offsets_of(stored.shape.padded(steps["lengths"]))
+        before = offsets_of(shape.padded(steps["lengths"]))
         if (starts < 0).any() or (stored.options.strategy == "pack" and (starts % pack_length).any()):
             return "a text is split at the wrong place"
         if np.diff(before[firsts]).max() > pack_length:
@@ -78,8 +77,8 @@ def _length_fault(stored: SplitIndex, table: RowTable, steps: Steps) -> str | No
     return None
 
 
-def _size_fault(stored: SplitIndex, steps: Steps) -> str | None:
-    shape, sizes = stored.shape, np.diff(steps.units()[1])
+def _size_fault(stored: SplitIndex, steps: Steps, stage: int) -> str | None:
+    shape, sizes = stored.shapes[stage - 1], np.diff(steps.units()[1])
     if shape.size:
         fewest = 1 if stored.record.tail == "keep" else shape.size
         if not fewest <= sizes.min() <= sizes.max() <= shape.size:
@@ -89,5 +88,5 @@ def _size_fault(stored: SplitIndex, steps: Steps) -> str | None:
     elif (
         sizes * shape.padded(np.maximum.reduceat(steps["lengths"], steps.offsets[:-1])) > shape.budget
     ).any():
-        return f"a step has more than {stored.options.batch_tokens:,} tokens"
+        return f"a step has more than {stored.stage_options[stage - 1].batch_tokens:,} tokens"
     return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.index_options import IndexOptions, StageShape
 from mixprep.dataset.kinds import ColumnReader, RowKind
 from mixprep.dataset.mixture import MixtureRecord, Unit
 from mixprep.dataset.split import Split
@@ -66,7 +66,16 @@ class RowTable:
     @cached_property
     def amounts(self) -> Array:
         """Each row's size in the mixture's unit."""
+        if self.plain_text and self.unit == "trained_tokens":
+            return self.lengths  # Every token is trained, and this saves a column.
         return row_amounts(self.unit, self.kind, self.lengths, self.column)
+
+    def stage_options(self, options: IndexOptions) -> list[IndexOptions]:
+        return options.by_stage(stage_shapes(self.mixture), self.split)
+
+    def place(self, stage: int) -> str:
+        """What a message calls that stage, counted from 1."""
+        return f"stage {stage} of {self.split!r}" if len(self.borders) > 2 else repr(self.split)
 
     def sample(self, stride: int) -> "RowTable":
         """About one row in `stride`. They are taken in runs, which keep a mixture's pattern of sources."""
@@ -80,6 +89,10 @@ class RowTable:
             shard_starts=np.searchsorted(rows, self.shard_starts),
             sources=None if self.sources is None else self.sources[rows],
         )
+
+
+def stage_shapes(mixture: MixtureRecord | None) -> list[StageShape]:
+    return [stage.index for stage in mixture.stages] if mixture else []
 
 
 def read_tables(dataset: Dataset) -> dict[str, RowTable]:
@@ -190,34 +203,37 @@ def _starts_trained(split: Split, trained: Array) -> Array:
 
 
 def refuse_overlong(table: RowTable, options: IndexOptions) -> None:
-    """Refuses rows that no step of this shape can hold, or that it would cut although they are no text."""
-    shape = StepShape.of(options, table.kind)
+    """Refuses rows that no step of their stage can hold, or that it would cut although they are no text."""
     if options.strategy == "concat":
         _refuse_all_but_text(table)
-    elif shape.pack_length:
-        refuse_unpackable(table, shape.pack_length)
-    elif shape.budget is not None:
-        row = int(table.lengths.argmax())
-        needed = max(int(shape.padded(table.lengths[row : row + 1])[0]), 1)
-        if needed > shape.budget:
-            needed *= len(table.kind.sides)
-            raise DataError(
-                f"{_name_row(table, row)} of {table.split!r} takes {needed:,} tokens, and a step has only "
-                f"{options.batch_tokens:,}. Use ",
-                Option("batch_tokens", needed),
-                " or more, or tokenize again with a lower ",
-                Option("max_length"),
-                ".",
-            )
+    for stage, own in enumerate(table.stage_options(options), 1):
+        shape, (start, stop) = StepShape.of(own, table.kind), table.borders[stage - 1 : stage + 1]
+        if shape.pack_length:
+            refuse_unpackable(table, shape.pack_length, stage)
+        elif shape.budget is not None and start < stop:
+            row = start + int(table.lengths[start:stop].argmax())
+            needed = max(int(shape.padded(table.lengths[row : row + 1])[0]), 1)
+            if needed > shape.budget:
+                needed *= len(table.kind.sides)
+                raise DataError(
+                    f"{_name_row(table, row)} of {table.place(stage)} takes {needed:,} tokens, and a step "
+                    f"has only {own.batch_tokens:,}. Use ",
+                    Option("batch_tokens", needed),
+                    " or more, or tokenize again with a lower ",
+                    Option("max_length"),
+                    ".",
+                )
 
 
-def refuse_unpackable(table: RowTable, pack_length: int) -> None:
-    """Refuses rows that are longer than a pack, unless they are plain text."""
-    rows = _not_text_over(table, pack_length)
+def refuse_unpackable(table: RowTable, pack_length: int, stage: int | None = None) -> None:
+    """Refuses rows that are longer than a pack, unless they are plain text. With `stage`, only its rows."""
+    start, stop = table.borders[stage - 1 : stage + 1] if stage else (0, len(table))
+    rows = _not_text_over(table, pack_length, start, stop)
     if len(rows):
         row, longest = int(rows[table.lengths[rows].argmax()]), table.lengths[rows].max()
+        place = table.place(stage) if stage else repr(table.split)
         raise DataError(
-            f"{len(rows):,} of the rows in {table.split!r} are longer than a pack of {pack_length:,}, and "
+            f"{len(rows):,} of the rows in {place} are longer than a pack of {pack_length:,}, and "
             f"only plain text is split. The longest is {_name_row(table, row)} with {longest:,} tokens. "
             "Use ",
             Option("pack_length", int(longest)),
@@ -228,7 +244,7 @@ def refuse_unpackable(table: RowTable, pack_length: int) -> None:
 
 
 def _refuse_all_but_text(table: RowTable) -> None:
-    rows = _not_text_over(table, 0)
+    rows = _not_text_over(table, 0, 0, len(table))
     if len(rows):
         raise DataError(
             f"strategy concat cuts rows anywhere, which would part answers from their prompts, and "
@@ -238,11 +254,11 @@ def _refuse_all_but_text(table: RowTable) -> None:
         )
 
 
-def _not_text_over(table: RowTable, limit: int) -> Ints:
-    """The rows over `limit` tokens whose source has such rows that are not plain text."""
+def _not_text_over(table: RowTable, limit: int, start: int, stop: int) -> Ints:
+    """The rows from `start` to `stop` that are over `limit` tokens, if their source's may not be cut."""
     if table.plain_text:
         return np.empty(0, np.int64)
-    overlong = table.lengths > limit
+    overlong = table.lengths[start:stop] > limit
     if table.mixture and table.sources is not None:
         cuttable = {
             source.name
@@ -251,8 +267,8 @@ def _not_text_over(table: RowTable, limit: int) -> Ints:
             if source.recipe == "text"
             or (source.longest_unsplittable is not None and source.longest_unsplittable <= limit)
         }
-        overlong &= np.array([name not in cuttable for name in table.source_names])[table.sources]
-    return np.flatnonzero(overlong)
+        overlong &= np.array([name not in cuttable for name in table.source_names])[table.sources[start:stop]]
+    return start + np.flatnonzero(overlong)
 
 
 def _name_row(table: RowTable, row: int) -> str:

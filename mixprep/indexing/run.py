@@ -18,7 +18,7 @@ from mixprep.dataset.split import Split
 from mixprep.errors import DataError, OptionError
 from mixprep.findings import Option, collected, note, report, warn
 from mixprep.indexing.counting import EpochCounter, step_tokens
-from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong
+from mixprep.indexing.row_table import RowTable, predicted_tokens, read_tables, refuse_overlong, stage_shapes
 from mixprep.indexing.statistics import IndexSummary, summarize_index
 from mixprep.indexing.steps import Steps
 from mixprep.indexing.stored import open_index, read_index
@@ -112,8 +112,10 @@ def _write_index(
     splits = {name: _write_split(staging, dataset, table, options) for name, table in tables.items()}
     shards = [shard for split in splits.values() for epoch in split.epochs for shard in epoch.shards]
     files = {shard.file: shard.sha256 for shard in shards}
-    key = index_key(dataset.manifest, options)
-    return IndexRecord(dataset=dataset.identity, build_key=key, splits=splits, files=files)
+    key, shapes = index_key(dataset.manifest, options), stage_shapes(dataset.manifest.mixture)
+    return IndexRecord(
+        dataset=dataset.identity, build_key=key, stage_shapes=shapes, splits=splits, files=files
+    )
 
 
 def _check_options(options: IndexOptions, kind: RowKind, is_mixture: bool, place: str) -> None:
@@ -164,20 +166,19 @@ def _tail(options: IndexOptions, split: str) -> Tail:
 def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[tuple[int, Steps]]:
     """Runs of steps, each with its stage. A stage that gets no step is an error, and a source a warning."""
     absent = set(range(len(table.source_names)))
-    for stage in range(1, len(table.borders)):
+    for stage, own in enumerate(table.stage_options(options), 1):
         has_steps = False
-        for steps in plan_stage(table, options, _tail(options, table.split), epoch, stage):
+        for steps in plan_stage(table, own, _tail(options, table.split), epoch, stage):
             has_steps = True
             if absent:
                 absent -= set(np.flatnonzero(np.bincount(steps["sources"])).tolist())
             yield stage, steps
         rows = table.borders[stage] - table.borders[stage - 1]
         if rows and not has_steps:
-            place = f"stage {stage} of {table.split!r}" if len(table.borders) > 2 else repr(table.split)
             raise DataError(
-                f"{place} has {rows:,} rows, too few for one step of {options.describe_step()}"
+                f"{table.place(stage)} has {rows:,} rows, too few for one step of {own.describe_step()}"
                 f"{' from one source' if options.by_source else ''}, so all would be dropped. Use a smaller ",
-                Option("batch_size" if options.batch_size else "batch_tokens"),
+                Option("batch_size" if own.batch_size else "batch_tokens"),
                 ", or ",
                 *_KEEP_TAIL,
             )
@@ -225,15 +226,13 @@ class _EpochWriter:
         return epoch
 
     def _write(self, number: int, advance: Advance) -> Epoch:
-        counter = EpochCounter(
-            self.table.lengths, self.options.pack_length, concat=self.options.strategy == "concat"
-        )
+        counter = EpochCounter(self.table, self.table.stage_options(self.options))
         shards: list[IndexShard] = []
         in_use = ShardsInUse(self.split)
         stages, stage_tokens = np.zeros((2, len(self.table.borders) - 1), np.int64)
         for stage, steps in _plan_epoch(self.table, self.options, number):
             tokens = step_tokens(steps, self.table.lengths, self.predicted)
-            counter.add(steps, tokens)
+            counter.add(stage, steps, tokens)
             in_use.add(steps)
             shards.append(self._write_shard(f"{number:03}-{len(shards):05}", steps, tokens))
             stages[stage - 1] += len(steps)
@@ -257,6 +256,9 @@ def index_key(manifest: Manifest, options: IndexOptions) -> BuildKey:
     if mixture := manifest.mixture:
         passes = {source.name: [source.available["rows"], source.first_passes] for source in mixture.sources}
         inputs.append(KeyInput("mixture's plan", "", digest([manifest.stage_starts, mixture.unit, passes])))
+        inputs.append(
+            KeyInput("shape of the stages", "", digest(list(map(options_of, stage_shapes(mixture)))))
+        )
     # Without `shard_window`, the shards decide only the size that the index recommends for the cache.
     labels = {"shards": digest([[shard.rows, shard.bytes] for shard in manifest.shards])}
     if manifest.links:

@@ -41,7 +41,8 @@ class RankSharder:
 
     def __init__(self, index: SplitIndex, world_size: int, micro_batches: int) -> None:
         self.index, self.world_size, self.micro_batches = index, world_size, micro_batches
-        self._block_steps = max(_BLOCK_ROWS // (index.shape.size or _BLOCK_ROWS), _FEWEST_STEPS)
+        largest = max(shape.size or _BLOCK_ROWS for shape in index.shapes)
+        self._block_steps = max(_BLOCK_ROWS // largest, _FEWEST_STEPS)
         self._block: tuple[tuple[int, int], ShardedSteps] | None = None
 
     def __getstate__(self) -> dict[str, object]:

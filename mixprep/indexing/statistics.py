@@ -1,7 +1,7 @@
 """An index's figures: its counts, and what it wastes on padding and on waiting, beside a random order."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -49,6 +49,8 @@ class SplitFigures(EpochCounts, Waste):
 class IndexSummary(TypedDict):
     name: str
     options: dict[str, Any]
+    step: str
+    """Its size in words, for each stage that changes it."""
     world_size: int
     splits: dict[str, SplitFigures]
 
@@ -82,8 +84,9 @@ def summarize_index(
     has read the splits' `tables` already saves time by giving them.
     """
     tables = tables or read_tables(dataset)
-    size = StepShape.of(index.options, dataset.kind).size
-    world_size = world_size or min(_USUAL_WORLD_SIZE, size or _USUAL_WORLD_SIZE)
+    stages = index.options.by_stage(index.record.stage_shapes, "train")
+    sizes = [StepShape.of(options, dataset.kind).size or _USUAL_WORLD_SIZE for options in stages]
+    world_size = world_size or min(_USUAL_WORLD_SIZE, *sizes)
     splits: dict[str, SplitFigures] = {}
     loads = {}
     for name in index.record.splits:
@@ -91,7 +94,7 @@ def summarize_index(
         totals = Counter[str]()
         for epoch in steps.record.epochs:
             totals.update(cast(dict[str, int], epoch.counts))
-        counts, pack_length = cast(EpochCounts, dict(totals)), steps.shape.pack_length
+        counts = cast(EpochCounts, dict(totals))
         stride = _stride(table, steps, world_size)
         ours, plain = loads[name] = _compare(table, steps, world_size, stride)
         splits[name] = {
@@ -103,39 +106,49 @@ def summarize_index(
             "stage_starts": steps.stage_starts,
             "padding": ours.padding,
             "idle": ours.idle,
-            "fill": counts["tokens"] / (counts["packs"] * pack_length) if pack_length else None,
+            "fill": counts["tokens"] / counts["pack_slots"] if "pack_slots" in counts else None,
             "random": {"padding": plain.padding, "idle": plain.idle},
             "sampled": stride > 1,
             "streaming": streaming_cost(dataset.split(name), steps),
         }
     return IndexSummary(
-        name=index.name, options=index.record.build_key.options, world_size=world_size, splits=splits
+        name=index.name,
+        options=index.record.build_key.options,
+        step=index.describe_step(),
+        world_size=world_size,
+        splits=splits,
     ), loads
 
 
 def _stride(table: RowTable, index: SplitIndex, world_size: int) -> int:
     """One step in how many is measured."""
-    steps = max(index.record.epochs[0].steps, len(table) // (index.shape.size or len(table)))
+    smallest = min(shape.size or len(table) for shape in index.shapes)
+    steps = max(index.record.epochs[0].steps, len(table) // smallest)
     return max(-(-len(table) // SAMPLE_ROWS), -(-steps * world_size // _SAMPLE_BATCHES))
 
 
 def _compare(table: RowTable, index: SplitIndex, world_size: int, stride: int) -> tuple[Loads, Loads]:
     """The loads of the first epoch, and of strategy `random`."""
-    options, shape = index.options, index.shape
-    sample = (_sample_steps(steps, stride) for steps in index.runs(epoch=1))
-    ours = _rank_loads(sample, options.strategy, shape, world_size)
-    if options.strategy == "random":
+    strategy, runs = index.options.strategy, index.staged_runs(epoch=1)
+    sample = ((index.shapes[stage - 1], _sample_steps(steps, stride)) for stage, steps, _ in runs)
+    ours = _rank_loads(sample, strategy, world_size)
+    if strategy == "random":
         return ours, ours
-    plain = IndexOptions(
-        batch_size=shape.size,
-        batch_tokens=None if shape.size else options.batch_tokens,
-        pad_to_multiple=shape.multiple,
-        seed=options.seed,
-    )
-    table = table.sample(stride)
-    tail = index.record.tail if shape.size and np.diff(table.borders).min() >= shape.size else "keep"
-    runs = (run for stage in range(1, len(table.borders)) for run in plan_stage(table, plain, tail, 1, stage))
-    return ours, _rank_loads(runs, "random", StepShape.of(plain, table.kind), world_size)
+    return ours, _rank_loads(_in_random_order(table.sample(stride), index), "random", world_size)
+
+
+def _in_random_order(table: RowTable, index: SplitIndex) -> Iterator[tuple[StepShape, Steps]]:
+    for stage, (options, shape) in enumerate(zip(index.stage_options, index.shapes, strict=True), 1):
+        plain = IndexOptions(
+            batch_size=shape.size,
+            batch_tokens=None if shape.size else options.batch_tokens,
+            pad_to_multiple=shape.multiple,
+            seed=options.seed,
+        )
+        rows = table.borders[stage] - table.borders[stage - 1]
+        tail = index.record.tail if shape.size and rows >= shape.size else "keep"
+        for steps in plan_stage(table, plain, tail, 1, stage):
+            yield StepShape.of(plain, table.kind), steps
 
 
 def _sample_steps(steps: Steps, stride: int) -> Steps:
@@ -143,10 +156,10 @@ def _sample_steps(steps: Steps, stride: int) -> Steps:
     return steps.take(np.sort(permutation(stream("sample"), len(steps))[::stride]))
 
 
-def _rank_loads(runs: Iterable[Steps], strategy: str, shape: StepShape, world_size: int) -> Loads:
+def _rank_loads(runs: Iterable[tuple[StepShape, Steps]], strategy: str, world_size: int) -> Loads:
     """What each rank gets in each step."""
     tokens, slots = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for steps in runs:
+    for shape, steps in runs:
         size, lengths = len(steps) * world_size, steps["lengths"].astype(np.int64)
         cells = steps.step_of_entries() * world_size + deal(steps, world_size, strategy)
         widths = np.full(size, shape.pack_length or 0)

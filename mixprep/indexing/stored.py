@@ -27,7 +27,9 @@ class SplitIndex:
         self.home, self.record = index.home, record.splits[split]
         self._files, self._folder = index.dataset.files, index.folder
         self.options = index.options
-        self.shape = StepShape.of(self.options, index.dataset.kind)
+        self.stage_options = self.options.by_stage(record.stage_shapes, split)
+        self.shapes = [StepShape.of(options, index.dataset.kind) for options in self.stage_options]
+        """For each stage."""
         self.sources = self.record.sources
         epochs = self.record.epochs
         self.shards = [shard for epoch in epochs for shard in epoch.shards]
@@ -94,8 +96,8 @@ class SplitIndex:
     def _sum_stages(self) -> list[int]:
         epoch = self.record.epochs[0]
         totals = [0] * len(epoch.stages)
-        for number, first in enumerate(self._firsts[: len(epoch.shards)]):
-            totals[self.epoch_and_stage(first)[1] - 1] += int(self.shard(number)[1].sum())
+        for stage, _, tokens in self.staged_runs(epoch=1):
+            totals[stage - 1] += int(tokens.sum())
         return totals
 
     def epoch_and_stage(self, step: int) -> tuple[int, int]:
@@ -104,9 +106,14 @@ class SplitIndex:
 
     def runs(self, epoch: int | None = None) -> Iterator[Steps]:
         """The steps of one epoch, or of all, a shard at a time."""
+        return (steps for _, steps, _ in self.staged_runs(epoch))
+
+    def staged_runs(self, epoch: int | None = None) -> Iterator[tuple[int, Steps, Ints]]:
+        """As `runs`, each after its stage and before its `step_tokens`."""
         for number, first in enumerate(self._firsts[:-1]):
-            if epoch in (None, self.epoch_and_stage(first)[0]):
-                yield self.shard(number)[0]
+            own_epoch, stage = self.epoch_and_stage(first)
+            if epoch in (None, own_epoch):
+                yield stage, *self.shard(number)
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,9 @@ class Index:
     @property
     def options(self) -> IndexOptions:
         return IndexOptions(**self.record.build_key.options, name=self.name)
+
+    def describe_step(self) -> str:
+        return self.options.describe_step(self.record.stage_shapes)
 
     def split(self, name: str, *, check_hashes: bool = True) -> SplitIndex:
         if name not in self.record.splits:

@@ -41,7 +41,7 @@ def rows_used(dataset: Dataset, step: int, index: str = "default") -> tuple[Arra
             f"the step is {step:,}, and the index {index!r} of {dataset.home} has {len(stored):,} steps. "
             "Give the last step that the run trained on."
         )
-    packed = bool(stored.shape.pack_length)
+    packed = bool(stored.options.pack_length)
     used: Array = np.zeros(len(split), np.int64 if packed else np.int32)
     left = step
     for number in range(stored.locate(step)[0] + 1 if step else 0):

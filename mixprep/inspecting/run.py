@@ -32,6 +32,8 @@ class MixtureOverview(TypedDict):
 
 class IndexOverview(TypedDict):
     options: dict[str, Any]
+    step: str
+    """Its size in words."""
     steps: dict[str, int]
     """By split."""
 
@@ -144,6 +146,7 @@ def _overview(dataset: Dataset, only: str | None) -> Overview:
     indexes = {
         index.name: IndexOverview(
             options=dict(index.record.build_key.options),
+            step=index.describe_step(),
             steps={name: len(index.split(name)) for name in index.record.splits},
         )
         for index in usable_indexes(dataset)

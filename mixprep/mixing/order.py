@@ -13,6 +13,7 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
+from mixprep.dataset.index_options import StageShape
 from mixprep.dataset.mixture import StageRecord
 from mixprep.dataset.split import groups
 from mixprep.errors import OptionError
@@ -70,7 +71,8 @@ def arrange(config: MixConfig, streams: Sequence[SourceStream], allotment: Allot
         orders.append(_stage_order(config, streams, rows))
         start = stages[-1].stop if stages else 0
         amounts = {stream.name: stream.measure(own) for stream, own in zip(streams, rows, strict=True)}
-        stages.append(StageRecord(start=start, stop=start + len(orders[-1]), taken=amounts))
+        shape = config.stages[stage].index if config.stages else StageShape()
+        stages.append(StageRecord(start=start, stop=start + len(orders[-1]), taken=amounts, index=shape))
     train = RowOrder(_joined(orders), [_joined(own) for own in zip(*rows_by_stage, strict=True)])
     return Arrangement(train, stages, test)
 

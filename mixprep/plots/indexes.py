@@ -29,7 +29,7 @@ def _draw(dataset: Dataset, index: Index, world_size: int | None) -> Plot:
     split = "train" if "train" in summary["splits"] else next(iter(summary["splits"]))
     steps = index.split(split)
     ours, random = measured[split]
-    caption = f"Strategy {options.strategy}, {options.describe_step()} a step, on {count_of(ranks, 'rank')}."
+    caption = f"Strategy {options.strategy}, {index.describe_step()} a step, on {count_of(ranks, 'rank')}."
     caption += f" The first epoch of {split} is drawn."
     if dataset.kind.is_paired:
         figures = "Pack fill" if options.pack_length else "Length"
@@ -125,18 +125,23 @@ def _bins_panel(steps: SplitIndex) -> Panel:
 
 
 def _pack_panels(steps: SplitIndex) -> list[Panel]:
-    runs = [(run.units()[0], offsets_of(run["lengths"])) for run in steps.runs(epoch=1)]
-    rows = np.concatenate([np.diff(firsts) for firsts, _ in runs])
-    size = steps.options.pack_length or 1
-    fill = np.concatenate([np.diff(ends[firsts]) for firsts, ends in runs]) / size
+    sizes = [shape.pack_length or 1 for shape in steps.shapes]
+    runs = [
+        (run.units()[0], offsets_of(run["lengths"]), sizes[stage - 1])
+        for stage, run, _ in steps.staged_runs(epoch=1)
+    ]
+    rows = np.concatenate([np.diff(firsts) for firsts, _, _ in runs])
+    fill = np.concatenate([np.diff(ends[firsts]) / size for firsts, ends, size in runs])
+    slots = f"{sizes[0]:,} slots" if len(set(sizes)) == 1 else "slots"
     # Good packing differs from very good in the last percent, and the last packs of a run may be near empty.
     low = max(start for start in (0, 0.5, 0.8, 0.9, 0.95) if start <= np.percentile(fill, 2))
     borders, below = low + (1 - low) * _SHARE_BORDERS, int((fill < low).sum())
     counts = np.histogram(np.clip(fill, low, borders[-1]), borders)[0]
+    counts_of_epoch = steps.record.epochs[0].counts
     panel = Panel(
         title="pack fill",
-        headline=percent(fill.mean()),
-        subtitle=f"packs, by the share of their {size:,} slots that hold tokens",
+        headline=percent(counts_of_epoch["tokens"] / counts_of_epoch["pack_slots"]),
+        subtitle=f"packs, by the share of their {slots} that hold tokens",
         x=Scale(low, 1, "share"),
         y=Scale.up_to(counts.max()),
         x_label=f"filled; the first bar has the {count_of(below, 'pack')} below {low:.0%}"

@@ -63,16 +63,23 @@ class Reader(BaseReader):
     ) -> None:
         self._dataset, self.pad_id = open_tokenized(path, cache_limit=cache_limit)
         rows = self._dataset.split(split)
-        self._index = stored = open_index(self._dataset, index).split(split)
+        opened = open_index(self._dataset, index)
+        self._index = stored = opened.split(split)
+        self._held_out_options = opened.options.for_held_out(opened.record.stage_shapes)
         self.split, self.kind, self.sources = split, rows.kind.name, stored.sources or [split]
-        self.batch_size, self.batch_tokens = stored.shape.size, stored.options.batch_tokens
+        self.batch_sizes = [shape.size for shape in stored.shapes]
+        self.pack_lengths = [shape.pack_length for shape in stored.shapes]
+        self.batch_size, self.pack_length = _largest(self.batch_sizes), _largest(self.pack_lengths)
+        self.batch_tokens = _largest([options.batch_tokens for options in stored.stage_options])
         mixture = self._dataset.manifest.mixture
         self._shares = mixture_shares(mixture) if mixture else {}
-        self.steps, self.pack_length = len(stored), stored.shape.pack_length
+        self.steps = len(stored)
         self.epoch_starts, self.stage_starts = stored.epoch_starts, stored.stage_starts
         if columns:
             check_small_columns(rows)  # No row's hash covers them.
-        self._builder = BatchBuilder(rows, self.pad_id, stored.shape, self.sources, columns)
+        self._builders = [
+            BatchBuilder(rows, self.pad_id, shape, self.sources, columns) for shape in stored.shapes
+        ]
         self._columns = columns
         self._skips_asked = _check_skips(skip_steps, self.steps)
         self._place(*find_rank(rank, world_size), micro_batches)
@@ -92,7 +99,7 @@ class Reader(BaseReader):
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
         sharder = RankSharder(self._index, world_size, micro_batches)
         read_ahead = ReadAhead(self._dataset.split(self.split), self._index.rows_from)
-        self._batches = IndexBatches(self._builder, sharder, read_ahead, rank)
+        self._batches = IndexBatches(self._builders, sharder, read_ahead, rank)
         self._planner = IndexPlanner(self._batches, self.steps, micro_batches)
         self._held_out = {}
 
@@ -141,7 +148,8 @@ class Reader(BaseReader):
         return self._batches(step, micro_batch, rank)
 
     def _plan_held_out(self, split: str) -> tuple[SourceRows, IndexOptions]:
-        return dataset_sources(self._dataset, self.pad_id, split, self.pack_length), self._index.options
+        options = self._held_out_options
+        return dataset_sources(self._dataset, self.pad_id, split, options.pack_length), options
 
     def state_dict(self, after_step: int | None = None) -> dict[str, Any]:
         """Where the reader stands, or would stand `after_step`: small, JSON, the same on every rank.
@@ -190,6 +198,11 @@ class Reader(BaseReader):
         )
 
 
+def _largest(by_stage: list[int | None]) -> int | None:
+    """None unless every stage has a value."""
+    return max(filter(None, by_stage)) if all(by_stage) else None
+
+
 def _check_skips(skip_steps: Iterable[int], steps: int) -> list[int]:
     skips = set()
     try:
@@ -206,7 +219,8 @@ def _check_skips(skip_steps: Iterable[int], steps: int) -> list[int]:
 class IndexBatches:
     """Builds any batch of an index, by default for `rank`."""
 
-    builder: BatchBuilder
+    builders: list[BatchBuilder]
+    """For each stage."""
     sharder: RankSharder
     read_ahead: ReadAhead
     rank: int
@@ -218,7 +232,7 @@ class IndexBatches:
             entries = self.sharder.entries(step, micro_batch, self.rank if rank is None else rank)
             epoch, stage = index.epoch_and_stage(step)
             facts = StepFacts(step, index.step_tokens(step), index.loss_tokens[stage - 1], epoch, stage)
-            return self.builder.build(entries, facts, micro_batch, self.sharder.micro_batches)
+            return self.builders[stage - 1].build(entries, facts, micro_batch, self.sharder.micro_batches)
         except OptionError:
             raise
         except MixprepError as error:

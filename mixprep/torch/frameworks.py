@@ -117,9 +117,11 @@ def _place(reader: BaseReader, accelerator: Any, per_device: int, accumulation: 
     if reader.batch_size is not None and asked != reader.batch_size:
         fitting, rest = divmod(reader.batch_size, accumulation * world_size)
         fix = "Change these" if rest else f"Set the batch of a device to {fitting}"
+        varies = isinstance(reader, Reader) and len(set(reader.batch_sizes)) > 1
         raise OptionError(
             f"the global batch is {asked} ({per_device} a device, times {accumulation} accumulation steps, "
-            f"times {world_size} processes), and the reader's is {reader.batch_size}. {fix}, or give the "
+            f"times {world_size} processes), and the reader's {'largest ' if varies else ''}is "
+            f"{reader.batch_size}. {fix}, or give the "
             f"{'index' if isinstance(reader, Reader) else 'reader'} a batch size of {asked}."
         )
     if (reader.rank, reader.world_size, reader.micro_batches) == (rank, world_size, accumulation):

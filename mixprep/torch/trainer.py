@@ -232,7 +232,11 @@ def _check_equal_batches(reader: BaseReader) -> None:
         return
     uneven = reader.batch_size is None
     if isinstance(reader, Reader):
-        for step in last_steps(reader):
+        # A stage's steps are all of one size, but for its last.
+        for step in [
+            *(start for start in reader.stage_starts[0] if start <= reader.steps),
+            *last_steps(reader),
+        ]:
             for micro_batch in range(reader.micro_batches):
                 sizes = {len(reader.rows(step, micro_batch, rank=rank)) for rank in range(reader.world_size)}
                 uneven |= len(sizes) > 1

@@ -57,7 +57,7 @@ def test_a_window_that_is_dealt_in_blocks_is_even_too(folder, monkeypatch):
     assert worst_step(folder / "mixed") <= 1.5
 
 
-def test_rows_that_are_spread_a_part_at_a_time_get_the_same_order(folder, monkeypatch):
+def test_rows_that_are_shuffled_and_spread_a_part_at_a_time_get_the_same_order(folder, monkeypatch):
     options = {"strategy": "pack", "epochs": 2, **PACKS}
     build(folder / "mixed", **options)
     steps = stored_steps(folder / "mixed")

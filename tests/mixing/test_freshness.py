@@ -263,6 +263,9 @@ def test_each_key_of_a_config(prepared):
     )
     for name in ("stages", "after"):
         assert all(check(mixing(unit="rows", **{name: value})) for value in MIX_VALUES[name])
+    for shape in ({}, {"batch_size": 2}, {"batch_size": 3}):
+        stages = [{"total": 8, "weights": {"a": 1, "b": 1}, "index": shape}]
+        assert check(mixing(unit="rows", stages=stages, index={"batch_size": 4}))
     for total in (0.2, 0.4):
         assert check(mixing({"replay": "shared"}, replay_total=total))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mixprep import IndexOptions, Reader, index, visualize
+from mixprep import IndexOptions, Reader, index, mix, visualize
 from mixprep.weighting.history import Entry, append_entry
 from tests.factories import make_dataset
 from tests.plots.layout import HARD_NAMES
@@ -18,6 +18,16 @@ def test_padding_idle_time_and_fill(drawn, tmp_path):
     assert labelled(drawn["index_packed.png"], "pack fill", "rows per pack") == ["80.0%", "median 2"]
     visualize(path, world_size=2)
     assert labelled(drawn["index_default.png"], "padding", "rank imbalance") == ["0%", "33.3%"]
+
+
+def test_a_pack_s_fill_is_of_the_length_that_its_stage_has(drawn, tmp_path):
+    source = {"name": "web", "path": str(make_dataset(tmp_path / "data", [40] * 4))}
+    stages = [{"total": 2}, {"total": 2, "index": {"pack_length": 100}}]
+    packs = {"strategy": "pack", "batch_size": 1, "pack_length": 50}
+    mix({"sources": [source], "unit": "rows", "stages": stages, "index": packs}, tmp_path / "mixed")
+    visualize(tmp_path / "mixed", world_size=1)
+    assert labelled(drawn["index_default.png"], "pack fill", "padding") == ["80.0%", "20.0%"]
+    assert "1 pack of 50 tokens, then 1 pack of 100" in " ".join(drawn["index_default.png"])
 
 
 def test_a_step_s_tokens_count_both_sides_of_pairs(drawn, tmp_path):

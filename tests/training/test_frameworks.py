@@ -213,6 +213,24 @@ def test_each_shape_of_step_trains_on_its_mean_loss_and_resumes(mixture, folders
     assert resumed == pytest.approx(unbroken, rel=1e-4)
 
 
+def test_trainer_follows_stages_of_other_shapes_and_resumes_across_them(folders, tmp_path):
+    shapes = [{"batch_size": 1}, {}, {"batch_size": 2, "pack_length": 64}]
+    config = {
+        "sources": [str(folders["chat"])],
+        "unit": "rows",
+        "stages": [{"total": 15, "index": shape} for shape in shapes],
+        "index": {"strategy": "pack", "pack_length": 32, "batch_size": 4, "tail": "keep"},
+    }
+    mixprep.mix(config, path := tmp_path / "staged")
+    expected = [tiny_model()(**model_inputs(batch)).loss.item() for batch in Reader(path)]
+    unbroken = train(Reader(path), tmp_path, 2, accumulation=2, learning_rate=0)
+    assert unbroken == pytest.approx(expected, rel=1e-4)
+    resumed = train(Reader(path), tmp_path, 4, tmp_path / "checkpoint-4", learning_rate=0)
+    assert resumed == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(OptionError, match="the reader's largest is 4"):
+        feed_trainer(make_trainer(tmp_path, 2), Reader(path))
+
+
 def test_a_resumed_trainer_skips_steps_and_its_checkpoints_remember_them(chats, tmp_path):
     def run(out, checkpoint=None, **options):
         # With no learning, a loss tells which step it came from.

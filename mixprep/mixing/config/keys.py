@@ -7,7 +7,7 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from mixprep.checks import check_positive
-from mixprep.dataset.index_options import IndexOptions
+from mixprep.dataset.index_options import IndexOptions, StageShape
 from mixprep.dataset.mixture import Unit
 from mixprep.errors import OptionError
 from mixprep.tokenizing.options import TokenizeOptions
@@ -258,6 +258,9 @@ class Stage:
     weights: dict[str, Fraction] = field(default_factory=dict)
     """By the sources' names. One such as `web.de` weighs that member of an expanded entry, and the entry's
     own weight is then shared by its other members. Without weights, `alpha` decides."""
+    index: StageShape = field(default_factory=StageShape)
+    """The stage's own size of step or length of pack, as for a batch warm-up or for long contexts. The rest
+    comes from `index` at the top."""
 
     def __post_init__(self) -> None:
         check_positive(self, "total")

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mixprep.dataset.index_options import StageShape
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import OptionError, suggest
-from mixprep.findings import note
+from mixprep.findings import note, worded
 from mixprep.mixing.config.document import read_document
 from mixprep.mixing.config.keys import AMOUNTS, Defaults, Expect, ExpectOfMixture, MixConfig, SourceConfig
 from mixprep.mixing.config.llamafactory import DatasetInfos
@@ -273,6 +274,8 @@ def _check_stages(config: MixConfig, top: Entries, main: list[tuple[SourceConfig
                 node.entries()["weights"].mapping()[name].fail(
                     f"{name!r} is no main source. {suggest(name, names)}"
                 )
+        if "index" in node.entries():
+            _check_stage_shape(config, stage.index, node.entries()["index"])
     all_weighted = all(stage.weights for stage in config.stages)
     weighed = {config.entry_of(name) for stage in config.stages for name in stage.weights}
     for source, node in main:
@@ -284,6 +287,20 @@ def _check_stages(config: MixConfig, top: Entries, main: list[tuple[SourceConfig
         top["alpha"].fail(
             "every stage has weights, which leaves this no effect. Remove it, or their weights."
         )
+
+
+def _check_stage_shape(config: MixConfig, shape: StageShape, node: Node) -> None:
+    if config.index is None:
+        node.fail("this changes the steps of an index, and none is built. Add `index` at the top.")
+    if shape.pack_length and not config.index.pack_length:
+        node.fail(
+            f"pack_length has no effect on strategy {config.index.strategy}. Leave it out, or give the index "
+            "at the top the strategy pack or concat."
+        )
+    try:
+        config.index.with_shape(shape)
+    except OptionError as error:
+        node.fail(worded(error.finding.words, in_config=True))
 
 
 def _check_keys_have_effect(config: MixConfig, top: Entries) -> None:
