@@ -78,7 +78,7 @@ def main() -> bool:
                 print(f"{rows:,} rows, {name}: {run}")
                 print(f"  first batch in {firsts[0]:.3f} s at step 1, {firsts[1]:.3f} s at step {steps[1]:,}")
                 peaks, waits = [*peaks, run.peak_unmapped], waits + firsts
-        met.append(verdict(f"{rows:,} rows, GB, mapped files aside", max(peaks) / 1e9, at_most=2.5))
+        met.append(verdict(f"{rows:,} rows, GB, mapped files aside", max(peaks) / 1e9, at_most=2.4))
         met.append(verdict(f"{rows:,} rows, seconds to the first batch", max(waits), at_most=1))
     return all(met)
 

@@ -1,7 +1,6 @@
 """The order in which an epoch meets the rows, before a strategy groups them into steps."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from mixprep.dataset.index_options import IndexOptions
 from mixprep.dataset.split import groups
 from mixprep.hashing import permutation, stream
 from mixprep.indexing.row_table import RowTable
-from mixprep.indexing.steps import borders_every
 from mixprep.ragged import Array, Ints, offsets_of, ranges
 
 # Whole columns are worked through in chunks of this many rows, so that no temporary is as long as they are.
@@ -27,10 +25,11 @@ def stage_order(table: RowTable, options: IndexOptions, epoch: int, stage: int) 
         order: Array = permutation(stream(*name), stop - start).astype(dtype)
         order += start
         return order
-    order = np.arange(start, stop, dtype=dtype)
     # A mixture is shuffled already, and its ratios are most exact in its own order, so seed 0 starts with it.
-    if (options.seed, epoch) != (0, 1):
-        _shuffle_within_sources(order, table, stage, options.shard_window, name)
+    if (options.seed, epoch) == (0, 1):
+        order = np.arange(start, stop, dtype=dtype)
+    else:
+        order = _shuffle_within_sources(table, stage, options.shard_window, name, dtype)
     if options.even_sources:
         spread_sources(order, table)
     return order
@@ -48,8 +47,8 @@ def _shuffle_shards(shard_starts: Ints, window: int, key: int, dtype: type) -> A
 
 
 def _shuffle_within_sources(
-    order: Array, table: RowTable, stage: int, shard_window: int | None, name: tuple[int | str, ...]
-) -> None:
+    table: RowTable, stage: int, shard_window: int | None, name: tuple[int | str, ...], dtype: type
+) -> Array:
     """Each row swaps places only with rows of its own source, which keeps the pattern of sources.
 
     Each pass over a source is shuffled alone, so that no row comes twice before all have come once.
@@ -57,16 +56,30 @@ def _shuffle_within_sources(
     assert table.sources is not None
     start, stop = table.borders[stage - 1], table.borders[stage]
     earlier = _count_keys(table.sources[:start], len(table.source_names))
-    by_source = _grouped(table.sources[start:stop], order, len(table.source_names))
+    by_source = _grouped(
+        table.sources[start:stop], np.arange(start, stop, dtype=dtype), len(table.source_names)
+    )
     for source, rows in enumerate(by_source):
         cuts = table.passes[source].ends(earlier[source], earlier[source] + len(rows)) - earlier[source]
         if shard_window:
             window_starts = table.shard_starts[:-1:shard_window].astype(rows.dtype)
             cuts = np.union1d(cuts, rows.searchsorted(window_starts))
         for number, part in enumerate(np.split(rows, cuts)):
-            shuffled = permutation(stream(*name, table.source_names[source], number), len(part))
-            for first, last in pairwise(borders_every(CHUNK_ROWS, len(part)).tolist()):
-                order[part[first:last] - start] = part[shuffled[first:last]]
+            _shuffle(part, stream(*name, table.source_names[source], number))
+    # Only now, when the permutations have given their memory back.
+    order: Array = np.empty(stop - start, dtype)
+    for places, sources in zip(_chunks(order), _chunks(table.sources[start:stop]), strict=True):
+        for source, at in groups(sources):
+            places[at], by_source[source] = np.split(by_source[source], [len(at)])
+    return order
+
+
+def _shuffle(rows: Array, key: int) -> None:
+    """As `rows[:] = rows[permutation]`, with no third array."""
+    shuffled = permutation(key, len(rows))
+    for some in _chunks(shuffled):
+        some[:] = rows[some]
+    rows[:] = shuffled
 
 
 def _chunks(column: Array) -> list[Array]:
@@ -95,7 +108,9 @@ def spread_sources(rows: Array, table: RowTable) -> None:
     """
     sources, count, parts = table.sources, len(table.source_names), _chunks(rows)
     assert sources is not None
-    totals = sum(np.bincount(sources[some], np.maximum(table.amounts[some], 1), count) for some in parts)
+    totals = np.zeros(count)
+    for some in parts:
+        totals += np.bincount(sources[some], np.maximum(table.amounts[some], 1), count)
 
     def progress(runs: list[Array]) -> Iterator[Array]:
         """How far through its source each row lies, for runs that follow each other."""
@@ -126,9 +141,12 @@ def first_pass_ends(table: RowTable, order: Array, stage: int) -> list[int]:
     """
     if table.sources is None or not any(passes.first for passes in table.passes):
         return []
-    earlier = _count_keys(table.sources[: table.borders[stage - 1]], len(table.source_names))
-    found: set[int] = set()
-    for source, at in groups(table.sources[order]):
-        ends = np.cumsum(table.passes[source].first, dtype=np.int64) - earlier[source]
-        found.update(at[ends[(ends > 0) & (ends < len(at))]].tolist())
+    used = _count_keys(table.sources[: table.borders[stage - 1]], len(table.source_names))
+    earlier, found = used.copy(), set[int]()
+    for number, some in enumerate(_chunks(order)):
+        for source, at in groups(table.sources[some]):
+            ends = np.cumsum(table.passes[source].first, dtype=np.int64)
+            ends = ends[(ends > earlier[source]) & (ends >= used[source])] - used[source]
+            found.update((number * CHUNK_ROWS + at[ends[ends < len(at)]]).tolist())
+            used[source] += len(at)
     return sorted(found)

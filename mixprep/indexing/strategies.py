@@ -314,7 +314,7 @@ def _deal_packs(packs: Steps, sources: int, size: int) -> Ints:
         neediest = np.argsort(held[:, source], kind="stable")
         dealt[neediest] = dealt[np.argsort(-amounts[dealt, source], kind="stable")]
         held += amounts[dealt]
-    return rounds.T
+    return np.transpose(rounds)
 
 
 # `balanced` plans as `random` does. They differ in how a step is shared among the ranks: see sharding.py.

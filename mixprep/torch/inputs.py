@@ -188,7 +188,9 @@ def _probe_rows(model: torch.nn.Module, pack_length: int) -> torch.Tensor:
     """Three rows of ids from the middle of the vocabulary, where no token has a special meaning."""
     holder = getattr(model, "get_input_embeddings", lambda: model)()
     # PEFT wraps the embeddings in a module that doesn't tell their number.
-    size = next(module.num_embeddings for module in holder.modules() if hasattr(module, "num_embeddings"))
+    size: Any = next(
+        module.num_embeddings for module in holder.modules() if hasattr(module, "num_embeddings")
+    )
     length = max(min(pack_length // 2, _PROBE_ROW), 1)
     rows = torch.randint(size // 4, size // 2, (3, length), generator=torch.Generator().manual_seed(0))
     rows[1] = rows[0] + size // 4

@@ -37,7 +37,7 @@ def token_losses(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     else:
         # Nothing is kept for a backward pass, so only a chunk of the logits need be copied at a time.
         rows = max(_CHUNK_LOGITS // logits.shape[-1], 1)
-        losses = torch.cat(list(map(_cross_entropy, scores.split(rows), wanted.split(rows))))
+        losses = torch.cat(list(map(_cross_entropy, torch.split(scores, rows), torch.split(wanted, rows))))
     return pad(losses.view_as(targets)[:, :-1], (1, 0))
 
 
