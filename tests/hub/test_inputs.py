@@ -139,7 +139,7 @@ def test_a_script_is_not_run_and_its_parquet_copy_is_read(hub, tokenize, repo, t
 
 def test_the_example_configs_run_on_repositories_laid_out_as_the_real_ones(hub, machine, gpt2, tmp_path):
     posts = (ROOT / "examples/data/posts.jsonl").read_bytes().splitlines(keepends=True)
-    files = {f"{name}.jsonl": b"".join(posts[n:90:3]) for n, name in enumerate(["train", "valid", "test"])}
+    files = {f"{name}.jsonl": b"".join(posts[n:210:3]) for n, name in enumerate(["train", "valid", "test"])}
     hub.add("vwxyzjn/summarize_from_feedback_tldr_3_filtered", files, private=False)
     rows = [json.loads(line) for line in (ROOT / "examples/data/comparisons.jsonl").read_text().splitlines()]
     rows = [row for row in rows if row["info"].get("post")]
@@ -147,9 +147,9 @@ def test_the_example_configs_run_on_repositories_laid_out_as_the_real_ones(hub, 
     repository = hub.add(
         "openai/summarize_from_feedback", {"summarize_from_feedback.py": b"."}, private=False
     )
-    files = {f"{name}/0000.parquet": parquet(rows[n % 2 : 60 : 2]) for n, name in enumerate(names)}
+    files = {f"{name}/0000.parquet": parquet(rows[n % 2 : 140 : 2]) for n, name in enumerate(names)}
     repository.commit(files, "refs/convert/parquet")
     for name, splits in (("tldr", ["train", "validation", "test"]), ("comparisons", ["train", "validation"])):
         config = ROOT / f"examples/configs/hub/{name}.yaml"
         machine.cli("mix", config, "--out", tmp_path / name, "--tokenizer", gpt2, "--workers", 1, token="")
-        assert counts(tmp_path / name) == dict.fromkeys(splits, 30)
+        assert counts(tmp_path / name) == dict.fromkeys(splits, 70)
