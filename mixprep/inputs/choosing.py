@@ -9,9 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import ceil
 from typing import Literal
 
 from mixprep.findings import Option, note, warn
+from mixprep.hashing import stream
 from mixprep.inputs.detection import without_compression
 from mixprep.inputs.files import InputFile, compression_of, open_raw, unpacked
 from mixprep.storage.location import Location
@@ -123,6 +126,32 @@ def settle(listings: Sequence[Listing]) -> list[InputFile]:
             rank = _SPLIT_ORDER.index(file.split)
         settled.append((number, rank, file))
     return [file for *_, file in sorted(settled, key=lambda each: each[:2])]
+
+
+def sampled(files: Sequence[InputFile], share: float) -> list[InputFile]:
+    """That share of each split's files, rounded up. A larger share adds files, and swaps none.
+
+    The folders above all the files are no part of their names here, so a copy elsewhere gives the same.
+    """
+    chosen = set[InputFile]()
+    for split in dict.fromkeys(file.split for file in files):
+        own = [file for file in files if file.split == split]
+        hashes = dict(zip(own, map(stream, within_common_folder(own)), strict=True))
+        chosen.update(sorted(own, key=hashes.__getitem__)[: ceil(Fraction(str(share)) * len(own))])
+    option = Option("sample_files", f"{share * 100:g}%")
+    note(
+        "sampled_files",
+        option,
+        f" reads {len(chosen):,} of {len(files):,} file(s)",
+        count=len(files) - len(chosen),
+    )
+    return [file for file in files if file in chosen]
+
+
+def within_common_folder(files: Sequence[InputFile]) -> list[str]:
+    paths = [posixpath.normpath(file.name.rpartition("://")[2]).lstrip("/") for file in files]
+    common = posixpath.commonpath([posixpath.dirname(path) for path in paths]) if paths else ""
+    return [path[len(common) :].lstrip("/") for path in paths]
 
 
 def _report_splits(splits: dict[str, str | None]) -> None:

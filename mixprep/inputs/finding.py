@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from mixprep.dataset.manifest import MANIFEST, check_split_name
 from mixprep.errors import DataError, MixprepError, OptionError, suggest
 from mixprep.findings import Option, note, warn
-from mixprep.inputs.choosing import UNSETTLED, Exclusions, Listing, named_splits, settle
+from mixprep.inputs.choosing import UNSETTLED, Exclusions, Listing, named_splits, sampled, settle
 from mixprep.inputs.detection import format_by_name
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, zip_members
 from mixprep.storage.folder import Folder, check_inside
@@ -27,11 +27,15 @@ _NOT_DATA = re.compile(
 
 
 def find_inputs(
-    inputs: Sequence[str], splits: Container[str] | None = None, exclude: Sequence[str] | Exclusions = ()
+    inputs: Sequence[str],
+    splits: Container[str] | None = None,
+    exclude: Sequence[str] | Exclusions = (),
+    sample: float | None = None,
 ) -> list[InputFile]:
     """The files of each `[SPLIT=]INPUT`, in the order given and each once, less those that `exclude` matches.
 
-    Those on the Hub are downloaded. If `splits` are given, files of other splits are only listed.
+    Those on the Hub are downloaded. If `splits` are given, files of other splits are only listed. `sample` is
+    the share of the files to take.
     """
     if not inputs:
         raise OptionError("no input is given. Name a file, a folder, a glob, a URL or a Hub dataset.")
@@ -51,7 +55,7 @@ def find_inputs(
         raise OptionError(Option("exclude"), f" leaves no file of {without_credentials(inputs[0])}.")
     if exclusions is not exclude:
         exclusions.report()
-    return _fetched(files, splits, exclusions)
+    return _fetched(sampled(files, sample) if sample else files, splits, exclusions)
 
 
 def _exists(text: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from mixprep.checks import check_choices, check_lists, check_positive
 from mixprep.errors import OptionError
+from mixprep.findings import Option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +14,8 @@ class ReadOptions:
 
     exclude: tuple[str, ...] = ()
     """Globs for files or folders to pass over, such as `*_raw.jsonl` or `old`."""
+    sample_files: float | None = None
+    """Read only this share of the files, such as 10%, for a trial. A hash of their names chooses them."""
     format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] = "auto"
     """The inputs' format. By default the content decides, then the extension."""
     encoding: str | None = None
@@ -34,6 +37,11 @@ class ReadOptions:
         check_choices(self)
         check_positive(self, "header_line", "max_row_bytes", "max_depth", "shard_bytes")
         check_lists(self, "exclude")
+        if self.sample_files is not None and not 0 < self.sample_files <= 1:
+            raise OptionError(
+                Option("sample_files", f"{self.sample_files:g}"),
+                " is no share of the files. Give one such as 10% or 0.1.",
+            )
         check_encoding(self.encoding or "utf-8")
         if self.delimiter is not None and (
             len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'

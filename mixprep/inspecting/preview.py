@@ -36,7 +36,7 @@ def preview(inputs: Sequence[str], options: TokenizeOptions, count: int) -> Prev
     rows: list[RowDescription] = []
     outcomes, stored = [], set[str]()
     with ExitStack() as spools:
-        files = find_inputs(inputs, exclude=options.exclude)
+        files = find_inputs(inputs, exclude=options.exclude, sample=options.sample_files)
         setup, opened = set_up(files, options, spools, where=options.where or {})
         for origin, converted in _converted(setup, opened):
             outcome, kept_rows = converted.outcome, converted.rows

@@ -256,7 +256,12 @@ def _locate(
                 "Make them two sources."
             )
         return datasets[0] if len(datasets) == 1 else join_datasets(datasets, cache)
-    files = find_inputs([_as_input(config, base, path) for path in config.path], splits, exclusions)
+    files = find_inputs(
+        [_as_input(config, base, path) for path in config.path],
+        splits,
+        exclusions,
+        config.tokenize.sample_files,
+    )
     return [replace(file, name=shortened(file.name)) for file in files]
 
 

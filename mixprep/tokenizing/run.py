@@ -67,7 +67,7 @@ def tokenize(
     typed = list(map(os.fsdecode, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
     run, home = run or RunOptions(), Folder.at(out)
     with one_pool(), collected() as findings:
-        files = find_inputs(typed, exclude=options.exclude)
+        files = find_inputs(typed, exclude=options.exclude, sample=options.sample_files)
         plan = make_plan(files, options, run, typed=list(map(without_credentials, typed)))
         with claim(out) as output:
             changed = (

@@ -127,3 +127,28 @@ def test_exclude_works_in_tokenize_and_its_preview_and_tokenizes_no_file_again(t
     monkeypatch.setattr(TextRecipe, "prepare", None)
     mixprep.tokenize("data", "some", fewer, mixprep.RunOptions(workers=1))
     assert mixprep.table("some")["file"].tolist() == ["data/a.jsonl", "data/c.jsonl"]
+
+
+def test_a_sample_of_files_goes_by_their_names_and_grows_with_its_share(make):
+    make(
+        *(
+            f"{home}/data/{name}"
+            for home in "ab"
+            for name in ["test.jsonl", *(f"{n}.jsonl" for n in range(30))]
+        )
+    )
+    tenth, half = (splits("a/data", sample=share) for share in (0.1, 0.5))
+    assert sorted(tenth.values()) == ["test", "train", "train", "train"]
+    assert tenth.items() < half.items() and len(half) == 16
+    assert splits("b/data/*", sample=0.1) == tenth
+
+
+def test_the_files_outside_a_sample_are_never_opened(make, tokenize, tiny):
+    make(*(f"data/{n}.jsonl" for n in range(10)))
+    chosen = splits("data", sample=0.2)
+    for path in Path("data").iterdir():
+        if path.name not in chosen:
+            path.write_bytes(b"\x1f\x8b cut short")
+    assert tokenize("data", "--sample-files", "20%").json["splits"]["train"]["rows"] == 2
+    mixprep.mix({"sources": ["data"], "sample_files": "20%", "tokenizer": str(tiny)}, "mixed")
+    assert {Path(file).name for file in mixprep.table("mixed")["file"]} == set(chosen)
