@@ -17,6 +17,7 @@ _FINDINGS = {
     "doubled_bos": "doubled BOS",
     "doubled_eos": "doubled EOS",
     "doubled_marker": "doubled template marker",
+    "looping": "looping answer",
     "contradicted": "contradicted label",
     "lost_end_marker": "lost end marker",
     "quoted_control_tokens": "quoted control tokens",
@@ -162,6 +163,10 @@ def _findings(entry: Result) -> list[str]:
         for key, label in _FINDINGS.items()
         if entry.get(key)
     ]
+    if worst := entry.get("most_repetitive"):
+        found.append(
+            "most repetitive: " + ", ".join(f"row {w['row']} ({w['repetition']:.2f})" for w in worst)
+        )
     return found + [f"dropped as {reason}: {count:,}" for reason, count in (entry["dropped"] or {}).items()]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.columns import IGNORE, Columns, pair_columns, sequence_columns, unpaired_columns
-from mixprep.ragged import Array, Ragged, to_numpy
+from mixprep.ragged import Array, Ragged, offsets_of, to_numpy
 
 KindName = Literal["sequences", "pairs", "unpaired", "prompts", "raw"]
 ColumnReader = Callable[[str], Array]
@@ -35,6 +35,8 @@ class RowKind:
     """The columns that every batch has beside the tokens."""
     meanings: Mapping[str, str] = field(default_factory=dict, compare=False)
     """What a column holds, where that is particular to this kind."""
+    answer_columns: tuple[str, ...] = ("input_ids", "labels")
+    """Those that `answers` reads, if the rows have them."""
     has_one_loss: bool = False
     """Whether the loss is that of predicting the trained tokens. For other kinds, the trainer chooses it."""
     not_for_next_token: str = ""
@@ -64,6 +66,14 @@ class RowKind:
         """The tokens of each row, on all its sides."""
         return column("length")
 
+    def answers(self, batch: pa.RecordBatch) -> Ragged:
+        """The tokens that each row trains, end to end. Of a pair, those of the chosen answer."""
+        ids = Ragged.from_arrow(batch["input_ids"])
+        if "labels" not in batch.schema.names:
+            return ids
+        trained = _trained(batch)
+        return Ragged(ids.values[trained], offsets_of(ids.count(trained)))
+
     def count_tokens(self, batch: pa.RecordBatch) -> tuple[int, int]:
         """The tokens and the trained tokens of all rows together."""
         if not self.has_tokens:
@@ -82,6 +92,10 @@ def _trained(batch: pa.RecordBatch) -> Array:
 
 
 class _Pairs(RowKind):
+    def answers(self, batch: pa.RecordBatch) -> Ragged:
+        ids = Ragged.from_arrow(batch["chosen_ids"])
+        return ids.slices(ids.offsets[:-1] + to_numpy(batch["prompt_length"]), ids.offsets[1:])
+
     def tokens(self, column: ColumnReader) -> Array:
         return np.asarray(column("trained_length") + 2 * column("prompt_length"))
 
@@ -102,6 +116,7 @@ PAIRS = _Pairs(
     noun="pairs",
     sides={"chosen_ids": "chosen_", "rejected_ids": "rejected_"},
     length_columns=("length", "prompt_length", "trained_length"),
+    answer_columns=("chosen_ids", "prompt_length"),
     trainer="DPOTrainer",
 )
 UNPAIRED = _Unpaired(

@@ -22,6 +22,24 @@ def unit_name(unit: str) -> str:
     return unit.replace("_", " ")
 
 
+@dataclass(frozen=True)
+class OrderRecord:
+    """What `order_by` made of a source."""
+
+    by: str
+    is_kept: bool
+    """Whether an index must keep the source's rows in their order. False if they were shuffled anyway."""
+    sample: list[float | None]
+    """The first term's value at even distances, from the source's first row in train to its last."""
+    has_numbers: bool = True
+    """If not, `sample` holds each row's place in the order."""
+
+
+def evenly_spaced(count: int, rows: int) -> list[int]:
+    """Which of a source's `rows` in train make a sample of `count`."""
+    return [number * (rows - 1) // max(count - 1, 1) for number in range(count)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceRecord:
     name: str
@@ -60,6 +78,11 @@ class SourceRecord:
     first_passes: list[int] = field(default_factory=list)
     """With `after`, the parts of its first epoch, in rows: first those never seen, then those seen once, and
     so on. An index keeps each part's rows before those of the next."""
+    order: OrderRecord | None = None
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.order is not None and self.order.is_kept
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ import numpy as np
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes
 from mixprep.filtering.duplicates import HashSet
-from mixprep.filtering.words import ngrams, split_words
+from mixprep.filtering.words import covered_words, ngrams, split_words
 from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, ranges
 from mixprep.records import digest
 
@@ -78,7 +78,7 @@ class ItemIndex:
         sharing = self._rows_sharing(self._ngrams, self.item_of)
         self._is_common = sharing >= self._many
         whole = self._words.lengths
-        self._common_words = _covered_words(self._is_common, self._ngrams.offsets, self._widths)
+        self._common_words = covered_words(self._is_common, self._ngrams.offsets, self._widths)
         is_exact = (self._common_words > 0) & (whole - self._common_words < _TELLING_WORDS)
         self._is_common &= ~np.repeat(is_exact, self._ngrams.lengths)
         self._common_words[is_exact] = 0
@@ -236,7 +236,7 @@ class ItemIndex:
         wanted = np.repeat(owners * len(self._known.members), np.diff(offsets))
         wanted += self._ngrams.values[positions]
         found = shared.take(np.searchsorted(shared, wanted), mode="clip") == wanted
-        either = _covered_words(found | self._is_common[positions], offsets, self._widths[entries])
+        either = covered_words(found | self._is_common[positions], offsets, self._widths[entries])
         return either - self._common_words[entries]
 
 
@@ -253,13 +253,3 @@ def _positions(offsets: Ints, rows: Array) -> tuple[Ints, Ints]:
     """The positions of the values of `rows` in a ragged array, end to end, and their new offsets."""
     counts = offsets[rows + 1] - offsets[rows]
     return ranges(offsets[rows], counts), offsets_of(counts)
-
-
-def _covered_words(marked: Mask, offsets: Ints, widths: Ints) -> Ints:
-    """For each row of n-grams, the words that lie in a marked one. `widths` is each row's n."""
-    positions = np.flatnonzero(marked)
-    rows = np.searchsorted(offsets, positions, side="right") - 1
-    new_words = widths[rows]
-    overlapping = np.flatnonzero(rows[1:] == rows[:-1])
-    new_words[overlapping] = np.minimum(new_words[overlapping], np.diff(positions)[overlapping])
-    return np.bincount(rows, new_words, len(widths)).astype(np.int64)

@@ -12,11 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_digest
 
 from mixprep.dataset.shards import read_arrow
-from mixprep.dataset.split import check_shards
+from mixprep.dataset.split import check_shards, groups
 from mixprep.filtering.texts import TextSplit
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Ragged, offsets_of
@@ -94,6 +95,22 @@ class PassResult:
             writer.write_batch(batch)
         data = sink.getvalue()
         Folder(str(self.path.parent)).write(self.path.name, [data, xxh3_64_digest(data)])
+
+
+def joined(entries: Sequence[PassResult], name: str) -> Array:
+    """One array of all `entries`. Each is mapped only while it is copied."""
+    ends = offsets_of([len(entry[name]) for entry in entries])
+    whole = np.empty(ends[-1], entries[0][name].dtype)
+    for number, entry in enumerate(entries):
+        whole[ends[number] : ends[number + 1]] = entry[name]
+    return whole
+
+
+def tasks_for(splits: Sequence[TextSplit], shard_starts: Ints, documents: Ints) -> list[ShardTask]:
+    """Those that read `documents`, which ascend. `shard_starts` has the first document of every shard."""
+    shards = [(n, shard) for n, split in enumerate(splits) for shard in range(len(split.rows.info.shards))]
+    shard_of = np.searchsorted(shard_starts, documents, side="right") - 1
+    return [ShardTask(*shards[n], documents[at] - shard_starts[n]) for n, at in groups(shard_of)]
 
 
 class PassCache:

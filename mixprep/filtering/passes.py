@@ -15,7 +15,6 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes, hash_values
 from mixprep.dataset.side_columns import PlainText
-from mixprep.dataset.split import groups
 from mixprep.filtering.decontamination import Matches
 from mixprep.filtering.duplicates import find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet
@@ -30,10 +29,19 @@ from mixprep.filtering.near_duplicates import (
     find_candidates,
     shingles_of,
 )
-from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardPass, ShardTask
+from mixprep.filtering.pass_cache import (
+    Arrays,
+    PassCache,
+    PassResult,
+    ShardPass,
+    ShardTask,
+    joined,
+    tasks_for,
+)
+from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import TextSplit, messages_of, turns_of
 from mixprep.filtering.verdicts import hash_verdicts, verdict_columns
-from mixprep.filtering.where import LENGTHS, RowFilter, Where, column_texts
+from mixprep.filtering.where import RowFilter, Where, column_texts, measures
 from mixprep.filtering.words import split_words
 from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of
 
@@ -41,20 +49,11 @@ _MOST_MAPPED_ENTRIES = 4096
 _NO_HASHES = np.empty(0, np.uint64)
 
 
-def _joined(entries: Sequence[PassResult], name: str) -> Array:
-    """One array of all `entries`. Each is mapped only while it is copied."""
-    ends = offsets_of([len(entry[name]) for entry in entries])
-    joined = np.empty(ends[-1], entries[0][name].dtype)
-    for number, entry in enumerate(entries):
-        joined[ends[number] : ends[number + 1]] = entry[name]
-    return joined
-
-
 def _fingerprint(*arrays: Array) -> list[str]:
     return [xxh3_128_hexdigest(np.ascontiguousarray(array).data) for array in arrays]
 
 
-# Why a row fails, and whether only its own length decided that, so that its document's other rows may pass.
+# Why a row fails, and whether only its own tokens decided that, so that its document's other rows may pass.
 WHERE_FAILURES = (("where", False), ("where_null", False), ("where", True), ("where_null", True))
 
 
@@ -68,11 +67,10 @@ class _WherePass(ShardPass):
         return [repr(self.where), self.columns]
 
     def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        # An expression such as `false` reads no column, and still needs the number of rows.
-        batch = split.rows.shard_columns(task.shard, self.columns or split.rows.schema.names[-1:])
+        batch = read_offered(split.rows, task.shard, self.columns)
         outcomes = np.zeros(len(batch), np.uint8)
-        # As in tokenizing, the conditions on the input come first, and then those on lengths.
-        parts = RowFilter(self.where).partition(() if not split.rows.kind.has_tokens else LENGTHS)
+        # As in tokenizing, the conditions on the input come first, and then those on tokens.
+        parts = RowFilter(self.where).partition(measures(split.rows.kind, split.rows.schema.names))
         for by_length, row_filter in zip((False, True), parts, strict=True):
             for reason, rows in row_filter(batch).drops.items():
                 outcomes[rows & (outcomes == 0)] = WHERE_FAILURES.index((reason, by_length)) + 1
@@ -89,11 +87,11 @@ class WhereOutcomes:
 
 
 def evaluate_where(split: TextSplit, where: Where, cache: PassCache) -> WhereOutcomes:
-    columns = list(RowFilter(where).columns_in(split.rows.schema.names))
+    columns = RowFilter(where).columns_in(columns_offered(split.rows))
     entries = cache.results(_WherePass(where, columns), [split])
-    filled = _joined(entries, "filled").reshape(len(entries), len(columns))
+    filled = joined(entries, "filled").reshape(len(entries), len(columns))
     empty = [name for number, name in enumerate(columns) if not filled[:, number].any()]
-    return WhereOutcomes(_joined(entries, "outcomes"), empty)
+    return WhereOutcomes(joined(entries, "outcomes"), empty)
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ def hash_column(split: TextSplit, path: str, cache: PassCache) -> Hashes | None:
     None if there is no such column.
     """
     columns = RowFilter({path: ()}).columns_in(split.rows.schema.names, must_exist=False)
-    return _joined(cache.results(_ColumnPass(columns, path), [split]), "hashes") if columns else None
+    return joined(cache.results(_ColumnPass(columns, path), [split]), "hashes") if columns else None
 
 
 class _PromptPass(ShardPass):
@@ -138,7 +136,7 @@ def _hash_words(words: Ragged) -> Hashes:
 
 def hash_prompts(split: TextSplit, cache: PassCache) -> Hashes:
     """A hash of the words of each document's prompt, or 0 if it has none."""
-    return _joined(cache.results(_PromptPass(), [split]), "hashes")
+    return joined(cache.results(_PromptPass(), [split]), "hashes")
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ class _VerdictPass(ShardPass):
 def find_verdicts(split: TextSplit, cache: PassCache) -> Hashes | None:
     """A hash of each document's label or ground truth, or 0 if it has none. None if no column could."""
     columns = verdict_columns(split)
-    return _joined(cache.results(_VerdictPass(columns), [split]), "hashes") if columns else None
+    return joined(cache.results(_VerdictPass(columns), [split]), "hashes") if columns else None
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ def find_contaminated(
 ) -> list[Matches]:
     """For each set, the documents that match one of its items."""
     entries = cache.results(_ContaminationPass(sets), splits)
-    starts, results = offsets_of(_joined(entries, "documents")), []
+    starts, results = offsets_of(joined(entries, "documents")), []
     for number in range(len(sets)):
         by_shard = [entry[f"matches {number}"].reshape(-1, 3).copy() for entry in entries]
         documents, items, covered = np.concatenate(by_shard).T
@@ -238,8 +236,8 @@ class _ShinglePass(ShardPass):
                 arrays += [distinct(turns[turn]) for turn in range(first, stop)]
                 starts.append(len(arrays))
                 knows_turns.append(is_sure and bool(prompt))
-        joined = Ragged.from_arrays(arrays, np.uint64)
-        found = {"values": joined.values, "offsets": joined.offsets, "starts": np.array(starts)}
+        sets = Ragged.from_arrays(arrays, np.uint64)
+        found = {"values": sets.values, "offsets": sets.offsets, "starts": np.array(starts)}
         return found | {"knows_turns": np.array(knows_turns, np.uint8)}
 
     @staticmethod
@@ -297,7 +295,7 @@ def find_near_duplicates(
     result = cache.entry(names, _fingerprint(contents, verdicts, considered), first_droppable, str(threshold))
     if not result.is_whole():
         # Documents with the very same words need no comparing, which keeps 100,000 copies quick.
-        hashes = _joined(signatures, "words")
+        hashes = joined(signatures, "words")
         wordless = hashes == 0
         hashes[wordless] = contents[wordless]
         hashes ^= verdicts
@@ -306,7 +304,7 @@ def find_near_duplicates(
         compared = considered & ~wordless
         compared[copies] = False
         candidates = find_candidates(
-            lambda band: _joined(signatures, f"band {band}") ^ verdicts, banding.bands, compared
+            lambda band: joined(signatures, f"band {band}") ^ verdicts, banding.bands, compared
         )
         near = _compare(splits, signatures, candidates, first_droppable, threshold, cache)
         droppable = copies >= first_droppable
@@ -323,11 +321,9 @@ def _compare(
     cache: PassCache,
 ) -> NearDuplicates:
     """Reads the shingles of the candidates alone, and measures their similarities."""
-    shards = [(n, shard) for n, split in enumerate(splits) for shard in range(len(split.rows.info.shards))]
     starts = offsets_of([len(entry["words"]) for entry in signatures])
     shard_of = np.searchsorted(starts, candidates.documents, side="right") - 1
-    tasks = [ShardTask(*shards[n], candidates.documents[at] - starts[n]) for n, at in groups(shard_of)]
-    entries = cache.results(_ShinglePass(), splits, tasks)
+    entries = cache.results(_ShinglePass(), splits, tasks_for(splits, starts, candidates.documents))
     firsts = np.flatnonzero(np.diff(shard_of, prepend=-1))
     entry_of = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(shard_of))).data
 

@@ -23,7 +23,7 @@ _TEXT = pa.string()
 
 
 def rows_by_type(columns: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Ints, dict[str, pa.Array]]]:
-    """The positions of each group of rows, and its columns. A key that an object lacks is null.
+    """The positions of each group of rows, ascending, and its columns. A key that an object lacks is null.
 
     >>> [(rows.tolist(), str(own["n"].type)) for rows, own in rows_by_type({"n": [1, "x", 2]})]
     [([0, 2], 'int64'), ([1], 'string')]
@@ -47,6 +47,7 @@ def rows_by_type(columns: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Ints, d
         else:
             groups.append((own, rows))
     for types, rows in groups:
+        rows.sort()
         arrays = {}
         for name, values in columns.items():
             kind = _arrow_type(types, (name,))

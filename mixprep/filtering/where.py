@@ -15,7 +15,9 @@ import pyarrow as pa
 
 from mixprep.arrow_types import as_text, from_arrow, holds_json, text_array
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS
+from mixprep.dataset.kinds import RowKind
 from mixprep.errors import OptionError, suggest
+from mixprep.filtering.repetition import REPETITION, is_measured
 from mixprep.filtering.row_types import rows_by_type
 from mixprep.filtering.where_sql import SqlExpression
 from mixprep.inputs.options import fold
@@ -42,6 +44,13 @@ class Verdict:
     def drops(self) -> dict[str, Mask]:
         """The rows that don't pass, by the reason under which they are counted."""
         return {"where": ~(self.passed | self.null), "where_null": self.null}
+
+
+def measures(kind: RowKind, columns: Collection[str]) -> tuple[str, ...]:
+    """The names in `where` that need a row's tokens, for rows that come with these columns."""
+    if not kind.has_tokens:
+        return ()
+    return (*LENGTHS, REPETITION) if is_measured(kind, columns) else LENGTHS
 
 
 def find_column(names: Collection[str], name: str, *, prefer_input: bool = True) -> str | None:
@@ -106,22 +115,11 @@ def _is_among(column: Column, inner: str, wanted: Sequence[Any]) -> Mask:
     return np.fromiter(map(texts.__contains__, map(_cell_text, _values(column, inner))), bool, len(column))
 
 
-class RowFilter:
-    """A checked `where`. It can be pickled.
+class _Expression:
+    """The columns that an expression reads."""
 
-    >>> batch = pa.record_batch({"score": ["5", "3", None]})
-    >>> RowFilter("score >= 4")(batch).passed.tolist(), RowFilter({"score": [3]})(batch).passed.tolist()
-    ([True, False, False], [False, True, False])
-    """
-
-    def __init__(self, where: Where) -> None:
-        """Raises OptionError for SQL that is wrong or not allowed."""
-        self.is_sql = isinstance(where, str)
-        self._sql = SqlExpression.parse(where) if isinstance(where, str) else None
-        self._wanted = {} if isinstance(where, str) else dict(where)
-
-    def __bool__(self) -> bool:
-        return bool(self._sql or self._wanted)
+    _sql: SqlExpression | None
+    _wanted: Mapping[str, Sequence[Any]]
 
     @property
     def names(self) -> list[str]:
@@ -150,6 +148,63 @@ class RowFilter:
         found = (self._find(names, name) for name in self.names)
         return list(dict.fromkeys(name for name in found if name is not None))
 
+    def _sql_inputs(
+        self, columns: Mapping[str, Column], rows: int
+    ) -> Iterator[tuple[Ints, dict[str, pa.Array], bool]]:
+        """Rows whose values have the same types, their columns, and whether the file gave those types."""
+        typed, untyped = {}, {}
+        for name in self.names:
+            if stored := self._find(columns, name):
+                column = columns[stored]
+                if isinstance(column, list) or holds_json(column.type):
+                    untyped[fold(name)] = _values(column, "")
+                else:
+                    typed[fold(name)] = column
+        if not untyped:
+            yield np.arange(rows), typed, True
+            return
+        for at, arrays in rows_by_type(untyped):
+            yield at, {name: column.take(to_arrow(at)) for name, column in typed.items()} | arrays, False
+
+
+class RowValues(_Expression):
+    """An SQL expression that gives each row a value. It can be pickled.
+
+    >>> values = RowValues("floor(score)", "expand_by", ("it::INT",))
+    >>> values(pa.record_batch({"score": ["2.5"]})).column(0).to_pylist()
+    [2]
+    """
+
+    def __init__(self, text: str, option: str, forms: tuple[str, ...]) -> None:
+        """`forms` is the SQL for each column of the result, in which `it` stands for the value."""
+        self._sql, self._wanted = SqlExpression.parse(text, option, forms), {}
+
+    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        assert self._sql
+        inputs = list(self._sql_inputs(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch)))
+        found = [self._sql.values(arrays, len(at), strict=is_typed) for at, arrays, is_typed in inputs]
+        if len(found) == 1:
+            return found[0]
+        return pa.concat_batches(found).take(to_arrow(np.argsort(np.concatenate([at for at, *_ in inputs]))))
+
+
+class RowFilter(_Expression):
+    """A checked `where`. It can be pickled.
+
+    >>> batch = pa.record_batch({"score": ["5", "3", None]})
+    >>> RowFilter("score >= 4")(batch).passed.tolist(), RowFilter({"score": [3]})(batch).passed.tolist()
+    ([True, False, False], [False, True, False])
+    """
+
+    def __init__(self, where: Where) -> None:
+        """Raises OptionError for SQL that is wrong or not allowed."""
+        self.is_sql = isinstance(where, str)
+        self._sql = SqlExpression.parse(where) if isinstance(where, str) else None
+        self._wanted = {} if isinstance(where, str) else dict(where)
+
+    def __bool__(self) -> bool:
+        return bool(self._sql or self._wanted)
+
     def partition(self, late: Collection[str]) -> tuple["RowFilter", "RowFilter"]:
         """Two filters that together are this one: the first mentions none of the columns `late`."""
         first, second = copy(self), copy(self)
@@ -175,24 +230,6 @@ class RowFilter:
             name, inner = _find_path(columns, path)
             passed &= _is_among([None] * rows if name is None else columns[name], inner, wanted)
         return Verdict(passed, np.zeros(rows, bool))
-
-    def _sql_inputs(
-        self, columns: Mapping[str, Column], rows: int
-    ) -> Iterator[tuple[Ints, dict[str, pa.Array], bool]]:
-        """Rows whose values have the same types, their columns, and whether the file gave those types."""
-        typed, untyped = {}, {}
-        for name in self.names:
-            if stored := self._find(columns, name):
-                column = columns[stored]
-                if isinstance(column, list) or holds_json(column.type):
-                    untyped[fold(name)] = _values(column, "")
-                else:
-                    typed[fold(name)] = column
-        if not untyped:
-            yield np.arange(rows), typed, True
-            return
-        for at, arrays in rows_by_type(untyped):
-            yield at, {name: column.take(to_arrow(at)) for name, column in typed.items()} | arrays, False
 
     def no_match_hint(self, sample: pa.RecordBatch | Mapping[str, Column]) -> str:
         """Sentences for an error that no row passed: the values in `sample`, and SQL if it seems meant.

@@ -225,33 +225,41 @@ class _Scope:
 
 @dataclass(frozen=True)
 class SqlExpression:
-    """Conditions that must all hold. It can be pickled."""
+    """Conditions that must all hold, or with `forms` one value. It can be pickled."""
 
     text: str
     conditions: list[Node]
+    option: str = "where"
+    """What messages call it."""
+    forms: tuple[str, ...] = ()
+    """The SQL for each column that `values` gives, in which `it` stands for the value."""
     _queries: dict[tuple[pa.Schema, tuple[str, ...], bool], str] = field(default_factory=dict, compare=False)
 
     @staticmethod
-    def parse(text: str) -> "SqlExpression":
+    def parse(text: str, option: str = "where", forms: tuple[str, ...] = ()) -> "SqlExpression":
         """Raises OptionError, with the position, for anything but one expression about one row."""
         if len(text) > _MOST_CHARACTERS:
-            raise OptionError(f"where has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}.")
+            raise OptionError(
+                f"{option} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}."
+            )
         try:
             text = _with_columns_quoted(text.replace("\0", " ").encode("utf-8", "replace").decode())
-            unparsed = SqlExpression(text, [])
+            unparsed = SqlExpression(text, [], option, forms)
             tree = _parse(f"SELECT {text}")
             if tree["error"]:
                 position = unparsed._position({"query_location": int(tree.get("position", -1))})
                 unparsed._fail(tree["error_message"], position)
             if not _is_one_expression(tree):
-                unparsed._fail("give one condition, such as score >= 4, with no SELECT, FROM or comma", None)
+                wanted = "value, such as floor(score)" if forms else "condition, such as score >= 4"
+                unparsed._fail(f"give one {wanted}, with no SELECT, FROM or comma", None)
             [root] = _select_list(tree)
             for node in _descendants(root):
                 if objection := _objection(node):
                     unparsed._fail(objection, unparsed._position(node))
         except RecursionError:
-            raise OptionError("where nests too deeply. Write it with fewer brackets.") from None
-        return SqlExpression(text, list(_children(root)) if root["type"] == "CONJUNCTION_AND" else [root])
+            raise OptionError(f"{option} nests too deeply. Write it with fewer brackets.") from None
+        is_several = root["type"] == "CONJUNCTION_AND" and not forms
+        return SqlExpression(text, list(_children(root)) if is_several else [root], option, forms)
 
     def __bool__(self) -> bool:
         return bool(self.conditions)
@@ -282,16 +290,20 @@ class SqlExpression:
     def _fail(self, problem: str, position: int | None) -> NoReturn:
         problem += "" if problem.endswith((".", "?")) else "."
         if position is None:
-            raise OptionError(f"where {self.text[:200]!r}: {problem}")
+            raise OptionError(f"{self.option} {self.text[:200]!r}: {problem}")
         start = max(position - 60, 0)
         excerpt, pointer = (
             re.sub(r"\s", " ", self.text[start : position + 40]),
             " " * (position - start) + "^",
         )
-        raise OptionError(f"where, at character {position + 1}: {problem}\n  {excerpt}\n  {pointer}")
+        raise OptionError(f"{self.option}, at character {position + 1}: {problem}\n  {excerpt}\n  {pointer}")
 
     def evaluate(self, columns: Mapping[str, pa.Array], rows: int, *, strict: bool) -> NDArray[np.int8]:
-        """For each row 1 if it passes, 0 if not, and -1 for null. `columns` may lack some `names`.
+        """For each row 1 if it passes, 0 if not, and -1 for null."""
+        return to_numpy(self.values(columns, rows, strict=strict).column(0))
+
+    def values(self, columns: Mapping[str, pa.Array], rows: int, *, strict: bool) -> pa.RecordBatch:
+        """The result for one or more rows. `columns` may lack some `names`.
 
         If `strict`, a column of a type that the expression can't take is an error, and otherwise null.
         """
@@ -306,14 +318,20 @@ class SqlExpression:
             if key not in self._queries:
                 self._queries[key] = self._query(_Scope("batch", aliases, strict))
             result = pa.RecordBatchReader.from_stream(_connection().sql(self._queries[key]))
-            return np.concatenate([np.empty(0, np.int8), *(to_numpy(part.column(0)) for part in result)])
+            return pa.concat_batches(list(result))
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            raise DataError(f"where {self.text[:200]!r} fails on a row: {_first_line(error)}") from error
+            raise DataError(
+                f"{self.option} {self.text[:200]!r} fails on a row: {_first_line(error)}"
+            ) from error
         finally:
             _connection().unregister("batch")
 
     def _query(self, scope: _Scope) -> str:
         conditions = copy.deepcopy(self.conditions)
+        if self.forms:
+            self._adapt(conditions[0], scope)
+            columns = ", ".join(f'{form} AS "{number}"' for number, form in enumerate(self.forms))
+            return f"SELECT {columns} FROM (SELECT {_sql(conditions[0])} AS it FROM batch)"
         for condition in conditions:
             position, is_strict = self._position(condition), _is_strict(condition, scope)
             is_constant = condition["class"] == "CONSTANT"

@@ -13,7 +13,7 @@ import numpy as np
 
 from mixprep.dataset.identity import Hashes
 from mixprep.hashing import scramble
-from mixprep.ragged import Array, Ints, Ragged, offsets_of
+from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of
 
 _SEPARATOR, _LETTER, _WHOLE_WORD, _NOT_SEEN_YET = range(4)
 _UNSPACED_SCRIPTS = (
@@ -111,3 +111,13 @@ def ngrams(words: Ragged, n: int) -> Ragged:
         hashes *= np.uint64(_BASE)
         hashes += words.values[shift : shift + runs]
     return Ragged(hashes[words.leading(counts)[:runs]], offsets_of(counts))
+
+
+def covered_words(marked: Mask, offsets: Ints, widths: Ints) -> Ints:
+    """For each row of n-grams, the words that lie in a marked one. `widths` is each row's n."""
+    positions = np.flatnonzero(marked)
+    rows = np.searchsorted(offsets, positions, side="right") - 1
+    new_words = widths[rows]
+    overlapping = np.flatnonzero(rows[1:] == rows[:-1])
+    new_words[overlapping] = np.minimum(new_words[overlapping], np.diff(positions)[overlapping])
+    return np.bincount(rows, new_words, len(widths)).astype(np.int64)

@@ -60,6 +60,8 @@ def _shuffle_within_sources(
         table.sources[start:stop], np.arange(start, stop, dtype=dtype), len(table.source_names)
     )
     for source, rows in enumerate(by_source):
+        if table.passes[source].ordered:
+            continue
         cuts = table.passes[source].ends(earlier[source], earlier[source] + len(rows)) - earlier[source]
         if shard_window:
             window_starts = table.shard_starts[:-1:shard_window].astype(rows.dtype)

@@ -27,6 +27,8 @@ class Passes:
 
     size: int
     first: Sequence[int] = ()
+    ordered: bool = False
+    """Whether each pass is in the order of `order_by`, which must not be shuffled."""
 
     def ends(self, start: int, stop: int) -> Ints:
         """After how many of the source's rows each pass ends, from `start` to before `stop`."""
@@ -148,7 +150,9 @@ def _mixture_table(
     if record and split == "train":
         borders = [*(stage.start for stage in record.stages), len(sources)]
         for source in record.sources:
-            passes[source.name] = Passes(source.available["rows"] or len(sources), source.first_passes)
+            passes[source.name] = Passes(
+                source.available["rows"] or len(sources), source.first_passes, source.keeps_order
+            )
     return RowTable(
         split=split,
         kind=kind,

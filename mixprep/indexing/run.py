@@ -42,6 +42,8 @@ from mixprep.storage.location import PathOrUrl
 from mixprep.storage.output import PART, Output, StagingDir, listed_files
 
 _REVISION = 2
+# A run of fewer windows has lost most of a curriculum.
+_WINDOWS_FOR_AN_ORDER = 3
 _KEEP_TAIL = (Option("tail", "keep"), " or ", Option("tail", "repeat"), ".")
 
 
@@ -165,16 +167,17 @@ def _tail(options: IndexOptions, split: str) -> Tail:
 
 def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[tuple[int, Steps]]:
     """Runs of steps, each with its stage. A stage that gets no step is an error, and a source a warning."""
-    absent = set(range(len(table.source_names)))
+    absent, all_steps = set(range(len(table.source_names))), 0
     for stage, own in enumerate(table.stage_options(options), 1):
-        has_steps = False
+        count = 0
         for steps in plan_stage(table, own, _tail(options, table.split), epoch, stage):
-            has_steps = True
+            count += len(steps)
             if absent:
                 absent -= set(np.flatnonzero(np.bincount(steps["sources"])).tolist())
             yield stage, steps
+        all_steps += count
         rows = table.borders[stage] - table.borders[stage - 1]
-        if rows and not has_steps:
+        if rows and not count:
             raise DataError(
                 f"{table.place(stage)} has {rows:,} rows, too few for one step of {own.describe_step()}"
                 f"{' from one source' if options.by_source else ''}, so all would be dropped. Use a smaller ",
@@ -182,6 +185,8 @@ def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[
                 ", or ",
                 *_KEEP_TAIL,
             )
+    if epoch == 1 and any(passes.ordered for passes in table.passes):
+        _warn_of_wide_window(options, all_steps)
     for source in sorted(absent):
         warn(
             "source_in_no_step",
@@ -189,6 +194,22 @@ def _plan_epoch(table: RowTable, options: IndexOptions, epoch: int) -> Iterator[
             f"{table.split!r}: its rows all lie in a dropped tail. Use ",
             *_KEEP_TAIL,
             source=table.source_names[source],
+        )
+
+
+def _warn_of_wide_window(options: IndexOptions, steps: int) -> None:
+    """Only the user knows whether the order of `order_by` matters more than what a wide window saves."""
+    regroups = options.strategy in ("bins", "pack") or options.even_sources
+    fitting = max(steps // _WINDOWS_FOR_AN_ORDER, 1)
+    if regroups and (options.window == "all" or int(options.window) > fitting):
+        warn(
+            "order_within_window",
+            f"strategy {options.strategy} regroups rows within a window of {options.window} steps, and the "
+            f"run has {steps:,}, so little of the order of order_by is left. Use ",
+            Option("window", max(fitting // 4, 1)),
+            ", or ",
+            Option("strategy", "random"),
+            ", which keeps it whole.",
         )
 
 
@@ -254,7 +275,10 @@ def index_key(manifest: Manifest, options: IndexOptions) -> BuildKey:
     """What the index of that dataset is made from."""
     inputs = [KeyInput("dataset", "", manifest.identity)]
     if mixture := manifest.mixture:
-        passes = {source.name: [source.available["rows"], source.first_passes] for source in mixture.sources}
+        passes = {
+            source.name: [source.available["rows"], source.first_passes, source.keeps_order]
+            for source in mixture.sources
+        }
         inputs.append(KeyInput("mixture's plan", "", digest([manifest.stage_starts, mixture.unit, passes])))
         inputs.append(
             KeyInput("shape of the stages", "", digest(list(map(options_of, stage_shapes(mixture)))))

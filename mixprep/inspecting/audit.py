@@ -14,6 +14,7 @@ from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import Split, groups
 from mixprep.dataset.views import LINK, LinkedSplit
 from mixprep.encoding.pipeline import AddedToken
+from mixprep.filtering.repetition import REPETITION, repetition_of
 from mixprep.findings import warnings_in, warnings_of_source
 from mixprep.inspecting.pairs import measure_pairs
 from mixprep.ragged import Array, Ints, Ragged, to_numpy
@@ -23,6 +24,7 @@ MEASURED = {
     "doubled_bos": "BOS twice at the start",
     "doubled_eos": "EOS twice at the end",
     "doubled_marker": "a template's marker twice, as in text that was templated already",
+    "looping": "an answer that mostly repeats itself",
     "contradicted": "a pair that another row labels the other way",
 }
 """The faults that are counted here, in the stored rows, with what a warning calls them."""
@@ -31,6 +33,12 @@ TALLIED = ("lost_end_marker", "quoted_control_tokens", "truncated")
 
 # From one of a template's markers to the next, when only a role and a newline lie between them.
 _HEADER_TOKENS = 3
+_LOOPING_SHARE, _WORST_SHOWN = 0.5, 3
+
+
+class Repetitive(TypedDict):
+    row: int
+    repetition: float
 
 
 class AuditEntry(TypedDict):
@@ -46,6 +54,10 @@ class AuditEntry(TypedDict):
     doubled_bos: NotRequired[int]
     doubled_eos: NotRequired[int]
     doubled_marker: NotRequired[int]
+    looping: NotRequired[int]
+    """The rows whose answers have a `repetition` of over 0.5."""
+    most_repetitive: NotRequired[list[Repetitive]]
+    """The worst of those, worst first."""
     contradicted: NotRequired[int]
     chosen_longer: NotRequired[int]
     """The pairs whose chosen answer is the longer one."""
@@ -132,12 +144,18 @@ def _without_members(entry: SourceRecord, record: MixtureRecord) -> SourceRecord
 def _entry(
     split: Split, source: str | None, rows: Ints, measures: dict[str, Array], history: _History
 ) -> AuditEntry:
-    sums = {key: int(values[rows].sum(dtype=np.int64)) for key, values in measures.items()}
+    sums = {
+        key: int(values[rows].sum(dtype=np.int64)) for key, values in measures.items() if key != REPETITION
+    }
     entry: dict[str, object] = {"split": split.name, "source": source, "rows": len(rows), **sums}
     if measures:
         entry["trained_share"] = sums["trained_tokens"] / sums["tokens"] if sums["tokens"] else None
         faulty = [key for key in MEASURED if sums.get(key)]
         entry["first_rows"] = {key: int(rows[measures[key][rows].argmax()]) for key in faulty}
+    if sums.get("looping"):
+        shares = measures[REPETITION]
+        worst = rows[np.argsort(-shares[rows], kind="stable")[: min(sums["looping"], _WORST_SHOWN)]].tolist()
+        entry["most_repetitive"] = [Repetitive(row=row, repetition=float(shares[row])) for row in worst]
     if tally := history.tally:
         entry |= {key: tally.counts.get(key, 0) for key in TALLIED}
         entry |= {"rows_read": tally.rows_read, "dropped": tally.dropped}
@@ -166,6 +184,10 @@ def _measure_ids(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None
     measures = {"doubled_bos": doubled_bos, "doubled_eos": doubled_eos}
     if is_marker is not None:
         measures["doubled_marker"] = doubled_marker
+    if split.kind.has_answers and not split.kind.is_plain_text(split.schema.names):
+        batches = split.batches([name for name in split.kind.answer_columns if name in split.schema.names])
+        measures[REPETITION] = np.concatenate([repetition_of(split.kind.answers(batch)) for batch in batches])
+        measures["looping"] = measures[REPETITION] > _LOOPING_SHARE
     if split.kind.is_paired:
         pairs = measure_pairs(split)
         measures["contradicted"] = pairs.contradicted

@@ -43,7 +43,7 @@ class Overview(Summary):
     mixture: MixtureOverview | None
     indexes: dict[str, IndexOverview]
     grouped_by: NotRequired[dict[str, list[str]]]
-    """For each source that has some, the unread columns that `expand_by` or `holdout_by` uses."""
+    """For each source that has some, the unread columns that `expand_by`, `holdout_by` or `order_by` uses."""
 
 
 @overload

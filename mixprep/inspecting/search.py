@@ -15,11 +15,12 @@ from mixprep.dataset.manifest import LEDGER
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.pipeline import Decoder
 from mixprep.errors import OptionError
+from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import rows_of, strings_in
 from mixprep.filtering.where import RowFilter
 from mixprep.indexing.stored import SplitIndex, list_indexes, open_index
 from mixprep.inspecting.numbers import count_of
-from mixprep.inspecting.tracing import RowOrigin, RowTracer, uses_of_rows
+from mixprep.inspecting.tracing import RowOrigin, RowTracer, first_steps, uses_of_rows
 from mixprep.progress import log
 from mixprep.ragged import Ints, Ragged, is_list, to_arrow, to_numpy
 from mixprep.remote.opening import open_dataset
@@ -98,7 +99,7 @@ def _index_of(dataset: Dataset, split: StoredSplit, name: str) -> SplitIndex | N
 def _passing_rows(
     dataset: Dataset, split: StoredSplit, where: RowFilter, tracer: RowTracer
 ) -> Iterator[Ints]:
-    stored = split.schema.names
+    stored = columns_offered(split)
     made = [name for name in (*_ORIGIN_COLUMNS, "text") if name not in stored]
     needed = where.columns_in([*made, *stored])
     # Only the rows that pass the rest of the expression are decoded, and at a URL only their shards fetched.
@@ -111,7 +112,8 @@ def _passing_rows(
             origins = tracer(split, rows)
             columns = {name: origins[name] for name in _ORIGIN_COLUMNS}
         if own := [name for name in needed if name in stored]:
-            columns |= dict(zip(own, split.shard_columns(shard, own).columns, strict=True))
+            read = read_offered(split, shard, own)
+            columns |= {name: read[name] for name in own}
         batch = pa.record_batch(columns)
         positions = np.flatnonzero(early(batch).passed)
         if not late or not len(positions):
@@ -222,8 +224,8 @@ def table(
     frame = origins.select(["source", "file", "line"]).to_pandas(types_mapper=whole_numbers)
     frame.insert(0, "row", to_numpy(origins["row"]))
     if steps := _index_of(dataset, rows, index):
-        first_steps = _first_steps(steps, len(rows))
-        frame["step"] = pd.arrays.IntegerArray(first_steps, first_steps > len(steps))
+        first = first_steps(steps, len(rows))
+        frame["step"] = pd.arrays.IntegerArray(first, first > len(steps))
     own = ("source",) if dataset.is_mixture else ()
     names = [field.name for field in rows.schema if not _holds_tokens(field) and field.name not in own]
     stored = pa.Table.from_batches(rows.shard_columns(n, names) for n in range(len(rows.info.shards)))
@@ -234,14 +236,6 @@ def table(
             name = f"original_{name}"
         frame[name] = values
     return frame
-
-
-def _first_steps(index: SplitIndex, rows: int) -> Ints:
-    """Past the last step for a row that no step uses."""
-    first = np.full(rows, len(index) + 1, np.int64)
-    for used, steps in uses_of_rows(index):
-        np.minimum.at(first, used, steps)
-    return first
 
 
 def _holds_tokens(field: pa.Field) -> bool:

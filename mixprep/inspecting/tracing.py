@@ -108,3 +108,11 @@ def uses_of_rows(index: SplitIndex) -> Iterator[tuple[Ints, Ints]]:
     for steps in index.runs():
         yield steps["rows"], steps.step_of_entries() + first_step
         first_step += len(steps)
+
+
+def first_steps(index: SplitIndex, rows: int) -> Ints:
+    """Past the last step for a row that no step uses."""
+    first = np.full(rows, len(index) + 1, np.int64)
+    for used, steps in uses_of_rows(index):
+        np.minimum.at(first, used, steps)
+    return first

@@ -11,9 +11,11 @@ from mixprep.dataset.mixture import (
     Amounts,
     Deviation,
     MixtureRecord,
+    OrderRecord,
     PartRecord,
     SourceRecord,
     Unit,
+    evenly_spaced,
     unit_name,
 )
 from mixprep.dataset.provenance import Link, Tally
@@ -33,6 +35,8 @@ from mixprep.storage.location import Location
 _NOTICEABLE_MISS = Fraction(1, 100)
 # Two shares of a source differ widely if one is this many times the other, and by this much.
 _WIDE_RATIO, _WIDE_GAP = 2, 0.1
+# The rows whose value of `order_by` is recorded, for the plot.
+_SAMPLED_OF_A_SOURCE, _SAMPLED_IN_ALL = 200, 2000
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ def make_record(
             longest_unsplittable=longest_unsplittable.get(source.name),
             seen_rows=stream.size - times_seen[0],
             first_passes=[rows for rows in times_seen if rows] if config.after else [],
+            order=_order_record(stream, arrangement.train.rows[number], len(names)),
         )
         sources.append(record if source.member_names else _with_input(record, contribution.selection))
     return MixtureRecord(
@@ -119,6 +124,19 @@ def make_record(
             ]
             for name, order in contents.splits.items()
         },
+    )
+
+
+def _order_record(stream: SourceStream, rows: Array, sources: int) -> OrderRecord | None:
+    if (ranking := stream.candidates.ranking) is None:
+        return None
+    count = min(len(rows), _SAMPLED_OF_A_SOURCE, max(_SAMPLED_IN_ALL // sources, 2))
+    values = (ranking.ranks if ranking.numbers is None else ranking.numbers)[
+        rows[evenly_spaced(count, len(rows))]
+    ]
+    sample = [float(value) if np.isfinite(value) else None for value in values]
+    return OrderRecord(
+        str(stream.config.order_by), stream.config.keeps_order, sample, ranking.numbers is not None
     )
 
 
@@ -199,6 +217,7 @@ def _sum_members(entry: str, sources: Sequence[SourceRecord]) -> SourceRecord:
         held_out=sum(member.held_out for member in members),
         seen_rows=sum(member.seen_rows for member in members),
         first_passes=[],
+        order=None,
     )
 
 

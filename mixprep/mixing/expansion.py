@@ -1,7 +1,7 @@
 """`expand` and `expand_by`: one entry of a config becomes many sources, named NAME.VALUE.
 
 `expand` goes by files or folders, so each source is found, tokenized and cached alone. `expand_by` goes by a
-column: the entry is tokenized and filtered as a whole, and each source is a subset of its rows.
+value: the entry is tokenized and filtered as a whole, and each source is a subset of its rows.
 """
 
 import posixpath
@@ -14,9 +14,12 @@ import numpy as np
 
 from mixprep.dataset.provenance import Tally
 from mixprep.errors import DataError, OptionError
+from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.where import RowFilter, column_texts
 from mixprep.findings import note, warn
+from mixprep.inputs.choosing import within_common_folder
 from mixprep.inputs.files import InputFile
+from mixprep.mixing.choosing_columns import grouping_sql
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import without_extensions
 from mixprep.mixing.prepared import MixSource, SourceSplit
@@ -33,7 +36,7 @@ def by_file(config: SourceConfig, files: Sequence[InputFile]) -> dict[str, list[
     strays = []
     for split in dict.fromkeys([config.split, *(file.split for file in files)]):
         own = [file for file in files if file.split == split]
-        for file, path in zip(own, _within_common_folder(own), strict=True):
+        for file, path in zip(own, within_common_folder(own), strict=True):
             # `train/de.jsonl` and `de_train.jsonl` are both `de`.
             value = re.sub(rf"[._-]{re.escape(split)}$", "", without_extensions(path)).replace("/", ".")
             if split == config.split or value in groups:
@@ -52,16 +55,10 @@ def by_file(config: SourceConfig, files: Sequence[InputFile]) -> dict[str, list[
 def by_folder(files: Sequence[InputFile]) -> dict[str, list[InputFile]]:
     """A group for each of the outermost folders that tell the files apart."""
     groups: dict[str, list[InputFile]] = {}
-    for file, path in zip(files, _within_common_folder(files), strict=True):
+    for file, path in zip(files, within_common_folder(files), strict=True):
         folder = path.partition("/")[0] if "/" in path else posixpath.basename(posixpath.dirname(file.name))
         groups.setdefault(folder, []).append(file)
     return groups
-
-
-def _within_common_folder(files: Sequence[InputFile]) -> list[str]:
-    paths = [file.name.rpartition("://")[2].lstrip("/") for file in files]
-    common = posixpath.commonpath([posixpath.dirname(path) for path in paths]) if paths else ""
-    return [path[len(common) :].lstrip("/") for path in paths]
 
 
 def by_column(source: MixSource, column: str) -> MixSource:
@@ -80,7 +77,10 @@ def by_column(source: MixSource, column: str) -> MixSource:
 
 def _number_values(part: SourceSplit, column: str, numbers: dict[str, int]) -> Array:
     """Each row's value as a number. `numbers` gains the values that are new."""
-    stored = RowFilter({column: ()}).columns_in(part.split.schema.names, must_exist=False)
+    sql, offered = grouping_sql(column), columns_offered(part.split)
+    stored = (sql or RowFilter({column: ()})).columns_in(
+        offered, must_exist=bool(sql) and part.target == "train"
+    )
     if not stored and part.target == "train":
         raise OptionError(
             f"expand_by names {column!r}, and its columns are {', '.join(part.split.schema.names)}. "
@@ -89,14 +89,17 @@ def _number_values(part: SourceSplit, column: str, numbers: dict[str, int]) -> A
     if not stored:
         return np.full(len(part.split), numbers.setdefault(_NO_VALUE, len(numbers)), np.uint16)
     codes = []
-    for batch in part.split.batches(stored):
-        encoded = column_texts(batch, column).dictionary_encode(null_encoding="encode")
+    for shard in range(len(part.split.info.shards)):
+        batch = read_offered(part.split, shard, stored)
+        encoded = (sql(batch).column(0) if sql else column_texts(batch, column)).dictionary_encode(
+            null_encoding="encode"
+        )
         values = [(value or "").strip() or _NO_VALUE for value in encoded.dictionary.to_pylist()]
         known = [numbers.setdefault(value, len(numbers)) for value in values]
         if len(numbers) > MOST_SOURCES:
             raise OptionError(
                 f"expand_by: {column} has over {MOST_SOURCES:,} values, and each would be a source. "
-                "Name a column with fewer."
+                "Name a column with fewer, or round its values, as in floor(score)."
             )
         codes.append(np.array(known, np.uint16)[to_numpy(encoded.indices)])
     return np.concatenate(codes)

@@ -100,6 +100,11 @@ def _test_counts(config: MixConfig, streams: Sequence[SourceStream], counts: Seq
     if wanted >= total:
         raise OptionError(f"test_split_size takes {wanted:,} rows, and the mixture has {total:,}. Give less.")
     for stream, count in zip(streams, counts, strict=True):
+        if stream.config.keeps_order:
+            raise OptionError(
+                f"test_split_size would take the last rows of {stream.name!r} by its order_by. "
+                "Use holdout, which takes them from all over."
+            )
         if max(count, stream.size) > stream.candidates.count():
             raise OptionError(
                 f"{stream.name!r} repeats rows, so test_split_size would put some on both sides. "

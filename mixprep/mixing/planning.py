@@ -12,6 +12,9 @@ from mixprep.dataset.mixture import UNITS, MixtureRecord, Unit, unit_name
 from mixprep.dataset.provenance import Link, Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError
+from mixprep.filtering.pass_cache import PassCache
+from mixprep.filtering.ranking import Ranking, rank_rows
+from mixprep.filtering.texts import TextSplit
 from mixprep.findings import Finding, about, collected, warn
 from mixprep.indexing.row_table import RowTable, mixture_table
 from mixprep.mixing.accounting import Contribution, links_of, make_record, warn_of_surprises
@@ -126,7 +129,7 @@ def select_supply(
             earlier_run.check_can_recognise(inputs.sources)
         sources = conform(config, inputs.sources)
         selections = filter_rows(config, sources, run, inputs.cache, inputs.evaluation_sets, earlier_run)
-        contributions = _contributions(config, selections, earlier_run)
+        contributions = _contributions(config, selections, earlier_run, PassCache(inputs.cache, run))
     return Supply(selections, contributions, tokenizer, earlier_run, [*of_sources, *findings])
 
 
@@ -159,7 +162,7 @@ def plan_mixture(config: MixConfig, supply: Supply, out: Folder | None) -> Mixtu
 
 
 def _contributions(
-    config: MixConfig, selections: Sequence[RowSelection], earlier_run: EarlierRun | None
+    config: MixConfig, selections: Sequence[RowSelection], earlier_run: EarlierRun | None, cache: PassCache
 ) -> list[Contribution]:
     """One for each source, with the entries that have `expand_by` expanded."""
     names = [name for selection in selections for name in selection.source.names]
@@ -173,6 +176,7 @@ def _contributions(
             sizes=_sizes(entry.train),
             keys=entry.train.split.keys() if entry.config.select == "by_content" else None,
             times_seen=times_seen,
+            ranking=_ranking(selection, cache),
         )
         subsets = _by_member(entry.train, None, len(entry.member_names)) if entry.member_names else [None]
         own = []
@@ -190,6 +194,15 @@ def _contributions(
             )
         contributions += own
     return contributions
+
+
+def _ranking(selection: RowSelection, cache: PassCache) -> Ranking | None:
+    source = selection.source
+    if not source.config.order_by:
+        return None
+    with about(source=source.name):
+        split = TextSplit(source.name, source.dataset, source.train.split)
+        return rank_rows(split, source.config.order_by, selection.usable, cache)
 
 
 def _sizes(part: SourceSplit) -> dict[Unit, Array]:

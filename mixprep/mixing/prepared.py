@@ -21,6 +21,7 @@ from mixprep.dataset.views import View, shared_schema
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering.where import find_column
 from mixprep.findings import note, warn
+from mixprep.mixing.choosing_columns import choosing_columns
 from mixprep.mixing.config.keys import MixConfig, SourceConfig
 from mixprep.ragged import Array
 from mixprep.records import digest
@@ -173,11 +174,9 @@ def conform(config: MixConfig, sources: Sequence[MixSource]) -> list[MixSource]:
     else:
         schema = raw_schema(config, [(label, part.view().schema) for label, part in labelled])
     offered = dict.fromkeys(name for source in sources for name in source.train.columns)
-    # Nobody misses a column that was kept only to group rows by.
-    grouping = [
-        key for source in sources for key in (source.config.expand_by, source.config.holdout_by) if key
-    ]
-    unmissed = {*OWN_COLUMNS, *(key.partition(".")[0] for key in grouping)}
+    # Nobody misses a column that was kept only to group or order rows by.
+    keys = {(source.config.holdout_by, source.config.expand_by, source.config.order_by) for source in sources}
+    unmissed = {*OWN_COLUMNS, *(name for own in keys for name in choosing_columns(*own))}
     unmissed -= {name for source in sources for name in source.config.keep_columns}
     if lost := [name for name in offered if name not in schema.names and name not in unmissed]:
         note(

@@ -13,9 +13,11 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import TokenizerInfo
 from mixprep.dataset.provenance import Input
+from mixprep.filtering.repetition import REPETITION
 from mixprep.findings import collected, report
 from mixprep.inputs.files import InputFile
 from mixprep.inputs.options import fold
+from mixprep.mixing.choosing_columns import choosing_columns
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.mixing.config.paths import beside, tokenizer_at
 from mixprep.mixing.prepared import MixSource, choose_splits
@@ -141,12 +143,15 @@ def plan_raw_source(
         keeping = replace(options, keep_columns=tuple(dict.fromkeys([*options.keep_columns, *columns])))
         return make_plan(files, keeping, run, where=config.where or None, raw=raw, optional=config.inherited)
 
-    # `holdout_by` and `expand_by` read their columns from the prepared rows. Where all columns are kept
-    # anyway, naming these would leave out the others.
-    grouping = (config.holdout_column, config.expand_by)
-    needed = [path.partition(".")[0] for path in grouping if path and (options.keep_columns or not raw)]
+    # These are read from the prepared rows. Where all columns are kept anyway, naming them would leave out
+    # the others.
+    named = choosing_columns(config.holdout_column, config.expand_by, config.order_by)
+    named = named if options.keep_columns or not raw else []
+    needed = [name for name in named if fold(name) != REPETITION]
     plan = plan_keeping(needed)
     with collected(shown=False):
+        if needed != named and _has_column(plan, REPETITION):
+            plan = plan_keeping(needed := named)
         if needed and not raw and not options.keep_columns and RECIPES[plan.options.recipe].keeps_input:
             plan = plan_keeping([])
         elif config.holdout_by == "prompt" and plan.options.recipe == "text" and _has_column(plan, "prompt"):

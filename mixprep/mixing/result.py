@@ -10,6 +10,7 @@ from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.summary import SplitSummary
 from mixprep.findings import Finding, FindingSummary, warnings_in, warnings_of_source
 from mixprep.indexing.run import IndexResult
+from mixprep.mixing.choosing_columns import choosing_columns
 from mixprep.mixing.config.node import Node
 from mixprep.mixing.config.paths import source_name
 
@@ -47,7 +48,7 @@ class MixResult(TypedDict, total=False):
     kept_columns: list[str]
     """The unread columns that are stored beside the tokens, if there are any."""
     grouped_by: dict[str, list[str]]
-    """For each source that has some, the unread columns that `expand_by` or `holdout_by` uses."""
+    """For each source that has some, the unread columns that `expand_by`, `holdout_by` or `order_by` uses."""
     mixture: dict[str, Any]
     """The fields of `MixtureRecord`, which says what they mean."""
     index: IndexResult | PlannedIndex
@@ -66,6 +67,7 @@ def summarize_record(record: MixtureRecord, findings: Sequence[Finding]) -> dict
     del summary["parts"]
     for source in [*summary["sources"], *summary["expanded"]]:
         source["warnings"] = warnings_of_source(findings, source["name"])
+        source["order_by"] = (source.pop("order", None) or {}).get("by")
     return summary | {"warnings": warnings_in(finding for finding in findings if not finding.subjects)}
 
 
@@ -75,9 +77,10 @@ def grouping_columns(config: Mapping[str, Any], record: MixtureRecord) -> dict[s
     for entry in config.get("sources", ()):
         keys = {**config, **entry}
         holds_out = keys.get("holdout") or keys.get("holdout_rows")
-        paths = (keys.get("expand_by"), keys.get("holdout_by") if holds_out else None)
+        holdout_by = keys.get("holdout_by") if holds_out else None
+        given = (holdout_by, keys.get("expand_by"), keys.get("order_by"))
         name = source_name(Node(None, "config").wrap(entry).entries())
-        used[name] = {str(path).partition(".")[0] for path in paths if path}
+        used[name] = choosing_columns(*(str(key) if key else None for key in given))
     found = {
         source.name: [
             name for name in source.unread_columns if name in used.get(source.entry or source.name, ())

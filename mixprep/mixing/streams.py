@@ -19,6 +19,7 @@ from mixprep.dataset.identity import Hashes
 from mixprep.dataset.mixture import Amounts, Unit
 from mixprep.dataset.split import groups
 from mixprep.errors import OptionError
+from mixprep.filtering.ranking import Ranking
 from mixprep.hashing import permutation, random_bits, scramble, stream
 from mixprep.mixing.config.keys import SourceConfig
 from mixprep.ragged import Array, Ints, Mask, offsets_of
@@ -30,7 +31,7 @@ _ORDER_BYTES_PER_ROW = 12
 
 @dataclass(frozen=True)
 class Candidates:
-    """The rows that a source may give. The first four arrays have an entry for each row of its dataset."""
+    """The rows that a source may give. All arrays but `subset` have an entry for each row of its dataset."""
 
     usable: Mask
     """False for a row that was dropped or held out."""
@@ -40,6 +41,8 @@ class Candidates:
     """Of the rows' documents, for `select: by_content`."""
     times_seen: Array | None = None
     """With `after`, how often earlier runs have used the row."""
+    ranking: Ranking | None = None
+    """With `order_by`."""
     subset: Array | None = None
     """The numbers of the rows that are this source's, if `expand_by` or `full_total` leaves it only some."""
 
@@ -109,7 +112,7 @@ class SourceStream:
         if self._latest_epoch is None or self._latest_epoch[0] != number:
             if self._sample is None:
                 rows = self._selection_order(number)
-            elif number and self.config.select in ("random", "by_content"):
+            elif number and self.config.select in ("random", "by_content") and not self.config.order_by:
                 rows = self._sample[permutation(stream(self.seed, "select", self.name, number), self.size)]
             else:
                 rows = self._sample
@@ -117,6 +120,11 @@ class SourceStream:
         return self._latest_epoch[1]
 
     def _selection_order(self, epoch: int) -> Array:
+        """The usable rows, by `order_by` and then by `select`."""
+        rows, ranking = self._selected(epoch), self.candidates.ranking
+        return rows[np.argsort(gather(ranking.ranks, rows), kind="stable")] if ranking else rows
+
+    def _selected(self, epoch: int) -> Array:
         """The usable rows, in the order that `select` asks for."""
         candidates, key = self.candidates, stream(self.seed, "select", self.name, epoch)
         if self.config.select == "random":

@@ -17,6 +17,7 @@ from mixprep.plots.figure import Plot, plot_style
 from mixprep.plots.indexes import index_plots
 from mixprep.plots.lengths import length_plots
 from mixprep.plots.mixture import mixture_plots, source_plots
+from mixprep.plots.order import order_plots
 from mixprep.plots.pairs import pair_plots
 from mixprep.plots.report import REPORT, Picture, dataset_page, render_page
 from mixprep.plots.weights import weights_plot
@@ -107,6 +108,7 @@ def _plots(dataset: Dataset, lengths: Sequence[Lengths], options: _PlotOptions) 
     if record := dataset.manifest.mixture:
         yield from mixture_plots(record, raw=not dataset.kind.has_tokens)
         yield from source_plots(dataset, record)
+        yield from order_plots(dataset, record)
     yield from index_plots(dataset, options.world_size)
 
 

@@ -19,6 +19,7 @@ from mixprep.dataset.side_columns import NO_TEXT, text_columns
 from mixprep.dataset.split import take_rows
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError, suggest
+from mixprep.filtering.repetition import REPETITION, repetition_of
 from mixprep.filtering.where import LENGTHS, Column, RowFilter
 from mixprep.findings import Option
 from mixprep.inputs.options import fold
@@ -71,7 +72,7 @@ class Converter:
     def __init__(self, setup: TokenizeSetup, fast: bool) -> None:
         self.setup, options = setup, setup.options
         self.recipe = RECIPES[options.recipe](options, Encoder(setup.spec, fast)) if setup.spec else None
-        self._early, self._late = setup.where.partition(LENGTHS if self.recipe else ())
+        self._early, self._late = setup.where.partition(setup.measures)
         self._ignored = frozenset(map(fold, options.ignore_columns))
 
     def __call__(
@@ -201,6 +202,13 @@ class Converter:
         if filtered and self._late and len(keep):
             lengths = {name: made.columns[name] for name in LENGTHS if name in made.columns}
             columns = self.columns_for(self._late, batch.take(made.kept)) | lengths
+            if (
+                self.recipe
+                and REPETITION in self.setup.measures
+                and REPETITION in map(fold, self._late.names)
+            ):
+                answers = self.recipe.kind.answers(pa.record_batch(made.columns))
+                columns[REPETITION] = to_arrow(repetition_of(answers))
             verdict = self._late.judge(columns, len(keep))
             for reason, dropped in verdict.drops.items():
                 progress.drop(reason, lines[dropped])

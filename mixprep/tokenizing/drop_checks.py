@@ -60,7 +60,7 @@ def where_columns(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> list[str
     seen = columns_seen(outcomes)
     if setup.spec is None:
         return seen
-    return [*(f"original_{name}" if fold(name) in LENGTHS else name for name in seen), *LENGTHS]
+    return [*(f"original_{name}" if fold(name) in LENGTHS else name for name in seen), *setup.measures]
 
 
 def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: Sequence[Outcome]) -> None:

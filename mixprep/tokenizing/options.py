@@ -27,7 +27,8 @@ class _MainOptions:
     only_columns: tuple[str, ...] = ()
     """Let the recipe see only these columns, and those that --columns maps. The others count as unread."""
     where: str | None = None
-    """Keep only the rows for which this SQL expression is true, such as "score >= 4 AND length < 2048"."""
+    """Keep only the rows for which this SQL expression is true, such as "score >= 4 AND length < 2048".
+    `repetition` is the share of the trained tokens that repeat an earlier stretch of them."""
     min_length: int | None = None
     """Drop rows of fewer tokens."""
     map: str | None = None

@@ -18,7 +18,8 @@ from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
 from mixprep.errors import DataError, OptionError, raise_together, suggest
-from mixprep.filtering.where import LENGTHS, RowFilter, Where
+from mixprep.filtering.repetition import REPETITION
+from mixprep.filtering.where import LENGTHS, RowFilter, Where, measures
 from mixprep.findings import Option, note, warn
 from mixprep.inputs.decoding import decode_text
 from mixprep.inputs.files import InputFile
@@ -47,7 +48,7 @@ _USUAL_COMPRESSION = 4
 # The key has the content of the tokenizer and of the row function, which stands for these.
 _NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
 # These only choose among files or tokens, or judge the run, so they are no part of a part's key.
-_CHOOSING_OPTIONS = ("exclude", "min_length", "max_errors")
+_CHOOSING_OPTIONS = ("exclude", "sample_files", "min_length", "max_errors")
 _DEFAULTS = TokenizeOptions(tokenizer="")
 
 
@@ -62,6 +63,8 @@ class TokenizeSetup:
     roles: dict[str, str]
     """The column for each role that the user has mapped."""
     where: RowFilter
+    measures: tuple[str, ...]
+    """The names in `where` that need a row's tokens."""
     row_function: RowFunction | None
     reading: ReadSettings
 
@@ -116,6 +119,9 @@ class TokenizePlan:
             inputs.append(KeyInput("recipe", options.recipe, str(RECIPES[options.recipe].revision)))
         if function:
             inputs.append(KeyInput("function of map", "", function.identity))
+        if REPETITION in self.setup.measures and REPETITION in map(fold, self.setup.where.names):
+            # The first rows of the inputs decide whether it is this, or a column of theirs.
+            inputs.append(KeyInput("measure", REPETITION, ""))
         settings = options_of(options, *_NAMING_OPTIONS, *left_out)
         settings["where"] = json.loads(to_json(self.where or None))
         return BuildKey(_REVISION, settings, inputs + files, labels)
@@ -202,12 +208,13 @@ def set_up(
         options = _with_roles(options, roles) if "columns" in optional or settled else options
         used = ["split", *(roles.get(role, role) for role in recipe.reads())]
         used += filter(is_always_reviewed, seen)
+    measured = measures(RAW if raw else RECIPES[options.recipe].kind, seen)
     used += [name for path in row_filter.names for name in (path, path.removeprefix("original_"))]
     looked_at = frozenset(fold(part) for name in used for part in (name, name.partition(".")[0]))
     stored = kept or (None if keeps_all else frozenset())
     reading = _reading(options, None if row_function else looked_at, stored)
     reading = replace(reading, reviews_text=not raw and "messages" in RECIPES[options.recipe].roles)
-    return TokenizeSetup(options, spec, roles, row_filter, row_function, reading), inputs
+    return TokenizeSetup(options, spec, roles, row_filter, measured, row_function, reading), inputs
 
 
 def _reading(
@@ -297,7 +304,7 @@ def _first_rows(
 def _warn_of_absent_columns(seen: list[str], options: TokenizeOptions, where: RowFilter, raw: bool) -> None:
     """At once, since only the end of a long run can tell that no row has such a column."""
     clashes = [] if raw else [name for name in seen if fold(name) in LENGTHS]
-    visible = [*seen, *(f"original_{name}" for name in clashes), *(() if raw else LENGTHS)]
+    visible = [*seen, *(f"original_{name}" for name in clashes), *(() if raw else (*LENGTHS, REPETITION))]
     absent = [name for name in options.keep_columns if fold(name) not in map(fold, seen)]
     for name in (*absent, *where.missing(visible)):
         warn("absent_column", f"the first rows have no column {name!r}. {suggest(name, seen)}")

@@ -183,3 +183,20 @@ def test_mistakes_are_named(languages):
     languages.raw("ids.jsonl", [{"id": number} for number in range(10_001)])
     with pytest.raises(OptionError, match="id has over 10,000 values"):
         languages.taken({"path": "ids.jsonl", "expand_by": "id"})
+
+
+@pytest.mark.parametrize("tokenized", [False, True])
+@pytest.mark.parametrize(
+    ("expand_by", "expected"),
+    [
+        ("floor(score)::INT", {"a.1": 2, "a.3": 1, "a.null": 1}),
+        ("floor(score)", {"a.1": 2, "a.3": 1, "a.null": 1}),
+        ("CASE WHEN score >= 3 THEN 'good' ELSE 'poor' END", {"a.good": 1, "a.poor": 3}),
+        ("data set", {"a.x": 4}),
+    ],
+)
+def test_expand_by_takes_sql(bench, tiny, tokenized, expand_by, expected):
+    scores = [1, 1.9, "3.5", "n/a"]
+    bench.raw("a.jsonl", [{"text": f"Row {score}.", "score": score, "data set": "x"} for score in scores])
+    keys = {"tokenizer": str(tiny)} if tokenized else {}
+    assert bench.taken({"path": "a.jsonl", "expand_by": expand_by} | keys) == expected

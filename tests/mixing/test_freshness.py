@@ -24,7 +24,7 @@ VALUES = {
     "keep_columns": [("flag",)],
     "ignore_columns": [("note",)],
     "only_columns": [("text",)],
-    "where": ["score > 1", "length > 20"],
+    "where": ["score > 1", "length > 20", "repetition < 0.1"],
     "min_length": [25],
     "map": ["clean.py:clean", "clean copy.py:clean"],
     "max_errors": [0.5],
@@ -50,6 +50,7 @@ VALUES = {
     "max_depth": [50],
     "shard_bytes": [1000],
     "exclude": [("*1.jsonl",)],
+    "sample_files": [0.5],
 }
 SOURCE_VALUES = {
     "name": ["renamed"],
@@ -59,7 +60,8 @@ SOURCE_VALUES = {
     "rename": [{"note": "text"}],
     "num_samples": [7],
     "license": ["mit"],
-    "expand_by": ["score"],
+    "expand_by": ["score", "score > 0"],
+    "order_by": ["score", "score DESC"],
     "fraction": [0.5],
     "rows": [5],
     "tokens": [200],

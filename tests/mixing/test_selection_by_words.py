@@ -324,6 +324,7 @@ def random_config(chance, bench, tiny):
             tokenize(name, f"{name}.prepared", made, RunOptions(workers=1))
             options = {"path": f"{name}.prepared"}
         sources.append({"name": name, "path": name} | options | chance.choice([{}, {"where": "score > 2"}]))
+        sources[-1] |= chance.choice([{}, {"order_by": "score DESC"}])
     config = {"tokenizer": str(tiny), "dedup": chance.choice([False, True, "near"])}
     config |= chance.choice([{}, {"holdout": 0.1}, {"holdout_rows": 2}])
     return sources, config | chance.choice([{}, {"decontaminate": ["test.jsonl"]}])

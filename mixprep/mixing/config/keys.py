@@ -115,6 +115,9 @@ class Defaults:
     select: Literal["random", "by_content", "first", "first_shuffled"] = "random"
     """The order in which rows are taken. `by_content` is random too, and keeps its sample when rows are added
     or reordered. `first_shuffled` takes the first rows, and shuffles those."""
+    order_by: str | None = None
+    """SQL, such as "rate DESC". Rows are taken, stored and indexed in that order, and `select` orders those
+    that tie. With `select: first_shuffled`, the first rows in that order are taken, and shuffled."""
     max_epochs: Fraction = Fraction(1)
     """How often the source may be repeated to fill its amount."""
     on_short: Literal["error", "take_all", "redistribute"] = "error"
@@ -162,7 +165,8 @@ class SourceConfig(Defaults):
     expand: Literal["file", "folder"] | None = None
     """Make a source NAME.VALUE of each file, or of each subfolder. They share this entry's amount."""
     expand_by: str | None = None
-    """Make a source NAME.VALUE of each value of this column. They share this entry's amount."""
+    """Make a source NAME.VALUE of each value of this column, or of an SQL expression such as
+    `floor(score)`. They share this entry's amount."""
     alpha: Fraction | None = None
     """Share an expanded entry's amount in proportion to size to this power."""
 
@@ -227,6 +231,11 @@ class SourceConfig(Defaults):
     @property
     def expands(self) -> bool:
         return bool(self.expand or self.expand_by)
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether its rows make a curriculum, which nothing may shuffle."""
+        return bool(self.order_by) and self.select != "first_shuffled"
 
     @property
     def holds_out(self) -> bool:
@@ -296,7 +305,8 @@ class MixConfig:
     shuffle: bool = True
     """False puts the sources end to end, in config order."""
     dedup: bool | Literal["near"] = False
-    """Drop train rows that equal an earlier row, or with `near` also those that resemble one."""
+    """Drop train rows that equal an earlier row or are the start of a longer conversation, and with `near`
+    also those that resemble an earlier row."""
     near_threshold: Fraction = Fraction(4, 5)
     """With `dedup: near`, the similarity from which a row is dropped."""
     keep_leaked: bool = False
