@@ -1,7 +1,7 @@
 """Which rows of each source may be trained on: `where`, `decontaminate`, `dedup`, leaks, and `holdout`.
 
 They work on whole documents: the rows that one input row became stay or go together, and a document that
-goes is counted once and has one entry in the ledger. Only a condition on length judges, and counts, each
+goes is counted once and has one entry in the ledger. Only a condition on tokens judges, and counts, each
 row by itself. `filtering/` holds the algorithms.
 """
 
@@ -27,6 +27,8 @@ from mixprep.filtering.duplicates import HashSet, are_among, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
 from mixprep.filtering.holdout import choose_held_out, too_common, with_related_rows
 from mixprep.filtering.pass_cache import PassCache
+from mixprep.filtering.prefixes import find_prefixes, has_conversations
+from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import RowFilter
 from mixprep.findings import note, warn
@@ -292,7 +294,7 @@ class _Selector:
         """None for a carried split that lacks a column of the expression, and is kept whole."""
         source, split = documents.source, documents.part.split
         row_filter, is_train = RowFilter(source.where), documents.part is source.train
-        lacking = [] if is_train else row_filter.missing(split.schema.names)
+        lacking = [] if is_train else row_filter.missing(columns_offered(split))
         if not lacking:
             try:
                 found = passes.evaluate_where(documents.text(), source.where, self.cache)
@@ -307,8 +309,8 @@ class _Selector:
             )
             return None
         if is_train and found.outcomes.all() and not self.config.is_idle(source.config):
-            columns = row_filter.columns_in(split.schema.names)
-            hint = row_filter.no_match_hint(split.shard_columns(0, columns).slice(0, 10_000))
+            columns = row_filter.columns_in(columns_offered(split))
+            hint = row_filter.no_match_hint(read_offered(split, 0, columns).slice(0, 10_000))
             raise DataError(f"source {source.name!r} has nothing to give: no row passes its where. {hint}")
         if is_train:
             _warn_of_null_results(source.name, found.outcomes)
@@ -362,10 +364,27 @@ class _Selector:
         for documents, text in zip(self.splits, texts, strict=True):
             if (own := passes.find_verdicts(text, self.cache)) is not None:
                 verdicts[documents.span] = own
-        if self.config.dedup != "near":
+        if self.config.dedup == "near":
+            self._drop_near_duplicates(texts, verdicts)
+        else:
             contents = self.contents ^ verdicts if verdicts.any() else self.contents
             self._drop_duplicates("duplicate", *find_copies(contents, self.kept))
+        self._drop_prefixes(texts, verdicts)
+
+    def _drop_prefixes(self, texts: Sequence[TextSplit], verdicts: Hashes) -> None:
+        chats = [each for each in zip(self.splits, texts, strict=True) if has_conversations(each[1])]
+        if not chats:
             return
+        numbers = np.concatenate([np.arange(each.span.start, each.span.stop) for each, _ in chats])
+        keepers = self.kept & (verdicts == 0)
+        droppable = keepers[numbers] & (numbers >= self.first_train)
+        # What a source that gives nothing holds is not trained, so it takes no rows from the others.
+        for documents in (each for each in self.train if self.config.is_idle(each.config)):
+            keepers[documents.span] = False
+        short, long = find_prefixes([text for _, text in chats], droppable, keepers[numbers], self.cache)
+        self._drop_duplicates("prefix", numbers[short], numbers[long], "the start of")
+
+    def _drop_near_duplicates(self, texts: Sequence[TextSplit], verdicts: Hashes) -> None:
         for text in texts:
             if not text.knows_turns(0):
                 warn(
@@ -387,12 +406,13 @@ class _Selector:
         self._drop_duplicates("near_duplicate", near.documents, near.originals, near.similarities)
 
     def _drop_duplicates(
-        self, reason: str, copies: Array, originals: Array, similarities: Array | None = None
+        self, reason: str, copies: Array, originals: Array, likeness: str | Array = "the same as"
     ) -> None:
+        """`likeness` is the ledger's words for how all are alike, or the similarity of each."""
         for documents in self.train:
             own = slice(*np.searchsorted(copies, [documents.span.start, documents.span.stop]))
             self.kept[copies[own]] = False
-            alike = None if similarities is None else similarities[own]
+            alike = likeness if isinstance(likeness, str) else likeness[own]
             describe = partial(_describe_originals, self.splits, originals[own], alike)
             documents.drop(reason, documents.first_rows(copies[own] - documents.span.start), describe)
 
@@ -635,7 +655,7 @@ def _read_items(entry: Decontaminate, found: EvaluationInput) -> EvaluationSet:
 
 
 def _describe_originals(
-    splits: Sequence[_Documents], originals: Array, similarities: Array | None, chunk: slice
+    splits: Sequence[_Documents], originals: Array, alike: str | Array, chunk: slice
 ) -> pa.Array:
     """The ledger's details for duplicates, such as `93% like web: a.jsonl, line 7`."""
     import pyarrow.compute as pc
@@ -657,10 +677,10 @@ def _describe_originals(
                 f"{inputs[file - 1].name}, {inputs[file - 1].unit}" if file else f"{part.split.name}, row"
             )
             places.append(f"{source.name}: {within}")
-    if similarities is None:
-        likeness = take_texts(["the same as"], np.zeros_like(originals))
+    if isinstance(alike, str):
+        likeness = take_texts([alike], np.zeros_like(originals))
     else:
-        percents = (similarities[chunk] * 100 + 1e-4).astype(np.int64)
+        percents = (alike[chunk] * 100 + 1e-4).astype(np.int64)
         likeness = take_texts([f"{percent}% like" for percent in range(101)], percents)
     space = take_texts([" "], np.zeros(1, np.int64))[0]
     columns = likeness, take_texts(places, place_of), to_arrow(numbers).cast(pa.string())
