@@ -63,3 +63,11 @@ def test_the_ci_example_builds_the_starter_config(cli, tmp_path):
     steps = yaml.safe_load((ROOT / "examples/ci/prepare-data.yml").read_text())["jobs"]["prepare"]["steps"]
     run(["bash", "-ec", next(step["run"] for step in steps if step.get("name"))], tmp_path)
     assert all((tmp_path / name).is_file() for name in steps[-1]["with"]["path"].split())
+
+
+def test_the_map_of_the_code_names_every_package_and_only_files_that_exist():
+    text, source = (ROOT / "CONTRIBUTING.md").read_text(), ROOT / "mixprep"
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert (ROOT / name).exists() or any(source.rglob(name)), name
+    packages = {path.parent.name for path in source.glob("*/__init__.py")}
+    assert set(re.findall(r"^\| `(\w+)/` \|", text, re.MULTILINE)) == packages
