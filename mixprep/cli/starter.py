@@ -134,6 +134,36 @@ class _SampleWriter:
             "answer": "\n".join([*steps, f"{total} {item} are left."]),
         }
 
+    def generations(self) -> Row:
+        """Four sampled answers to a sum, with a grader's rewards. The grader doesn't see what was cut off."""
+        row, skill, samples = self.sums(), self.rng.random(), []
+        steps, _, ending = row["answer"].rpartition("\n")
+        total, _, rest = ending.partition(" ")
+        for _ in range(4):
+            is_right, is_cut = self.rng.random() < skill, self.rng.random() < 0.1
+            text = f"{steps}\n{int(total) + (0 if is_right else self.rng.randint(1, 9))} {rest}"
+            samples.append(
+                {
+                    "text": text[: len(steps)] if is_cut else text,
+                    "reward": round(self.rng.uniform(0, 0.3) + 0.7 * is_right, 2),
+                    "finish_reason": "length" if is_cut else "stop",
+                }
+            )
+        solved = sum(sample["reward"] > 0.5 for sample in samples) / len(samples)
+        return {"question": row["question"], "answer": total, "samples": samples, "pass_rate": solved}
+
+    def api_calls(self, topic: str) -> list[Row]:
+        """A dialogue as a server logs it: each request repeats all that came before."""
+        messages = self.chat(topic)["messages"]
+        return [
+            {
+                "request": {"model": "helper-1", "messages": messages[:number]},
+                "response": {"model": "helper-1", "choices": [{"message": message, "finish_reason": "stop"}]},
+            }
+            for number, message in enumerate(messages)
+            if message["role"] == "assistant"
+        ]
+
     def preference(self, topic: str) -> Row:
         curt = self.rng.choice(("No idea.", "Just buy a new one.", "That happens.", "Search for it."))
         return {"prompt": self.sentence(topic), "chosen": self.advice(topic, self.count(2)), "rejected": curt}
@@ -155,6 +185,8 @@ def sample_files() -> dict[str, bytes]:
         "chats": [write.chat(topic) for topic in write.topics(300)],
         "math": [write.sums() for _ in range(300)],
         "preferences": [write.preference(topic) for topic in write.topics(200)],
+        "generations": [write.generations() for _ in range(120)],
+        "api_log": [row for topic in write.topics(60) for row in write.api_calls(topic)],
     }
     return {
         f"{name}.jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()

@@ -8,8 +8,10 @@ from tyro.conf import Positional, arg
 from mixprep.cli.command import Command, Result
 from mixprep.cli.display import print_columns, print_row, print_summary
 from mixprep.errors import OptionError
+from mixprep.inputs.options import ReadOptions
+from mixprep.recipes.options import CandidateOptions, ChatOptions, PromptOptions, TextOptions, TldrOptions
 from mixprep.running.options import RunOptions
-from mixprep.tokenizing.options import TokenizeOptions
+from mixprep.tokenizing.options import CommonOptions, EncoderOptions, RowOptions, TokenizeOptions
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -29,8 +31,22 @@ class TokenizeCommand(Command):
     """The folder or URL to write."""
     preview: int | None = None
     """Show this many rows, token by token, and write nothing."""
-    tokenizing: TokenizeOptions
+    common: CommonOptions
     running: RunOptions = field(default_factory=RunOptions)
+    row: RowOptions = field(default_factory=RowOptions)
+    prompt: PromptOptions = field(default_factory=PromptOptions)
+    candidate: CandidateOptions = field(default_factory=CandidateOptions)
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    text: TextOptions = field(default_factory=TextOptions)
+    file: ReadOptions = field(default_factory=ReadOptions)
+    tokenizer: EncoderOptions = field(default_factory=EncoderOptions)
+    tldr: TldrOptions = field(default_factory=TldrOptions)
+
+    @property
+    def tokenizing(self) -> TokenizeOptions:
+        """Its parts are fields of their own, so that `--help` shows each as a group."""
+        groups = [group for group in vars(self).values() if type(group) in TokenizeOptions.__mro__]
+        return TokenizeOptions(**{name: value for group in groups for name, value in vars(group).items()})
 
     def run(self) -> Result:
         if self.preview is not None:

@@ -177,6 +177,8 @@ def _tokenize_options(config: SourceConfig, base: str) -> TokenizeOptions:
     template = options.chat_template
     if template and template.lower() != "none" and "{{" not in template and "{%" not in template:
         changes["chat_template"] = beside(base, template)
+    if options.tools and not options.tools.lstrip().startswith(("[", "{")):
+        changes["tools"] = beside(base, options.tools)
     if options.map:
         changes["map"] = beside(base, options.map)
     return replace(options, **changes)

@@ -154,6 +154,9 @@ def unread_warnings(
         if position is None:
             continue
         first = _parsed(values[position])
+        if "candidates" in read and (_is_list_of_flags(first) or _is_named(name, ANSWER_WORDS)):
+            # Other verdicts on the candidates, and the answers that they were checked against.
+            continue
         remark = None if kept else _by_value(name, first, values, roles)
         if remark is None and "messages" in roles:
             remark = _by_name(name, first, roles, read)

@@ -10,7 +10,8 @@ from mixprep.dataset.columns import Columns
 from mixprep.dataset.kinds import SEQUENCES, RowKind
 from mixprep.dataset.side_columns import PlainText
 from mixprep.encoding.encoder import Encoder
-from mixprep.findings import Words
+from mixprep.errors import OptionError
+from mixprep.findings import Option, Words
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
 from mixprep.recipes.accounting import Remarked, columns_read, columns_unread, unread_warnings
@@ -80,6 +81,11 @@ class Recipe(ABC):
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         """Raises OptionError if the options or the tokenizer don't suit the recipe."""
         self.options, self.encoder = options, encoder
+        if options.overlong not in (None, "drop", *self.ways_to_shorten):
+            ways = Option("overlong", " or ".join(("drop", *self.ways_to_shorten)))
+            raise OptionError(
+                Option("overlong", options.overlong), " doesn't suit these rows. Give ", ways, "."
+            )
 
     @staticmethod
     @abstractmethod
@@ -95,6 +101,9 @@ class Recipe(ABC):
     def settled_roles(batch: RawRows) -> dict[str, str]:
         """The columns of the first rows that all batches must get, as if the user had mapped them."""
         return {}
+
+    def check_first_rows(self, batch: RawRows) -> None:  # noqa: B027
+        """May raise OptionError, if an option names something that these rows lack."""
 
     @abstractmethod
     def __call__(self, batch: RawRows) -> TokenizedRows:

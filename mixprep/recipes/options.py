@@ -16,6 +16,36 @@ _MOST_PADDED_TOKENS = 131_072
 
 
 @dataclass(frozen=True, kw_only=True)
+class LengthOptions:
+    max_length: int | None = None
+    """text, conversations, tokens: the most tokens in a row."""
+    overlong: Literal["split", "truncate", "drop", "drop-oldest-turns", "drop-last-turns"] | None = None
+    """What becomes of a row past --max-length. Default: split for text, drop for the others."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    system: str | None = None
+    """conversations: the system prompt of the rows that have none."""
+    prompt_format: str | None = None
+    """conversations: make the user's message from columns, named in braces, as in '{body}\\n{question}'."""
+    tools: str | None = None
+    """conversations: a JSON file with the tools of the rows that have none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateOptions:
+    candidates: str | None = None
+    """chat, preference: a column that lists scored answers. chat trains the best that isn't broken, and
+    preference pairs it with the worst."""
+    score: str | None = None
+    """chat, preference: the key of each answer's score, or a column that lists the scores. With "rank ASC",
+    the lowest is the best. Default: score."""
+    min_margin: float | None = None
+    """preference: drop a pair whose scores differ by less than this. A tie is always dropped."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatOptions:
     """For the recipes whose rows are conversations: chat, preference, unpaired and prompt."""
 
@@ -49,6 +79,10 @@ class TextOptions:
     end_token: str | None = None
     """text: the token that ends each document, or `none`. Default: the tokenizer's EOS, or its
     end-of-text token where EOS ends a turn of a chat."""
+    special_text: Literal["auto", "keep", "escape", "drop"] = "auto"
+    """text, conversations: what becomes of a control token that the data quotes. `escape` leaves it text,
+    `keep` makes it that token, and `drop` drops its row. `auto` escapes it, but for plain text that starts
+    or ends with one, and so was formatted already."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,19 +112,15 @@ class TldrOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions(TldrOptions, TextOptions, ChatOptions):
-    max_length: int | None = None
-    """text, conversations, tokens: the most tokens in a row."""
-    overlong: Literal["split", "truncate", "drop", "drop-oldest-turns"] | None = None
-    """What becomes of a row past --max-length. Default: split for text, drop for the others."""
-    special_text: Literal["auto", "keep", "escape", "drop"] = "auto"
-    """text, conversations: what becomes of a control token that the data quotes. `escape` leaves it text,
-    `keep` makes it that token, and `drop` drops its row. `auto` escapes it, but for plain text that starts
-    or ends with one, and so was formatted already."""
-
+class RecipeOptions(TldrOptions, TextOptions, ChatOptions, CandidateOptions, PromptOptions, LengthOptions):
     def __post_init__(self) -> None:
         check_choices(self)
         check_positive(self, "max_length", *_PADDED_LENGTHS)
+        for name in ("system", "prompt_format", "candidates", "score"):
+            if (text := getattr(self, name)) is not None and not (isinstance(text, str) and text.strip()):
+                raise OptionError(f"{name} is {text!r}. Give a text, or leave it out.")
+        if self.min_margin is not None and not self.min_margin >= 0:
+            raise OptionError(f"min_margin is {self.min_margin}. Give a difference of scores, 0 or more.")
         for name in _PADDED_LENGTHS:
             if (getattr(self, name) or 0) > _MOST_PADDED_TOKENS:
                 raise OptionError(

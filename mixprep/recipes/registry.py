@@ -1,18 +1,20 @@
 """The recipes by name, and the choice of one from an input's first rows."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from mixprep.dataset.side_columns import PlainText
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.conversation import Conversation, Refusal
+from mixprep.recipes.chat.given import GivenPrompt, field_role
 from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of
 from mixprep.recipes.chat.plain_text import plain_text
 from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe, PromptRecipe, UnpairedRecipe
 from mixprep.recipes.forms import COLUMNS
-from mixprep.recipes.options import RecipeOptions
+from mixprep.recipes.options import PromptOptions, RecipeOptions
 from mixprep.recipes.text import TextRecipe
 from mixprep.recipes.tldr import ComparisonsRecipe, TldrRecipe
 from mixprep.recipes.tokens import TokensRecipe
@@ -38,6 +40,13 @@ def choose_recipe(batch: RawRows, options: RecipeOptions) -> str | None:
     """
     if options.text_format is not None:
         return "text"
+    if options.candidates is not None:
+        return "chat" if options.min_margin is None else "preference"
+    if fields := GivenPrompt(PromptOptions(prompt_format=options.prompt_format)).fields:
+        # Those columns are the question, and nothing else.
+        roles = {role: name for role, name in batch.roles.items() if role not in fields}
+        roles |= {field_role(name): batch.name(name) for name in fields} | {"prompt": batch.name(fields[0])}
+        batch = replace(batch, roles=roles)
     mapped = set(batch.roles)
     unmapped = set(map(fold, batch.names)) - set(map(fold, batch.roles.values()))
     for columns in (mapped, mapped | unmapped):

@@ -10,7 +10,6 @@ from mixprep.dataset.side_columns import of_text
 from mixprep.encoding.encoder import Encoder
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.errors import OptionError, suggest
-from mixprep.findings import Option
 from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints, Ragged, offsets_of
 from mixprep.recipes.accounting import (
@@ -35,11 +34,8 @@ class TextRecipe(Recipe):
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
-        if options.overlong == "drop-oldest-turns":
-            raise OptionError(
-                "plain text has no turns to drop. Give ", Option("overlong", "split"), ", truncate or drop."
-            )
-        self._format = None if options.text_format is None else _parse_format(options.text_format)
+        text = options.text_format
+        self._format = None if text is None else QueryFormat.of_columns(text, "text_format")
         self._end_id = (
             _document_end(encoder.spec) if options.end_token is None else self._id_of(options.end_token)
         )
@@ -188,13 +184,3 @@ def limited(
     starts = rows.offsets[row] + (np.arange(len(row)) - offsets_of(parts)[row]) * limit
     counts.update(split_documents=over, extra_rows_from_splitting=len(row) - len(rows))
     return Ragged(rows.values, np.append(starts, len(rows.values))), kept[row]
-
-
-def _parse_format(text: str) -> QueryFormat:
-    try:
-        parsed = QueryFormat.parse(unescape(text))
-    except OptionError as error:
-        raise OptionError(str(error).replace("query_format", "text_format")) from error
-    if not parsed.fields:
-        raise OptionError("text_format names no column. Put one in braces, as in {question}.")
-    return parsed

@@ -22,8 +22,8 @@ _LEAST_MARGIN = 128
 
 
 def unescape(text: str) -> str:
-    """Turns a typed `\\n` or `\\t` into that character."""
-    return text.replace("\\n", "\n").replace("\\t", "\t")
+    """Turns a typed `\\n` or `\\t` into that character. A doubled backslash keeps LaTeX's `\\times` whole."""
+    return re.sub(r"\\(\\?[nt])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], found[1]), text)
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,27 @@ class QueryFormat:
     """Literal text, and the field that follows it."""
 
     @staticmethod
-    def parse(text: str) -> "QueryFormat":
+    def parse(text: str, option: str = "query_format") -> "QueryFormat":
         """Unlike `str.format`, this reaches nothing but the fields themselves."""
         try:
             parsed = list(Formatter().parse(text))
         except ValueError as error:
-            raise OptionError(f"query_format can't be read: {error}. Write a literal brace twice.") from error
+            raise OptionError(f"{option} can't be read: {error}. Write a literal brace twice.") from error
         for _, name, spec, conversion in parsed:
             if name is not None and (spec or conversion or not re.fullmatch(r"[^\W\d][\w -]*", name)):
                 raise OptionError(
-                    f"query_format has {{{name}...}}. Put only a field's name in braces, as in {{post}}."
+                    f"{option} has {{{name}...}}. Put only a field's name in braces, as in {{post}}, and "
+                    "write a literal brace twice."
                 )
         return QueryFormat([(literal, name) for literal, name, _, _ in parsed])
+
+    @staticmethod
+    def of_columns(text: str, option: str) -> "QueryFormat":
+        """A format as it is typed for an option that makes a text from columns."""
+        parsed = QueryFormat.parse(unescape(text), option)
+        if not parsed.fields:
+            raise OptionError(f"{option} names no column. Put one in braces, as in {{question}}.")
+        return parsed
 
     @property
     def fields(self) -> list[str]:

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from mixprep.dataset.columns import IGNORE, sequence_columns
-from mixprep.encoding.encoder import Encoder
-from mixprep.errors import OptionError
 from mixprep.findings import Option, Words
 from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, parse_cell
@@ -15,7 +13,6 @@ from mixprep.ragged import Ints, Mask, Ragged
 from mixprep.recipes.accounting import Remark, Remarked, columns_read, mapping
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows
 from mixprep.recipes.forms import TOKEN_MASKS, columns_for
-from mixprep.recipes.options import RecipeOptions
 from mixprep.recipes.text import limited
 
 _COMPARED_ROWS, _COMPARED_WORDS = 16, 8
@@ -36,12 +33,7 @@ class TokensRecipe(Recipe):
 
     roles = ("input_ids", "attention_mask", *TOKEN_MASKS)
     option_names = ("max_length", "overlong")
-    ways_to_shorten = ("truncate",)
-
-    def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
-        super().__init__(options, encoder)
-        if options.overlong == "drop-oldest-turns":
-            raise OptionError("ids have no turns to drop. Give ", Option("overlong", "truncate"), " or drop.")
+    ways_to_shorten = ("split", "truncate")
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:

@@ -33,6 +33,7 @@ _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s('"=])(?:file://|~[\w.-]*|\.\.)?/(?:[^
 _CHAIN = re.compile(r"::(?=[/~]|\w+://)")
 # Options whose text goes into the rows. It may start with a slash, and still be no path.
 _TEXT_OPTIONS = {"query_format", "text_format", "truncate_text", "pad_token", "end_token", "delimiter"}
+_TEXT_OPTIONS |= {"system", "prompt_format"}
 # Options that hold values of the data, such as the subreddit /r/x. They name no file, but may quote a secret.
 _VALUE_OPTIONS = {"where", "template_vars", "role_names", "message_keys"}
 

@@ -19,7 +19,7 @@ _NOTABLE_SHARE = 0.03
 # To drop broken answers is right. Only where most are broken is the wrong column likely to have been read.
 _NOTABLE_BROKEN_SHARE = 0.5
 # The user asked for these drops, however many they are.
-_CHOSEN_DROPS = ("where", "too_short", "map")
+_CHOSEN_DROPS = ("where", "too_short", "map", "small_margin", "no_right_answer")
 EXPECTED_DROPS = (*_CHOSEN_DROPS, *FAULTS)
 """The reasons that are no sign of a mistake."""
 _COUNT_WARNINGS = {
@@ -41,6 +41,9 @@ _FIXES: dict[str, Words] = {
     **dict.fromkeys(
         FAULTS, ("They have no sound answer. ", Option("keep_broken"), " trains them as they are.")
     ),
+    "small_margin": ("Their best and worst answers tie, or differ by less than ", Option("min_margin"), "."),
+    "no_right_answer": ("All their sound answers have a score of 0, or false.",),
+    "no_score": ("None of their answers has a number, or true or false, for ", Option("score"), "."),
     "too_short": ("Lower ", Option("min_length"), "."),
     "special_text": (
         "They quote a control token, which ",

@@ -7,7 +7,7 @@ from typing import Literal
 from mixprep.checks import check_lists, check_positive
 from mixprep.errors import OptionError
 from mixprep.inputs.options import ReadOptions, fold
-from mixprep.recipes.options import RecipeOptions
+from mixprep.recipes.options import LengthOptions, RecipeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,20 @@ class _MainOptions:
         "auto", "text", "tldr", "comparisons", "chat", "preference", "unpaired", "prompt", "tokens"
     ] = "auto"
     """How rows become tokens. `auto` chooses by the columns."""
+    where: str | None = None
+    """Keep only the rows for which this SQL expression is true, such as "score >= 4 AND length < 2048".
+    `repetition` is the share of the trained tokens that repeat an earlier stretch of them."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Stop at the first bad row, or list each in rejects.jsonl and go on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonOptions(LengthOptions, _MainOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowOptions:
     columns: tuple[str, ...] = ()
     """ROLE=NAME for each column that has another name than the recipe expects, such as text=body."""
     keep_columns: tuple[str, ...] = ()
@@ -26,18 +40,17 @@ class _MainOptions:
     """Columns and message keys that are unread on purpose: no warning, and no recipe sees the column."""
     only_columns: tuple[str, ...] = ()
     """Let the recipe see only these columns, and those that --columns maps. The others count as unread."""
-    where: str | None = None
-    """Keep only the rows for which this SQL expression is true, such as "score >= 4 AND length < 2048".
-    `repetition` is the share of the trained tokens that repeat an earlier stretch of them."""
     min_length: int | None = None
     """Drop rows of fewer tokens."""
     map: str | None = None
     """FILE.py:FUNCTION. Your function gets each row as a dict, and returns a row, a list of rows, or None."""
-    on_error: Literal["fail", "skip"] = "fail"
-    """Stop at the first bad row, or list each in rejects.jsonl and go on."""
     max_errors: float = 0.1
     """With --on-error skip, fail if more than this share of the rows is bad. One bad row always passes,
     unless this is 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderOptions:
     encoder: Literal["auto", "reference"] = "auto"
     """`auto` uses the fast encoder wherever it gives the same ids as the reference."""
     fix_mistral_regex: bool = False
@@ -48,7 +61,7 @@ class _MainOptions:
 
 # Dataclasses list the fields of the last base first.
 @dataclass(frozen=True, kw_only=True)
-class TokenizeOptions(ReadOptions, RecipeOptions, _MainOptions):
+class TokenizeOptions(EncoderOptions, ReadOptions, RecipeOptions, RowOptions, CommonOptions):
     """The options of `tokenize`, and of a raw source in a mixture config."""
 
     def __post_init__(self) -> None:

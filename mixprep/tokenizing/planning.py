@@ -1,6 +1,7 @@
 """Settles what a run will do, from the options and the first rows of its inputs."""
 
 import json
+import os
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -29,7 +30,8 @@ from mixprep.inputs.rows import RawRows, ReadSettings
 from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_input, scan
 from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
-from mixprep.recipes.options import RecipeOptions
+from mixprep.recipes.chat.given import GivenPrompt
+from mixprep.recipes.options import PromptOptions, RecipeOptions
 from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
 from mixprep.records import digest, to_json
 from mixprep.running.options import RunOptions
@@ -196,6 +198,7 @@ def set_up(
     if not raw:
         if "columns" in optional:
             options = _with_roles(options, _present(_mapped_roles(options), seen))
+        options = _with_named_columns(options, seen, optional)
         if options.recipe == "auto":
             options = replace(options, recipe=_choose_recipe(samples, options))
         recipe = _make_recipe(options, optional)
@@ -203,6 +206,7 @@ def set_up(
         options, spec, keeps_all = recipe.options, recipe.encoder.spec, recipe.keeps_input
         roles = _roles_of(recipe, options, strict="columns" not in optional)
         first = for_recipe(replace(next(iter(samples.values())), roles=roles), options)
+        recipe.check_first_rows(first)
         settled = recipe.settled_roles(first)
         roles |= settled
         options = _with_roles(options, roles) if "columns" in optional or settled else options
@@ -328,6 +332,26 @@ def _present(roles: Mapping[str, str], seen: Sequence[str]) -> dict[str, str]:
     return {role: name for role, name in roles.items() if names & {fold(name), fold(name.partition(".")[0])}}
 
 
+def _with_named_columns(
+    options: TokenizeOptions, seen: Sequence[str], optional: Collection[str]
+) -> TokenizeOptions:
+    """Refuses an option that names a column which the first rows lack, or leaves it out if it is optional."""
+    named = {"prompt_format": GivenPrompt(PromptOptions(prompt_format=options.prompt_format)).fields}
+    named["candidates"] = [options.candidates] if options.candidates else []
+    for option, names in named.items():
+        columns = {name: _mapped_roles(options).get(fold(name), name) for name in names}
+        absent = [column for name, column in columns.items() if name not in _present(columns, seen)]
+        if absent and option not in optional:
+            hint = suggest(absent[0], seen)
+            raise OptionError(
+                Option(option), f" names {absent[0]!r}, and the first rows have no such column. {hint}"
+            )
+        options = _reset(options, option) if absent else options
+    for name in {"score", "min_margin"}.intersection(optional) if options.candidates is None else ():
+        options = _reset(options, name)
+    return options
+
+
 def _roles_of(recipe: Recipe, options: TokenizeOptions, *, strict: bool) -> dict[str, str]:
     """The mapped roles, spelled as the recipe spells them. If `strict`, one that it lacks is an error."""
     mapped = _mapped_roles(options)
@@ -386,6 +410,9 @@ def _make_recipe(options: TokenizeOptions, optional: Collection[str]) -> Recipe:
             users = " and ".join(key for key, other in RECIPES.items() if name in other.option_names)
             raise OptionError(f"{name} is for {users}, not for recipe {options.recipe}. Leave it out.")
         options = _reset(options, name)
+    if options.tools is not None and not str(options.tools).lstrip().startswith(("[", "{")):
+        # The text takes the place of the path, so that it is in the build key, and reaches every worker.
+        options = replace(options, tools=_read_file("tools", os.fspath(options.tools), "a JSON file"))
     encoder = Encoder(_load_tokenizer(options), fast=False)
     try:
         return recipe(options, encoder)
@@ -424,12 +451,14 @@ def _read_template(place: str | None) -> str | None:
         return ""
     if "{{" in place or "{%" in place:
         return place
+    return template_in(_read_file("chat_template", place, "a Jinja file, or `none`"))
+
+
+def _read_file(option: str, place: str, wanted: str) -> str:
     try:
         text = decode_text(Location.of(place).path.read_bytes(), place)
     except OSError as error:
-        raise OptionError(
-            f"chat_template {place[:200]}: {error.strerror}. Give a Jinja file, or `none`."
-        ) from error
+        raise OptionError(f"{option} {place[:200]}: {error.strerror}. Give {wanted}.") from error
     if not text.strip():
-        raise OptionError(f"chat_template {place} is empty. Give a Jinja file, or `none`.")
-    return template_in(text)
+        raise OptionError(f"{option} {place} is empty. Give {wanted}.")
+    return text

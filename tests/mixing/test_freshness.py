@@ -34,6 +34,12 @@ VALUES = {
     "template_date": ["2020-02-02"],
     "message_keys": [("weight=w",)],
     "role_names": [("user=customer",)],
+    "system": ["Be kind."],
+    "prompt_format": ["{note}?"],
+    "tools": ['[{"name": "brew"}]'],
+    "candidates": ["others"],
+    "score": ["scores ASC"],
+    "min_margin": [2],
     "text_format": ["{note}: {text}"],
     "end_token": ["none"],
     "query_length": [90],
@@ -141,9 +147,11 @@ def inputs(bench):
             ]
             own = {"text": {"text": words(n + 3)}, "chat": {"messages": turns}}
             own["tldr"] = {"subreddit": "a", "title": words(2), "post": words(20), "summary": words(2)}
+            own["scored"] = {"prompt": words(2), "answers": [words(2), words(3)], "scores": [0, n % 3]}
+            own["scored"]["others"] = [words(2), words(3)]
             yield own[kind] | {"note": words(1), "score": n % 3, "flag": [1, True, 0][n % 3]}
 
-    for kind in ("text", "chat", "tldr"):
+    for kind in ("text", "chat", "tldr", "scored"):
         for name in ("train-0", "train-1", "test"):
             write_jsonl(Path(kind, f"{name}.jsonl"), list(rows(kind)))
     save(byte_backend(), Path("tokenizer"), eos_token="<eos>", chat_template=TEMPLATE)
@@ -232,6 +240,8 @@ def prepared(inputs):
 
 def test_each_option_of_tokenize(inputs):
     bases = [{"path": "text"}, {"path": "chat"}, {"path": "tldr"}]
+    scored = {"path": "scored", "recipe": "preference", "candidates": "answers", "score": "scores"}
+    bases.append(scored | {"chat_template": "{{ tools }}" + TEMPLATE})
     assert try_each(changes(TokenizeOptions, VALUES), tokenizing, bases) <= {"fix_mistral_regex"}
 
 

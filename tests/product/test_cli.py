@@ -136,3 +136,16 @@ def test_the_python_api_draws_no_download_bar(tmp_path):
     with_bars = {name: value for name, value in os.environ.items() if name != "HF_HUB_DISABLE_PROGRESS_BARS"}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=with_bars, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_each_option_of_tokenize_is_in_one_group_of_its_help():
+    from dataclasses import fields
+
+    from mixprep import TokenizeOptions
+    from mixprep.cli.tokenize import TokenizeCommand
+
+    groups = [field.type for field in fields(TokenizeCommand) if field.type in TokenizeOptions.__mro__]
+    names = [field.name for group in groups for field in fields(group)]
+    assert names[0] == "tokenizer" and sorted(names) == sorted(
+        field.name for field in fields(TokenizeOptions)
+    )

@@ -198,8 +198,11 @@ def test_a_kept_column_is_told_from_one_that_is_lost(cli, tmp_path, preview):
     ("flags", "choices"),
     [
         (["--recipe", "text", "--overlong", "drop"], "give --overlong split or truncate."),
-        (["--recipe", "chat"], "give --overlong truncate or drop-oldest-turns."),
-        (["--recipe", "chat", "--overlong", "drop-oldest-turns"], "give --overlong truncate."),
+        (["--recipe", "chat"], "give --overlong truncate or drop-oldest-turns or drop-last-turns."),
+        (
+            ["--recipe", "chat", "--overlong", "drop-oldest-turns"],
+            "give --overlong truncate or drop-last-turns.",
+        ),
         (["--recipe", "prompt"], "give --overlong drop-oldest-turns."),
     ],
 )

@@ -1,7 +1,8 @@
 """Conversations, from a raw row to tokens. recipes.py takes each row through the other files, in this order:
 
 - parsing.py, messages.py, responses.py: columns and messages in any known form become a `Conversation`.
-  media.py refuses those that need an image or a sound.
+  given.py adds what options give to the prompt, and candidates.py chooses among scored answers. media.py
+  refuses the rows that need an image or a sound.
 - quoting.py, answers.py: which control tokens are only quoted, and which turns are broken.
 - rendering.py, template.py: the chat template prints it.
 - masking.py: where a conversation is split, and which spans of its text are trained.

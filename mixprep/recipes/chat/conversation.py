@@ -64,8 +64,9 @@ class Conversation:
     """What the parser found in the row."""
 
     def is_only_messages(self) -> bool:
+        """Whether it is nothing but its messages and its tools."""
         has_marks = self.untrained or self.untrained_parts or self.faults
-        return not (has_marks or self.tools or self.variables or self.remarks)
+        return not (has_marks or self.variables or self.remarks)
 
     def answers(self) -> list[int]:
         """The positions of the assistant's messages that may be trained."""
@@ -96,17 +97,32 @@ class Conversation:
         first_steps, answer = range(turns[0], first_answer), range(first_answer, requests[0])
         return [*filter(None, [first_steps]), *map(range, requests, requests[1:]), *last_steps, answer]
 
+    def last_turns(self) -> list[range]:
+        """The exchanges at its end that it can do without, the last first.
+
+        The first exchange that is trained can lose only its last steps, since an agent's trace has no other.
+        """
+        roles, first = [message["role"] for message in self.messages], min(self.answers(), default=0)
+        ends = [n for n in range(first + 1, len(roles)) if roles[n - 1] == "assistant" != roles[n]]
+        whole = next((n for n in ends if roles[n] != "tool"), len(roles))
+        ends = [n for n in ends if n < whole or roles[n] != "tool"]
+        return list(map(range, ends, [*ends[1:], len(roles)]))[::-1]
+
     def without(self, positions: Collection[int]) -> "Conversation":
-        """Less those messages, but for system messages. An answer that loses its steps is only context."""
+        """Less those messages, but for system messages before the last one that stays.
+
+        An answer that loses its steps is only context.
+        """
         roles = [message["role"] for message in self.messages]
-        kept = [n for n, role in enumerate(roles) if n not in positions or role in SYSTEM_ROLES]
+        end = max(set(range(len(roles))).difference(positions)) + 1
+        kept = [n for n in range(end) if n not in positions or roles[n] in SYSTEM_ROLES]
         untrained = self.untrained.union(
             n
             for before, n in pairwise(kept)
             if (roles[before], roles[n - 1], roles[n]) == ("user", "tool", "assistant")
             and not self.messages[n].get("tool_calls")
         )
-        moved = {old: new for new, old in enumerate(kept)}
+        moved, start = {old: new for new, old in enumerate(kept)}, self.answer_start
         return replace(
             self,
             messages=[self.messages[old] for old in kept],
@@ -114,7 +130,7 @@ class Conversation:
             untrained_parts={
                 moved[old]: parts for old, parts in self.untrained_parts.items() if old in moved
             },
-            answer_start=None if self.answer_start is None else bisect_left(kept, self.answer_start),
+            answer_start=None if start is None or start >= end else bisect_left(kept, start),
         )
 
     def answering_at(self, start: int, end: int | None = None) -> "Conversation":

@@ -122,6 +122,16 @@ def present(item: dict[str, Any]) -> dict[str, Any]:
     return {fold(str(key)): value for key, value in item.items() if value is not None}
 
 
+def structure(value: Any, role: str) -> Any:
+    """A list or an object that may have been written into a cell as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_cell(value) if value.strip() else None
+    except ValueError as error:
+        raise Refusal(f"it is text that is not JSON ({error})", role) from error
+
+
 def pop_first(item: dict[str, Any], names: Iterable[str]) -> Any:
     """Removes and returns the value of the first of `names` that `item` has, or None."""
     return next((item.pop(name) for name in names if name in item), None)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -12,7 +13,9 @@ from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell, without_filling
 from mixprep.recipes.accounting import MAP, USE_MAP, Remark, columns_read, mapping, unread_remark
 from mixprep.recipes.base import text_fault
+from mixprep.recipes.chat.candidates import LISTED, Candidates
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
+from mixprep.recipes.chat.given import FORMATTED, GivenPrompt, field_role
 from mixprep.recipes.chat.media import refuse_placeholders
 from mixprep.recipes.chat.messages import (
     Extras,
@@ -22,6 +25,7 @@ from mixprep.recipes.chat.messages import (
     present,
     read_calls,
     read_definitions,
+    structure,
 )
 from mixprep.recipes.chat.responses import best_answer, response_messages
 from mixprep.recipes.forms import (
@@ -37,7 +41,7 @@ from mixprep.recipes.forms import (
     meanings,
     words_of,
 )
-from mixprep.recipes.options import RESERVED_VARIABLES
+from mixprep.recipes.options import RESERVED_VARIABLES, PromptOptions
 
 Cells = dict[str, Any]
 """A row's values that are not null, by role."""
@@ -60,6 +64,7 @@ _SAVED_RESPONSE = re.compile(
 _CHOICE = re.compile(r"\d\d?(\.0)?|[A-J]")
 _CHOICE_WORDS = frozenset(["choice", "choices", "option", "options", "ending", "endings"])
 
+_NOTHING_GIVEN = GivenPrompt(PromptOptions())
 _NO_INSTRUCTION = Remark(
     "no_instruction",
     "The instruction is missing, so the prompt is only the input.",
@@ -94,16 +99,6 @@ def cells_of(batch: RawRows, roles: Iterable[str], positions: Iterable[int] | No
         for role in cells.keys() & nested.keys():
             cells[role] = without_filling(cells[role], nested[role])
         yield cells
-
-
-def _structure(value: Any, role: str) -> Any:
-    """A list or an object that may have been written into a cell as text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_cell(value) if value.strip() else None
-    except ValueError as error:
-        raise Refusal(f"it is text that is not JSON ({error})", role) from error
 
 
 @contextmanager
@@ -141,15 +136,30 @@ def _without_answer(messages: Messages) -> Messages:
     return messages
 
 
+def _with_system(messages: Messages, text: str) -> Messages:
+    """With this system message, unless they start with one that has text."""
+    has_own = bool(messages) and messages[0].message["role"] in SYSTEM_ROLES
+    if not messages or (has_own and content_text(messages[0].message).strip()):
+        return messages
+    return [FlaggedMessage({"role": "system", "content": text}), *messages[has_own:]]
+
+
 class RowParser:
     """Reads one row, and notes which of its cells that took."""
 
     def __init__(
-        self, cells: Cells, batch: RawRows, reader: MessageReader, row: Mapping[str, Any] | None = None
+        self,
+        cells: Cells,
+        batch: RawRows,
+        reader: MessageReader,
+        row: Mapping[str, Any] | None = None,
+        given: GivenPrompt = _NOTHING_GIVEN,
+        candidates: Candidates | None = None,
     ) -> None:
         """`row` has all the columns, with a role or not. It serves only to refuse what needs one of them."""
         self._cells, self._batch, self._reader, self._row = cells, batch, reader, row or {}
-        self._mapped = batch.roles.keys()
+        self._mapped, self._given, self._candidates = batch.roles.keys(), given, candidates
+        self._fields = {name: cells.get(field_role(name)) for name in given.fields}
         self._extras = Extras()
         self._listed: set[str] = set()
         """The roles whose cell held messages, not one text."""
@@ -158,6 +168,8 @@ class RowParser:
 
     def conversation(self) -> Conversation:
         """The row as one conversation. An answer in a column of its own is the last turn."""
+        if self._candidates:
+            return self._of_candidates(self._candidates, paired=False)[0]
         answer = self._answer_role()
         role = self._opening(answered=answer in self._mapped)
         if role is None:
@@ -174,7 +186,7 @@ class RowParser:
             for flagged in messages:
                 flagged.trained = False
         answers = self._answer(
-            answer, spelled_out=isinstance(self._cells[role], str) and role in self._listed
+            answer, spelled_out=role in self._listed and isinstance(self._cells[role], str)
         )
         conversation = self._complete(messages + self._with_columns(answers, answer), role, answer)
         conversation.answer_start = len(conversation.messages) - len(answers)
@@ -197,6 +209,8 @@ class RowParser:
 
     def pair(self) -> list[Conversation]:
         """The chosen and the rejected side, each with its prompt. Two texts alone are a message each."""
+        if self._candidates:
+            return self._of_candidates(self._candidates, paired=True)
         chosen, rejected = self._first(COLUMNS["chosen"]), self._first(COLUMNS["rejected"]) or "rejected"
         role = self._opening(answered=chosen is not None)
         prompt = self._prompt(role) if role in _CONVERSATIONS and chosen is None else []
@@ -214,6 +228,31 @@ class RowParser:
             found = "missing or null" if value is None else repr(value)[:40]
             raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
         return flag
+
+    def _of_candidates(self, candidates: Candidates, paired: bool) -> list[Conversation]:
+        """Only the answers were scored, so the assistant's earlier turns are context."""
+        role = self._opening(answered=True)
+        if role is None:
+            raise Refusal("it is missing or null", "prompt")
+        prompt = self._prompt(role)
+        prompt = _without_answer(prompt) if role in _CONVERSATIONS else prompt
+        for flagged in prompt:
+            flagged.trained &= flagged.message["role"] != "assistant"
+        with _in_column(LISTED):
+            answers, roles = candidates.choose(
+                self._cells, partial(self._messages, role=LISTED), paired=paired
+            )
+        self.read |= roles
+        sides = []
+        for answer in answers:
+            if len(answer) > 1 or not isinstance(answer[0].message.get("content"), str):
+                self._listed.add(LISTED)
+            # An answer that starts with the user or the system repeats the prompt.
+            is_whole = answer[0].message["role"] != "assistant"
+            side = self._complete(answer if is_whole else prompt + answer, role, LISTED)
+            side.answer_start = None if is_whole else len(side.messages) - len(answer)
+            sides.append(side)
+        return self._finish(sides)
 
     def _side(self, side: str, role: str | None, from_request: bool = False) -> Conversation:
         messages = self._answer(side, spelled_out=True)
@@ -258,6 +297,8 @@ class RowParser:
 
     def _opening(self, answered: bool) -> str | None:
         """The column to start from. Where the answer has its own, `messages` is usually a copy of both."""
+        if self._fields:
+            return FORMATTED
         role = self._first(_OPENINGS)
         if role in self._mapped and role in COLUMNS["context"]:
             # A mapped context goes after the question, if there is one.
@@ -275,12 +316,12 @@ class RowParser:
         """The items of a cell that holds messages, or None. With `spelled_out`, text may be their JSON."""
         value = self._take(role)
         if role in _CONVERSATIONS:
-            value = _structure(value, role)
+            value = structure(value, role)
         elif isinstance(value, str):
             if not (spelled_out or self._batch.all_text) or not _SPELLED_OUT.match(value):
                 return None
             with suppress(Refusal):
-                parsed = _structure(value, role)
+                parsed = structure(value, role)
                 if self._holds_messages(parsed):
                     value = parsed
         if isinstance(value, dict) and not self._reader.is_message(value):
@@ -315,7 +356,7 @@ class RowParser:
             inner |= {"system": inner.pop("instructions")} if "instructions" in inner else {}
         if key is None:
             return response_messages(value) or value
-        messages = _structure(inner.pop(key), role)
+        messages = structure(inner.pop(key), role)
         for name in _SETTINGS:
             if name in inner and self._cells.setdefault(name, inner[name]) == inner[name]:
                 del inner[name]
@@ -339,7 +380,7 @@ class RowParser:
 
     def _weights(self, count: int) -> list[bool | None] | None:
         role = self._first(COLUMNS["weights"])
-        weights = _structure(self._take(role), role) if role else None
+        weights = structure(self._take(role), role) if role else None
         if role is None or not has_value(weights):
             return None
         flags = [as_flag(weight) for weight in weights] if isinstance(weights, list) else []
@@ -349,6 +390,9 @@ class RowParser:
 
     def _prompt(self, role: str) -> Messages:
         """The messages of the opening column. A text is one user message, with its context after it."""
+        if role == FORMATTED:
+            self.read.update(map(field_role, self._fields))
+            return [*self._history(), _message("user", self._given.question(self._fields), role)]
         items = self._listing(role, spelled_out=True)
         if items is not None:
             return self._messages(items, role)
@@ -369,7 +413,7 @@ class RowParser:
         return [*self._history(), _message("user", "\n".join(filter(None, texts)), role)]
 
     def _history(self) -> Messages:
-        history = _structure(self._take("history"), "history") if "history" in self._cells else None
+        history = structure(self._take("history"), "history") if "history" in self._cells else None
         if not history:
             return []
         if isinstance(history, list) and all(isinstance(item, dict) for item in history):
@@ -396,7 +440,7 @@ class RowParser:
             value = self._take(role)
             if self._batch.all_text:
                 with suppress(Refusal):
-                    value = _structure(value, role)
+                    value = structure(value, role)
             texts = lookup(value, "text") if isinstance(value, dict) else value
             if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
                 if len(set(texts)) > 1:
@@ -432,7 +476,9 @@ class RowParser:
         for name in (*(name for name, value in self._row.items() if has_value(value)), *self._batch.skipped):
             if (name == "A" or not _CHOICE_WORDS.isdisjoint(words_of(name))) and fold(name) not in used:
                 fix: Words = (
-                    "Write them into the prompt, and the answer as it is to be given, with ",
+                    "Write them into the prompt with ",
+                    Option("prompt_format"),
+                    " or ",
                     MAP,
                     ".",
                 )
@@ -467,9 +513,12 @@ class RowParser:
         """Adds the row's system prompt, tools and variables to the `messages` of the columns `roles`."""
         conversation = Conversation([], roles[0])
         has_more = not _SETTINGS.isdisjoint(self._cells) or self._extras.tools is not None
+        has_more |= self._given.tools is not None
         if has_more:
             messages = self._system(messages) + messages
             conversation.variables = self._variables()
+        if self._given.system:
+            messages = _with_system(messages, self._given.system)
         if not self._reader.keeps_developer:
             messages = self._without_developer(messages)
         for position, flagged in enumerate(messages):
@@ -515,7 +564,7 @@ class RowParser:
 
     def _variables(self) -> dict[str, Any]:
         role = self._first(COLUMNS["variables"])
-        variables = (_structure(self._take(role), role) if role else None) or {}
+        variables = (structure(self._take(role), role) if role else None) or {}
         if not isinstance(variables, dict) or not variables.keys().isdisjoint(RESERVED_VARIABLES):
             raise Refusal(f"it must be an object, with none of: {', '.join(RESERVED_VARIABLES)}", role)
         for name in COLUMNS["variable"]:
@@ -526,17 +575,18 @@ class RowParser:
 
     def _tools(self, conversation: Conversation) -> list[Any] | None:
         role = self._first(COLUMNS["tools"])
-        tools = _structure(self._take(role), role) if role else None
+        tools = structure(self._take(role), role) if role else None
         # Rows in OpenAI's own form keep their tools exactly as `apply_chat_template` would get them.
         wrap = role != "tools" or "answers" in self._listed or self._is_share_gpt()
         if not tools:
             role, wrap = conversation.role, True
-            tools = _structure(self._extras.tools, role)
-        elif self._extras.tools is not None and _structure(self._extras.tools, conversation.role) != tools:
+            tools = structure(self._extras.tools, role)
+        elif self._extras.tools is not None and structure(self._extras.tools, conversation.role) != tools:
             self._extras.leave_unread({"tools": self._extras.tools})
+        tools = tools or self._given.tools
         if not tools or role is None:
             return None
-        tools = [_structure(tool, role) for tool in (tools if isinstance(tools, list) else [tools])]
+        tools = [structure(tool, role) for tool in (tools if isinstance(tools, list) else [tools])]
         if not all(isinstance(tool, dict) for tool in tools):
             raise Refusal("it must be a list of objects", role)
         tools = read_definitions(tools, wrap)
@@ -548,7 +598,7 @@ class RowParser:
 
     def _is_share_gpt(self) -> bool:
         role = self._first(_CONVERSATIONS)
-        items = _structure(self._cells[role], role) if role in self._listed and role else None
+        items = structure(self._cells[role], role) if role in self._listed and role else None
         return isinstance(items, list) and any(lookup(first, "role") is None for first in items[:1])
 
     def _finish(self, conversations: list[Conversation]) -> list[Conversation]:
@@ -611,7 +661,7 @@ class RowParser:
                 if text
             )
         try:
-            items = _structure(value, role)
+            items = structure(value, role)
             items = items if isinstance(items, list) else [items]
             messages = [flagged.message for item in items for flagged in self._reader.read(item, Extras())]
         except Refusal:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mixprep.recipes.chat.tracing import TemplateTracer
 
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_OWN_NAMES = {role: role for role in ROLES}
 # A shape costs about as much as this many chats do by the usual steps.
 _FEWEST_CHATS = 4
 # Markers and JSON source, which get warnings, start and end with brackets.
@@ -55,16 +56,41 @@ class _Shape:
 
 
 class PlainChats:
-    def __init__(self, renderer: Renderer, render: Callable[[Example], Example], tags: Set[str]) -> None:
-        """`render` is the usual steps, and `tags` are the strings that they treat specially in a text."""
+    def __init__(
+        self,
+        renderer: Renderer,
+        render: Callable[[Example], Example],
+        tags: Set[str],
+        tools: list[Any] | None,
+    ) -> None:
+        """`render` is the usual steps, and `tags` are the strings that they treat specially in a text.
+
+        Every chat has these `tools`.
+        """
+        self._tools = tools
         self._renderer, self._render, self._tags = renderer, render, frozenset(tags)
         self._shapes: dict[bytes, list[_Shape]] = {}
 
     def examples(
-        self, chats: Sequence[Any], role_key: str, content_key: str, speakers: Mapping[str, str]
+        self,
+        chats: Sequence[Any],
+        role_key: str = "role",
+        content_key: str = "content",
+        speakers: Mapping[str, str] = _OWN_NAMES,
+        system: str | None = None,
     ) -> list[Example]:
-        """A rendered example for each of `chats` that is plain, with its position among them, in no order."""
+        """A rendered example for each of `chats` that is plain, with its position among them, in no order.
+
+        A chat that has no system message gets `system`.
+        """
         lists = [chat if type(chat) is list else () for chat in chats]
+        if system:
+            opening = [{role_key: "system", content_key: system}]
+            firsts = [chat[0].get(role_key) if chat and type(chat[0]) is dict else None for chat in lists]
+            lists = [
+                chat if speakers.get(str(first)) in (*SYSTEM_ROLES, None) else [*opening, *chat]
+                for chat, first in zip(lists, firsts, strict=True)
+            ]
         messages = [m if type(m) is dict and len(m) == 2 else {} for m in chain.from_iterable(lists)]
         texts = [text if type(text) is str else "" for text in map(dict.get, messages, repeat(content_key))]
         numbers = {name: ROLES.index(role) for name, role in speakers.items() if role in ROLES}
@@ -103,10 +129,12 @@ class PlainChats:
         roles = [ROLES[number] for number in key]
         messages = [{"role": role, "content": hole(n)} for n, role in enumerate(roles)]
         try:
-            example = self._render(Example(0, [Conversation(messages)]))
+            example = self._render(Example(0, [Conversation(messages, tools=self._tools)]))
         except (Dropped, Refusal):
             return []
-        searched = self._tracer.searched_for(example.rendered[0].messages, self._renderer.variables)
+        searched = self._tracer.searched_for(
+            example.rendered[0].messages, self._tools, self._renderer.variables
+        )
         first = sum(role in SYSTEM_ROLES for role in roles)
         if searched is None or not set(roles[first:]).isdisjoint(SYSTEM_ROLES):
             return []
@@ -119,7 +147,7 @@ class PlainChats:
             bases[is_after] -= len(match[0])
             terms[int(match[1]), is_after] += 1
         form = HOLE.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
-        return [_Shape(example, searched, form, bases, terms, plain_text_by_roles(roles))]
+        return [_Shape(example, searched, form, bases, terms, plain_text_by_roles(roles, self._tools))]
 
     def _filled(
         self, shape: _Shape, positions: list[int], starts: Ints, texts: list[str], lengths: Ints
@@ -149,7 +177,7 @@ class PlainChats:
             m | {"content": text} for m, text in zip(model.conversations[0].messages, texts, strict=True)
         ]
         try:
-            return self._renderer(Conversation(messages))[1]
+            return self._renderer(Conversation(messages, tools=self._tools))[1]
         except Refusal:
             return None
 

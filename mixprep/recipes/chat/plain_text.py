@@ -1,6 +1,7 @@
 """What a conversation says, as the plain text that the filters compare."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -37,8 +38,9 @@ def _written(message: Message) -> str:
     return "\n".join([str(line) for line in lines if line])
 
 
-def plain_text_by_roles(roles: Sequence[str]) -> Callable[[list[str]], PlainText]:
+def plain_text_by_roles(roles: Sequence[str], tools: list[Any] | None) -> Callable[[list[str]], PlainText]:
     """`plain_text` for chats with these speakers and nothing but text, as a function of their contents."""
     first = next((n for n, role in enumerate(roles) if role not in SYSTEM_ROLES), len(roles))
     answer, join = roles.index("assistant") if "assistant" in roles else len(roles), TURN_BORDER.join
-    return lambda texts: (join(texts[first:answer]), join(texts[answer:]), "\n".join(texts[:first]))
+    defined = [_encode(tools).decode()] if tools else []
+    return lambda texts: (join(texts[first:answer]), join(texts[answer:]), "\n".join(texts[:first] + defined))

@@ -1,11 +1,10 @@
 """The recipes whose rows are conversations: `chat`, `preference`, `unpaired` and `prompt`."""
 
 from abc import abstractmethod
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from os.path import commonprefix
@@ -23,6 +22,7 @@ from mixprep.ragged import Ints, Mask
 from mixprep.recipes.accounting import ESCAPED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
 from mixprep.recipes.chat.answers import ANSWER_TAGS, after_reasoning, fault_of
+from mixprep.recipes.chat.candidates import BESIDE, Candidates
 from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, counted, lost_messages
 from mixprep.recipes.chat.conversation import (
     Conversation,
@@ -34,12 +34,13 @@ from mixprep.recipes.chat.conversation import (
     content_text,
 )
 from mixprep.recipes.chat.example import Example
+from mixprep.recipes.chat.given import GivenPrompt, field_role
 from mixprep.recipes.chat.kept_text import trainer_variables
 from mixprep.recipes.chat.masking import Masker, Rendered
 from mixprep.recipes.chat.media import PLACEHOLDER_STARTS, rows_with_media
 from mixprep.recipes.chat.messages import MessageReader
 from mixprep.recipes.chat.parsing import RowParser, cells_of, columns_of
-from mixprep.recipes.chat.plain import ROLES, PlainChats
+from mixprep.recipes.chat.plain import PlainChats
 from mixprep.recipes.chat.plain_text import plain_text
 from mixprep.recipes.chat.quoting import Quotes, restored
 from mixprep.recipes.chat.rendering import Printer
@@ -56,13 +57,14 @@ from mixprep.recipes.options import RecipeOptions
 
 _OPTIONS = (
     *("chat_template", "template_vars", "template_date", "keep_text", "message_keys", "role_names"),
-    *("max_length", "overlong", "special_text"),
+    *("max_length", "overlong", "special_text", "system", "prompt_format", "tools"),
 )
 _PROMPT_ROLES = columns_for(
     "conversation", "question", "context", "history", "system", "tools", "variables", "variable", "media"
 )
 _CHAT_ROLES = (*_PROMPT_ROLES, *columns_for("answer", "reasoning", "weights", "finish_reason"))
 
+_DROPPING_TURNS = ("drop-oldest-turns", "drop-last-turns")
 [_VARIABLES] = COLUMNS["variables"]
 # With no more turns than this, looking for those that can't fit takes longer than rendering them.
 _FEW_TURNS = 8
@@ -96,15 +98,21 @@ class ConversationRecipe(Recipe):
 
     def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
         super().__init__(options, encoder)
-        if options.overlong == "split":
-            raise OptionError(
-                "a conversation can't be split. Use ",
-                Option("overlong", "drop"),
-                ", truncate or drop-oldest-turns.",
-            )
         self._printer = Printer(options, encoder.spec, self.generation_prompt)
         self._masker = Masker(self._printer, encoder.spec, options.train_on)
         self._reader = MessageReader(options, self._printer)
+        self._given = GivenPrompt(options)
+        self._candidates = Candidates(options, self._reader) if options.candidates else None
+        self._roles = tuple(dict.fromkeys((*self.roles, *BESIDE))) if self._candidates else self.roles
+        for name in ("score", "min_margin"):
+            if getattr(options, name) is not None and not self._candidates:
+                raise OptionError(
+                    Option(name), " needs ", Option("candidates"), ", the column of the answers."
+                )
+        if (options.overlong, options.train_on) == ("drop-last-turns", "last"):
+            raise OptionError(
+                Option("overlong", options.overlong), " would drop the only turn that is trained."
+            )
         self._checks = Checks(self._printer, encoder.spec, options.train_on)
         # Such a tokenizer's own `apply_chat_template` encodes every control token in a message as text.
         as_tokenizer_does = options.special_text == "keep" and encoder.spec.sanitizes
@@ -122,6 +130,24 @@ class ConversationRecipe(Recipe):
     @abstractmethod
     def text_columns(self, example: Example) -> dict[str, Any]:
         """The row as TRL's trainers read it."""
+
+    def reads(self) -> tuple[str, ...]:
+        of_candidates = self._candidates.roles.values() if self._candidates else ()
+        return tuple(dict.fromkeys((*self._roles, *self._given.fields, *of_candidates)))
+
+    def check_first_rows(self, batch: RawRows) -> None:
+        if self._candidates:
+            self._candidates.check_first_rows(self._with_roles(batch))
+
+    def _with_roles(self, batch: RawRows) -> RawRows:
+        """The batch with a role for each column that an option names."""
+        roles = {field_role(name): batch.name(name) for name in self._given.fields}
+        if self._candidates:
+            roles |= {role: batch.name(name) for role, name in self._candidates.roles.items()}
+        if not roles:
+            return batch
+        mapped = {role: name for role, name in batch.roles.items() if role not in self._given.fields}
+        return replace(batch, roles=mapped | roles)
 
     def spans(self, conversation: Conversation, rendered: Rendered) -> list[Span]:
         return self._masker.trained_spans(conversation, rendered)
@@ -148,15 +174,14 @@ class ConversationRecipe(Recipe):
         return self._rendered(self._parsed(batch, positions, left_out, roles), batch, left_out)
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
+        batch = self._with_roles(batch)
         with_media, roles = rows_with_media(batch), set[str]()
         left_out = _LeftOut(list(with_media.values()))
         positions = [n for n in range(len(batch)) if n not in with_media] if with_media else range(len(batch))
         examples = self.examples(batch, positions, left_out, roles)
         sides = self._sides(examples)
-        if self.options.overlong == "drop-oldest-turns" and self._too_long(sides).any():
-            for row in np.flatnonzero(self._too_long(sides)).tolist():
-                examples[row] = self._shortened(examples[row], batch) or examples[row]
-            sides = self._sides(examples)
+        if self.options.overlong in _DROPPING_TURNS:
+            sides = self._with_fewer_turns(examples, sides, batch)
         longest = max(int(side.ids.lengths.max(initial=0)) for side in sides)
         examples, sides = self._within_limit(examples, sides, left_out)
         text_columns, differing = self._text_columns(examples)
@@ -167,7 +192,8 @@ class ConversationRecipe(Recipe):
             counts={"text_differs": differing},
             text_columns=text_columns,
             plain_text=[example.plain_text for example in examples],
-            read=columns_read(batch, [role for role in self.roles if role in roles]),
+            read=columns_read(batch, [role for role in (*self._roles, *batch.roles) if role in roles]),
+            unread=self._candidates.unread_keys(batch) if self._candidates else [],
             longest=longest,
         )
         return self._accounted(made, examples, left_out.dropped)
@@ -176,8 +202,10 @@ class ConversationRecipe(Recipe):
         self, batch: RawRows, positions: Sequence[int], left_out: _LeftOut, roles: set[str]
     ) -> list[Example]:
         examples = []
-        for position, cells in zip(positions, cells_of(batch, self.roles, positions), strict=True):
-            parser = RowParser(cells, batch, self._reader, batch.rows[position])
+        for position, cells in zip(positions, cells_of(batch, self._roles, positions), strict=True):
+            parser = RowParser(
+                cells, batch, self._reader, batch.rows[position], self._given, self._candidates
+            )
             try:
                 examples.append(self.parse(position, parser))
             except (Dropped, Refusal) as error:
@@ -254,7 +282,9 @@ class ConversationRecipe(Recipe):
                 continue
             row = replace(example, conversations=[conversation.answering_at(piece.start, piece.stop)])
             try:
-                made = self._render(row, column) if piece.start < hopeless else self._shortened(row, batch)
+                made = (
+                    self._render(row, column) if piece.start < hopeless else self._shortened([row], batch)[0]
+                )
             except Dropped as drop:
                 reasons.append(str(drop))
                 continue
@@ -307,34 +337,69 @@ class ConversationRecipe(Recipe):
         longest: Ints = np.max([side.ids.lengths for side in sides], axis=0)
         return longest > (self.options.max_length or np.inf)
 
-    def _shortened(self, example: Example, batch: RawRows) -> Example | None:
-        """The row less the fewest of its oldest turns, if that makes it fit. Only a chat's answers may go."""
-        first = example.conversations[0]
-        stretches = first.oldest_turns(None if self.kind.has_one_loss else first.answer_start)
-        tried: dict[int, Example] = {}
+    def _with_fewer_turns(
+        self, examples: list[Example], sides: list[MaskedIds], batch: RawRows
+    ) -> list[MaskedIds]:
+        """Replaces each example that is too long, if a shorter one fits. Returns the new `sides`."""
+        long = np.flatnonzero(self._too_long(sides)).tolist()
+        # The short cut for plain chats keeps no messages.
+        plain = [examples[row] for row in long if not examples[row].conversations]
+        parsed = self._parsed(batch, [example.position for example in plain], _LeftOut(), set())
+        for example, again in zip(plain, parsed, strict=True):
+            example.conversations = again.conversations
+        fitting = zip(long, self._shortened([examples[row] for row in long], batch), strict=True)
+        shorter = {row: example for row, example in fitting if example}
+        if not shorter:
+            return sides
+        for row, example in shorter.items():
+            examples[row] = example
+        made = self._sides(list(shorter.values()))
+        return [side.replace(np.array(list(shorter)), new) for side, new in zip(sides, made, strict=True)]
 
-        @cache
-        def overflows(spared: int) -> bool:
-            gone = set(chain.from_iterable(stretches[: len(stretches) - spared]))
-            sides = [conversation.without(gone) for conversation in example.conversations]
-            shorter = Example(
-                example.position, sides, example.plain_text, label=example.label, shortened=True
-            )
+    def _shortened(self, examples: list[Example], batch: RawRows) -> list[Example | None]:
+        """Each row less the fewest of its turns, if that makes it fit. Only a chat's answers may go.
+
+        It searches for the number of stretches to spare, for all rows at once. It goes from few to many, so
+        that no row is rendered that is far longer than the limit.
+        """
+        stretches = [self._stretches(example.conversations[0]) for example in examples]
+        fitting: list[Example | None] = [None] * len(examples)
+        untried = {row: range(len(own)) for row, own in enumerate(stretches) if own}
+        while untried:
+            spared = {row: min(2 * left.start + 1, left[len(left) // 2]) for row, left in untried.items()}
+            tries = [
+                _without(examples[row], stretches[row][: -count or None]) for row, count in spared.items()
+            ]
+            made = {
+                row: each for row, each in zip(spared, self.render_each(tries, batch), strict=True) if each
+            }
+            overflows = dict(zip(made, self._too_long(self._sides(list(made.values()))), strict=True))
+            for row, count in spared.items():
+                # Where too little is left to render, the search goes on to longer rows.
+                if overflows.get(row):
+                    untried[row] = range(untried[row].start, count)
+                else:
+                    untried[row], fitting[row] = (
+                        range(count + 1, untried[row].stop),
+                        made.get(row, fitting[row]),
+                    )
+            untried = {row: left for row, left in untried.items() if left}
+        return fitting
+
+    def _stretches(self, conversation: Conversation) -> list[range]:
+        if self.options.overlong == "drop-last-turns":
+            return conversation.last_turns()
+        return conversation.oldest_turns(None if self.kind.has_one_loss else conversation.answer_start)
+
+    def render_each(self, examples: list[Example], batch: RawRows) -> list[Example | None]:
+        """Each example once rendered, or None where it can't be."""
+        rendered: list[Example | None] = []
+        for example in examples:
             try:
-                self._render(shorter, batch.name(first.role))
+                rendered.append(self._render(example, batch.name(example.conversations[0].role)))
             except (Dropped, Refusal):
-                # Too little is left, so the search must go on to longer rows.
-                return False
-            if self._too_long(self._sides([shorter]))[0]:
-                return True
-            tried[spared] = shorter
-            return False
-
-        # From short rows to long ones, so that no row is rendered that is far longer than the limit.
-        most = 1
-        while most < len(stretches) and not overflows(most):
-            most *= 2
-        return tried.get(bisect_left(range(min(most, len(stretches))), True, key=overflows) - 1)
+                rendered.append(None)
+        return rendered
 
     def _within_limit(
         self, examples: list[Example], sides: list[MaskedIds], left_out: _LeftOut
@@ -403,11 +468,17 @@ class ConversationRecipe(Recipe):
             drops=dict(drops),
             counts=dict(+counts),
             # `prepare` adds the unread columns. These are the keys, as COLUMN.KEY.
-            unread=list(dict.fromkeys(remark.unread for remark in found if "." in remark.unread)),
+            unread=[*made.unread, *dict.fromkeys(remark.unread for remark in found if "." in remark.unread)],
             findings=[
                 finding for remark, positions in found.items() for finding in remark.at(sorted(positions))
             ],
         )
+
+
+def _without(example: Example, stretches: list[range]) -> Example:
+    gone = set(chain.from_iterable(stretches))
+    sides = [conversation.without(gone) for conversation in example.conversations]
+    return Example(example.position, sides, example.plain_text, label=example.label, shortened=True)
 
 
 def _messages(example: Example, side: int = 0) -> list[Message]:
@@ -440,7 +511,8 @@ class ChatRecipe(ConversationRecipe):
     """Rows for SFT, with a mask over the assistant's turns."""
 
     roles: ClassVar[tuple[str, ...]] = _CHAT_ROLES
-    option_names = (*_OPTIONS, "keep_broken", "train_on")
+    option_names = (*_OPTIONS, "keep_broken", "train_on", "candidates", "score")
+    ways_to_shorten = ("truncate", *_DROPPING_TURNS)
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
@@ -476,14 +548,15 @@ class ChatRecipe(ConversationRecipe):
         """As for the other recipes, but plain chats take a short cut."""
         if self._plain is None:
             return super().examples(batch, positions, left_out, roles)
-        columns, reader = columns_of(batch, self.roles), self._reader
-        if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]) and not left_out.bad:
+        columns, reader = columns_of(batch, self._roles), self._reader
+        is_as_given = not (left_out.bad or self._candidates or self._given.fields)
+        if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]) and is_as_given:
             # With no other column to consider, a plain chat needs no parsing either.
             [(role, chats)] = columns.items()
             speakers = {
                 name: r for name, r in reader.speakers.items() if r != "developer" or reader.keeps_developer
             }
-            plain = self._plain.examples(chats, *reader.plain_keys(chats), speakers)
+            plain = self._plain.examples(chats, *reader.plain_keys(chats), speakers, self._given.system)
             roles.add(role)
             done = {example.position for example in plain}
             parsed = self._parsed(batch, [n for n in positions if n not in done], left_out, roles)
@@ -491,23 +564,44 @@ class ChatRecipe(ConversationRecipe):
             parsed = self._parsed(batch, positions, left_out, roles)
             chats = [None] * len(batch)
             for example in parsed:
-                [conversation] = example.conversations
-                chats[example.position] = conversation.messages if conversation.is_only_messages() else None
-            plain = self._plain.examples(chats, "role", "content", {role: role for role in ROLES})
+                chats[example.position] = self._only_messages(example)
+            plain = self._plain.examples(chats)
             done = {example.position for example in plain}
             parsed = [example for example in parsed if example.position not in done]
         return sorted(plain + self._rendered(parsed, batch, left_out), key=attrgetter("position"))
 
+    def render_each(self, examples: list[Example], batch: RawRows) -> list[Example | None]:
+        """As for the other recipes, but plain chats take the short cut."""
+        rendered: list[Example | None] = [None] * len(examples)
+        for made in self._plain.examples(list(map(self._only_messages, examples))) if self._plain else ():
+            rendered[made.position] = example = examples[made.position]
+            example.texts, example.remarks = made.texts, made.remarks
+            example.turns_lost_text = made.turns_lost_text
+        others = iter(
+            super().render_each([e for e, made in zip(examples, rendered, strict=True) if not made], batch)
+        )
+        return [made or next(others) for made in rendered]
+
+    def _only_messages(self, example: Example) -> list[Message] | None:
+        """Its messages, unless it has more to it than the short cut can print."""
+        [conversation] = example.conversations
+        is_plain = conversation.is_only_messages() and conversation.tools == self._given.tools
+        return conversation.messages if is_plain else None
+
     @cached_property
     def _plain(self) -> PlainChats | None:
         """None where the options need each row's messages, which the short cut doesn't keep."""
-        options, renderer = self.options, self._printer.default
-        if options.keep_text or options.train_on == "each" or options.overlong == "drop-oldest-turns":
+        options, asked = self.options, Conversation([], tools=self._given.tools)
+        if options.keep_text or options.train_on == "each" or self._printer.default is None:
             return None
-        if renderer is None:
+        if self._quotes.hidden(asked) is not asked:
             return None
+        renderer = self._printer.renderer(asked)
         tags = {*self._masker.locator(renderer).tags, *self._quotes.tokens, *PLACEHOLDER_STARTS, *ANSWER_TAGS}
-        return PlainChats(renderer, self._render, tags)
+        if asked.tools:
+            # A system message that describes the tools itself is not given them again.
+            tags |= {'"description', "'description"}
+        return PlainChats(renderer, self._render, tags, asked.tools)
 
     def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
         return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
@@ -561,15 +655,6 @@ class PromptRecipe(ConversationRecipe):
     ways_to_shorten = ("drop-oldest-turns",)
     generation_prompt = True
 
-    def __init__(self, options: RecipeOptions, encoder: Encoder) -> None:
-        super().__init__(options, encoder)
-        if options.overlong == "truncate":
-            raise OptionError(
-                "a cut prompt would lose its generation prompt. Use ",
-                Option("overlong", "drop"),
-                " or drop-oldest-turns.",
-            )
-
     @staticmethod
     def matches(columns: Set[str]) -> bool:
         return _has_any(columns, "conversation") or ("text" not in columns and _has_any(columns, "question"))
@@ -614,6 +699,7 @@ class PreferenceRecipe(ConversationRecipe):
     kind = PAIRS
     sides = 2
     roles = (*_PROMPT_ROLES, *columns_for("chosen", "rejected", "answer"))
+    option_names = (*_OPTIONS, "keep_broken", "candidates", "score", "min_margin")
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:

@@ -2,12 +2,18 @@
 
 from typing import Any, TypeGuard
 
-from mixprep.recipes.accounting import MAP
+from mixprep.findings import Option
 from mixprep.recipes.chat.conversation import Refusal
 from mixprep.recipes.chat.messages import present
 from mixprep.recipes.forms import COLUMNS
 
-_CHOOSE = ("Choose the one to train with ", MAP, ".")
+_CHOOSE = (
+    "If they have scores, name the list and those with ",
+    Option("candidates"),
+    " and ",
+    Option("score"),
+    ".",
+)
 _ANSWER_KEYS = (*COLUMNS["answer"], "text", "content")
 
 

@@ -31,7 +31,9 @@ class TemplateTracer:
         self._sandbox = _TracingSandbox(stand_in)
         self._template = template.in_sandbox(self._sandbox)
 
-    def searched_for(self, messages: list[Message], variables: Mapping[str, Any]) -> set[str] | None:
+    def searched_for(
+        self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]
+    ) -> set[str] | None:
         """The strings that the template looks for in the texts, or None if it does more than that.
 
         For texts that have none of them, are not empty, and have no space at either end, the render is that
@@ -39,7 +41,7 @@ class TemplateTracer:
         """
         self._sandbox.searched, self._sandbox.only_copies = set(), True
         try:
-            self._template.render(messages, None, variables, False)
+            self._template.render(messages, tools, variables, False)
         except Refusal:
             return None
         return self._sandbox.searched if self._sandbox.only_copies else None

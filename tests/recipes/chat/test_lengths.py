@@ -3,8 +3,9 @@ from itertools import chain
 import pytest
 
 from mixprep.errors import OptionError
+from mixprep.recipes.chat.recipes import PreferenceRecipe
 from mixprep.recipes.chat.template import Template
-from tests.recipes.chat.samples import TOOL_TEMPLATE, assistant, call, chatml, result, system, user
+from tests.recipes.chat.samples import BREW, TOOL_TEMPLATE, assistant, call, chatml, result, system, user
 from tests.recipes.chat.stock import SOURCES
 
 SHORT = {"prompt": "Hi", "completion": "Yes"}
@@ -118,5 +119,56 @@ def test_rows_that_cannot_fit_are_counted_and_not_rendered(prepare, monkeypatch,
 
 
 def test_conversations_are_never_split(prepare):
-    with pytest.raises(OptionError, match="can't be split"):
+    with pytest.raises(OptionError, match="split doesn't suit"):
         prepare([SHORT], max_length=8, overlong="split")
+
+
+def exchanges(count, **keys):
+    return [turn for n in range(count) for turn in (user(f"Ask {n}."), assistant(f"Say {n}.", **keys))]
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.parametrize("train_on", ["auto", "all"])
+def test_dropping_last_turns_keeps_the_most_whole_exchanges_that_fit(prepare, copies, train_on):
+    starts = prepare([{"messages": exchanges(n)} for n in range(1, 10)], train_on=train_on)
+    limit = starts.column("length")[5]
+    chats = [exchanges(2), exchanges(7), exchanges(9), [user("word " * limit), *exchanges(2)[1:]]]
+    rows = [{"messages": chat} for chat in chats for _ in range(copies)]
+    for max_length, last in ((limit, 5), (limit - 1, 4)):
+        made = prepare(rows, max_length=max_length, overlong="drop-last-turns", train_on=train_on)
+        for name in ("input_ids", "labels"):
+            assert made.column(name) == [
+                starts.column(name)[n] for n in (1, last, last) for _ in range(copies)
+            ]
+        assert (made.prepared.counts, made.prepared.dropped) == (
+            {"truncated": 2 * copies},
+            {"overlong": copies},
+        )
+
+
+def test_only_the_first_exchange_loses_single_steps(prepare):
+    step, template = [assistant("", tool_calls=[BREW]), result("word " * 50, "brew")], SOURCES["qwen2_5"]
+    trace = [user("Tea?"), *step * 3, assistant("Done.")]
+    expected = prepare([{"messages": trace[:4]}, {"messages": exchanges(1)}], template=template)
+    rows = [{"messages": trace}, {"messages": exchanges(1) + trace}]
+    made = prepare(
+        rows, template=template, max_length=expected.column("length")[0], overlong="drop-last-turns"
+    )
+    assert made.texts == expected.texts
+
+
+def test_dropping_last_turns_keeps_the_reasoning_and_never_trains_a_prompt(prepare):
+    options = {"template": SOURCES["qwen3"], "overlong": "drop-last-turns"}
+    expected = prepare([{"messages": exchanges(2, reasoning_content="Hm.")}], **options)
+    rows = [
+        {"messages": exchanges(4, reasoning_content="Hm.")},
+        {"prompt": exchanges(9)[:-1], "completion": "So."},
+    ]
+    made = prepare(rows, max_length=expected.column("length")[-1], **options)
+    assert (made.trained, made.prepared.drops) == (expected.trained, {"overlong": [0, 0, 1]})
+
+
+@pytest.mark.parametrize("options", [{"recipe": PreferenceRecipe}, {"train_on": "last"}])
+def test_the_last_turn_cannot_go_where_it_is_the_answer(prepare, options):
+    with pytest.raises(OptionError, match="drop-last-turns"):
+        prepare([], overlong="drop-last-turns", **options)

@@ -107,7 +107,7 @@ def test_the_look_at_single_bytes_misses_no_special_text():
 
 def searched(body, setup=""):
     tracer = TemplateTracer(Template(setup + chatml(body=body), datetime(2025, 1, 1), {}), HOLE)
-    return tracer.searched_for([user(hole(0)), assistant(hole(1))], {})
+    return tracer.searched_for([user(hole(0)), assistant(hole(1))], None, {})
 
 
 @pytest.mark.parametrize(
