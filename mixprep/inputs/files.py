@@ -7,7 +7,7 @@ import lzma
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -26,6 +26,23 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Ru
 
 
 @dataclass(frozen=True)
+class Stamp:
+    """What can be told of a file without reading it."""
+
+    size: int
+    version: str
+    """It changes when the file is written."""
+    is_proof: bool = field(compare=False)
+    """Whether no later write can leave `version` as it is."""
+
+    @staticmethod
+    def of(info: Mapping[str, Any]) -> "Stamp":
+        """From what fsspec says of a remote file. Some stores quote its tag, but not in a listing."""
+        tag = str(info.get("ETag") or info.get("etag") or "").strip('"')
+        return Stamp(info["size"], tag or str(info.get("mtime") or info.get("last_modified")), bool(tag))
+
+
+@dataclass(frozen=True)
 class InputFile:
     location: str
     """A local path or a URL."""
@@ -41,6 +58,8 @@ class InputFile:
     delimiter: str | None = None
     encoding: str | None = None
     """These two are what a Hub dataset's card says. The user's options outrank them."""
+    listed: Stamp | None = field(default=None, compare=False)
+    """What the listing of a store said of it."""
 
 
 class _ReadAhead(io.RawIOBase):
@@ -92,24 +111,11 @@ def open_raw(location: str) -> Any:
     return io.BufferedReader(_ReadAhead(system.open(path, "rb", cache_type="none")), _FIRST_REQUEST_BYTES)
 
 
-@dataclass(frozen=True)
-class Stamp:
-    """What can be told of a file without reading it."""
-
-    size: int
-    version: str
-    """It changes when the file is written."""
-    is_proof: bool = field(compare=False)
-    """Whether no later write can leave `version` as it is."""
-
-
 def stamp(location: str) -> Stamp:
     place = Location.of(location)
     if place.remote:
         system, path = place.filesystem()
-        info = system.info(path)
-        tag = info.get("ETag") or info.get("etag")
-        return Stamp(info["size"], str(tag or info.get("mtime") or info.get("last_modified")), bool(tag))
+        return Stamp.of(system.info(path))
     status = place.path.stat()
     # A program can set the time of modification back, but not the time of change. That has a tick, though,
     # within which a second write goes unnoticed: milliseconds, or two seconds on the coarsest file systems.

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby, takewhile
@@ -14,7 +14,7 @@ from mixprep.errors import DataError, MixprepError, OptionError, suggest
 from mixprep.findings import Option, note, warn
 from mixprep.inputs.choosing import UNSETTLED, Exclusions, Listing, named_splits, sampled, settle
 from mixprep.inputs.detection import format_by_name
-from mixprep.inputs.files import STANDARD_INPUT, InputFile, zip_members
+from mixprep.inputs.files import STANDARD_INPUT, InputFile, Stamp, zip_members
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.storage.location import URL, Address, Location, parse_address, without_credentials
 
@@ -106,11 +106,13 @@ def _find_remote(place: Location, exclusions: Exclusions) -> Listing:
         return Listing(_in_folder(place.text, exclusions), "folder")
     # What comes before the path may hold credentials, which each file needs too.
     start = place.text.removesuffix(path) if place.text.endswith(path) else f"{place.scheme}://"
-    found = sorted(name for name, info in system.glob(path, detail=True).items() if info["type"] == "file")
+    found = {name: info for name, info in system.glob(path, detail=True).items() if info["type"] == "file"}
     if not found:
         raise DataError(f"{place} matches no file. Check the pattern.")
-    urls = [start + name for name in _wanted_matches(path, found, exclusions)]
-    files = [InputFile(url, without_credentials(url), UNSETTLED) for url in urls]
+    files = [
+        InputFile(start + name, without_credentials(start + name), UNSETTLED, listed=Stamp.of(found[name]))
+        for name in _wanted_matches(path, sorted(found), exclusions)
+    ]
     return Listing(_with_members(files, exclusions), "glob")
 
 
@@ -127,7 +129,7 @@ def _find_on_hub(address: Address, path: str, exclusions: Exclusions) -> Listing
         files = [hub.input_file(snapshot, n, UNSETTLED) for n in _wanted_matches(path, names, exclusions)]
         return Listing(list(files), "file" if names == [path] else "glob")
     folder = Folder.at(f"{snapshot.address.url}/{path}")
-    found = _folder_files(folder, f"{URL}{snapshot.repo}/{path}", exclusions).items()
+    found = _folder_files(folder, _list(folder), f"{URL}{snapshot.repo}/{path}", exclusions).items()
     return Listing(
         [hub.input_file(snapshot, f"{path.rstrip('/')}/{n}", split) for n, split in found], "folder"
     )
@@ -208,15 +210,18 @@ def _with_members(files: list[InputFile], exclusions: Exclusions) -> list[InputF
 
 def _in_folder(text: str, exclusions: Exclusions) -> list[InputFile]:
     folder, shown = Folder.at(text), without_credentials(text).rstrip("/")
+    listed = _list(folder)
     return [
-        InputFile(f"{folder.location}/{name}", f"{shown}/{name}", split)
-        for name, split in _folder_files(folder, shown, exclusions).items()
+        InputFile(f"{folder.location}/{name}", f"{shown}/{name}", split, listed=listed.get(name))
+        for name, split in _folder_files(folder, listed, shown, exclusions).items()
     ]
 
 
-def _folder_files(folder: Folder, shown: str, exclusions: Exclusions) -> dict[str, str]:
+def _folder_files(
+    folder: Folder, listed: Collection[str], shown: str, exclusions: Exclusions
+) -> dict[str, str]:
     """The folder's data files, each with its split if the folder states it."""
-    names = _visible_names(folder)
+    names = _visible(listed)
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= set(names):
         shards = _saved_dataset(folder).items()
         return {name: split for name, split in shards if not exclusions.match(f"{shown}/{name}", name)}
@@ -227,13 +232,15 @@ def _is_visible(name: str) -> bool:
     return not re.search(r"(^|/)(\.|__MACOSX/|__pycache__/)", name)
 
 
-def _visible_names(folder: Folder) -> list[str]:
-    """Leaves out hidden files, and mixprep's own output where it lies among the inputs."""
+def _list(folder: Folder) -> dict[str, Stamp | None]:
     if folder.remote:
-        names = list(folder.sizes())
-    else:
-        found = glob.glob("**", root_dir=folder.path(), recursive=True)  # noqa: PTH207
-        names = [name for name in found if not (folder.path() / name).is_dir()]
+        return {name: Stamp.of(info) for name, info in folder.details().items()}
+    found = glob.glob("**", root_dir=folder.path(), recursive=True)  # noqa: PTH207
+    return dict.fromkeys(name for name in found if not (folder.path() / name).is_dir())
+
+
+def _visible(names: Collection[str]) -> list[str]:
+    """Leaves out hidden files, and mixprep's own output where it lies among the inputs."""
     outputs = tuple(name.removesuffix(MANIFEST) for name in names if name.endswith(f"/{MANIFEST}"))
     return sorted(name for name in names if _is_visible(name) and not name.startswith(outputs))
 

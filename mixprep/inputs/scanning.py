@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -26,9 +26,11 @@ from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.storage.cache import INPUT_HASHES, sources_cache
 from mixprep.storage.location import Location
 from mixprep.storage.output import StagingDir
+from mixprep.version import __version__
 
 # An input's hash is that of its blocks' hashes, so this can never change.
 _BLOCK_BYTES = 1 << 25
+_CONNECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,50 @@ class ScannedInput(OpenedInput):
             raise DataError(f"{self.file.name} changed while it was read. Run again once it is complete.")
 
 
-def open_input(
+def open_inputs(
+    files: Sequence[InputFile], options: ReadOptions, known_columns: Set[str], spools: ExitStack
+) -> list[OpenedInput]:
+    """Files in a store are opened many at once. One that is listed as unchanged takes no request."""
+    settings = [
+        __version__,
+        [getattr(options, each.name) for each in fields(ReadOptions)],
+        sorted(known_columns),
+    ]
+    memory, shared = _memory(), digest(settings)
+
+    def remembered(file: InputFile) -> OpenedInput | None:
+        with suppress(OSError):
+            known = file.listed and memory.finished(entry_of(file), tuple[Stamp, FileLayout])
+            if known and known[0] == file.listed:
+                return OpenedInput(file, known[1], known[0], False, None)
+        return None
+
+    def entry_of(file: InputFile) -> str:
+        return digest([file.location, shared])[:32]
+
+    def open_new(file: InputFile) -> OpenedInput:
+        opened = _open_input(file, options, known_columns, spools)
+        # With one stamp before and after it, the layout is that of the file with this stamp.
+        if opened.stamp == file.listed and opened.stamp.is_proof and not (opened.only_here or opened.damage):
+            with suppress(OSError):
+                memory.commit(entry_of(file), (opened.stamp, opened.layout), {})
+        return opened
+
+    if not any(Location.of(file.location).remote for file in files):
+        return list(map(open_new, files))
+    known = list(map(remembered, files))
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        new = pool.map(open_new, [file for file, opened in zip(files, known, strict=True) if not opened])
+        return [opened or next(new) for opened in known]
+
+
+def _memory() -> StagingDir:
+    """What the cache knows of inputs. Tokenizing needs no cache, so one that can't be used is no error."""
+    folder = sources_cache() / INPUT_HASHES
+    return StagingDir(folder, folder)
+
+
+def _open_input(
     file: InputFile, options: ReadOptions, known_columns: Set[str], spools: ExitStack
 ) -> OpenedInput:
     """Copies what can be read only once, or only from its start, to a file that lasts as long as `spools`."""
@@ -125,11 +170,9 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
 
 def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
-    folder = sources_cache() / INPUT_HASHES
-    memory, scanned = StagingDir(folder, folder), {}
+    memory, scanned = _memory(), {}
     names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
     for number, opened in enumerate(inputs):
-        # Tokenizing needs no cache, so one that can't be used is no error.
         with suppress(OSError):
             known = memory.finished(names[number], tuple[Stamp, str, list[int]])
             if known and known[0] == opened.stamp:
@@ -158,7 +201,8 @@ def _read(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> l
         if run.executor == "ray" and not any(opened.only_here for opened in inputs):
             results = run_tasks(_scan_block, blocks, run)
         else:
-            pool = ThreadPoolExecutor(min(worker_count(run), 32))
+            waits = any(Location.of(opened.file.location).remote for opened in inputs)
+            pool = ThreadPoolExecutor(min(max(worker_count(run), _CONNECTIONS if waits else 1), 32))
             stack.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(_scan_block, blocks)
         for opened, its_starts in zip(inputs, starts, strict=True):

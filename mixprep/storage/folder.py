@@ -94,6 +94,12 @@ class Folder:
         """The size of every file below the folder, by name. A link counts as a file."""
         return self._backend.sizes()
 
+    def details(self) -> dict[str, dict[str, Any]]:
+        """As `sizes`, but with all that an object store's listing says of each file, in fsspec's terms."""
+        if isinstance(self._backend, _ObjectStore):
+            return self._backend.details()
+        return {name: {"size": size} for name, size in self.sizes().items()}
+
     def write(self, name: str, parts: Iterable[Any]) -> None:
         """Writes the buffers of `parts` end to end."""
         self._backend.write(check_inside(name), parts)
@@ -254,11 +260,14 @@ class _ObjectStore:
             return int(system.size(path))
 
     def sizes(self) -> dict[str, int]:
+        return {name: info["size"] for name, info in self.details().items()}
+
+    def details(self) -> dict[str, dict[str, Any]]:
         with self._request() as (system, root):
             found = system.find(root, detail=True)
         # A console's "Create folder" makes an empty object whose name ends in a slash.
         return {
-            path.removeprefix(f"{root}/"): info["size"]
+            path.removeprefix(f"{root}/"): info
             for path, info in found.items()
             if path.startswith(f"{root}/") and not path.endswith("/") and info["type"] != "directory"
         }

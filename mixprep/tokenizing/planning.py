@@ -27,7 +27,7 @@ from mixprep.inputs.files import InputFile
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, ReadSettings
-from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_input, scan
+from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_inputs, scan
 from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.given import GivenPrompt
@@ -189,7 +189,7 @@ def set_up(
     row_function = RowFunction.load(options.map) if options.map else None
     kept = frozenset(map(fold, options.keep_columns))
     known = ALL_ROLES | kept | set(map(fold, _mapped_roles(options).values()))
-    inputs = [open_input(file, options, known, spools) for file in files]
+    inputs = open_inputs(files, options, known, spools)
     _note_layouts(inputs, options)
     samples, inputs = _first_rows(inputs, options, row_function)
     seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))

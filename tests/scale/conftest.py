@@ -28,14 +28,15 @@ def network():
             yield made
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def cluster(network):
-    """A Ray cluster of two nodes with one CPU each."""
+    """A Ray cluster of two nodes with one CPU each, and a cache of its own."""
     need("ray")
     start = [Path(sys.executable).with_name("ray"), "start", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
     start += ["--object-store-memory=200000000", "--disable-usage-stats"]
-    for role in (["--head", "--include-dashboard=false"], ["--address=127.0.0.1:6379"]):
-        assert network.start(*start, *role, stdout=subprocess.DEVNULL).wait(180) == 0
+    for node, role in enumerate([["--head", "--include-dashboard=false"], ["--address=127.0.0.1:6379"]]):
+        cache = f"MIXPREP_CACHE={network.environment['HOME']}/cache-{node}"
+        assert network.start("env", cache, *start, *role, stdout=subprocess.DEVNULL).wait(180) == 0
     return network
 
 
