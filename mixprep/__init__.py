@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mixprep.exporting.options import ExportOptions as ExportOptions
     from mixprep.exporting.run import export as export
     from mixprep.indexing.run import index as index
+    from mixprep.inputs.options import ReadOptions as ReadOptions
     from mixprep.inspecting.diff import diff as diff
     from mixprep.inspecting.run import inspect as inspect
     from mixprep.inspecting.search import table as table
@@ -43,6 +44,7 @@ _HOMES = {
     "DataError": "errors",
     "OptionError": "errors",
     "RunOptions": "running.options",
+    "ReadOptions": "inputs.options",
     "TokenizeOptions": "tokenizing.options",
     "tokenize": "tokenizing.run",
     "MixOptions": "mixing.options",

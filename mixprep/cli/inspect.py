@@ -1,12 +1,23 @@
 """`mixprep inspect`: its flags, and its results as a person reads them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from mixprep.cli.command import Command, Dir, Result
-from mixprep.cli.display import NEWLINE, print_row, print_summary, print_table, printable, unused_columns
+from tyro.conf import Positional, arg
+
+from mixprep.cli.command import Command, Result
+from mixprep.cli.display import (
+    NEWLINE,
+    print_columns,
+    print_row,
+    print_summary,
+    print_table,
+    printable,
+    unused_columns,
+)
+from mixprep.inputs.options import ReadOptions
 from mixprep.inspecting.numbers import count_of, percent
 
 if TYPE_CHECKING:
@@ -22,7 +33,7 @@ _FINDINGS = {
     "lost_end_marker": "lost end marker",
     "quoted_control_tokens": "quoted control tokens",
 }
-_ROWS_SHOWN, _STEPS_SHOWN = 50, 5
+_ROWS_SHOWN, _STEPS_SHOWN, _COLUMNS_SHOWN = 50, 5, 30
 # A longer folder that all files share is printed once, to leave room for the text.
 _LONGEST_FOLDER = 20
 
@@ -31,11 +42,13 @@ _LONGEST_FOLDER = 20
 class InspectCommand(Command):
     """Show a dataset's counts and audit it by source, or trace its rows to their files and lines.
 
+    Of raw files or a Hub dataset, show what they hold, and the command that tokenizes them.
+
     Example: mixprep inspect mixed --step 37
     """
 
-    path: Dir
-    """A prepared dataset or a mixture."""
+    path: Positional[Annotated[str, arg(metavar="PATH")]]
+    """A prepared dataset or a mixture; or a raw file, folder, glob, URL or Hub dataset."""
     split: str | None = None
     """Only this split. A row or a step comes from train by default."""
     row: int | None = None
@@ -52,16 +65,20 @@ class InspectCommand(Command):
     """The index that --step and --where look in."""
     limit: int | None = None
     """The most rows that --where and --dropped list. Default: 50, or all with --json."""
+    reading: ReadOptions = field(default_factory=ReadOptions)
 
     def run(self) -> Result:
         from mixprep.inspecting.run import inspect
 
-        names = ("split", "row", "step", "index", "world_size", "where", "dropped")
+        names = ("split", "row", "step", "index", "world_size", "where", "dropped", "reading")
         limit = _ROWS_SHOWN if self.limit is None and not self.json else self.limit
         return dict(inspect(self.path, limit=limit, **{name: getattr(self, name) for name in names}))
 
     def show(self, result: Result, console: "Console") -> None:
-        if self.row is not None:
+        if "suggestions" in result:
+            _print_sample(console, result)
+            _print_suggestions(console, result)
+        elif self.row is not None:
             print_row(console, result)
         elif self.step is not None:
             _print_step(console, result)
@@ -76,6 +93,41 @@ class InspectCommand(Command):
             _print_histories(console, result)
             _print_audit(console, result)
             _print_indexes(console, result["indexes"])
+
+
+def _print_sample(console: "Console", look: Result) -> None:
+    files, names = look["sampled_files"], list(look["columns"])[:_COLUMNS_SHOWN]
+    formats, splits = (", ".join(dict.fromkeys(file[key] for file in files)) for key in ("format", "split"))
+    console.print(look["path"], style="bold")
+    console.print(
+        f"{count_of(look['rows_sampled'], 'row')} from the start of {len(files):,} of "
+        f"{count_of(look['files'], 'file')} ({formats}; {splits})\n"
+    )
+    columns = [{"column": name} | look["columns"][name] for name in names]
+    _print_lines(console, columns, ["column", "rows", "type"])
+    if rest := len(look["columns"]) - len(names):
+        console.print(f"and {rest:,} more. See them with --json.")
+    for number, row in enumerate(look["examples"], 1):
+        console.print(f"\nrow {number}", style="bold")
+        for name in filter(row.__contains__, names):
+            console.print(f"{name}: {row[name]}")
+
+
+def _print_suggestions(console: "Console", look: Result) -> None:
+    if not look["suggestions"]:
+        console.print(f"\nNo command was found that fits. {look['reason']}", style="yellow")
+        return
+    best, *others = look["suggestions"]
+    if others:
+        console.print("\nThese fit too", style="bold")
+    for other in others:
+        console.print(other["command"])
+    dropped = ", ".join(f"{reason}: {count:,}" for reason, count in best["dropped"].items())
+    kept = f"Recipe {best['options']['recipe']} makes {count_of(best['rows_kept'], 'row')} of the sample"
+    console.print(f"\n{kept}, and drops {dropped}" if dropped else f"\n{kept}", style="bold")
+    print_columns(console, best)
+    console.print("\nPut in your tokenizer, and add --preview 2 to see the tokens first:")
+    console.print(best["command"], style="bold")
 
 
 def _print_rows_read(console: "Console", result: Result) -> None:
@@ -246,7 +298,7 @@ def _print_lines(
     """
     from rich.cells import cell_len
 
-    files = [row["file"] for row in rows if row["file"]]
+    files = [row["file"] for row in rows if row.get("file")]
     folder = "".join(commonprefix(files).rpartition("/")[:2])  # noqa: RUF071
     if len(folder) > _LONGEST_FOLDER:
         console.print(f"files in {folder}")

@@ -24,7 +24,7 @@ COMMANDS = {
     "sweep": "Make many small mixtures with other weights.",
     "fit": "Propose weights from the losses of many small runs.",
     "index": "Plan the steps of a training run.",
-    "inspect": "Show a dataset's counts, one row or one step.",
+    "inspect": "Look at raw files, or at a dataset's counts, rows and steps.",
     "visualize": "Plot lengths, shares and indexes.",
     "verify": "Check a dataset and its indexes for damage.",
     "diff": "Show what changed between two datasets.",

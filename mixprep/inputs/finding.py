@@ -83,7 +83,7 @@ def _find(text: str, exclusions: Exclusions) -> Listing:
         if names := [name for name in found if Path(name).is_file()]:
             names = _wanted_matches(str(place.path), names, exclusions)
             files = [InputFile(str(Path(name).absolute()), name, UNSETTLED) for name in names]
-            return Listing(_with_members(files, exclusions), "glob")
+            return Listing(with_members(files, exclusions), "glob")
         folders = _wanted_matches(str(place.path), [f"{name.rstrip('/')}/" for name in found], exclusions)
         return Listing([file for name in folders for file in _in_folder(name, exclusions)], "folder")
     parent = place.path.parent
@@ -113,7 +113,7 @@ def _find_remote(place: Location, exclusions: Exclusions) -> Listing:
         InputFile(start + name, without_credentials(start + name), UNSETTLED, listed=Stamp.of(found[name]))
         for name in _wanted_matches(path, sorted(found), exclusions)
     ]
-    return Listing(_with_members(files, exclusions), "glob")
+    return Listing(with_members(files, exclusions), "glob")
 
 
 def _find_on_hub(address: Address, path: str, exclusions: Exclusions) -> Listing:
@@ -150,13 +150,13 @@ def _fetched(
             copies = dict(zip(wanted, download(wanted), strict=True))
         for file in own:
             # As in `datasets`, an archive's split is that of all its files.
-            found += _with_members([copies[file]], exclusions) if file in copies else [file]
+            found += with_members([copies[file]], exclusions) if file in copies else [file]
     return found
 
 
 def _one_file(location: str, name: str, exclusions: Exclusions) -> Listing:
     files = [] if exclusions.match(name, PurePosixPath(name).name) else [InputFile(location, name, UNSETTLED)]
-    return Listing(_with_members(files, exclusions), "folder" if _is_zip(name) else "file")
+    return Listing(with_members(files, exclusions), "folder" if _is_zip(name) else "file")
 
 
 def _wanted_matches(pattern: str, names: list[str], exclusions: Exclusions) -> list[str]:
@@ -196,7 +196,7 @@ def _is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
 
-def _with_members(files: list[InputFile], exclusions: Exclusions) -> list[InputFile]:
+def with_members(files: list[InputFile], exclusions: Exclusions) -> list[InputFile]:
     """The files, with the data files of each archive in its place."""
     found = []
     for file in files:

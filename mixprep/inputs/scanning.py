@@ -62,9 +62,16 @@ class ScannedInput(OpenedInput):
 
 
 def open_inputs(
-    files: Sequence[InputFile], options: ReadOptions, known_columns: Set[str], spools: ExitStack
+    files: Sequence[InputFile],
+    options: ReadOptions,
+    known_columns: Set[str],
+    spools: ExitStack,
+    most_copied: int | None = None,
 ) -> list[OpenedInput]:
-    """Files in a store are opened many at once. One that is listed as unchanged takes no request."""
+    """Files in a store are opened many at once. One that is listed as unchanged takes no request.
+
+    `most_copied` is for a caller that wants only the rows within so many bytes.
+    """
     settings = [
         __version__,
         [getattr(options, each.name) for each in fields(ReadOptions)],
@@ -83,7 +90,7 @@ def open_inputs(
         return digest([file.location, shared])[:32]
 
     def open_new(file: InputFile) -> OpenedInput:
-        opened = _open_input(file, options, known_columns, spools)
+        opened = _open_input(file, options, known_columns, spools, most_copied)
         # With one stamp before and after it, the layout is that of the file with this stamp.
         if opened.stamp == file.listed and opened.stamp.is_proof and not (opened.only_here or opened.damage):
             with suppress(OSError):
@@ -105,20 +112,20 @@ def _memory() -> StagingDir:
 
 
 def _open_input(
-    file: InputFile, options: ReadOptions, known_columns: Set[str], spools: ExitStack
+    file: InputFile, options: ReadOptions, known_columns: Set[str], spools: ExitStack, most_copied: int | None
 ) -> OpenedInput:
     """Copies what can be read only once, or only from its start, to a file that lasts as long as `spools`."""
     original = file.location
     if file.member:
         with open_member(file) as stream:
-            file = _spool(file, stream, spools)
+            file = _spool(file, stream, spools, most_copied)
     elif original == STANDARD_INPUT:
-        file = _spool(file, sys.stdin.buffer, spools)
+        file = _spool(file, sys.stdin.buffer, spools, most_copied)
     elif Location.of(original).is_http:
-        file = _download(file, spools)
+        file = _download(file, spools, most_copied)
     elif not Location.of(original).remote and not Path(original).is_file():
         with open_raw(original) as stream:
-            file = _spool(file, stream, spools)
+            file = _spool(file, stream, spools, most_copied)
     layout, damage = FileLayout("text"), None
     try:
         layout = detect(file, options, known_columns)
@@ -132,23 +139,26 @@ def _open_input(
     return OpenedInput(file, layout, found, is_copy or file.revision is not None, damage)
 
 
-def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack) -> InputFile:
+def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack, most: int | None = None) -> InputFile:
     with tempfile.NamedTemporaryFile(prefix="mixprep-", delete=False) as copy:
         spools.callback(Path(copy.name).unlink, missing_ok=True)
-        shutil.copyfileobj(stream, copy, 1 << 20)
+        copy.write(start := stream.read(most or 0))
+        # Parquet is read from its end.
+        if most is None or start.startswith(b"PAR1"):
+            shutil.copyfileobj(stream, copy, 1 << 20)
     return replace(file, location=copy.name, member=None)
 
 
-def _download(file: InputFile, spools: ExitStack) -> InputFile:
+def _download(file: InputFile, spools: ExitStack, most: int | None) -> InputFile:
     from http.client import HTTPException
     from urllib.request import urlopen
 
     try:
         with urlopen(file.location, timeout=60) as response:
-            copy, promised = _spool(file, response, spools), response.headers.get("Content-Length")
+            copy, promised = _spool(file, response, spools, most), response.headers.get("Content-Length")
     except (OSError, HTTPException) as error:
         raise DataError(f"{file.name} can't be fetched ({error}). Check the URL, or try again.") from error
-    if promised and int(promised) != Path(copy.location).stat().st_size:
+    if promised and Path(copy.location).stat().st_size not in (int(promised), most):
         raise DataError(f"the download of {file.name} was cut short. Try again.")
     return copy
 

@@ -1,5 +1,6 @@
 """The `inspect` command, and the overview of a dataset that it gives by default."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict, cast, overload
 
@@ -11,13 +12,15 @@ from mixprep.dataset.mixture import Unit
 from mixprep.dataset.summary import Summary, summarize
 from mixprep.errors import OptionError
 from mixprep.indexing.stored import open_index, usable_indexes
+from mixprep.inputs.options import ReadOptions
 from mixprep.inspecting.audit import MEASURED, AuditEntry, audit
+from mixprep.inspecting.first_look import FirstLook, first_look
 from mixprep.inspecting.numbers import count_of
 from mixprep.inspecting.rows import Step, StoredRow, describe_step, describe_stored_row
 from mixprep.inspecting.search import DroppedRows, FoundRows, find_rows, list_dropped
 from mixprep.mixing.result import grouping_columns, summarize_record
 from mixprep.progress import human_bytes, log
-from mixprep.remote.opening import open_dataset
+from mixprep.remote.opening import is_raw, open_dataset
 from mixprep.storage.location import PathOrUrl
 
 # The audit fetches the tokens of a dataset at a URL only if they take no more than this.
@@ -46,8 +49,13 @@ class Overview(Summary):
     """For each source that has some, the unread columns that `expand_by`, `holdout_by` or `order_by` uses."""
 
 
+Inspected = Overview | StoredRow | Step | FoundRows | DroppedRows | FirstLook
+
+
 @overload
-def inspect(path: PathOrUrl, *, split: str | None = None) -> Overview: ...
+def inspect(
+    path: PathOrUrl, *, split: str | None = None, reading: ReadOptions = ...
+) -> Overview | FirstLook: ...
 @overload
 def inspect(path: PathOrUrl, *, row: int, split: str | None = None) -> StoredRow: ...
 @overload
@@ -68,7 +76,7 @@ def inspect(
     limit: int | None = None,
 ) -> DroppedRows: ...
 @overload
-def inspect(path: PathOrUrl, **options: Any) -> Overview | StoredRow | Step | FoundRows | DroppedRows: ...
+def inspect(path: PathOrUrl, **options: Any) -> Inspected: ...
 def inspect(  # type: ignore[misc]
     path: PathOrUrl,
     *,
@@ -80,7 +88,8 @@ def inspect(  # type: ignore[misc]
     where: str | None = None,
     dropped: bool = False,
     limit: int | None = None,
-) -> Overview | StoredRow | Step | FoundRows | DroppedRows:
+    reading: ReadOptions | None = None,
+) -> Inspected:
     """A dataset's counts and audit, or the part of it that one option asks for. Nothing is written.
 
     - `row`, counted from 0: its tokens, its mask, and where it came from.
@@ -90,11 +99,18 @@ def inspect(  # type: ignore[misc]
 
     Rows and steps come from `train` unless `split` names another. `limit` lists at most that many rows.
 
+    Of raw files or a Hub dataset, it describes a sample, and gives the `command` that tokenizes them.
+    `reading` says how to read them, where their content doesn't.
+
         inspect("mixed", step=37)["origins"][0]  # Its row, source, file and line.
     """
     asked = {"row": row, "step": step, "dropped": dropped or None, "where": None if dropped else where}
     _check_options(asked, world_size, limit)
+    if all(value is None for value in (split, *asked.values())) and is_raw(path):
+        return first_look(os.fspath(path), reading or ReadOptions())
     dataset = open_dataset(path)
+    if reading not in (None, ReadOptions()):
+        raise OptionError(f"{dataset.home} is prepared already. Leave out the options for reading raw files.")
     if split is not None and split not in dataset.manifest.splits:
         dataset.split(split)  # Raises the error that names the splits.
     if dropped:

@@ -102,7 +102,7 @@ def is_json_source(text: str) -> bool:
     """Whether `text` spells out messages, their parts, or a row that holds messages or a text."""
     if not _SOURCE_START.match(text):
         return False
-    value = _parsed(text.strip())
+    value = parsed_structure(text.strip())
     is_row = isinstance(value, dict) and (
         value.keys() == {"text"} or any(map(looks_like_messages, value.values()))
     )
@@ -153,7 +153,7 @@ def unread_warnings(
         position = next((position for position, value in enumerate(values) if has_value(value)), None)
         if position is None:
             continue
-        first = _parsed(values[position])
+        first = parsed_structure(values[position])
         if "candidates" in read and (_is_list_of_flags(first) or _is_named(name, ANSWER_WORDS)):
             # Other verdicts on the candidates, and the answers that they were checked against.
             continue
@@ -315,7 +315,8 @@ def _by_name(name: str, first: Any, roles: Collection[str], read: Collection[str
     return unread_remark(name, "its name suggests a part of the conversation", fix)
 
 
-def _parsed(value: Any) -> Any:
+def parsed_structure(value: Any) -> Any:
+    """The list or object that a text spells out, or else `value` itself."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         try:
             return parse_cell(value)

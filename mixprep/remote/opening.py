@@ -17,7 +17,7 @@ from mixprep.storage.cache import cache_home, note_dependent
 from mixprep.storage.fetched import CacheBudget
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl, parse_address
-from mixprep.storage.output import Output, unfinished_commit
+from mixprep.storage.output import Output, is_unfinished, unfinished_commit
 from mixprep.storage.retries import with_retries
 
 
@@ -58,6 +58,13 @@ def is_prepared(location: PathOrUrl) -> bool:
     if place.scheme == "hf":
         return bool(place.hub and not place.hub[1] and Folder.at(place).read(MANIFEST))
     return Folder.at(place).size(MANIFEST) is not None
+
+
+def is_raw(location: PathOrUrl) -> bool:
+    """Whether it is neither a prepared dataset nor the start of one."""
+    place = Location.of(location)
+    may_be_output = place.scheme != "hf" and not place.is_http and "*" not in place.text
+    return not (is_prepared(location) or (may_be_output and is_unfinished(Folder.at(place))))
 
 
 def summarize_output(folder: Folder) -> Summary:

@@ -366,6 +366,11 @@ def listed_files(folder: Folder, marker: str) -> set[str]:
         return {marker}
 
 
+def is_unfinished(folder: Folder) -> bool:
+    """Whether a run has begun to write this folder, and has not finished."""
+    return any(_work_of(folder, in_place).size(_BUILD) for in_place in {True, folder.remote})
+
+
 def _work_of(target: Folder, in_place: bool) -> Folder:
     path = target.path()
     return target / WORK if in_place else Folder(str(path.with_name(f".{path.name}{WORK}")))

@@ -66,12 +66,16 @@ def where_columns(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> list[str
     return [*(f"original_{name}" if fold(name) in LENGTHS else name for name in seen), *setup.measures]
 
 
+def has_too_many_bad_rows(tally: Tally, max_errors: float) -> bool:
+    return tally.dropped.get("bad_row", 0) > max(max_errors * tally.rows_read, 1 if max_errors else 0)
+
+
 def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: Sequence[Outcome]) -> None:
     """Fails a run with too many bad rows, with no row left, or with a column named that no row has."""
     options, where = plan.options, plan.setup.where
     total = Tally.sum(split.tally for split in splits.values())
     bad, any_kept = total.dropped.get("bad_row", 0), any(split.rows for split in splits.values())
-    if bad > max(options.max_errors * total.rows_read, 1 if options.max_errors else 0):
+    if has_too_many_bad_rows(total, options.max_errors):
         raise DataError(
             f"{bad:,} of {total.rows_read:,} rows are bad, over ",
             Option("max_errors", f"{options.max_errors:g}"),

@@ -187,11 +187,36 @@ def set_up(
     """The part of `make_plan` that reads only the first rows. The inputs last as long as `spools`."""
     row_filter = RowFilter(where)
     row_function = RowFunction.load(options.map) if options.map else None
-    kept = frozenset(map(fold, options.keep_columns))
-    known = ALL_ROLES | kept | set(map(fold, _mapped_roles(options).values()))
-    inputs = open_inputs(files, options, known, spools)
+    samples, inputs = sample_inputs(files, options, spools, row_function)
+    return settle(samples, options, row_filter, row_function, raw=raw, optional=optional), inputs
+
+
+def sample_inputs(
+    files: Sequence[InputFile],
+    options: TokenizeOptions,
+    spools: ExitStack,
+    row_function: RowFunction | None = None,
+    *,
+    most_copied: int | None = None,
+) -> tuple[dict[str, RawRows], list[OpenedInput]]:
+    """The first rows of the first inputs that have any, by name; and all inputs, with the damage found."""
+    known = ALL_ROLES | set(map(fold, (*options.keep_columns, *_mapped_roles(options).values())))
+    inputs = open_inputs(files, options, known, spools, most_copied)
     _note_layouts(inputs, options)
-    samples, inputs = _first_rows(inputs, options, row_function)
+    return _first_rows(inputs, options, row_function)
+
+
+def settle(
+    samples: Mapping[str, RawRows],
+    options: TokenizeOptions,
+    row_filter: RowFilter,
+    row_function: RowFunction | None = None,
+    *,
+    raw: bool = False,
+    optional: Collection[str] = (),
+    stand_in: TokenizerSpec | None = None,
+) -> TokenizeSetup:
+    """Chooses the recipe and the columns to read, by `samples`. `stand_in` takes the tokenizer's place."""
     seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
     _warn_of_absent_columns(seen, options, row_filter, raw)
     spec, roles, used, keeps_all = None, {}, [], True
@@ -201,7 +226,7 @@ def set_up(
         options = _with_named_columns(options, seen, optional)
         if options.recipe == "auto":
             options = replace(options, recipe=_choose_recipe(samples, options))
-        recipe = _make_recipe(options, optional)
+        recipe = _make_recipe(options, optional, stand_in)
         assert isinstance(recipe.options, TokenizeOptions)
         options, spec, keeps_all = recipe.options, recipe.encoder.spec, recipe.keeps_input
         roles = _roles_of(recipe, options, strict="columns" not in optional)
@@ -215,10 +240,10 @@ def set_up(
     measured = measures(RAW if raw else RECIPES[options.recipe].kind, seen)
     used += [name for path in row_filter.names for name in (path, path.removeprefix("original_"))]
     looked_at = frozenset(fold(part) for name in used for part in (name, name.partition(".")[0]))
-    stored = kept or (None if keeps_all else frozenset())
+    stored = frozenset(map(fold, options.keep_columns)) or (None if keeps_all else frozenset())
     reading = _reading(options, None if row_function else looked_at, stored)
     reading = replace(reading, reviews_text=not raw and "messages" in RECIPES[options.recipe].roles)
-    return TokenizeSetup(options, spec, roles, row_filter, measured, row_function, reading), inputs
+    return TokenizeSetup(options, spec, roles, row_filter, measured, row_function, reading)
 
 
 def _reading(
@@ -272,7 +297,6 @@ def for_recipe(batch: RawRows, options: TokenizeOptions) -> RawRows:
 def _first_rows(
     inputs: Sequence[OpenedInput], options: TokenizeOptions, row_function: RowFunction | None
 ) -> tuple[dict[str, RawRows], list[OpenedInput]]:
-    """The first rows of the first inputs that have any, by name; and `inputs`, with the damage found."""
     samples: dict[str, RawRows] = {}
     reading, first_bad, bad, inputs = _reading(options), None, 0, list(inputs)
     for number, opened in enumerate(inputs):
@@ -399,7 +423,9 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
     return recipe
 
 
-def _make_recipe(options: TokenizeOptions, optional: Collection[str]) -> Recipe:
+def _make_recipe(
+    options: TokenizeOptions, optional: Collection[str], stand_in: TokenizerSpec | None
+) -> Recipe:
     """The recipe, whose `options` lack those of `optional` that it doesn't take."""
     recipe, defaults = RECIPES[options.recipe], options_of(_DEFAULTS)
     given = [name for name, value in options_of(options).items() if value != defaults[name]]
@@ -413,7 +439,7 @@ def _make_recipe(options: TokenizeOptions, optional: Collection[str]) -> Recipe:
     if options.tools is not None and not str(options.tools).lstrip().startswith(("[", "{")):
         # The text takes the place of the path, so that it is in the build key, and reaches every worker.
         options = replace(options, tools=_read_file("tools", os.fspath(options.tools), "a JSON file"))
-    encoder = Encoder(_load_tokenizer(options), fast=False)
+    encoder = Encoder(stand_in or _load_tokenizer(options), fast=False)
     try:
         return recipe(options, encoder)
     except OptionError:

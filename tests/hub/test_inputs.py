@@ -153,3 +153,12 @@ def test_the_example_configs_run_on_repositories_laid_out_as_the_real_ones(hub, 
         config = ROOT / f"examples/configs/hub/{name}.yaml"
         machine.cli("mix", config, "--out", tmp_path / name, "--tokenizer", gpt2, "--workers", 1, token="")
         assert counts(tmp_path / name) == dict.fromkeys(splits, 70)
+
+
+def test_a_first_look_reads_the_starts_of_a_few_files_and_downloads_none(hub, machine, repo, tiny, tmp_path):
+    rows = lines(*(f"row {number} " * 20 for number in range(3000)))
+    hub.add(repo, {f"data/train-{number:02}.jsonl": rows + lines(str(number)) for number in range(12)})
+    look = machine.cli("inspect", repo, "--json").json
+    assert (look["files"], len(look["sampled_files"])) == (12, 8)
+    assert not machine.call(downloaded)
+    assert look["command"] == f"mixprep tokenize {repo} --tokenizer TOKENIZER --recipe text --out prepared"
