@@ -5,12 +5,14 @@ import json
 import re
 from collections.abc import Set
 from dataclasses import dataclass
+from typing import IO
 
 from mixprep.errors import DataError
 from mixprep.findings import Option
 from mixprep.inputs.decoding import as_utf8
-from mixprep.inputs.files import InputFile, compression_of, open_raw, unpacked
+from mixprep.inputs.files import InputFile, compression_of, is_file, open_raw, unpacked
 from mixprep.inputs.formats.delimited import Dialect, check_has_header, find_dialect
+from mixprep.inputs.formats.id_arrays import MEGATRON_MARK, IdLayout, array_layout, index_of, megatron_layout
 from mixprep.inputs.options import ReadOptions
 
 _HEAD_BYTES = 1 << 17
@@ -23,17 +25,18 @@ _FOREIGN = {b"PK\x03\x04": "a ZIP archive or a spreadsheet", b"%PDF-": "a PDF", 
 @dataclass(frozen=True)
 class FileLayout:
     format: str
-    """jsonl, json, csv, text, parquet or arrow."""
+    """jsonl, json, csv, text, parquet, arrow, megatron, or ids for a bare array."""
     compression: str | None = None
     encoding: str = "utf-8"
     returns_end_lines: bool = False
     """Whether its lines end with a carriage return alone."""
     dialect: Dialect | None = None
+    ids: IdLayout | None = None
 
     @property
     def unit(self) -> str:
         """What a row's place in the file is counted in."""
-        return "row" if self.format in ("parquet", "arrow") else "line"
+        return {"parquet": "row", "arrow": "row", "megatron": "row", "ids": "token"}.get(self.format, "line")
 
 
 def without_compression(name: str) -> str:
@@ -48,6 +51,9 @@ def format_by_name(name: str) -> str | None:
 def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> FileLayout:
     """`known_columns` are lower-case names that would mark a line as the header of a table."""
     with open_raw(file.location) as raw:
+        # First, since ids can spell any other format's mark.
+        if options.format == "auto" and (layout := _id_layout(raw, file, options.token_type)):
+            return layout
         compression = compression_of(raw.peek(16))
         head = unpacked(raw, compression, file.name).read(512)
         if binary := _binary_format(head, file.name, options.format):
@@ -82,6 +88,23 @@ def detect(file: InputFile, options: ReadOptions, known_columns: Set[str]) -> Fi
     return FileLayout(kind, compression, encoding, returns_end_lines="\r" in text[:-1] and "\n" not in text)
 
 
+def is_array(name: str) -> bool:
+    return name.endswith((".bin", ".npy"))
+
+
+def _id_layout(raw: IO[bytes], file: InputFile, token_type: str | None) -> FileLayout | None:
+    """Ids have no look of their own, so here the name decides."""
+    if file.location.endswith(".bin") and is_file(index_of(file.location)):
+        return FileLayout("megatron", ids=megatron_layout(raw, file.location, file.name, token_type))
+    if file.name != (plain := without_compression(file.name)) and is_array(plain):
+        raise DataError(f"{file.name} is compressed, and ids are read in place. Unpack it.")
+    if file.name.endswith(".idx") or not (
+        is_array(file.name) or (token_type and not format_by_name(file.name))
+    ):
+        return None
+    return FileLayout("ids", ids=array_layout(raw, file.name, token_type))
+
+
 def _binary_format(head: bytes, name: str, stated: str) -> str | None:
     if stated != "auto":
         return stated if stated in ("parquet", "arrow") else None
@@ -92,6 +115,10 @@ def _binary_format(head: bytes, name: str, stated: str) -> str | None:
     foreign = "a tar archive" if head[257:262] == b"ustar" else None
     if what := next((what for mark, what in _FOREIGN.items() if head.startswith(mark)), foreign):
         raise DataError(f"{name} is {what}. Unpack it, or save its rows as JSON Lines, CSV or Parquet.")
+    if head.startswith(MEGATRON_MARK):
+        raise DataError(
+            f"{name} is Megatron's index. Put NAME.idx and NAME.bin in one folder, and give either."
+        )
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     return None

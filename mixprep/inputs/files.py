@@ -111,6 +111,13 @@ def open_raw(location: str) -> Any:
     return io.BufferedReader(_ReadAhead(system.open(path, "rb", cache_type="none")), _FIRST_REQUEST_BYTES)
 
 
+def is_file(location: str) -> bool:
+    if not (place := Location.of(location)).remote:
+        return place.path.is_file()
+    system, path = place.filesystem()
+    return bool(system.isfile(path))
+
+
 def stamp(location: str) -> Stamp:
     place = Location.of(location)
     if place.remote:

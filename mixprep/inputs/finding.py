@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby, takewhile
@@ -13,8 +13,8 @@ from mixprep.dataset.manifest import MANIFEST, check_split_name
 from mixprep.errors import DataError, MixprepError, OptionError, suggest
 from mixprep.findings import Option, note, warn
 from mixprep.inputs.choosing import UNSETTLED, Exclusions, Listing, named_splits, sampled, settle
-from mixprep.inputs.detection import format_by_name
-from mixprep.inputs.files import STANDARD_INPUT, InputFile, Stamp, zip_members
+from mixprep.inputs.detection import format_by_name, is_array
+from mixprep.inputs.files import STANDARD_INPUT, InputFile, Stamp, is_file, zip_members
 from mixprep.storage.folder import Folder, check_inside
 from mixprep.storage.location import URL, Address, Location, parse_address, without_credentials
 
@@ -48,6 +48,7 @@ def find_inputs(
             listing.files = [replace(file, split=check_split_name(split)) for file in listing.files]
         else:
             listing = _find(text, exclusions)
+        listing.files = list(_with_bin_for_idx(listing.files))
         listings.append(listing)
     if sum(file.location == STANDARD_INPUT for listing in listings for file in listing.files) > 1:
         raise OptionError("standard input (-) can be read only once.")
@@ -56,6 +57,18 @@ def find_inputs(
     if exclusions is not exclude:
         exclusions.report()
     return _fetched(sampled(files, sample) if sample else files, splits, exclusions)
+
+
+def _with_bin_for_idx(files: list[InputFile]) -> Iterator[InputFile]:
+    """Megatron's two files are one input, for which the .bin stands."""
+    listed = {file.location for file in files}
+    for file in files:
+        location = file.location.removesuffix(".idx") + ".bin"
+        if not file.location.endswith(".idx") or file.revision or Location.of(location).is_http:
+            yield file
+        elif location not in listed:
+            twin = replace(file, location=location, name=file.name.removesuffix(".idx") + ".bin", listed=None)
+            yield twin if is_file(location) else file
 
 
 def _exists(text: str) -> bool:
@@ -79,6 +92,8 @@ def _find(text: str, exclusions: Exclusions) -> Listing:
         return Listing(_in_folder(text, exclusions), "folder")
     if _exists(text):
         return _one_file(str(place.path.absolute()), text, exclusions)
+    if _exists(f"{text}.idx"):
+        return _find(f"{text}.idx", exclusions)
     if found := sorted(glob.glob(str(place.path), recursive=True)):  # noqa: PTH207
         if names := [name for name in found if Path(name).is_file()]:
             names = _wanted_matches(str(place.path), names, exclusions)
@@ -103,6 +118,8 @@ def _find_remote(place: Location, exclusions: Exclusions) -> Listing:
     if system.isfile(path):
         return _one_file(place.text, str(place), exclusions)
     if not glob.has_magic(path):
+        if not path.endswith("/") and "/" in path and system.isfile(f"{path}.idx"):
+            return _one_file(f"{place.text}.idx", f"{place}.idx", exclusions)
         return Listing(_in_folder(place.text, exclusions), "folder")
     # What comes before the path may hold credentials, which each file needs too.
     start = place.text.removesuffix(path) if place.text.endswith(path) else f"{place.scheme}://"
@@ -263,6 +280,21 @@ def _saved_dataset(folder: Folder) -> dict[str, str]:
         raise DataError(f"{folder} is a damaged `save_to_disk` folder ({error}). Save it again.") from error
 
 
+def _companions(arrays: list[str]) -> set[str]:
+    """Megatron's .idx, and the list of documents that OLMo's tools write beside an array."""
+    return {name.rpartition(".")[0] + ending for name in arrays for ending in (".idx", ".csv.gz")}
+
+
+def _arrays_of_ids(names: list[str], formats: dict[str, str]) -> list[str]:
+    """A folder's arrays, if they are its data. Beside other rows, they may be embeddings, say."""
+    arrays = list(filter(is_array, names))
+    companions = _companions(arrays).intersection(names)
+    others = {found for name, found in formats.items() if name not in companions}
+    # nanoGPT leaves its input.txt beside train.bin.
+    outrank_text = others == {"text"} and (companions or any(named_splits(arrays)))
+    return arrays if not others or outrank_text else []
+
+
 def _data_files(place: str, names: list[str], exclusions: Exclusions) -> list[str]:
     """Those of a folder's or an archive's files that hold rows."""
     names = [name for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
@@ -271,6 +303,8 @@ def _data_files(place: str, names: list[str], exclusions: Exclusions) -> list[st
         return []
     names = _without_scratch(place, wanted, list(filter(_is_scratch, wanted)))
     formats = {name: found for name in names if (found := format_by_name(name))}
+    if arrays := _arrays_of_ids(names, formats):
+        formats, names = dict.fromkeys(arrays, "ids"), sorted(set(names) - _companions(arrays))
     if set(formats.values()) - {"text"}:
         # Beside data in another format, a text file that names no split is somebody's notes.
         splits = dict(zip(formats, named_splits(list(formats)), strict=True))

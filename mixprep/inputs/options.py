@@ -18,6 +18,8 @@ class ReadOptions:
     """Read only this share of the files, such as 10%, for a trial. A hash of their names chooses them."""
     format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] = "auto"
     """The inputs' format. By default the content decides, then the extension."""
+    token_type: Literal["uint16", "uint32"] | None = None
+    """The type of the ids in bare arrays, such as nanoGPT's .bin and OLMo-core's .npy files."""
     encoding: str | None = None
     """The text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no option."""
     delimiter: str | None = None

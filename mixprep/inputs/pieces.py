@@ -9,6 +9,7 @@ from mixprep.inputs.detection import FileLayout
 from mixprep.inputs.files import InputFile, open_raw, open_unpacked
 from mixprep.inputs.formats.columnar import cut_arrow, cut_parquet, row_group_runs
 from mixprep.inputs.formats.delimited import cut_table
+from mixprep.inputs.formats.id_arrays import IdLayout, cut_array, cut_megatron, spans_of
 from mixprep.inputs.formats.json_rows import cut_values
 from mixprep.inputs.formats.lines import cut_paragraphs, cut_range, cut_stream, cut_whole
 from mixprep.inputs.rows import Chunk, ReadSettings
@@ -22,7 +23,7 @@ class Piece:
     size: int
     """Its share of the file's bytes."""
     span: range | None = None
-    """Its bytes or its row groups. None is the whole file."""
+    """Its bytes, row groups, documents or ids. None is the whole file."""
     before: int = 0
     """The line breaks or rows before it."""
 
@@ -41,6 +42,8 @@ class Piece:
 
     def _cut(self, stream: IO[bytes], reading: ReadSettings) -> Iterator[Chunk]:
         layout, name, span = self.layout, self.file.name, self.span
+        if layout.ids:
+            return self._cut_ids(stream, layout.ids, reading)
         if layout.format == "parquet":
             return cut_parquet(stream, name, reading, span, self.before)
         if layout.format == "arrow":
@@ -57,6 +60,13 @@ class Piece:
             return cut_stream(stream, name, is_json, reading)
         return (cut_whole if reading.options.text_rows == "file" else cut_paragraphs)(stream, name, reading)
 
+    def _cut_ids(self, stream: IO[bytes], ids: IdLayout, reading: ReadSettings) -> Iterator[Chunk]:
+        for span in spans_of(ids, reading.options.shard_bytes) if self.span is None else [self.span]:
+            if self.layout.format == "megatron":
+                yield from cut_megatron(stream, self.file.location, self.file.name, ids, reading, span)
+            else:
+                yield from cut_array(stream, self.file.name, ids, reading, span)
+
 
 def _by_lines(layout: FileLayout, reading: ReadSettings) -> bool:
     return layout.format == "jsonl" or (layout.format == "text" and reading.options.text_rows == "line")
@@ -64,7 +74,11 @@ def _by_lines(layout: FileLayout, reading: ReadSettings) -> bool:
 
 def pieces_of(scanned: ScannedInput, reading: ReadSettings) -> Iterator[Piece]:
     file, layout, step = scanned.file, scanned.layout, reading.options.shard_bytes
-    if layout.format == "parquet":
+    if layout.ids:
+        spans = spans_of(layout.ids, step)
+        for span in spans:
+            yield Piece(file, layout, scanned.size * len(span) // spans[-1].stop, span)
+    elif layout.format == "parquet":
         with open_raw(file.location) as stream:
             for start, stop, before, share in row_group_runs(stream, file.name, reading):
                 yield Piece(file, layout, round(scanned.size * share), range(start, stop), before)

@@ -17,7 +17,7 @@ import pyarrow as pa
 from mixprep.errors import DataError
 from mixprep.findings import Option, Words
 from mixprep.inputs.options import ReadOptions, fold
-from mixprep.ragged import Ints, to_arrow
+from mixprep.ragged import Ints, Ragged, to_arrow
 
 Row = dict[str, Any]
 
@@ -150,6 +150,8 @@ class RawRows:
     """The columns of a Parquet or Arrow file that are not in `rows`, since nothing reads them."""
     input_rows: Ints | None = None
     """After `map`: for each row, the position of the one that it was made from."""
+    ids: Ragged | None = None
+    """The documents of a file of ids. They stay one array, so `rows` are empty."""
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "RawRows":
@@ -209,7 +211,21 @@ class RawRows:
         table = None if self.table is None else self.table.take(to_arrow(positions))
         made_from = None if self.input_rows is None else self.input_rows[positions]
         lines = self.lines[positions]
-        return replace(self, rows=rows, lines=lines, unreadable=[], table=table, input_rows=made_from)
+        ids = None if self.ids is None else self.ids.take(positions)
+        return replace(
+            self, rows=rows, lines=lines, unreadable=[], table=table, input_rows=made_from, ids=ids
+        )
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What the reader of a file of ids must know of their tokenizer."""
+
+    name: str
+    size: int
+    end_id: int | None
+    endings: frozenset[int]
+    """The ids with which all documents may end: `end_id`, control tokens, a full stop and a line break."""
 
 
 @dataclass(frozen=True)
@@ -226,6 +242,7 @@ class ReadSettings:
     """The same for the columns that are kept."""
     reviews_text: bool = False
     """Whether unused columns of text and numbers are loaded too, so that a recipe can warn about them."""
+    vocabulary: Vocabulary | None = None
 
     def uses(self, column: str) -> bool:
         return self.used is None or fold(column) in self.used

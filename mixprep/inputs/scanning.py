@@ -17,6 +17,7 @@ from xxhash import xxh3_128
 from mixprep.errors import DataError
 from mixprep.inputs.detection import FileLayout, detect
 from mixprep.inputs.files import STANDARD_INPUT, InputFile, Stamp, open_member, open_raw, open_unpacked, stamp
+from mixprep.inputs.formats.id_arrays import index_of
 from mixprep.inputs.formats.lines import count_lines
 from mixprep.inputs.options import ReadOptions
 from mixprep.progress import track
@@ -44,6 +45,8 @@ class OpenedInput:
     """Whether it lies where other machines can't read it."""
     damage: DataError | None
     """Why it can't be read. The run goes on with the other inputs, and then fails."""
+    index: "OpenedInput | None"
+    """Megatron's .idx, which is part of the input."""
 
     @property
     def size(self) -> int:
@@ -57,8 +60,9 @@ class ScannedInput(OpenedInput):
     """The line breaks in each block of `shard_bytes`."""
 
     def check_unchanged(self) -> None:
-        if stamp(self.file.location) != self.stamp:
-            raise DataError(f"{self.file.name} changed while it was read. Run again once it is complete.")
+        for each in filter(None, (self, self.index)):
+            if stamp(each.file.location) != each.stamp:
+                raise DataError(f"{each.file.name} changed while it was read. Run again once it is complete.")
 
 
 def open_inputs(
@@ -83,7 +87,7 @@ def open_inputs(
         with suppress(OSError):
             known = file.listed and memory.finished(entry_of(file), tuple[Stamp, FileLayout])
             if known and known[0] == file.listed:
-                return OpenedInput(file, known[1], known[0], False, None)
+                return OpenedInput(file, known[1], known[0], False, None, None)
         return None
 
     def entry_of(file: InputFile) -> str:
@@ -92,7 +96,8 @@ def open_inputs(
     def open_new(file: InputFile) -> OpenedInput:
         opened = _open_input(file, options, known_columns, spools, most_copied)
         # With one stamp before and after it, the layout is that of the file with this stamp.
-        if opened.stamp == file.listed and opened.stamp.is_proof and not (opened.only_here or opened.damage):
+        is_steady = opened.stamp == file.listed and opened.stamp.is_proof
+        if is_steady and not (opened.only_here or opened.damage or opened.index):
             with suppress(OSError):
                 memory.commit(entry_of(file), (opened.stamp, opened.layout), {})
         return opened
@@ -136,7 +141,11 @@ def _open_input(
         damage = error
     is_copy, found = file.location != original, stamp(file.location)
     found = replace(found, is_proof=found.is_proof and not is_copy)
-    return OpenedInput(file, layout, found, is_copy or file.revision is not None, damage)
+    opened = OpenedInput(file, layout, found, is_copy or file.revision is not None, damage, None)
+    if layout.format != "megatron":
+        return opened
+    index = replace(file, location=index_of(file.location), name=index_of(file.name))
+    return replace(opened, index=replace(opened, file=index, stamp=stamp(index.location)))
 
 
 def _spool(file: InputFile, stream: IO[bytes], spools: ExitStack, most: int | None = None) -> InputFile:
@@ -180,6 +189,15 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
 
 def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
+    scanned = _scan([*inputs, *(each.index for each in inputs if each.index)], shard_bytes, run)
+    indexes = iter(scanned[len(inputs) :])
+    return [
+        replace(each, hash=digest([each.hash, next(indexes).hash])[:32]) if each.index else each
+        for each in scanned[: len(inputs)]
+    ]
+
+
+def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     memory, scanned = _memory(), {}
     names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
     for number, opened in enumerate(inputs):

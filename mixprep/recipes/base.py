@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from mixprep.dataset.columns import Columns
+from mixprep.dataset.identity import Hashes
 from mixprep.dataset.kinds import SEQUENCES, RowKind
 from mixprep.dataset.side_columns import PlainText
 from mixprep.encoding.encoder import Encoder
@@ -56,6 +57,8 @@ class TokenizedRows:
     findings: list[Remarked] = field(default_factory=list)
     longest: int = 0
     """The tokens of the longest row before `max_length` was applied, or 0 if that is not known."""
+    keys: Hashes | None = None
+    """The document key of each row of the batch, if the recipe makes them itself."""
 
     @property
     def dropped(self) -> dict[str, int]:

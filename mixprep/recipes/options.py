@@ -77,7 +77,7 @@ class TextOptions:
     text_format: str | None = None
     """text: make the text from several columns, named in braces, as in '{question}\\n{answer}'."""
     end_token: str | None = None
-    """text: the token that ends each document, or `none`. Default: the tokenizer's EOS, or its
+    """text, tokens: the token that ends each document, or `none`. Default: the tokenizer's EOS, or its
     end-of-text token where EOS ends a turn of a chat."""
     special_text: Literal["auto", "keep", "escape", "drop"] = "auto"
     """text, conversations: what becomes of a control token that the data quotes. `escape` leaves it text,

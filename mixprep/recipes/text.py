@@ -36,9 +36,7 @@ class TextRecipe(Recipe):
         super().__init__(options, encoder)
         text = options.text_format
         self._format = None if text is None else QueryFormat.of_columns(text, "text_format")
-        self._end_id = (
-            _document_end(encoder.spec) if options.end_token is None else self._id_of(options.end_token)
-        )
+        self._end_id = end_id(options.end_token, encoder)
 
     @staticmethod
     def matches(columns: Set[str]) -> bool:
@@ -86,20 +84,6 @@ class TextRecipe(Recipe):
         """Whether decoding a row's ids may not give its text back, so that filters need it stored."""
         pipeline = self.encoder.pipeline
         return pipeline is None or pipeline.table is None or self.options.overlong == "truncate"
-
-    def _id_of(self, token: str) -> int | None:
-        spec = self.encoder.spec
-        if token.lower() == "none":
-            return None
-        if token in spec.added_tokens:
-            return spec.added_tokens[token]
-        ids = self.encoder.encode([unescape(token)]).values
-        if len(ids) != 1:
-            raise OptionError(
-                f"end_token is {token!r}, which is {len(ids)} tokens of {spec.info.name}, not one. "
-                f"{suggest(token, spec.control_tokens)}"
-            )
-        return int(ids[0])
 
     def _texts(self, batch: RawRows) -> tuple[list[str], Ints, list[BadRow]]:
         """The text of each row that has one, the positions of those rows, and the other rows."""
@@ -154,6 +138,24 @@ class TextRecipe(Recipe):
         return Ragged(
             np.delete(ids.values, np.concatenate(doubled)), offsets_of(ids.lengths - has_first - has_last)
         )
+
+
+def end_id(token: str | None, encoder: Encoder) -> int | None:
+    """The id that ends a document, given the option `end_token`."""
+    spec = encoder.spec
+    if token is None:
+        return _document_end(spec)
+    if token.lower() == "none":
+        return None
+    if token in spec.added_tokens:
+        return spec.added_tokens[token]
+    ids = encoder.encode([unescape(token)]).values
+    if len(ids) != 1:
+        raise OptionError(
+            f"end_token is {token!r}, which is {len(ids)} tokens of {spec.info.name}, not one. "
+            f"{suggest(token, spec.control_tokens)}"
+        )
+    return int(ids[0])
 
 
 def _document_end(spec: TokenizerSpec) -> int | None:

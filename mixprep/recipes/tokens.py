@@ -1,25 +1,37 @@
-"""Rows that are tokenized already: `input_ids`, and perhaps `labels` or a mask."""
+"""Rows that are tokenized already: `input_ids` with perhaps `labels` or a mask, or a file of ids."""
 
 from collections.abc import Set
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mixprep.dataset.columns import IGNORE, sequence_columns
+from mixprep.dataset.columns import IGNORE, Columns, sequence_columns
 from mixprep.findings import Option, Words
 from mixprep.inputs.options import fold
-from mixprep.inputs.rows import RawRows, parse_cell
-from mixprep.ragged import Ints, Mask, Ragged
+from mixprep.inputs.rows import RawRows, Vocabulary, parse_cell
+from mixprep.ragged import Ints, Mask, Ragged, to_numpy
 from mixprep.recipes.accounting import Remark, Remarked, columns_read, mapping
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows
 from mixprep.recipes.forms import TOKEN_MASKS, columns_for
-from mixprep.recipes.text import limited
+from mixprep.recipes.text import end_id, limited
 
 _COMPARED_ROWS, _COMPARED_WORDS = 16, 8
 _OTHER_TOKENIZER = Remark(
     "other_tokenizer",
     "With this tokenizer, the ids spell none of the first words of the column text.",
     ("Give the ", Option("tokenizer"), " that made them."),
+)
+_NO_END = Remark(
+    "no_end_token",
+    "The document doesn't end with this tokenizer's end token.",
+    (
+        "That is harmless if its file was cut within it, or was written with no end tokens. "
+        "Otherwise give the ",
+        Option("tokenizer"),
+        " that made the ids.",
+    ),
 )
 
 
@@ -28,11 +40,46 @@ class _Fault(Exception):
         self.role, self.cause, self.fix = role, cause, fix
 
 
+@dataclass(frozen=True)
+class _Rows:
+    ids: Ragged
+    trained: Ragged | None
+    positions: Ints
+
+    def without(self, unwanted: Mask) -> "_Rows":
+        if not unwanted.any():
+            return self
+        left = np.flatnonzero(~unwanted)
+        trained = None if self.trained is None else self.trained.take(left)
+        return _Rows(self.ids.take(left), trained, self.positions[left])
+
+    def dropping(self, unwanted: Mask, reason: str, drops: dict[str, list[int]]) -> "_Rows":
+        drops[reason] = sorted(drops.get(reason, []) + self.positions[unwanted].tolist())
+        return self.without(unwanted)
+
+    def with_loss(self, drops: dict[str, list[int]]) -> "_Rows":
+        if self.trained is None:
+            return self
+        return self.dropping(self.trained.count(self.trained.values) == 0, "nothing_to_train", drops)
+
+    def limited(self, limit: int, way: str, drops: dict[str, list[int]], counts: dict[str, int]) -> "_Rows":
+        ids, positions = limited(self.ids, self.positions, limit, way, drops, counts)
+        trained = (
+            None if self.trained is None else limited(self.trained, self.positions, limit, way, {}, {})[0]
+        )
+        return _Rows(ids, trained, positions)
+
+    def columns(self, vocabulary_size: int) -> Columns:
+        return sequence_columns(
+            self.ids, None if self.trained is None else self.trained.values, vocabulary_size
+        )
+
+
 class TokensRecipe(Recipe):
     """The ids are stored as they are, less any padding. A token is trained if all its masks say so."""
 
     roles = ("input_ids", "attention_mask", *TOKEN_MASKS)
-    option_names = ("max_length", "overlong")
+    option_names = ("max_length", "overlong", "end_token")
     ways_to_shorten = ("split", "truncate")
 
     @staticmethod
@@ -46,11 +93,52 @@ class TokensRecipe(Recipe):
         """Rows with a mask have `labels`, and others don't. That must be the same in all shards."""
         return columns_read(batch, TOKEN_MASKS)
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        spec, end = self.encoder.spec, end_id(self.options.end_token, self.encoder)
+        endings = {*spec.control_tokens.values(), *self.encoder.encode([".", "\n"]).values.tolist(), end}
+        return Vocabulary(spec.info.name, spec.info.size, end, frozenset(endings - {None}))
+
     def __call__(self, batch: RawRows) -> TokenizedRows:
+        bad: list[BadRow] = []
+        drops: dict[str, list[int]] = {}
+        if batch.ids is None:
+            rows, read = self._rows(batch, bad), {}
+        else:
+            rows, read = _Rows(batch.ids, None, np.arange(len(batch))), {"input_ids": "input_ids"}
+        rows = rows.without(self._foreign(batch, rows, bad))
+        rows = rows.dropping(rows.ids.lengths == 0, "empty", drops).with_loss(drops)
+        findings = self._compared_with_text(batch, rows.ids, rows.positions.tolist())
+        findings += [] if batch.ids is None else self._without_end(rows)
+        columns, keys = rows.columns(self.encoder.spec.info.size), np.zeros(len(batch), np.uint64)
+        # The same in every format, with no Python object for each id.
+        keys[rows.positions] = to_numpy(columns["row_hash"])
+
+        counts, longest, limit = (
+            dict[str, int](),
+            int(rows.ids.lengths.max(initial=0)),
+            self.options.max_length,
+        )
+        if limit and longest > limit:
+            way = self.options.overlong or ("split" if rows.trained is None else "drop")
+            rows = rows.limited(limit, way, drops, counts).with_loss(drops)
+            columns = rows.columns(self.encoder.spec.info.size)
+        return TokenizedRows(
+            columns,
+            rows.positions,
+            bad,
+            drops,
+            counts,
+            read=read,
+            findings=findings,
+            longest=longest,
+            keys=keys,
+        )
+
+    def _rows(self, batch: RawRows, bad: list[BadRow]) -> _Rows:
         columns = {role: batch.column(role) for role in columns_read(batch, self.roles)}
         is_masked = not batch.roles.keys().isdisjoint(TOKEN_MASKS)
-        rows, masks, positions, bad = [], [], [], []
-        drops: dict[str, list[int]] = {}
+        rows, masks, positions = [], [], []
         for position in range(len(batch)):
             cells = {
                 role: values[position] for role, values in columns.items() if values[position] is not None
@@ -60,25 +148,32 @@ class TokensRecipe(Recipe):
             except _Fault as fault:
                 bad.append(BadRow(position, batch.name(fault.role), fault.cause, fix=fault.fix))
                 continue
-            if mask.any():
-                rows.append(row)
-                masks.append(mask)
-                positions.append(position)
-            else:
-                drops.setdefault("nothing_to_train" if len(row) else "empty", []).append(position)
-        ids, kept, counts = Ragged.from_arrays(rows), np.array(positions, np.int64), dict[str, int]()
-        findings, longest = self._compared_with_text(batch, ids, positions), int(ids.lengths.max(initial=0))
-        limit, way = self.options.max_length, self.options.overlong or ("drop" if is_masked else "split")
-        trained = limited(
-            Ragged(np.concatenate([np.empty(0, bool), *masks]), ids.offsets), kept, limit, way, {}, {}
-        )[0]
-        ids, kept = limited(ids, kept, limit, way, drops, counts)
-        if not (has_loss := trained.count(trained.values) > 0).all():
-            drops["nothing_to_train"] = sorted(drops.get("nothing_to_train", []) + kept[~has_loss].tolist())
-            left = np.flatnonzero(has_loss)
-            ids, trained, kept = ids.take(left), trained.take(left), kept[left]
-        made = sequence_columns(ids, trained.values if is_masked else None, self.encoder.spec.info.size)
-        return TokenizedRows(made, kept, bad, drops, counts, findings=findings, longest=longest)
+            rows.append(row)
+            masks.append(mask)
+            positions.append(position)
+        trained = Ragged.from_arrays(masks, bool) if is_masked else None
+        return _Rows(Ragged.from_arrays(rows, np.int64), trained, np.array(positions, np.int64))
+
+    def _foreign(self, batch: RawRows, rows: _Rows, bad: list[BadRow]) -> Mask:
+        """Which rows have an id that the tokenizer lacks. They are added to `bad`."""
+        info, values, found = self.encoder.spec.info, rows.ids.values, np.zeros(len(rows.ids), bool)
+        if values.max(initial=0) < info.size and (values.dtype.kind == "u" or values.min(initial=0) >= 0):
+            return found
+        places = np.flatnonzero((values < 0) | (values >= info.size))
+        which, firsts = np.unique(np.searchsorted(rows.ids.offsets, places, "right") - 1, return_index=True)
+        fix = ("Give the ", Option("tokenizer"), " that made the ids.")
+        for position, value in zip(rows.positions[which].tolist(), values[places[firsts]], strict=True):
+            cause = f"it has the id {value}, and those of {info.name} are 0 to {info.size - 1}"
+            bad.append(BadRow(position, batch.name("input_ids"), cause, fix=fix))
+        found[which] = True
+        return found
+
+    def _without_end(self, rows: _Rows) -> list[Remarked]:
+        if (end := self.vocabulary.end_id) is None:
+            return []
+        ends = [end, *self.encoder.spec.control_tokens.values()]
+        is_ended = np.isin(rows.ids.values[rows.ids.offsets[1:] - 1], ends)
+        return _NO_END.at(rows.positions[~is_ended].tolist())
 
     def _row(self, cells: dict[str, Any], is_masked: bool) -> tuple[Ints, Mask]:
         """A row's ids, and which of them are trained."""
@@ -92,10 +187,6 @@ class TokensRecipe(Recipe):
         if "attention_mask" in lists:
             is_real = lists.pop("attention_mask") == 1
             ids, lists = ids[is_real], {role: values[is_real] for role, values in lists.items()}
-        info = self.encoder.spec.info
-        if len(foreign := ids[(ids < 0) | (ids >= info.size)]):
-            cause = f"it has the id {foreign[0]}, and those of {info.name} are 0 to {info.size - 1}"
-            raise _Fault("input_ids", cause, ("Give the ", Option("tokenizer"), " that made the ids."))
         if is_masked and not lists:
             raise _Fault("labels", "the row has no labels and no mask, though the first rows have")
         trained = np.ones(len(ids), bool)

@@ -230,18 +230,19 @@ class Converter:
         columns = kept.arrays(kept_schema, outcome.file) | columns
         # A raw shard with none of the columns so far is written again once they are settled.
         rows = pa.record_batch(columns or {"": pa.nulls(len(chosen))})
-        keys = self._keys(batch, documents, rows)
+        keys = self._keys(batch, made, documents, rows)
         stored = ShardRows(rows, keys, batch.lines[documents], documents, _side_columns(made, chosen))
         return Converted(outcome, stored, kept_schema.serialize().to_pybytes())
 
-    def _keys(self, batch: RawRows, positions: Ints, stored: pa.RecordBatch) -> Hashes | None:
+    def _keys(
+        self, batch: RawRows, made: TokenizedRows, positions: Ints, stored: pa.RecordBatch
+    ) -> Hashes | None:
         """The document keys of these rows of the batch. Raw rows are their own, unless `map` joins some."""
         if self.recipe:
             # All rows count, so that a key doesn't depend on which of them a tokenizer finds too long.
             seen = for_recipe(batch, self.setup.options)
-            return joined_keys(row_keys(seen, columns_read(seen, self.recipe.reads())), batch.input_rows)[
-                positions
-            ]
+            keys = row_keys(seen, columns_read(seen, self.recipe.reads())) if made.keys is None else made.keys
+            return joined_keys(keys, batch.input_rows)[positions]
         if batch.input_rows is None:
             return None
         return joined_keys(hash_raw_rows([stored]), batch.input_rows[positions])

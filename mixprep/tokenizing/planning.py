@@ -33,6 +33,7 @@ from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.given import GivenPrompt
 from mixprep.recipes.options import PromptOptions, RecipeOptions
 from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
+from mixprep.recipes.tokens import TokensRecipe
 from mixprep.records import digest, to_json
 from mixprep.running.options import RunOptions
 from mixprep.storage.build_key import BuildKey, KeyInput, options_of
@@ -188,7 +189,9 @@ def set_up(
     row_filter = RowFilter(where)
     row_function = RowFunction.load(options.map) if options.map else None
     samples, inputs = sample_inputs(files, options, spools, row_function)
-    return settle(samples, options, row_filter, row_function, raw=raw, optional=optional), inputs
+    setup = settle(samples, options, row_filter, row_function, raw=raw, optional=optional)
+    _check_arrays(inputs, setup.reading, optional)
+    return setup, inputs
 
 
 def sample_inputs(
@@ -219,7 +222,7 @@ def settle(
     """Chooses the recipe and the columns to read, by `samples`. `stand_in` takes the tokenizer's place."""
     seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
     _warn_of_absent_columns(seen, options, row_filter, raw)
-    spec, roles, used, keeps_all = None, {}, [], True
+    recipe, spec, roles, used, keeps_all = None, None, {}, [], True
     if not raw:
         if "columns" in optional:
             options = _with_roles(options, _present(_mapped_roles(options), seen))
@@ -243,7 +246,25 @@ def settle(
     stored = frozenset(map(fold, options.keep_columns)) or (None if keeps_all else frozenset())
     reading = _reading(options, None if row_function else looked_at, stored)
     reading = replace(reading, reviews_text=not raw and "messages" in RECIPES[options.recipe].roles)
+    reading = replace(reading, vocabulary=recipe.vocabulary if isinstance(recipe, TokensRecipe) else None)
     return TokenizeSetup(options, spec, roles, row_filter, measured, row_function, reading)
+
+
+def _check_arrays(inputs: Sequence[OpenedInput], reading: ReadSettings, optional: Collection[str]) -> None:
+    arrays = [each.file.name for each in inputs if each.layout.ids]
+    if arrays and not reading.vocabulary:
+        raise OptionError(
+            f"{arrays[0]} holds ids, which need the ",
+            Option("tokenizer"),
+            " that made them, and ",
+            Option("recipe", "tokens"),
+            ".",
+        )
+    if reading.options.token_type and not arrays and "token_type" not in optional:
+        raise OptionError(
+            Option("token_type"),
+            f" is for arrays of ids, and {inputs[0].file.name} is none. Name the arrays, or leave it out.",
+        )
 
 
 def _reading(

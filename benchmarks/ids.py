@@ -1,0 +1,78 @@
+"""`mixprep tokenize` on files that megatron-core's builder wrote, against copying them, as whole processes.
+
+python benchmarks/ids.py [--megabytes 2000] [--length 1000]
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import MIXPREP, in_turns, machine, scratch_folder, verdict, warm_tokenizer
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+
+from mixprep.dataset.shards import read_arrow
+from mixprep.ragged import Ragged
+from mixprep.remote.opening import open_dataset
+
+END = 50256
+
+
+def write(prefix: Path, megabytes: int, mean_length: int) -> None:
+    """Random ids of GPT-2, in documents of log-normal lengths."""
+    random, builder = np.random.default_rng(0), IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
+    lengths = mean_length * random.lognormal(-0.32, 0.8, megabytes * 10**6 // (2 * mean_length))
+    for length in np.rint(lengths).clip(2).astype(int).tolist():
+        ids = random.integers(0, END, length, np.uint16)
+        ids[-1] = END
+        builder.add_document(ids, [length])
+    builder.finalize(f"{prefix}.idx")
+
+
+def are_equal(prefix: Path, out: Path) -> bool:
+    theirs, row = IndexedDataset(str(prefix)), 0
+    for shard in open_dataset(out).manifest.shards:
+        ours, own = (
+            Ragged.from_arrow(read_arrow(out / shard.file)["input_ids"]),
+            theirs[row : row + shard.rows],
+        )
+        if ours.lengths.tolist() != list(map(len, own)) or not np.array_equal(
+            ours.values, np.concatenate(own)
+        ):
+            return False
+        row += shard.rows
+    return row == len(theirs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=2000)
+    parser.add_argument("--length", type=int, default=1000, help="the mean tokens of a document")
+    parser.add_argument("--turns", type=int, default=3)
+    options = parser.parse_args()
+    print(machine())
+    with scratch_folder() as folder:
+        prefix, out, tokenizer = folder / "corpus", folder / "out", warm_tokenizer("gpt2", folder)
+        write(prefix, options.megabytes, options.length)
+        copy = ["cp", "--reflink=never", f"{prefix}.bin", f"{prefix}.idx", out]
+        # mixprep waits until its files are on the disk, so the copy must too.
+        durable = ["sh", "-c", 'cp "$@" && sync "$4"/*', *copy]
+        ours = [*MIXPREP, "tokenize", prefix, "--out", out / "ids", "--tokenizer", tokenizer, "--json"]
+        found = in_turns([copy, durable, ours], out, options.turns)
+        for name, took in zip(("cp", "cp and sync", "mixprep"), found, strict=True):
+            speed = options.megabytes / took.seconds
+            print(f"  {name}: {speed:,.0f} MB/s, {took.cpu_seconds:.1f} s of CPU, {took}")
+        equal = are_equal(prefix, out / "ids")
+        print(
+            f"{json.loads(found[2].out)['splits']['train']['rows']:,} documents; ids and borders equal: {equal}"
+        )
+        print(f"speed, as a share of cp's into the page cache: {found[0].seconds / found[2].seconds:.2f}")
+        quick = verdict(
+            "speed, as a share of cp and sync's", found[1].seconds / found[2].seconds, at_least=0.5
+        )
+    sys.exit(not (equal and quick))
+
+
+if __name__ == "__main__":
+    main()
