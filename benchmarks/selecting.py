@@ -4,10 +4,12 @@
   datatrove on the same cores. Its time grows in proportion to the text, so by default it gets two slices,
   and its rate is the extra text over the extra time. That leaves out its start-up, and so flatters it.
 - where: a `where` on a number that every row passes, against tokenizing without it.
+- options: `order_by`, and `dedup` with its search for conversations that start another, on chats made of the
+  prose, against tokenizing and mixing them without. And `repetition` in a `where`, at ten times the text.
 - growth: both filters on ten times the rows, of which a tenth are near-duplicates. Below about 400,000
   rows the workers' buffers are not full yet, and filling them would count as memory for each row.
 
-python benchmarks/selecting.py [--only datatrove where growth] [--datatrove-python PATH] [--slice-mb 4]
+python benchmarks/selecting.py [--only datatrove where options growth] [--datatrove-python PATH]
 """
 
 import argparse
@@ -16,11 +18,17 @@ import os
 import shutil
 import sys
 import tempfile
+import timeit
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from harness import DATA, MIXPREP, Measure, in_turns, machine, measure, prose, verdict
 
+from mixprep.filtering.repetition import repetition_of
+from mixprep.ragged import Ragged
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 ITEMS = DATA / "gsm8k_test.jsonl"
 FILTERS = {"near": {"dedup": "near"}, "decontaminate": {"decontaminate": [{"path": str(ITEMS)}]}}
@@ -78,6 +86,38 @@ def where_cost(folder: Path, options: argparse.Namespace) -> bool:
     return verdict("time with a where, as a multiple", filtered.seconds / plain.seconds, at_most=1.25)
 
 
+def write_calls(file: Path, copies: int, turn_characters: int = 800) -> None:
+    """A log of API calls, with a score: each dialogue after its first answer, and after its second."""
+    text = " ".join(json.loads(line)["text"] for line in prose().splitlines())
+    with file.open("w") as out:
+        for copy in range(copies):
+            for start in range(copy, len(text) - 4 * turn_characters, 4 * turn_characters):
+                cuts = [start + n * turn_characters for n in range(5)]
+                turns = [
+                    {"role": role, "content": text[first:last].strip()}
+                    for role, (first, last) in zip(("user", "assistant") * 2, pairwise(cuts), strict=True)
+                ]
+                for count in (2, 4):
+                    out.write(json.dumps({"messages": turns[:count], "score": start % 997}) + "\n")
+
+
+def option_costs(folder: Path, options: argparse.Namespace) -> bool:
+    file, chats, met = folder / "calls.jsonl", {"tokenizer": SMOL}, True
+    write_calls(file, max(options.copies // 2, 1))
+    plain = mix(folder, file, chats)
+    print(f"mix {file.stat().st_size / 1e6:.0f} MB of chats: {plain}")
+    for keys in ({"order_by": "score DESC"}, {"dedup": True}):
+        run = mix(folder, file, chats | keys)
+        met &= verdict(f"time with {keys}, as a multiple", run.seconds / plain.seconds, at_most=1.2)
+    seconds = []
+    for tokens in (1_000_000, 10_000_000):
+        answer = np.random.default_rng(0).integers(0, 50_000, tokens // 4).astype(np.uint16)
+        rows = Ragged.from_arrays([np.tile(answer, 4)])
+        seconds.append(min(timeit.repeat(lambda rows=rows: repetition_of(rows), number=1, repeat=3)))
+    growth = seconds[1] / seconds[0]
+    return verdict("repetition of an answer ten times as long, as a multiple", growth, at_most=20) and met
+
+
 def write_made_up_rows(file: Path, rows: int) -> None:
     """Rows of 40 words from the prose. Every tenth is the one before it with another last word."""
     words = np.array(sorted(set(json.loads(prose().splitlines()[0])["text"].split())))
@@ -104,12 +144,12 @@ def growth(folder: Path, options: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parts = {"datatrove": against_datatrove, "where": where_cost, "growth": growth}
+    parts = {"datatrove": against_datatrove, "where": where_cost, "options": option_costs, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="*", choices=parts, default=list(parts))
     parser.add_argument("--datatrove-python", default=sys.executable, help="a Python that has datatrove")
     parser.add_argument("--slice-mb", type=float, default=4, help="the larger of datatrove's two slices")
-    parser.add_argument("--copies", type=int, default=10, help="of the prose, for where")
+    parser.add_argument("--copies", type=int, default=10, help="of the prose; options takes half as many")
     parser.add_argument("--rows", type=int, default=400_000, help="the smaller size, for growth")
     options = parser.parse_args()
     print(machine())
