@@ -64,9 +64,8 @@ def main() -> None:
             speed = options.megabytes / took.seconds
             print(f"  {name}: {speed:,.0f} MB/s, {took.cpu_seconds:.1f} s of CPU, {took}")
         equal = are_equal(prefix, out / "ids")
-        print(
-            f"{json.loads(found[2].out)['splits']['train']['rows']:,} documents; ids and borders equal: {equal}"
-        )
+        documents = json.loads(found[2].out)["splits"]["train"]["rows"]
+        print(f"{documents:,} documents; ids and borders equal: {equal}")
         print(f"speed, as a share of cp's into the page cache: {found[0].seconds / found[2].seconds:.2f}")
         quick = verdict(
             "speed, as a share of cp and sync's", found[1].seconds / found[2].seconds, at_least=0.5

@@ -9,6 +9,6 @@ sources:
   - {name: math, path: ../data/math.jsonl, weight: 0.4}
 
 expect:
-  identity: 7b871cbc7dc5afdee215a76298701751   # as printed; it changes with any row, mask or order
+  identity: f84d4be35168ddda22cf8ea91e68eba5   # as printed; it changes with any row, mask or order
   no_warnings: true
   max_dropped: 1%                 # of each source

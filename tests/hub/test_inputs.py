@@ -160,5 +160,11 @@ def test_a_first_look_reads_the_starts_of_a_few_files_and_downloads_none(hub, ma
     hub.add(repo, {f"data/train-{number:02}.jsonl": rows + lines(str(number)) for number in range(12)})
     look = machine.cli("inspect", repo, "--json").json
     assert (look["files"], len(look["sampled_files"])) == (12, 8)
-    assert not machine.call(downloaded)
+
+    def downloaded():
+        return [path for path in machine.home.rglob("train-??.jsonl") if repo.split("/")[1] in str(path)]
+
+    assert not downloaded()
     assert look["command"] == f"mixprep tokenize {repo} --tokenizer TOKENIZER --recipe text --out prepared"
+    machine.cli("tokenize", repo, "--tokenizer", tiny, "--out", tmp_path / "out", "--workers", 1)
+    assert len(downloaded()) == 12
