@@ -136,7 +136,7 @@ class _SampleWriter:
 
     def generations(self) -> Row:
         """Four sampled answers to a sum, with a grader's rewards. The grader doesn't see what was cut off."""
-        row, skill, samples = self.sums(), self.rng.random(), []
+        row, skill, samples = self.sums(), self.rng.random(), list[Row]()
         steps, _, ending = row["answer"].rpartition("\n")
         total, _, rest = ending.partition(" ")
         for _ in range(4):

@@ -310,7 +310,7 @@ def _weights(config: MixConfig, main: Sequence[_Entry], stage: Stage | None) -> 
 
 def _stage_weights(config: MixConfig, main: Sequence[_Entry], stage: Stage) -> dict[_Entry, Fraction]:
     """A member that the stage names stands alone, and the others share their entry's weight."""
-    weights, known = {}, []
+    weights, known = dict[_Entry, Fraction](), []
     for entry in main:
         name = entry.keys.entry_name
         known += [name, *(stream.name for stream in entry.streams)]

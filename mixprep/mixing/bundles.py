@@ -250,7 +250,7 @@ class _BundleWriter:
 def _row_bytes(split: StoredSplit) -> Ints:
     """About how much each row takes."""
     weights = split.token_counts().astype(np.int64) + 1 if split.kind.has_tokens else np.ones(len(split), int)
-    return np.ceil(weights * (split.stored_bytes / weights.sum())).astype(np.int64)
+    return np.asarray(np.ceil(weights * (split.stored_bytes / weights.sum())), np.int64)
 
 
 def _encode_piece(batch: pa.RecordBatch, keys: Hashes) -> pa.Buffer:

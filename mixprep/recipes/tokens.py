@@ -96,8 +96,9 @@ class TokensRecipe(Recipe):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         spec, end = self.encoder.spec, end_id(self.options.end_token, self.encoder)
-        endings = {*spec.control_tokens.values(), *self.encoder.encode([".", "\n"]).values.tolist(), end}
-        return Vocabulary(spec.info.name, spec.info.size, end, frozenset(endings - {None}))
+        endings = {*spec.control_tokens.values(), *self.encoder.encode([".", "\n"]).values.tolist()}
+        endings |= set() if end is None else {end}
+        return Vocabulary(spec.info.name, spec.info.size, end, frozenset(endings))
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
         bad: list[BadRow] = []

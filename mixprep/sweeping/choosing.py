@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from scipy.optimize import nnls
@@ -88,7 +89,8 @@ def _search(model: str, score: Callable[[Settings], float]) -> Settings:
             for name, values in choices.items():
                 at, length = values.index(getattr(best, name)), max(2 * len(values) >> halvings, 1)
                 near = [values[min(max(at + step, 0), len(values) - 1)] for step in (0, -length, length)]
-                best = min((Settings(**best._asdict() | {name: value}) for value in near), key=score)
+                changes: list[dict[str, Any]] = [{name: value} for value in near]
+                best = min((best._replace(**change) for change in changes), key=score)
     return best
 
 

@@ -34,7 +34,7 @@ def without_amounts(written: Json, config: MixConfig) -> Json:
             if (source.epochs or 0) > source.max_epochs:
                 entry["max_epochs"] = show(source.epochs or 0)
         entries.append({"name": source.name} | entry)
-    rest = _without(written, "sources", "total", "stages", "alpha") | {"unit": config.unit}
+    rest: Json = _without(written, "sources", "total", "stages", "alpha") | {"unit": config.unit}
     if expect := _without({key_of(key): value for key, value in rest.pop("expect", {}).items()}, "identity"):
         rest["expect"] = expect
     return rest | {"sources": entries}

@@ -43,7 +43,7 @@ def write_plots(result: FitResult, folder: Folder) -> list[str]:
     """Returns the files' paths."""
     with plot_style():
         pictures = [Picture.of(plot) for plot in fit_plots(result)]
-    totals = {name: f"{len(result[name]):,}" for name in ("runs", "sources", "tasks")}  # type: ignore[literal-required]
+    totals = {name: f"{len(result[name]):,}" for name in ("runs", "sources", "tasks")}
     totals["rank correlation on held-out runs"] = f"{result['spearman']:.2f}"
     left_out = NumberTable(["run", "reason"], list(result["left_out"].items()))
     page = render_page(
@@ -148,7 +148,7 @@ def _scatter(
 
     def draw(axes: Axes) -> None:
         axes.plot([low, high], [low, high], color=GREY, linewidth=0.8)
-        axes.scatter(*points, s=9, color=BLUE, alpha=0.75, linewidths=0, zorder=3)
+        axes.scatter(points[0], points[1], s=9, color=BLUE, alpha=0.75, linewidths=0, zorder=3)
 
     return Panel(
         title=title,

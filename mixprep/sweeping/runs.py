@@ -74,7 +74,7 @@ def join_tables(weights: RunTable, losses: RunTable, sources: Collection[str]) -
     names = sorted(weight_rows.keys() | loss_rows.keys())
     shares, measured = _in_order(weights, weight_rows, names), _in_order(losses, loss_rows, names)
     runs = Runs(names, weights.columns, shares, losses.columns, measured)
-    runs = runs.without(np.isnan(shares).all(axis=1), "no_weights", f"no weights in {weights.place}")
+    runs = runs.without(_is_empty(shares), "no_weights", f"no weights in {weights.place}")
     shares, is_bad = as_shares(runs.shares, weights.place)
     runs = replace(runs, shares=shares)
     return runs.without(
@@ -180,9 +180,7 @@ def usable_runs(runs: Runs) -> Runs:
     if rare:
         warn("rare_tasks", f"left out the task(s) {listed(rare)}: too few runs have them", count=len(rare))
     runs = runs.keeping_tasks([task for task in runs.tasks if task not in rare])
-    runs = runs.without(
-        np.isnan(runs.losses).all(axis=1), "no_losses", "they have no loss in the other tasks"
-    )
+    runs = runs.without(_is_empty(runs.losses), "no_losses", "they have no loss in the other tasks")
     if gaps := [f"{runs.names[run]}: {runs.tasks[task]}" for run, task in np.argwhere(np.isnan(runs.losses))]:
         warn(
             "missing_losses",
@@ -221,3 +219,8 @@ def without_diverged(runs: Runs, start: Array) -> Runs:
         "diverged",
         "they seem to have diverged, as their losses are far above what their weights explain",
     )
+
+
+def _is_empty(table: Array) -> Mask:
+    """Which rows hold no number."""
+    return np.asarray(np.isnan(table).all(axis=1))

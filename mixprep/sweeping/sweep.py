@@ -202,7 +202,7 @@ def _real_shares(config: MixConfig, supply: Supply) -> tuple[int, dict[str, Swep
     entries, streams = {entry.name: entry for entry in config.sources}, list[SourceStream]()
     for stream in supply.streams:
         keys = replace(entries[stream.config.entry_name], name=stream.name, entry=stream.config.entry)
-        keys = replace(keys, max_epochs=max(keys.max_epochs, keys.epochs or 0))
+        keys = replace(keys, max_epochs=max(keys.max_epochs, keys.epochs or keys.max_epochs))
         streams.append(SourceStream(keys, config.seed, stream.candidates))
     with about(in_config=True):
         allotment = allot(config, streams)

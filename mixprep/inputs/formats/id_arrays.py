@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -119,7 +119,7 @@ def array_layout(file: IO[bytes], name: str, stated: str | None) -> IdLayout:
 
 
 def _numpy_header(file: IO[bytes], name: str) -> tuple[str, int]:
-    npy = np.lib.format
+    npy: Any = np.lib.format
     try:
         read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read(file)

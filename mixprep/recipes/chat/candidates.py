@@ -136,7 +136,7 @@ class Candidates:
         return [*answer[:-1], answer[-1] | others] if answer else []
 
     def _said_beside(self, beside: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
-        keys = {}
+        keys: dict[str, Any] = {}
         for role in sorted(beside, reverse=True):
             value = beside[role][number]
             if role == "is_reasoning_complete":
