@@ -17,6 +17,8 @@ _RISKS = {
     "max_length": "cut long rows",
     "packing": "lose the borders within packs",
     "chat_template_kwargs": "render other prompts",
+    "train_sampling_strategy": "shuffle the rows",
+    "shuffle_dataset": "shuffle the rows",
 }
 
 
@@ -89,5 +91,6 @@ def _how_to_read(result: Result) -> list[str]:
         lines.append(f"If the trainer tokenizes the text, give it the tokenizer in {result['tokenizer']!r}.")
     if result["trl"]:
         settings = ", ".join(f"{key}={value!r}" for key, value in result["trl"].items())
-        lines.append(f"Give TRL's config {settings}, or it will {_RISKS[list(result['trl'])[-1]]}.")
+        risks = " and ".join(_RISKS[key] for key in result["trl"])
+        lines.append(f"Give TRL's config {settings}, or it will {risks}.")
     return lines

@@ -73,6 +73,8 @@ class Axolotl(ExportFormat):
         }
         # axolotl knows its prepared copy by the folder's path, and would load that of an earlier export.
         config["dataset_prepared_path"] = f"last_run_prepared/mixprep-{key[:12]}"
+        if self.is_ordered:
+            config["curriculum_sampling"] = True
         # By default, it drops longer rows.
         return _as_yaml(config | {"sequence_len": self.longest_row(), "excess_length_strategy": "raise"})
 
@@ -123,7 +125,8 @@ class LlamaFactory(ExportFormat):
         stage = {SEQUENCES: "sft", PAIRS: "dpo", UNPAIRED: "kto"}[self.dataset.kind]
         # It wants these names, although it reads only tokenized_path.
         names = {"dataset": "unused"} | ({"eval_dataset": "unused"} if "validation" in files else {})
-        return _as_yaml({"stage": stage, "tokenized_path": folder} | names)
+        order = {"disable_shuffling": True} if self.is_ordered else {}
+        return _as_yaml({"stage": stage, "tokenized_path": folder} | names | order)
 
 
 def _no_media(rows: int) -> dict[str, pa.Array]:
@@ -225,6 +228,8 @@ class Verl(ExportFormat):
             data["val_files"] = data["train_files"][:1]
             config["trainer"] = {"val_before_train": False, "test_freq": -1}
         data["max_prompt_length"] = self.longest_row()
+        if self.is_ordered:
+            data["shuffle"] = False
         if variables := self._text.variables:
             data["apply_chat_template_kwargs"] = variables
         if was_built_with(self.dataset, "chat_template"):

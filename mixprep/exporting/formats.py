@@ -42,11 +42,21 @@ class FilePlan:
 
 
 class TrlSettings(TypedDict, total=False):
-    """The keywords of TRL's config without which it would cut rows, join a pack's, or render other text."""
+    """The keywords of TRL's config without which it would train on other rows, or in another order."""
 
     max_length: None
     packing: bool
     chat_template_kwargs: dict[str, Any]
+    train_sampling_strategy: str
+    shuffle_dataset: bool
+
+
+# KTOTrainer shuffles its rows whatever it is told.
+_TRL_IN_ORDER: dict[str, TrlSettings] = {
+    "SFTTrainer": {"train_sampling_strategy": "sequential"},
+    "DPOTrainer": {"train_sampling_strategy": "sequential"},
+    "GRPOTrainer": {"shuffle_dataset": False},
+}
 
 
 class ExportFormat:
@@ -74,6 +84,17 @@ class ExportFormat:
                 f"{self.dataset.home} holds {kind.noun}, and the files for {self.tool} hold {held}. "
                 "Use --format parquet."
             )
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether `order_by` has given the train rows an order, which a trainer must not shuffle."""
+        mixture = self.dataset.manifest.mixture
+        sources = mixture.sources if mixture and "train" in self.options.splits else []
+        return any(source.keeps_order for source in sources)
+
+    def warn_of_lost_order(self, trainer: str) -> None:
+        if self.is_ordered:
+            warn("order_lost", f"{trainer} shuffles its rows, so the order of order_by will be lost")
 
     def stem(self, split: str, number: int, count: int, ending: str) -> str:
         """`ending` stands for the content, so that no new file takes the place of one that is in use."""
@@ -131,6 +152,8 @@ class _AnyColumns(ExportFormat):
         return self._text is not None and not (self.dataset.kind.has_one_loss and has_ids)
 
     def check(self) -> None:
+        if (trainer := self.dataset.kind.trainer) and trainer not in _TRL_IN_ORDER:
+            self.warn_of_lost_order(f"TRL's {trainer}")
         if (text := self._text) is None:
             return
         chosen = self.options.columns
@@ -151,12 +174,16 @@ class _AnyColumns(ExportFormat):
         return self.dataset.tokenizer_files() if self._is_tokenized_again else {}
 
     def trl_settings(self) -> TrlSettings | None:
+        settings: TrlSettings = {}
         if self.options.index:
-            return {"max_length": None, "packing": False}
-        if self.dataset.kind.has_answers:
-            return {"max_length": None}
-        variables = self._text and self._text.variables
-        return {"chat_template_kwargs": dict(variables)} if variables else None
+            settings = {"max_length": None, "packing": False}
+        elif self.dataset.kind.has_answers:
+            settings = {"max_length": None}
+        elif variables := self._text and self._text.variables:
+            settings = {"chat_template_kwargs": dict(variables)}
+        if self.is_ordered:
+            settings |= _TRL_IN_ORDER.get(self.dataset.kind.trainer, {})
+        return settings or None
 
 
 class Parquet(_AnyColumns):

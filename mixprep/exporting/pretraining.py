@@ -41,6 +41,10 @@ class IdArrays(ExportFormat):
     def fits_16_bits(self) -> bool:
         return self.tokenizer.size <= 1 << 16
 
+    def check(self) -> None:
+        super().check()
+        self.warn_of_lost_order(self.tool)
+
     def refuse_a_mask(self) -> None:
         for split in map(self.dataset.split, self.options.splits):
             if (masked := split.info.tokens - split.info.trained_tokens) and not self.options.drop_mask:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import mixprep
@@ -54,6 +56,17 @@ def staged(tmp_path):
     }
     mixprep.mix(config, tmp_path / "staged")
     return tmp_path / "staged"
+
+
+@pytest.fixture
+def ordered():
+    """Mixes a dataset with its longest rows first."""
+
+    def call(data):
+        config = {"sources": [{"path": str(data), "order_by": "length DESC"}]}
+        return Path(mixprep.mix(config, f"{data}-ordered")["path"])
+
+    return call
 
 
 def user(text):

@@ -71,6 +71,27 @@ def test_axolotl(axolotl, chats):
             assert sorted(ids_and_labels(rows)) == sorted(ids_and_labels(stored_rows(data, split)))
 
 
+def test_axolotl_keeps_a_curriculum(axolotl, export_for, chats, ordered):
+    train, _ = axolotl(export_for("axolotl", ordered(chats), shard_bytes=500)["config"])
+    assert [len(row["input_ids"]) for row in train] == sorted(LENGTHS["train"], reverse=True)
+
+
+def test_llamafactory_is_told_to_keep_a_curriculum(export_for, chats, ordered):
+    from llamafactory.hparams import FinetuningArguments
+
+    config = yaml.safe_load(export_for("llamafactory", ordered(chats))["config"])
+    own = {key: value for key, value in config.items() if key in FinetuningArguments.__dataclass_fields__}
+    assert FinetuningArguments(**own).disable_shuffling
+
+
+def test_verl_is_told_to_keep_a_curriculum(export_for, prepare, ordered):
+    from omegaconf import OmegaConf
+
+    defaults = OmegaConf.load(files("verl") / "trainer/config/_generated_ppo_trainer.yaml")
+    printed = export_for("verl", ordered(prepare("sums", QUESTIONS, recipe="prompt")))["config"]
+    assert defaults.data.shuffle and not OmegaConf.merge(defaults, OmegaConf.create(printed)).data.shuffle
+
+
 def test_axolotl_keeps_packed_chats_apart(axolotl, export_for, chats, tokenizer):
     from axolotl.utils.collators import V2BatchSamplerDataCollatorForSeq2Seq
 

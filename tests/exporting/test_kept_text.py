@@ -9,7 +9,7 @@ import pytest
 import mixprep
 from mixprep import DataError, ExportOptions, RunOptions
 from tests.exporting.conftest import WITH_VARIABLE, assistant, user
-from tests.factories import stored_rows
+from tests.factories import make_dataset, stored_rows
 from tests.needs import need
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -147,3 +147,29 @@ def test_the_command_prints_what_grpo_needs(cli, prepare_for, tmp_path):
     data = prepare_for("GRPO", {}, template_vars=("mood=calm",))
     shown = cli("export", data, "--out", tmp_path / "out", "--workers", 1).out
     assert "chat_template_kwargs={'mood': 'calm'}" in shown and f"{tmp_path}/out/tokenizer" in shown
+
+
+@pytest.mark.parametrize("trainer", ["DPO", "GRPO"])
+def test_trl_is_told_to_keep_a_curriculum(prepare_for, ordered, tmp_path, trainer):
+    trl = need("trl")
+    data = prepare_for(trainer, *({"prompt": user("Long " * n)} for n in range(1, 13)))
+    plain = {"bf16": False, "use_cpu": True, "report_to": "none"}
+    if trainer == "GRPO":
+        plain |= {"per_device_train_batch_size": 2, "num_generations": 2}
+
+    def order(result):
+        config = getattr(trl, f"{trainer}Config")(tmp_path / "run", **plain, **result["trl"] or {})
+        own = object.__new__(getattr(trl, f"{trainer}Trainer"))
+        vars(own).update(args=config, train_dataset=range(12), processing_class=None)
+        if trainer == "GRPO":
+            vars(own).update(num_generations=2, num_iterations=1, shuffle_dataset=config.shuffle_dataset)
+            own._tp_size = 1
+        return list(dict.fromkeys(own._get_train_sampler()))
+
+    assert order(export(ordered(data))) == list(range(12)) != order(export(data))
+
+
+def test_a_trainer_that_always_shuffles_gets_a_warning(prepare_for, ordered, tmp_path, caplog):
+    export(ordered(prepare_for("KTO", {}, {"prompt": user("Longer?")})))
+    export(ordered(make_dataset(tmp_path / "text", [3, 4])), format="megatron")
+    assert "KTOTrainer shuffles its rows" in caplog.text and "Megatron shuffles its rows" in caplog.text
