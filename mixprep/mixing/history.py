@@ -201,7 +201,9 @@ class EarlierRun:
             else:
                 its_role[:] = _CHANGED if record.source in names else _OWN
         if role.any():
-            rows = _Rows(in_scratch(source.train.split.keys()), in_scratch(source.train.row_hashes()), usable)
+            rows = _SourceRows(
+                in_scratch(source.train.split.keys()), in_scratch(source.train.row_hashes()), usable
+            )
             if (role == _CHANGED).any():
                 _report_change(source.name, rows, uses, role == _CHANGED)
             times += rows.match(uses, role >= _OWN)
@@ -254,7 +256,7 @@ def _exactly(keys: Hashes, hashes: Hashes) -> Hashes:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _SourceRows:
     """Today's rows of one source."""
 
     keys: Hashes
@@ -309,7 +311,7 @@ def _looked_up(wanted: Hashes, hashes: Hashes, times: Array, combine: np.ufunc) 
     return found
 
 
-def _report_change(name: str, rows: _Rows, uses: Uses, considered: Mask) -> None:
+def _report_change(name: str, rows: _SourceRows, uses: Uses, considered: Mask) -> None:
     everything, found, total = np.ones(len(rows.keys), bool), 0, 0
     is_found = are_among(uses.key, rows.keys, everything) | are_among(uses.row_hash, rows.hashes, everything)
     for at in by_part(uses.key, part_count(len(uses)), considered):

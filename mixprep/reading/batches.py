@@ -12,7 +12,7 @@ from mixprep.dataset.split import Split
 from mixprep.errors import OptionError, suggest
 from mixprep.indexing.steps import StepShape
 from mixprep.ragged import Array, Ints, Mask, Ragged, is_list, offsets_of, to_numpy
-from mixprep.reading.checked_rows import CheckedRows, Side
+from mixprep.reading.checked_rows import CheckedRows, SideRows
 
 # A dummy keeps one position once its labels are shifted.
 _DUMMY_WIDTH = 2
@@ -113,7 +113,7 @@ class BatchBuilder:
         }
         return cast(Batch, batch)
 
-    def _padded(self, sides: list[Side]) -> dict[str, Any]:
+    def _padded(self, sides: list[SideRows]) -> dict[str, Any]:
         """`input_ids`, `attention_mask` and `labels` of [rows, longest], and `lengths`."""
         count, multiple = len(sides[0].sizes), self._shape.multiple
         longest = max([max(side.sizes) for side in sides]) if count else _DUMMY_WIDTH
@@ -134,7 +134,7 @@ class BatchBuilder:
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
 
-    def _packed(self, sides: list[Side], packs: Array) -> dict[str, Any]:
+    def _packed(self, sides: list[SideRows], packs: Array) -> dict[str, Any]:
         """`input_ids`, `labels` and `position_ids` of [packs, pack_length], and where the rows lie.
 
         The padding that aligns a row belongs to that row's sequence. The rest of a pack is one of its own.
@@ -174,7 +174,7 @@ def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
     return np.ndarray((sides, arrays, *shape), np.int64, buffer)
 
 
-def _lay_out(side: Side, filled: Mask, ids: Array, labels: Array, pad_id: int) -> None:
+def _lay_out(side: SideRows, filled: Mask, ids: Array, labels: Array, pad_id: int) -> None:
     """Puts the tokens where `filled` is true, and padding elsewhere."""
     ids.fill(pad_id)
     ids[filled] = side.ids

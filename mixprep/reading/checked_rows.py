@@ -33,7 +33,7 @@ class _Misfit(Exception):
 _DAMAGE = (_Misfit, pa.ArrowException, AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
-class Side(NamedTuple):
+class SideRows(NamedTuple):
     """The rows of sequences, or one side of the rows of pairs, end to end."""
 
     prefix: str
@@ -56,14 +56,14 @@ class CheckedRows:
         self._is_paired, self._is_marked = split.kind.is_paired, "label" in split.kind.batch_columns
         self._sound_texts: set[tuple[int, int]] = set()
 
-    def whole(self, rows: Ints) -> list[Side]:
+    def whole(self, rows: Ints) -> list[SideRows]:
         """Each side of `rows`."""
         try:
             return self._checked(*self._find(rows.tolist()))
         except _DAMAGE as error:
             raise self._damaged(rows.tolist()) from error
 
-    def pieces(self, rows: Ints, starts: Array, lengths: Array, epoch: int) -> list[Side]:
+    def pieces(self, rows: Ints, starts: Array, lengths: Array, epoch: int) -> list[SideRows]:
         """As `whole`, with `lengths` tokens from `starts` on. Only plain text is ever cut."""
         numbers, known = rows.tolist(), self._sound_texts
         try:
@@ -98,7 +98,7 @@ class CheckedRows:
         number = bisect_right(self._part_starts, row) - 1
         return self._parts[number], row - self._part_starts[number]
 
-    def _read(self, places: list[Place], cuts: list[tuple[int, int]] | None = None) -> list[Side]:
+    def _read(self, places: list[Place], cuts: list[tuple[int, int]] | None = None) -> list[SideRows]:
         """The rows, or of each the `cuts[i][1]` tokens from `cuts[i][0]` on."""
         prompts = _values("prompt_length", places) if self._is_paired else None
         sides, has_labels = [], self._has_labels
@@ -115,11 +115,13 @@ class CheckedRows:
                     labels.append(own_labels[start:stop])
             flat = np.concatenate(ids or _NO_IDS, dtype=np.uint32)
             sides.append(
-                Side(prefix, list(map(len, ids)), flat, np.concatenate(labels) if labels else None, prompts)
+                SideRows(
+                    prefix, list(map(len, ids)), flat, np.concatenate(labels) if labels else None, prompts
+                )
             )
         return sides
 
-    def _checked(self, own: list[Place], holders: list[Place]) -> list[Side]:
+    def _checked(self, own: list[Place], holders: list[Place]) -> list[SideRows]:
         sides = self._read(holders)
         hashes = _hash_side(sides[0])
         if sides[0].prompts:
@@ -163,7 +165,7 @@ def _values(name: str, places: list[Place]) -> list[int]:
     return [shard[name][position] for shard, position in places]
 
 
-def _hash_side(side: Side) -> list[int]:
+def _hash_side(side: SideRows) -> list[int]:
     offsets = [0, *accumulate(side.sizes)]
     if side.labels is None:
         return hash_ids(side.ids, offsets)

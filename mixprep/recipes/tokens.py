@@ -41,33 +41,33 @@ class _Fault(Exception):
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _IdRows:
     ids: Ragged
     trained: Ragged | None
     positions: Ints
 
-    def without(self, unwanted: Mask) -> "_Rows":
+    def without(self, unwanted: Mask) -> "_IdRows":
         if not unwanted.any():
             return self
         left = np.flatnonzero(~unwanted)
         trained = None if self.trained is None else self.trained.take(left)
-        return _Rows(self.ids.take(left), trained, self.positions[left])
+        return _IdRows(self.ids.take(left), trained, self.positions[left])
 
-    def dropping(self, unwanted: Mask, reason: str, drops: dict[str, list[int]]) -> "_Rows":
+    def dropping(self, unwanted: Mask, reason: str, drops: dict[str, list[int]]) -> "_IdRows":
         drops[reason] = sorted(drops.get(reason, []) + self.positions[unwanted].tolist())
         return self.without(unwanted)
 
-    def with_loss(self, drops: dict[str, list[int]]) -> "_Rows":
+    def with_loss(self, drops: dict[str, list[int]]) -> "_IdRows":
         if self.trained is None:
             return self
         return self.dropping(self.trained.count(self.trained.values) == 0, "nothing_to_train", drops)
 
-    def limited(self, limit: int, way: str, drops: dict[str, list[int]], counts: dict[str, int]) -> "_Rows":
+    def limited(self, limit: int, way: str, drops: dict[str, list[int]], counts: dict[str, int]) -> "_IdRows":
         ids, positions = limited(self.ids, self.positions, limit, way, drops, counts)
         trained = (
             None if self.trained is None else limited(self.trained, self.positions, limit, way, {}, {})[0]
         )
-        return _Rows(ids, trained, positions)
+        return _IdRows(ids, trained, positions)
 
     def columns(self, vocabulary_size: int) -> Columns:
         return sequence_columns(
@@ -106,7 +106,7 @@ class TokensRecipe(Recipe):
         if batch.ids is None:
             rows, read = self._rows(batch, bad), {}
         else:
-            rows, read = _Rows(batch.ids, None, np.arange(len(batch))), {"input_ids": "input_ids"}
+            rows, read = _IdRows(batch.ids, None, np.arange(len(batch))), {"input_ids": "input_ids"}
         rows = rows.without(self._foreign(batch, rows, bad))
         rows = rows.dropping(rows.ids.lengths == 0, "empty", drops).with_loss(drops)
         findings = self._compared_with_text(batch, rows.ids, rows.positions.tolist())
@@ -136,7 +136,7 @@ class TokensRecipe(Recipe):
             keys=keys,
         )
 
-    def _rows(self, batch: RawRows, bad: list[BadRow]) -> _Rows:
+    def _rows(self, batch: RawRows, bad: list[BadRow]) -> _IdRows:
         columns = {role: batch.column(role) for role in columns_read(batch, self.roles)}
         is_masked = not batch.roles.keys().isdisjoint(TOKEN_MASKS)
         rows, masks, positions = [], [], []
@@ -153,9 +153,9 @@ class TokensRecipe(Recipe):
             masks.append(mask)
             positions.append(position)
         trained = Ragged.from_arrays(masks, bool) if is_masked else None
-        return _Rows(Ragged.from_arrays(rows, np.int64), trained, np.array(positions, np.int64))
+        return _IdRows(Ragged.from_arrays(rows, np.int64), trained, np.array(positions, np.int64))
 
-    def _foreign(self, batch: RawRows, rows: _Rows, bad: list[BadRow]) -> Mask:
+    def _foreign(self, batch: RawRows, rows: _IdRows, bad: list[BadRow]) -> Mask:
         """Which rows have an id that the tokenizer lacks. They are added to `bad`."""
         info, values, found = self.encoder.spec.info, rows.ids.values, np.zeros(len(rows.ids), bool)
         if values.max(initial=0) < info.size and (values.dtype.kind == "u" or values.min(initial=0) >= 0):
@@ -169,7 +169,7 @@ class TokensRecipe(Recipe):
         found[which] = True
         return found
 
-    def _without_end(self, rows: _Rows) -> list[Remarked]:
+    def _without_end(self, rows: _IdRows) -> list[Remarked]:
         if (end := self.vocabulary.end_id) is None:
             return []
         ends = [end, *self.encoder.spec.control_tokens.values()]

@@ -11,7 +11,7 @@ import mixprep
 from mixprep import DataError, IndexOptions, MixprepError, Reader, RunOptions
 from mixprep.dataset.commit import claim_inside
 from mixprep.remote.opening import open_dataset
-from mixprep.storage import output
+from mixprep.storage import output, timed_lock
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import claim
 from tests.factories import files_in, make_dataset, write_jsonl
@@ -52,6 +52,8 @@ def content(place):
 @pytest.mark.parametrize("where", ["swapped in", "in the working directory", "in an object store"])
 def test_a_kill_at_any_moment_leaves_a_mixture_with_its_own_index(where, tmp_path, monkeypatch):
     source = make_dataset(tmp_path / "source", range(2, 14))
+    # The process that these kills leave in a lock is still alive.
+    monkeypatch.setattr(timed_lock, "LEASE_SECONDS", 0)
 
     def mix(place, seed, overwrite=False):
         config = {"seed": seed, "sources": [{"path": str(source)}], "index": {"batch_size": 2 + seed}}

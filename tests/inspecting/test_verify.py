@@ -49,7 +49,7 @@ def test_the_damaged_file_is_named(cli, dataset, pattern, damage):
         (lambda m: m["splits"]["train"]["shards"][0].update(tokens=1), "the manifest says"),
         (lambda m: m["splits"]["train"]["shards"].reverse(), "its identity"),
         (lambda m: m["splits"]["train"]["tally"].update(rows_read=9), "rows read"),
-        (lambda m: m.update(format_version=2), "format version 2"),
+        (lambda m: m.update(format_version=99), "format version 99"),
         (lambda m: m.update(splits=3), "is damaged"),
         (lambda m: m["splits"]["train"]["shards"][0].update(file="../outside"), "outside its folder"),
         (lambda m: m["files"].update({"/outside": ""}), "outside its folder"),

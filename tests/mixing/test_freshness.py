@@ -242,6 +242,8 @@ def test_each_option_of_tokenize(inputs):
     bases = [{"path": "text"}, {"path": "chat"}, {"path": "tldr"}]
     scored = {"path": "scored", "recipe": "preference", "candidates": "answers", "score": "scores"}
     bases.append(scored | {"chat_template": "{{ tools }}" + TEMPLATE})
+    Path("ids.bin").write_bytes(bytes([97, 0, 98, 0, 99, 0, 100, 0]))
+    bases.append({"path": "ids.bin", "token_type": "uint16", "end_token": "none"})
     assert try_each(changes(TokenizeOptions, VALUES), tokenizing, bases) <= {"fix_mistral_regex"}
 
 

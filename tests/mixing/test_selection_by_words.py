@@ -109,7 +109,9 @@ def test_rows_that_differ_in_one_short_part_are_kept(bench, mix_chats):
     alike = [chat("what is 6+6", "I will work that out!"), chat(f"{passage}\nIS IT RAINING", "Yes")]
     alike += [chat("Who is the hero?", "Ann.", f"{long} The end."), chat(f"Now: {long}", "It is so.")]
     bench.raw("a.jsonl", rows + alike)
-    assert list(dropped(mix_chats(dedup="near"))) == [len(rows) + n for n in (1, 2, 3, 4)]
+    reasons = {line: row["reason"] for line, row in dropped(mix_chats(dedup="near")).items()}
+    # The conversation with fewer turns is no near-duplicate, but the start of another.
+    assert reasons == {len(rows) + n: "near_duplicate" for n in (1, 2, 3, 4)} | {len(rows): "prefix"}
 
 
 @pytest.mark.parametrize("tokenizer", [None, SMOL])
@@ -336,8 +338,11 @@ def test_each_line_read_is_kept_or_in_the_ledger(bench, tiny, seed):
     result = bench.mix(*sources, **config)
     ledger = inspect(result["path"], dropped=True)
     lines = Counter((row["file"], row["line"]) for row in ledger["rows"])
+    leaked = {(row["file"], row["line"]) for row in ledger["rows"] if row["reason"] == "leaked"}
     for split in result["splits"]:
-        lines.update(set(table(result["path"], split)[["file", "line"]].itertuples(index=False, name=None)))
+        kept = set(table(result["path"], split)[["file", "line"]].itertuples(index=False, name=None))
+        # A held-out text loses only the pieces that train has too.
+        lines.update(kept - leaked if split == "validation" else kept)
     sizes = {f"{s['name']}/{split}.jsonl": n for s in sources for split, n in (("train", 42), ("test", 3))}
     assert lines == {(file, line): 1 for file, size in sizes.items() for line in range(1, size + 1)}
     assert ledger["unlisted"] == 0

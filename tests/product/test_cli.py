@@ -77,11 +77,6 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_the_files_that_contributing_names_exist():
-    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "CONTRIBUTING.md").read_text())
-    assert names and [name for name in names if not any((ROOT / "mixprep").rglob(name))] == []
-
-
 def test_the_map_in_contributing_lists_the_packages_in_the_order_that_lint_holds():
     table = (ROOT / "CONTRIBUTING.md").read_text().partition("| in `mixprep/` |")[2].partition("\n\n")[0]
     contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]

@@ -49,8 +49,9 @@ def test_any_path_like_serves_every_public_function(tiny, tmp_path, monkeypatch)
 CODE, SPELLED = "\x1b]0;title\x07\x9b2J", r"\x1b]0;title\x07\x9b2J"
 
 
-def test_no_command_sends_an_escape_code_in_a_name_to_the_terminal(cli, tiny, tmp_path):
+def test_no_command_sends_an_escape_code_in_a_name_to_the_terminal(cli, tiny, tmp_path, monkeypatch):
     folder = tmp_path / f"a{CODE}"
+    monkeypatch.setenv("MIXPREP_CACHE", str(folder / "cache"))
     source, data = write_jsonl(folder / f"in{CODE}.jsonl", [{"text": "one"}, {"text": ""}]), folder / "data"
     config = write_jsonl(folder / "mix.json", [{"sources": [{"name": "a", "path": str(source)}]}])
     for words in (

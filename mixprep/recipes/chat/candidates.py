@@ -37,7 +37,7 @@ _LAST_TEXT_KEYS = ("solution", "answer")
 _DIRECTION = re.compile(r"(.*?)(?:\s+(ASC|DESC))?", re.IGNORECASE | re.DOTALL)
 
 
-class Candidates:
+class ScoredAnswers:
     def __init__(self, options: RecipeOptions, reader: MessageReader) -> None:
         found = _DIRECTION.fullmatch((options.score or SCORE).strip())
         assert options.candidates and found

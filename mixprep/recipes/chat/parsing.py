@@ -13,7 +13,7 @@ from mixprep.inputs.options import fold
 from mixprep.inputs.rows import RawRows, lookup, parse_cell, without_filling
 from mixprep.recipes.accounting import MAP, USE_MAP, Remark, columns_read, mapping, unread_remark
 from mixprep.recipes.base import text_fault
-from mixprep.recipes.chat.candidates import LISTED, Candidates
+from mixprep.recipes.chat.candidates import LISTED, ScoredAnswers
 from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Refusal, content_text
 from mixprep.recipes.chat.given import FORMATTED, GivenPrompt, field_role
 from mixprep.recipes.chat.media import refuse_placeholders
@@ -154,7 +154,7 @@ class RowParser:
         reader: MessageReader,
         row: Mapping[str, Any] | None = None,
         given: GivenPrompt = _NOTHING_GIVEN,
-        candidates: Candidates | None = None,
+        candidates: ScoredAnswers | None = None,
     ) -> None:
         """`row` has all the columns, with a role or not. It serves only to refuse what needs one of them."""
         self._cells, self._batch, self._reader, self._row = cells, batch, reader, row or {}
@@ -229,7 +229,7 @@ class RowParser:
             raise Refusal(f"it is {found}, and must be true for a good answer or false for a bad one", role)
         return flag
 
-    def _of_candidates(self, candidates: Candidates, paired: bool) -> list[Conversation]:
+    def _of_candidates(self, candidates: ScoredAnswers, paired: bool) -> list[Conversation]:
         """Only the answers were scored, so the assistant's earlier turns are context."""
         role = self._opening(answered=True)
         if role is None:

@@ -22,7 +22,7 @@ from mixprep.ragged import Ints, Mask
 from mixprep.recipes.accounting import ESCAPED_TOKEN, Remark, columns_read
 from mixprep.recipes.base import BadRow, Recipe, TokenizedRows, text_fault
 from mixprep.recipes.chat.answers import ANSWER_TAGS, after_reasoning, fault_of
-from mixprep.recipes.chat.candidates import BESIDE, Candidates
+from mixprep.recipes.chat.candidates import BESIDE, ScoredAnswers
 from mixprep.recipes.chat.checks import NO_PROMPT, WEIGHTS_IN_PAIR, Checks, counted, lost_messages
 from mixprep.recipes.chat.conversation import (
     Conversation,
@@ -102,7 +102,7 @@ class ConversationRecipe(Recipe):
         self._masker = Masker(self._printer, encoder.spec, options.train_on)
         self._reader = MessageReader(options, self._printer)
         self._given = GivenPrompt(options)
-        self._candidates = Candidates(options, self._reader) if options.candidates else None
+        self._candidates = ScoredAnswers(options, self._reader) if options.candidates else None
         self._roles = tuple(dict.fromkeys((*self.roles, *BESIDE))) if self._candidates else self.roles
         for name in ("score", "min_margin"):
             if getattr(options, name) is not None and not self._candidates:

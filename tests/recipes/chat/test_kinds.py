@@ -108,7 +108,7 @@ def test_a_long_prompt_loses_turns_and_never_its_end(prepare):
     assert made.texts[0].endswith(f"Hello.{END}\n<|im_start|>user\nFruit?{END}\n<|im_start|>assistant\n")
     assert made.prepared.text_columns == {"prompt": [[*EARLIER, ASK]]}
     assert prepare(rows, **options).prepared.drops == {"overlong": [0]}
-    with pytest.raises(OptionError, match="generation prompt"):
+    with pytest.raises(OptionError, match="Give --overlong drop or drop-oldest-turns"):
         prepare(rows, overlong="truncate", **options)
 
 

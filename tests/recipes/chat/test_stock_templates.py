@@ -42,7 +42,7 @@ EMPTY_THINK = re.compile(r"\s*(<think>\s*)?</think>\n*|(<\|channel>thought\n)?<c
 # These templates print the conversation in a way that contradicts their own generation prompt.
 REFUSED = {("deepseekv3", "two rounds"), ("diffusion_gemma", "text and call")}
 # With thinking off, as it is by default, these marks leave out reasoning that the data has.
-TWINS_THAT_SKIP_REASONING = ("laguna", "laguna_v2", "qwen3_5_nothink")
+TWINS_THAT_SKIP_REASONING = ("laguna", "laguna_v2", "minicpmv4_7", "qwen3_5_nothink")
 
 
 @pytest.fixture(autouse=True)
