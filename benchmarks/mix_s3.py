@@ -7,9 +7,11 @@ a holdout and an index. The full size needs about 16 GB of disk.
 With T bytes in S source shards, and O shards of output, a build may make this many requests,
 apart from renewing its lock:
 
-    4 S + 6 O + 3 T / 16 MiB + (1 + T / task)² + 300,  where task = max(64 MiB, sqrt(T * 512 KiB))
+    4 S + 6 O + 4 T / 16 MiB + 6 B + (1 + B)² + 300
 
-The square is at most about T / 512 KiB, so all terms are linear in the corpus.
+B = T / max(64 MiB, sqrt(T * 512 KiB)) is the number of bundles, and of tasks in the second pass, each of
+which reads a piece of every bundle. Each 16 MiB of a bundle is a file that is written, checked and removed,
+and that cuts one piece in two. The square is at most about T / 512 KiB, so all terms are linear in the corpus.
 
 python benchmarks/mix_s3.py [--megabytes 2000] [--workers 2] [--baseline CHECKOUT]
 """
@@ -31,8 +33,8 @@ MIB = 1 << 20
 
 
 def allowed_requests(size: float, source_shards: float, shards: float) -> float:
-    task = max(64 * MIB, (size * MIB / 2) ** 0.5)
-    return 4 * source_shards + 6 * shards + 3 * size / (16 * MIB) + (1 + size / task) ** 2 + 300
+    bundles = size / max(64 * MIB, (size * MIB / 2) ** 0.5)
+    return 4 * source_shards + 6 * shards + 4 * size / (16 * MIB) + 6 * bundles + (1 + bundles) ** 2 + 300
 
 
 def upload_sources(where: Store, megabytes: int, url: str, tree: Path = ROOT) -> tuple[Path, int, int]:
