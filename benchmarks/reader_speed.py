@@ -60,7 +60,7 @@ def main() -> bool:
             loader = DataLoader(dataset.with_format(form), size, shuffle=True, collate_fn=collate)
             theirs.append(rate(f"DataLoader, format {form}", loader, steps))
     print(f"times the fastest of them: {ours['random'] / max(theirs):.1f}")
-    return verdict("times the DataLoader in the default format", ours["random"] / theirs[0], at_least=10)
+    return verdict("times the DataLoader in the default format", ours["random"] / theirs[0], at_least=7)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.split import Split
 from mixprep.errors import OptionError, suggest
 from mixprep.indexing.steps import StepShape
-from mixprep.ragged import Array, Ints, Mask, Ragged, is_list, offsets_of, to_numpy
+from mixprep.ragged import Array, Ints, Ragged, is_list, offsets_of, to_numpy
 from mixprep.reading.checked_rows import CheckedRows, SideRows
 
 # A dummy keeps one position once its labels are shifted.
@@ -118,18 +119,14 @@ class BatchBuilder:
         count, multiple = len(sides[0].sizes), self._shape.multiple
         longest = max([max(side.sizes) for side in sides]) if count else _DUMMY_WIDTH
         width = -(-longest // multiple) * multiple
-        batch, block = {}, _allocate(len(sides), 3, (count or 1, width))
+        batch, block = {}, _allocate(len(sides), 2, (count or 1, width))
         masks = _masks(1 << width.bit_length())
         for number, side in enumerate(sides):
             prefix, lengths = side.prefix, np.array(side.sizes, np.int64)
-            ids, labels, attended = block[number, 0], block[number, 1], block[number, 2]
-            filled = masks[lengths if count else [0], :width]
-            _lay_out(side, filled, ids, labels, self._pad_id)
-            labels[:, :1] = IGNORE
-            if side.prompts:
-                labels[masks[side.prompts, :width]] = IGNORE
+            ids, labels = block[number, 0], block[number, 1]
+            _lay_out(side, range(0, count * width, width), ids, labels, self._pad_id)
             # A dummy is attended to, since some attention kernels fail on a batch with no token.
-            attended[:] = filled if count else 1
+            attended = masks[lengths if count else [width], :width]
             batch[f"{prefix}input_ids"], batch[f"{prefix}attention_mask"] = ids, attended
             batch[f"{prefix}labels"], batch[f"{prefix}lengths"] = labels, lengths
         return batch
@@ -151,10 +148,7 @@ class BatchBuilder:
             slots = self._shape.padded(sizes)
             before = offsets_of(slots)[:-1]
             offsets = pack_of * pack_length + before - before[firsts][pack_of]
-            _lay_out(side, _spans(offsets, sizes, shape), ids, labels, self._pad_id)
-            labels.ravel()[offsets[sizes > 0]] = IGNORE
-            if side.prompts:
-                labels[_spans(offsets, np.array(side.prompts), shape)] = IGNORE
+            _lay_out(side, offsets.tolist(), ids, labels, self._pad_id)
             borders = np.sort(np.concatenate([offsets + slots, np.arange(shape[0] + 1) * pack_length]))
             borders = borders[np.diff(borders, prepend=-1) > 0]
             np.subtract(np.arange(ids.size), np.repeat(borders[:-1], np.diff(borders)), out=positions.ravel())
@@ -174,25 +168,25 @@ def _allocate(sides: int, arrays: int, shape: tuple[int, int]) -> Array:
     return np.ndarray((sides, arrays, *shape), np.int64, buffer)
 
 
-def _lay_out(side: SideRows, filled: Mask, ids: Array, labels: Array, pad_id: int) -> None:
-    """Puts the tokens where `filled` is true, and padding elsewhere."""
+def _lay_out(side: SideRows, places: Sequence[int], ids: Array, labels: Array, pad_id: int) -> None:
+    """Puts each row at its place in the flattened arrays, and padding elsewhere."""
     ids.fill(pad_id)
-    ids[filled] = side.ids
     labels.fill(IGNORE)
-    labels[filled] = side.ids if side.labels is None else side.labels
-
-
-def _spans(starts: Ints, sizes: Ints, shape: tuple[int, int]) -> Mask:
-    """True for `sizes[i]` places from `starts[i]` on, counted in the flattened array."""
-    edges = np.zeros(2 * len(starts) + 2, np.int64)
-    edges[1:-1:2], edges[2:-1:2], edges[-1] = starts, starts + sizes, shape[0] * shape[1]
-    return np.repeat(np.arange(len(edges) - 1) % 2 == 1, edges[1:] - edges[:-1]).reshape(shape)
+    ids, labels, start = ids.ravel(), labels.ravel(), 0
+    # A row's first token is never predicted.
+    for at, size, untrained in zip(places, side.sizes, side.prompts or repeat(1), strict=False):
+        stop, first = at + size, untrained or 1
+        ids[at:stop] = side.ids[start : start + size]
+        labels[at + first : stop] = (
+            ids[at + first : stop] if side.labels is None else side.labels[start + first : start + size]
+        )
+        start += size
 
 
 @cache
-def _masks(width: int) -> Mask:
-    """Row `n` is true `n` times and then false. The rows overlap in memory."""
-    return np.lib.stride_tricks.sliding_window_view(np.repeat([True, False], width), width)[::-1]
+def _masks(width: int) -> Ints:
+    """Row `n` is 1 `n` times and then 0. The rows overlap in memory."""
+    return np.lib.stride_tricks.sliding_window_view(np.repeat(np.array([1, 0], np.int64), width), width)[::-1]
 
 
 def _check_columns(split: Split, names: Sequence[str]) -> list[str]:
