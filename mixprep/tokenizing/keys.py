@@ -4,6 +4,7 @@ So the key is the same for every model and every file format. Stored keys are co
 `after`, so the way in which they are made can't change.
 """
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,8 @@ from mixprep.ragged import Ints
 _encode = msgspec.msgpack.Encoder(order="sorted", enc_hook=str).encode
 # The bytes with which MessagePack starts these values. They are rare in text, and quick to look for.
 _NULL, _FLOAT = 0xC0, 0xCB
+# A float may be a whole number only if its last four bytes are zero, or if it is 2¹⁷ or more.
+_MAYBE_WHOLE = re.compile(rb"\xcb(?:....\0{4}|[\x41-\x43\xc1-\xc3])", re.DOTALL)
 
 
 def row_keys(batch: RawRows, roles: Iterable[str]) -> Hashes:
@@ -58,7 +61,7 @@ def _hash(value: Any) -> int:
         return xxh3_64_intdigest(value.encode())
     try:
         data = _encode(value)
-        if _NULL not in data and _FLOAT not in data:
+        if _NULL not in data and not (_FLOAT in data and _MAYBE_WHOLE.search(data)):
             return xxh3_64_intdigest(data)
     except OverflowError:
         pass

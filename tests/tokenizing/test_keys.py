@@ -24,3 +24,9 @@ def test_what_parquet_does_to_an_object_changes_no_key(turn):
 def test_numbers_of_any_size_tell_rows_apart():
     numbers = [0.5, 1, -(2**63), 2**64, 2**64 + 1, -(2**70)]
     assert len(set(keys_of(*({"messages": [TURN | {"weight": n}]} for n in numbers)))) == len(numbers)
+
+
+def test_a_whole_number_of_any_size_is_the_same_as_a_float():
+    for number in (sign * (2**power - less) for power in range(53) for less in (0, 1) for sign in (1, -1)):
+        whole, decimal = keys_of(*({"messages": [TURN | {"weight": n}]} for n in (number, float(number))))
+        assert whole == decimal, number

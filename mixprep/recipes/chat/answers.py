@@ -40,7 +40,9 @@ def reasoning_tags(text: str) -> list[Span]:
         closers = list(_CLOSING.finditer(text, opening.end()))
         unquoted = [tag for tag in closers if not _is_in_quotes(text, tag)]
         return [opening.span(1), *(tag.span() for tag in (unquoted or closers)[:1])]
-    tag = REASONING_TAG.search(text)
+    # Looking for the words first is ten times as quick, where `<` is frequent.
+    lower = text.lower()
+    tag = REASONING_TAG.search(text) if "think" in lower or "thought" in lower or "channel" in lower else None
     if tag is None or not _CLOSING.fullmatch(tag[0]):
         return []
     before = text[: tag.start()]
@@ -88,7 +90,7 @@ def fault_of(message: Message) -> str | None:
         return "cut_off"
     if not (answer.strip() or calls or message.get("function_calls")):
         return "empty_answer"
-    if any(parsed_arguments(call["function"]["arguments"]) is None for call in calls):
+    if calls and any(parsed_arguments(call["function"]["arguments"]) is None for call in calls):
         return "bad_tool_call"
     return "bad_tool_call" if "<tool_call>" in answer and _writes_broken_call(answer) else None
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -48,6 +49,7 @@ class ScoredAnswers:
         self._other_keys = [
             key for kind in ("reasoning", "calls", "finish_reason") for key in reader.keys[kind]
         ]
+        self._keys_among = lru_cache(maxsize=64)(self._find_keys)
 
     def check_first_rows(self, batch: RawRows) -> None:
         """A score whose name is misspelled would drop every row, and only the end of the run would tell."""
@@ -64,14 +66,18 @@ class ScoredAnswers:
     def unread_keys(self, batch: RawRows) -> list[str]:
         """The keys of the answers that are neither their text nor their score, as COLUMN.KEY."""
         keys = {str(key) for key in set[str]().union(*self._objects(batch))}
-        text_key = next((key for key in self._text_keys if key in map(fold, keys)), None)
+        text_key, _ = self._find_keys(tuple(map(fold, keys)))
         known = {text_key, fold(self._score.partition(".")[0]), "role", "message", *self._other_keys}
         return [f"{self.roles[LISTED]}.{key}" for key in sorted(keys) if fold(key) not in known]
 
-    def _objects(self, batch: RawRows) -> Iterator[dict[str, Any]]:
+    def _objects(self, batch: RawRows) -> list[dict[str, Any]]:
+        answers = []
         for cell in batch.column(self.roles[LISTED]):
-            with suppress(Refusal):
-                yield from [answer for answer in _listed(cell) if type(answer) is dict]
+            try:  # noqa: SIM105
+                answers += _listed(cell)
+            except Refusal:
+                pass
+        return [answer for answer in answers if type(answer) is dict]
 
     def choose(
         self, cells: Mapping[str, Any], read: Callable[[list[Any]], Messages], *, paired: bool
@@ -95,9 +101,11 @@ class ScoredAnswers:
         scores = {n: self._sign * score for n, score in enumerate(map(_number, given)) if score is not None}
 
         def in_order(sign: int) -> Iterator[tuple[float, Messages]]:
-            for n in sorted(scores, key=lambda n: sign * scores[n]):
+            for n in sorted(scores, key=scores.__getitem__, reverse=sign < 0):
                 if items := self._items(answers[n]):
-                    yield scores[n], read([*items[:-1], items[-1] | self._said_beside(beside, n)])
+                    if beside:
+                        items[-1] |= self._said_beside(beside, n)
+                    yield scores[n], read(items)
 
         faults = []
         for best, chosen in in_order(-1):  # noqa: B007
@@ -125,8 +133,9 @@ class ScoredAnswers:
         others = {}
         if isinstance(answer, dict):
             given = present(answer)
-            others = {key: given[key] for key in self._other_keys if key in given}
-            text = next((given[key] for key in self._text_keys if key in given), "" if others else None)
+            text_key, other_keys = self._keys_among(tuple(given))
+            others = {key: given[key] for key in other_keys}
+            text = given[text_key] if text_key else "" if others else None
             answer = text if isinstance(text, str) else response_messages(given) or text
         if isinstance(answer, dict):
             answer = response_messages(answer) or [answer]
@@ -134,6 +143,11 @@ class ScoredAnswers:
             text = str(answer) if type(answer) in (int, float) else answer
             answer = [{self._reader.keys["role"][0]: "assistant", self._reader.keys["content"][0]: text}]
         return [*answer[:-1], answer[-1] | others] if answer else []
+
+    def _find_keys(self, keys: tuple[str, ...]) -> tuple[str | None, list[str]]:
+        """Of an answer's keys, that of its text, and those that its message takes over."""
+        text_key = next((key for key in self._text_keys if key in keys), None)
+        return text_key, [key for key in self._other_keys if key in keys]
 
     def _said_beside(self, beside: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
         keys: dict[str, Any] = {}
@@ -159,13 +173,12 @@ class ScoredAnswers:
 
 
 def _listed(cell: Any) -> list[Any]:
-    answers = structure(cell, LISTED)
+    if isinstance(answers := structure(cell, LISTED), list):
+        return answers
     if isinstance(answers, dict) and all(isinstance(values, list) for values in answers.values()):
         # A `Sequence` of objects in `datasets` is stored as an object of lists.
         return [dict(zip(answers, values, strict=True)) for values in zip_longest(*answers.values())]
-    if not isinstance(answers, list):
-        raise Refusal("it is missing or null" if answers is None else "it must be a list of answers", LISTED)
-    return answers
+    raise Refusal("it is missing or null" if answers is None else "it must be a list of answers", LISTED)
 
 
 def _is_turns(items: list[Any]) -> bool:
@@ -185,5 +198,7 @@ def _number(score: Any) -> float | None:
 
 def _fault(answer: Messages) -> str | None:
     turns = [flagged for flagged in answer if flagged.message["role"] == "assistant"]
-    faults = (flagged.fault or fault_of(flagged.message) for flagged in turns if flagged.trained)
-    return next(filter(None, faults), None) if turns else "empty_answer"
+    for flagged in turns:
+        if flagged.trained and (fault := flagged.fault or fault_of(flagged.message)):
+            return fault
+    return None if turns else "empty_answer"

@@ -552,6 +552,8 @@ def read_definitions(tools: list[dict[str, Any]], wrap: bool) -> list[dict[str, 
 
 def as_turns(messages: list[FlaggedMessage]) -> list[FlaggedMessage]:
     """One message for each turn of the assistant, and the tools' results in the order of its calls."""
+    if len(messages) == 1:
+        return messages
     turns: list[FlaggedMessage] = []
     for role, run in groupby(messages, lambda flagged: flagged.message["role"]):
         if role == "tool" and turns:
