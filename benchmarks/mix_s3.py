@@ -11,7 +11,7 @@ apart from renewing its lock:
 
 B = T / max(64 MiB, sqrt(T * 512 KiB)) is the number of bundles, and of tasks in the second pass, each of
 which reads a piece of every bundle. Each 16 MiB of a bundle is a file that is written, checked and removed,
-and that cuts one piece in two. The square is at most about T / 512 KiB, so all terms are linear in the corpus.
+and that cuts one piece in two. The square is about T / 512 KiB at most, so all terms are linear.
 
 python benchmarks/mix_s3.py [--megabytes 2000] [--workers 2] [--baseline CHECKOUT]
 """

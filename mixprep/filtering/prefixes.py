@@ -5,8 +5,8 @@ last. The trained tokens then decide: the shorter one goes only if the longer on
 nothing goes under `train_on: last`, or where the longer one has a mask or was cut.
 """
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -16,7 +16,7 @@ from mixprep.dataset.side_columns import TURN_BORDER
 from mixprep.filtering.pass_cache import Arrays, PassCache, ShardPass, ShardTask, joined, tasks_for
 from mixprep.filtering.texts import TextSplit
 from mixprep.inputs.options import fold
-from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of, ranges, true_runs
+from mixprep.ragged import Ints, Mask, Ragged, offsets_of, ranges, true_runs
 from mixprep.recipes.forms import columns_for
 
 
@@ -63,7 +63,8 @@ class _AnswersPass(ShardPass):
         labels = Ragged(rows.values, rows.offsets[borders]).take(task.documents)
         starts, stops = true_runs(labels.values != IGNORE)
         # The marker that ends the last turn may differ from that of the others.
-        hashes = hash_rows(Ragged(labels.values.astype(np.int32), labels.offsets).slices(starts, stops - 1))
+        edges = np.stack([starts, stops - 1], axis=1).ravel()
+        hashes = hash_rows(Ragged(labels.values.astype(np.int32, copy=False), edges))[::2].copy()
         return {"hashes": hashes, "counts": np.diff(np.searchsorted(starts, labels.offsets))}
 
 
@@ -86,9 +87,12 @@ def find_prefixes(
     def is_trained_by(own: int, other: int) -> bool:
         if answers is None:
             return True
-        wanted, trained = Counter(answers(own).tolist()), Counter(answers(other).tolist())
+        wanted, trained = answers[own], answers[other]
         # Two last answers may both be "Yes". So the other must train more, unless it only adds a request.
-        return wanted < trained or (wanted == trained and turns[other] == turns[own] + 1)
+        if len(trained) == len(wanted) and turns[other] != turns[own] + 1:
+            return False
+        remaining = iter(trained)
+        return all(answer in remaining for answer in wanted)
 
     found: dict[int, int] = {}
     for own, other in zip(short.tolist(), long.tolist(), strict=True):
@@ -113,7 +117,9 @@ def _proposals(starts: Ragged, droppable: Mask, keepers: Mask) -> tuple[Ints, In
 
 def _answers_of(
     splits: Sequence[TextSplit], shard_starts: Ints, documents: Ints, cache: PassCache
-) -> Callable[[int], Array]:
+) -> dict[int, memoryview]:
     entries = cache.results(_AnswersPass(), splits, tasks_for(splits, shard_starts, documents))
-    answers = Ragged(joined(entries, "hashes"), offsets_of(joined(entries, "counts")))
-    return lambda document: answers[int(documents.searchsorted(document))]
+    hashes, offsets = joined(entries, "hashes").data, offsets_of(joined(entries, "counts")).tolist()
+    return dict(
+        zip(documents.tolist(), (hashes[start:stop] for start, stop in pairwise(offsets)), strict=True)
+    )

@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.split import Split
-from mixprep.filtering.duplicates import find_copies
 from mixprep.filtering.words import covered_words, ngrams
 from mixprep.hashing import scramble
 from mixprep.inputs.options import fold
-from mixprep.ragged import Array, Ragged, to_arrow
+from mixprep.ragged import Array, Ragged, to_arrow, to_numpy
 
 REPETITION = "repetition"
 
@@ -42,8 +41,9 @@ def repetition_of(answers: Ragged) -> Array:
         tokens = scramble(answers.values[offsets[start] : offsets[stop]].astype(np.uint64))
         stretches = ngrams(Ragged(tokens, offsets[start : stop + 1] - offsets[start]), _STRETCH_TOKENS)
         owners = np.repeat(scramble(np.arange(start, stop, dtype=np.uint64)), stretches.lengths)
-        is_repeat = np.zeros(len(owners), bool)
-        is_repeat[find_copies(stretches.values ^ owners, ~is_repeat)[0]] = True
+        # Arrow numbers the values in the order of their first appearance.
+        numbers = to_numpy(to_arrow(stretches.values ^ owners).dictionary_encode().indices)
+        is_repeat = np.diff(np.maximum.accumulate(numbers), prepend=-1) == 0
         repeated[start:stop] = covered_words(
             is_repeat, stretches.offsets, np.full(stop - start, _STRETCH_TOKENS)
         )
