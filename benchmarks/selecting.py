@@ -104,11 +104,12 @@ def write_calls(file: Path, copies: int, turn_characters: int = 800) -> None:
 def option_costs(folder: Path, options: argparse.Namespace) -> bool:
     file, chats, met = folder / "calls.jsonl", {"tokenizer": SMOL}, True
     write_calls(file, max(options.copies // 2, 1))
-    plain = mix(folder, file, chats)
-    print(f"mix {file.stat().st_size / 1e6:.0f} MB of chats: {plain}")
-    for keys in ({"order_by": "score DESC"}, {"dedup": True}):
-        run = mix(folder, file, chats | keys)
-        met &= verdict(f"time with {keys}, as a multiple", run.seconds / plain.seconds, at_most=1.2)
+    cases = [{}, {"order_by": "score DESC"}, {"dedup": True}]
+    turns = [[mix(folder, file, chats | keys).seconds for keys in cases] for _ in range(5)]
+    plain, *others = np.median(turns, axis=0)
+    print(f"mix {file.stat().st_size / 1e6:.0f} MB of chats: {plain:.2f} s, as the median of {len(turns)}")
+    for keys, seconds in zip(cases[1:], others, strict=True):
+        met &= verdict(f"time with {keys}, as a multiple", seconds / plain, at_most=1.2)
     seconds = []
     for tokens in (1_000_000, 10_000_000):
         answer = np.random.default_rng(0).integers(0, 50_000, tokens // 4).astype(np.uint16)

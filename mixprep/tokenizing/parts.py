@@ -24,6 +24,7 @@ from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.cache import ORIGIN, sources_cache
 from mixprep.storage.folder import Folder
+from mixprep.storage.location import Location
 from mixprep.storage.output import StagingDir
 from mixprep.tokenizing.drop_checks import where_columns
 from mixprep.tokenizing.outcome import Outcome
@@ -40,7 +41,7 @@ from mixprep.tokenizing.tasks import (
 )
 
 # Less input than this is done before a pool would have started.
-_SMALL_INPUT_BYTES = 2_000_000
+_SMALL_INPUT_BYTES, _FEW_REMOTE_FILES = 2_000_000, 50
 _THREADS = 8
 # In a record, this stands for the folder that the record is of, so that a cache may be moved.
 _HERE = ""
@@ -76,7 +77,8 @@ def make_parts(
 
     `other_bytes` is the command's other input for this tokenizer, which helps to repay the fast encoder.
     """
-    if plan.unpacked_bytes < _SMALL_INPUT_BYTES:
+    in_stores = sum(Location.of(each.file.location).remote for each in plan.inputs)
+    if plan.unpacked_bytes < _SMALL_INPUT_BYTES and in_stores < _FEW_REMOTE_FILES:
         run = for_small_job(run)
     size = plan.unpacked_bytes + other_bytes
     try:
