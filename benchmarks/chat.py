@@ -52,9 +52,10 @@ def run_baseline(name: str, folder: Path, source: Path, out: Path) -> None:
 
 
 def agree(ours: Path, theirs: Path, twin_trains_newline: bool) -> bool:
-    """Whether all ids match, and all masks but for the newline that some twins train after a turn."""
+    """Whether all ids and masks match. Some twins also train an empty think block, and a turn's newline."""
     import numpy as np
     import pyarrow as pa
+    from tokenizers import Tokenizer
 
     def flat(paths: list[Path], name: str) -> np.ndarray:
         tables = [pa.ipc.open_stream(pa.memory_map(str(path))).read_all() for path in sorted(paths)]
@@ -67,6 +68,10 @@ def agree(ours: Path, theirs: Path, twin_trains_newline: bool) -> bool:
     if twin_trains_newline:
         marked[:-1] &= marked[1:]
         marked[-1] = False
+    tokenizer = Tokenizer.from_file(str(ours / "tokenizer/tokenizer.json"))
+    block = tokenizer.encode("<think>\n\n</think>\n\n", add_special_tokens=False).ids
+    windows = np.flatnonzero(ids[: -len(block)] == block[0])[:, None] + np.arange(len(block))
+    marked[windows[(ids[windows] == block).all(axis=1)]] = False
     return np.array_equal(ids, flat(others, "input_ids")) and np.array_equal(
         flat(mine, "labels") != -100, marked
     )

@@ -5,13 +5,16 @@ Each is held against a run that stores as much without it, from rows that spell 
 
 import argparse
 import json
+import os
 import random
 import shutil
+import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 from chat import write_conversations
-from harness import MIXPREP, TOKENIZERS, machine, measure, scratch_folder, verdict, warm_tokenizer
+from harness import MIXPREP, TOKENIZERS, machine, scratch_folder, verdict, warm_tokenizer
 
 SYSTEM = "You are a careful tutor. Show each step."
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}]
@@ -50,6 +53,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--tokenizer", choices=TOKENIZERS, default="qwen3")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--only", nargs="+", help="such as candidates or min-margin")
     arguments = parser.parse_args()
     with scratch_folder() as folder:
         chats, out, tokenizer = (
@@ -61,30 +65,39 @@ def main() -> int:
         files = write_rows(chats)
         parts, scored, limit = files["parts"], files["scored"], ["--max-length", 640, "--overlong"]
         cases = {
-            "--system": ([chats, "--system", SYSTEM], [files["system"]]),
-            "--tools": ([chats, "--tools", json.dumps(TOOLS)], [files["tools"]]),
-            "--prompt-format": (
+            "system": ([chats, "--system", SYSTEM], [files["system"]]),
+            "tools": ([chats, "--tools", json.dumps(TOOLS)], [files["tools"]]),
+            "prompt-format": (
                 [parts, "--prompt-format", "{head}{tail}"],
                 [parts, "--columns", "prompt=whole"],
             ),
-            "--candidates": ([scored, "--candidates", "samples"], [scored, "--columns", "completion=best"]),
-            "--min-margin": (
+            "candidates": ([scored, "--candidates", "samples"], [scored, "--columns", "completion=best"]),
+            "min-margin": (
                 [scored, "--candidates", "samples", "--min-margin", 0.01],
                 [scored, "--columns", "chosen=best", "rejected=worst"],
             ),
-            "--overlong drop-last-turns": ([chats, *limit, "drop-last-turns"], [chats, *limit, "truncate"]),
+            "drop-last-turns": ([chats, *limit, "drop-last-turns"], [chats, *limit, "truncate"]),
         }
 
-        def cpu_seconds(words: list[object]) -> float:
-            shutil.rmtree(out, ignore_errors=True)
-            return measure(*MIXPREP, "tokenize", *words, "--out", out, "--tokenizer", tokenizer).cpu_seconds
+        def side_by_side(commands: tuple[list[object], ...]) -> list[float]:
+            """Each one's CPU time. They run at once, since the machine's speed keeps changing."""
+            for path in (out, folder / "cache/sources"):
+                shutil.rmtree(path, ignore_errors=True)
+            children, quiet = [], {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            for number, words in enumerate(commands):
+                command = [*MIXPREP, "tokenize", *words, "--out", out / str(number), "--tokenizer", tokenizer]
+                children.append(subprocess.Popen(list(map(str, command)), **quiet))
+            ended = [os.wait4(child.pid, 0) for child in children]
+            if any(status for _, status, _ in ended):
+                sys.exit(f"one of {commands} has failed")
+            return [usage.ru_utime + usage.ru_stime for _, _, usage in ended]
 
         print(f"{arguments.rows:,} rows; {machine()}")
         met = []
-        for name, commands in cases.items():
-            runs = [list(map(cpu_seconds, commands)) for _ in range(arguments.turns)]
-            given, baseline = map(min, zip(*runs, strict=True))
-            met.append(verdict(f"{name}, {given:.1f} s, times the CPU time", given / baseline, at_most=1.2))
+        for name in arguments.only or cases:
+            runs = [side_by_side(cases[name]) for _ in range(arguments.turns)]
+            ratio = median(given / baseline for given, baseline in runs)
+            met.append(verdict(f"{name}, times the CPU time", ratio, at_most=1.2))
     return 0 if all(met) else 1
 
 

@@ -1,6 +1,7 @@
 """The options that say how input files are read, and how a column's name is matched."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from mixprep.checks import check_choices, check_lists, check_positive
@@ -59,6 +60,7 @@ def check_encoding(name: str) -> str:
     return name
 
 
+@lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A column or role name, less its case and the spaces around it."""
     return name.strip().casefold()

@@ -71,7 +71,11 @@ def _hash(value: Any) -> int:
 def _as_in_any_format(value: Any) -> Any:
     """Parquet gives each object the keys of all others as nulls, and stores 1 as 1.0 if it is beside 0.5."""
     if isinstance(value, dict):
-        return {key: _as_in_any_format(item) for key, item in value.items() if item is not None}
+        return {
+            key: item if type(item) is str else _as_in_any_format(item)
+            for key, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list):
         return [_as_in_any_format(item) for item in value]
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:

@@ -49,6 +49,7 @@ class ScoredAnswers:
         self._other_keys = [
             key for kind in ("reasoning", "calls", "finish_reason") for key in reader.keys[kind]
         ]
+        self._role_key, self._content_key = reader.keys["role"][0], reader.keys["content"][0]
         self._keys_among = lru_cache(maxsize=64)(self._find_keys)
 
     def check_first_rows(self, batch: RawRows) -> None:
@@ -94,7 +95,7 @@ class ScoredAnswers:
                 raise Refusal(f"it must be a list with a score for each of the {len(answers)} answers", SCORE)
             roles.add(SCORE)
         beside = {}
-        for role in BESIDE.keys() & cells.keys():
+        for role in filter(BESIDE.__contains__, cells):
             with suppress(Refusal):
                 if isinstance(values := structure(cells[role], role), list) and len(values) == len(answers):
                     beside[role] = values
@@ -134,14 +135,15 @@ class ScoredAnswers:
         if isinstance(answer, dict):
             given = present(answer)
             text_key, other_keys = self._keys_among(tuple(given))
-            others = {key: given[key] for key in other_keys}
+            for key in other_keys:
+                others[key] = given[key]
             text = given[text_key] if text_key else "" if others else None
             answer = text if isinstance(text, str) else response_messages(given) or text
         if isinstance(answer, dict):
             answer = response_messages(answer) or [answer]
         elif answer is not None and not (isinstance(answer, list) and _is_turns(answer)):
             text = str(answer) if type(answer) in (int, float) else answer
-            answer = [{self._reader.keys["role"][0]: "assistant", self._reader.keys["content"][0]: text}]
+            return [{self._role_key: "assistant", self._content_key: text, **others}]
         return [*answer[:-1], answer[-1] | others] if answer else []
 
     def _find_keys(self, keys: tuple[str, ...]) -> tuple[str | None, list[str]]:

@@ -282,9 +282,8 @@ class ConversationRecipe(Recipe):
                 continue
             row = replace(example, conversations=[conversation.answering_at(piece.start, piece.stop)])
             try:
-                made = (
-                    self._render(row, column) if piece.start < hopeless else self._shortened([row], batch)[0]
-                )
+                fits = piece.start < hopeless
+                made = self._render(row, column) if fits else self._shortened([row], batch, [0])[0]
             except Dropped as drop:
                 reasons.append(str(drop))
                 continue
@@ -334,8 +333,7 @@ class ConversationRecipe(Recipe):
         return [self.enclose(side, joined) for side in sides] if len(joined) else sides
 
     def _too_long(self, sides: list[MaskedIds]) -> Mask:
-        longest: Ints = np.max([side.ids.lengths for side in sides], axis=0)
-        return longest > (self.options.max_length or np.inf)
+        return _longest(sides) > (self.options.max_length or np.inf)
 
     def _with_fewer_turns(
         self, examples: list[Example], sides: list[MaskedIds], batch: RawRows
@@ -347,7 +345,8 @@ class ConversationRecipe(Recipe):
         parsed = self._parsed(batch, [example.position for example in plain], _LeftOut(), set())
         for example, again in zip(plain, parsed, strict=True):
             example.conversations = again.conversations
-        fitting = zip(long, self._shortened([examples[row] for row in long], batch), strict=True)
+        shares = ((self.options.max_length or 0) / _longest(sides)[long]).tolist()
+        fitting = zip(long, self._shortened([examples[row] for row in long], batch, shares), strict=True)
         shorter = {row: example for row, example in fitting if example}
         if not shorter:
             return sides
@@ -356,17 +355,20 @@ class ConversationRecipe(Recipe):
         made = self._sides(list(shorter.values()))
         return [side.replace(np.array(list(shorter)), new) for side, new in zip(sides, made, strict=True)]
 
-    def _shortened(self, examples: list[Example], batch: RawRows) -> list[Example | None]:
+    def _shortened(
+        self, examples: list[Example], batch: RawRows, shares: list[float]
+    ) -> list[Example | None]:
         """Each row less the fewest of its turns, if that makes it fit. Only a chat's answers may go.
 
-        It searches for the number of stretches to spare, for all rows at once. It goes from few to many, so
-        that no row is rendered that is far longer than the limit.
+        It searches for the number of stretches to spare, for all rows at once. It starts with each row's
+        share that fits, which is 0 where the length is unknown. From there it goes from few to many, so that
+        no row is rendered that is far longer than the limit.
         """
         stretches = [self._stretches(example.conversations[0]) for example in examples]
         fitting: list[Example | None] = [None] * len(examples)
         untried = {row: range(len(own)) for row, own in enumerate(stretches) if own}
+        spared = {row: max(int(shares[row] * (len(left) + 1)) - 1, 0) for row, left in untried.items()}
         while untried:
-            spared = {row: min(2 * left.start + 1, left[len(left) // 2]) for row, left in untried.items()}
             tries = [
                 _without(examples[row], stretches[row][: -count or None]) for row, count in spared.items()
             ]
@@ -384,6 +386,7 @@ class ConversationRecipe(Recipe):
                         made.get(row, fitting[row]),
                     )
             untried = {row: left for row, left in untried.items() if left}
+            spared = {row: min(2 * left.start + 1, left[len(left) // 2]) for row, left in untried.items()}
         return fitting
 
     def _stretches(self, conversation: Conversation) -> list[range]:
@@ -473,6 +476,11 @@ class ConversationRecipe(Recipe):
                 finding for remark, positions in found.items() for finding in remark.at(sorted(positions))
             ],
         )
+
+
+def _longest(sides: list[MaskedIds]) -> Ints:
+    """The length of each row's longer side."""
+    return np.asarray(np.max([side.ids.lengths for side in sides], axis=0))
 
 
 def _without(example: Example, stretches: list[range]) -> Example:
