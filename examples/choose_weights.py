@@ -109,4 +109,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except mixprep.MixprepError as error:
+        raise SystemExit(f"error: {error}") from None
