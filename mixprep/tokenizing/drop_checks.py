@@ -100,7 +100,7 @@ def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: 
     for name in options.keep_columns:
         if fold(name) not in map(fold, seen):
             raise OptionError(
-                f"keep_columns has {name!r}, and no row has such a column. {suggest(name, seen)}"
+                f"no row has the column {name!r}, to keep it or to choose rows by. {suggest(name, seen)}"
             )
 
 

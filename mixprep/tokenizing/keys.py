@@ -19,6 +19,7 @@ from mixprep.inputs.rows import RawRows, parse_cell
 from mixprep.ragged import Ints
 
 _encode = msgspec.msgpack.Encoder(order="sorted", enc_hook=str).encode
+_as_json = msgspec.json.Encoder(enc_hook=str).encode
 # The bytes with which MessagePack starts these values. They are rare in text, and quick to look for.
 _NULL, _FLOAT = 0xC0, 0xCB
 # A float may be a whole number only if its last four bytes are zero, or if it is 2¹⁷ or more.
@@ -61,9 +62,11 @@ def _hash(value: Any) -> int:
         return xxh3_64_intdigest(value.encode())
     try:
         data = _encode(value)
-        if _NULL not in data and not (_FLOAT in data and _MAYBE_WHOLE.search(data)):
+        # A float's own bytes may hold that of a null.
+        has_null = _NULL in data and b"null" in _as_json(value)
+        if not (has_null or (_FLOAT in data and _MAYBE_WHOLE.search(data))):
             return xxh3_64_intdigest(data)
-    except OverflowError:
+    except (OverflowError, TypeError):
         pass
     return xxh3_64_intdigest(_encode(_as_in_any_format(value)))
 

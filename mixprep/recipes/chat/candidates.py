@@ -87,8 +87,8 @@ class ScoredAnswers:
 
         `read` turns the items of one answer into messages. Of answers with equal scores, the first is taken.
         """
-        answers, roles = _listed(cells.get(LISTED)), {LISTED}
-        given = [lookup(answer, self._score) if type(answer) is dict else None for answer in answers]
+        answers, roles, name = _listed(cells.get(LISTED)), {LISTED}, self._score
+        given = [each.get(name) or lookup(each, name) if type(each) is dict else None for each in answers]
         if SCORE in cells and all(score is None for score in given):
             given = structure(cells[SCORE], SCORE)
             if not isinstance(given, list) or len(given) != len(answers):
@@ -138,9 +138,9 @@ class ScoredAnswers:
             for key in other_keys:
                 others[key] = given[key]
             text = given[text_key] if text_key else "" if others else None
-            answer = text if isinstance(text, str) else response_messages(given) or text
+            answer = text if isinstance(text, str) else _response(given) or text
         if isinstance(answer, dict):
-            answer = response_messages(answer) or [answer]
+            answer = _response(answer) or [answer]
         elif answer is not None and not (isinstance(answer, list) and _is_turns(answer)):
             text = str(answer) if type(answer) in (int, float) else answer
             return [{self._role_key: "assistant", self._content_key: text, **others}]
@@ -181,6 +181,13 @@ def _listed(cell: Any) -> list[Any]:
         # A `Sequence` of objects in `datasets` is stored as an object of lists.
         return [dict(zip(answers, values, strict=True)) for values in zip_longest(*answers.values())]
     raise Refusal("it is missing or null" if answers is None else "it must be a list of answers", LISTED)
+
+
+def _response(answer: dict[str, Any]) -> list[dict[str, Any]] | None:
+    try:
+        return response_messages(answer)
+    except Refusal as refusal:
+        raise Refusal(str(refusal), LISTED, refusal.fix) from refusal
 
 
 def _is_turns(items: list[Any]) -> bool:

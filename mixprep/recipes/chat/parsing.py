@@ -238,10 +238,7 @@ class RowParser:
         prompt = _without_answer(prompt) if role in _CONVERSATIONS else prompt
         for flagged in prompt:
             flagged.trained &= flagged.message["role"] != "assistant"
-        with _in_column(LISTED):
-            answers, roles = candidates.choose(
-                self._cells, partial(self._messages, role=LISTED), paired=paired
-            )
+        answers, roles = candidates.choose(self._cells, partial(self._messages, role=LISTED), paired=paired)
         self.read |= roles
         sides = []
         for answer in answers:
