@@ -2,7 +2,7 @@
 #   mixprep mix examples/configs/token_budget_stages.yaml --dry-run
 #   mixprep mix examples/configs/token_budget_stages.yaml --out out/stages
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
-unit: tokens
+unit: trained_tokens              # what the loss counts; prompts are left out
 select: by_content                # a sample that stays the same when a file grows or is reordered
 max_length: 512                   # any option of `mixprep tokenize` may stand here, for all sources
 

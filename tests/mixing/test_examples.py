@@ -20,6 +20,7 @@ def test_own_examples(cli, tmp_path, config):
     shown = cli("mix", config, "--out", tmp_path / "out")
     assert "achieved" in shown.out and "too small" not in shown.err
     again = cli("mix", config, "--out", tmp_path / "out", "--json").json
+    assert not again["warnings"]
     assert not again["changed"] and all(source["taken"]["rows"] for source in again["mixture"]["sources"])
     cli("verify", tmp_path / "out")
 
