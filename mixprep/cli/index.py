@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from tyro.conf import UseCounterAction
+
 from mixprep.cli.command import Command, Dir, Result
 from mixprep.cli.display import print_table
 from mixprep.dataset.index_options import IndexOptions
@@ -28,8 +30,9 @@ _WORTH_STREAMING = 100_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class IndexFlags(IndexOptions):
-    # The option has three values, and so takes two flags.
-    even_sources: bool = False
+    # The option has three values, and so takes two flags. For a bool, old versions of tyro would add the
+    # second flag themselves, and it could not be told from no flag.
+    even_sources: UseCounterAction[int] = False  # type: ignore[assignment]
     """bins, pack, concat: make each step hold the mixture's ratios, not only each window. It is on by default
     for the packs of a shuffled mixture."""
     no_even_sources: bool = False
@@ -43,7 +46,7 @@ class IndexFlags(IndexOptions):
         is_off = values.pop("no_even_sources")
         if self.even_sources and is_off:
             raise OptionError("--even-sources and --no-even-sources contradict each other. Choose one.")
-        values["even_sources"] = False if is_off else self.even_sources or None
+        values["even_sources"] = False if is_off else bool(self.even_sources) or None
         return IndexOptions(**values)
 
 
