@@ -172,15 +172,16 @@ def _lay_out(side: SideRows, places: Sequence[int], ids: Array, labels: Array, p
     """Puts each row at its place in the flattened arrays, and padding elsewhere."""
     ids.fill(pad_id)
     labels.fill(IGNORE)
-    ids, labels, start = ids.ravel(), labels.ravel(), 0
-    # A row's first token is never predicted.
-    for at, size, untrained in zip(places, side.sizes, side.prompts or repeat(1), strict=False):
-        stop, first = at + size, untrained or 1
-        ids[at:stop] = side.ids[start : start + size]
-        labels[at + first : stop] = (
-            ids[at + first : stop] if side.labels is None else side.labels[start + first : start + size]
-        )
-        start += size
+    # Memory views are sliced in half the time that arrays take.
+    all_ids, all_labels, start = ids.ravel().data, labels.ravel().data, 0
+    own_ids = side.ids.astype(np.int64).data
+    own_labels = own_ids if side.labels is None else side.labels.astype(np.int64).data
+    for at, size, prompt in zip(places, side.sizes, side.prompts or repeat(1), strict=False):
+        # A row's first token is never predicted.
+        stop, untrained = start + size, prompt or 1
+        all_ids[at : at + size] = own_ids[start:stop]
+        all_labels[at + untrained : at + size] = own_labels[start + untrained : stop]
+        start = stop
 
 
 @cache
