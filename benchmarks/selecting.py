@@ -23,12 +23,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from harness import DATA, MIXPREP, Measure, in_turns, machine, measure, prose, verdict
+from harness import DATA, MIXPREP, TOKENIZERS, Measure, in_turns, machine, measure, prose, verdict
 
 from mixprep.filtering.repetition import repetition_of
 from mixprep.ragged import Ragged
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 ITEMS = DATA / "gsm8k_test.jsonl"
 FILTERS = {"near": {"dedup": "near"}, "decontaminate": {"decontaminate": [{"path": str(ITEMS)}]}}
@@ -102,7 +101,7 @@ def write_calls(file: Path, copies: int, turn_characters: int = 800) -> None:
 
 
 def option_costs(folder: Path, options: argparse.Namespace) -> bool:
-    file, chats, met = folder / "calls.jsonl", {"tokenizer": SMOL}, True
+    file, chats, met = folder / "calls.jsonl", {"tokenizer": TOKENIZERS["smollm2"]}, True
     write_calls(file, max(options.copies // 2, 1))
     cases = [{}, {"order_by": "score DESC"}, {"dedup": True}]
     turns = [[mix(folder, file, chats | keys).seconds for keys in cases] for _ in range(5)]

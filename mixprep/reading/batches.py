@@ -172,7 +172,7 @@ def _lay_out(side: SideRows, places: Sequence[int], ids: Array, labels: Array, p
     """Puts each row at its place in the flattened arrays, and padding elsewhere."""
     ids.fill(pad_id)
     labels.fill(IGNORE)
-    # Memory views are sliced in half the time that arrays take.
+    # Memory views are quicker to slice than arrays.
     all_ids, all_labels, start = ids.ravel().data, labels.ravel().data, 0
     own_ids = side.ids.astype(np.int64).data
     own_labels = own_ids if side.labels is None else side.labels.astype(np.int64).data

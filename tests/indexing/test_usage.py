@@ -143,10 +143,13 @@ def test_with_the_printed_cache_an_epoch_fetches_each_shard_once(sharded, cli, m
         return fill(files, stored, *others, **keywords)
 
     monkeypatch.setattr(RemoteFiles, "_fill", counted)
-    for _ in Reader(url, cache_limit=printed):
+    steps = []
+    for batch in Reader(url, cache_limit=printed):
+        steps.append(batch["step"])
         # A fetch that lags behind the reader by whole shards could bring back one that it is done with.
         for thread in threading.enumerate():
             if thread.name == "mixprep-prefetch":
                 thread.join()
+    assert len(steps) == 200
     assert [count for file, count in fetched.items() if "/data-" in file] == [1] * 40
     assert "cache_limit" not in caplog.text

@@ -338,7 +338,14 @@ def test_each_line_read_is_kept_or_in_the_ledger(bench, tiny, seed):
     result = bench.mix(*sources, **config)
     ledger = inspect(result["path"], dropped=True)
     lines = Counter((row["file"], row["line"]) for row in ledger["rows"])
-    leaked = {(row["file"], row["line"]) for row in ledger["rows"] if row["reason"] == "leaked"}
+    in_pieces = [
+        s["name"] for s in result["mixture"]["sources"] if s["tally"]["counts"].get("split_documents")
+    ]
+    leaked = {
+        (row["file"], row["line"])
+        for row in ledger["rows"]
+        if row["reason"] == "leaked" and row["source"] in in_pieces
+    }
     for split in result["splits"]:
         kept = set(table(result["path"], split)[["file", "line"]].itertuples(index=False, name=None))
         # A held-out text loses only the pieces that train has too.

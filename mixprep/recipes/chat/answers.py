@@ -40,7 +40,7 @@ def reasoning_tags(text: str) -> list[Span]:
         closers = list(_CLOSING.finditer(text, opening.end()))
         unquoted = [tag for tag in closers if not _is_in_quotes(text, tag)]
         return [opening.span(1), *(tag.span() for tag in (unquoted or closers)[:1])]
-    # Looking for the words first is ten times as quick, where `<` is frequent.
+    # Every such tag holds one of these words, and the pattern is slow where `<` is frequent.
     lower = text.lower()
     tag = REASONING_TAG.search(text) if "think" in lower or "thought" in lower or "channel" in lower else None
     if tag is None or not _CLOSING.fullmatch(tag[0]):

@@ -184,6 +184,7 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _response(answer: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Names the column here, since a context manager around `choose` would slow every row."""
     try:
         return response_messages(answer)
     except Refusal as refusal:

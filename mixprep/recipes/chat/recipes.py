@@ -182,7 +182,7 @@ class ConversationRecipe(Recipe):
         sides = self._sides(examples)
         if self.options.overlong in _DROPPING_TURNS:
             sides = self._with_fewer_turns(examples, sides, batch)
-        longest = max(int(side.ids.lengths.max(initial=0)) for side in sides)
+        longest = int(_longest(sides).max(initial=0))
         examples, sides = self._within_limit(examples, sides, left_out)
         text_columns, differing = self._text_columns(examples)
         made = TokenizedRows(
