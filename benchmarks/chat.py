@@ -4,30 +4,39 @@ import argparse
 import json
 import os
 import random
-import shutil
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
-from harness import DATA, MIXPREP, in_turns, machine, measure, scratch_folder, verdict, warm_tokenizer
+import conversations
+from harness import MIXPREP, in_turns, machine, measure, scratch_folder, verdict, warm_tokenizer
 
 # transformers needs marks in a template to give masks. TRL has a marked twin of each of these.
 TWINS = {"llama3": "llama3_1", "qwen3": "qwen3", "mistral": "mistral", "smollm2": "smollm2"}
 
 
-def write_conversations(path: Path, count: int) -> None:
-    """Each has one to three exchanges, drawn from GSM8K and Alpaca. One in five has a system message."""
-    math = map(json.loads, (DATA / "gsm8k_train.jsonl").read_text().splitlines())
-    alpaca = json.loads((DATA / "llamafactory/alpaca_en_demo.json").read_text())
-    exchanges = [(row["question"], row["answer"]) for row in math]
-    exchanges += [(f"{row['instruction']}\n{row['input']}".strip(), row["output"]) for row in alpaca]
-    draw = random.Random(0)
+@dataclass(frozen=True)
+class Work:
+    make: Callable[[random.Random], Iterator[dict]]
+    rows: int
+    tokenizers: tuple[str, ...]
+    least_times: float
+    """The target: the baseline's time over mixprep's."""
+
+
+WORKS = {
+    "agents": Work(conversations.agents, 20_000, ("qwen3",), 15),
+    "reasoning": Work(conversations.reasoning, 20_000, ("qwen3",), 20),
+    "chats": Work(conversations.chats, 100_000, ("llama3", "qwen3", "mistral"), 15),
+}
+
+
+def write_conversations(path: Path, count: int, work: str = "chats") -> None:
     with path.open("w") as file:
-        for _ in range(count):
-            messages = [{"role": "system", "content": "Answer step by step."}] * (draw.random() < 0.2)
-            for question, answer in draw.sample(exchanges, draw.randint(1, 3)):
-                messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            print(json.dumps({"messages": messages}), file=file)
+        file.writelines(json.dumps(row) + "\n" for row in islice(WORKS[work].make(random.Random(0)), count))
 
 
 def marked_template(name: str) -> Path:
@@ -39,16 +48,23 @@ def run_baseline(name: str, folder: Path, source: Path, out: Path) -> None:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    marked = marked_template(name).read_text()
+    marked, names = marked_template(name).read_text(), ("input_ids", "assistant_masks")
 
     def encode(batch: dict) -> dict:
         options = {"chat_template": marked, "return_assistant_tokens_mask": True}
-        made = tokenizer.apply_chat_template(batch["messages"], **options)
-        return {"input_ids": made["input_ids"], "assistant_masks": made["assistant_masks"]}
+        if "tools" not in batch:
+            made = tokenizer.apply_chat_template(batch["messages"], **options)
+            return {name: made[name] for name in names}
+        # One call takes one list of tools.
+        each = [
+            tokenizer.apply_chat_template(messages, tools=json.loads(tools), **options)
+            for messages, tools in zip(batch["messages"], batch["tools"], strict=True)
+        ]
+        return {name: [made[name] for made in each] for name in names}
 
     rows = load_dataset("json", data_files=str(source), split="train", cache_dir=str(out / "cache"))
     options = {"num_proc": os.cpu_count(), "cache_file_name": str(out / "mapped.arrow")}
-    rows.map(encode, batched=True, remove_columns=["messages"], **options)
+    rows.map(encode, batched=True, remove_columns=rows.column_names, **options)
 
 
 def agree(ours: Path, theirs: Path, twin_trains_newline: bool) -> bool:
@@ -77,44 +93,41 @@ def agree(ours: Path, theirs: Path, twin_trains_newline: bool) -> bool:
     )
 
 
-def compare(name: str, source: Path, turns: int) -> bool:
-    tokenizer, ours, theirs = (
-        warm_tokenizer(name, source.parent),
-        source.with_name("ours"),
-        source.with_name(name),
-    )
-    command = [*MIXPREP, "tokenize", source, "--out", ours, "--tokenizer", tokenizer]
-    [mine] = in_turns([command], ours, turns)
-    print(f"{name}\n  mixprep: {mine}", flush=True)
-    baseline = measure(sys.executable, __file__, "--baseline", name, tokenizer, source, theirs)
-    print(f"  datasets.map: {baseline}")
-    if name == "qwen3":
-        # Its twin prints a think block in every turn, so the comparison needs a run with that template.
-        measure(*command, "--chat-template", marked_template(name), "--overwrite")
+def compare(work: Work, name: str, source: Path, turns: int) -> bool:
+    tokenizer, out = warm_tokenizer(name, source.parent), source.with_name("out")
+    ours, theirs = source.with_name("ours"), out / "theirs"
+    command = [*MIXPREP, "tokenize", source, "--tokenizer", tokenizer]
+    mapping = [sys.executable, __file__, "--baseline", name, tokenizer, source, theirs]
+    mine, baseline = in_turns([[*command, "--out", out / "ours"], mapping], out, turns)
+    print(f"{name}\n  mixprep: {mine}\n  datasets.map: {baseline}")
+    # Qwen's twin prints a think block in every turn, so chats are compared with that template on both sides.
+    twin = ["--chat-template", marked_template(name)] if (name, work) == ("qwen3", WORKS["chats"]) else []
+    measure(*command, "--out", ours, "--overwrite", *twin)
     same = agree(ours, theirs, twin_trains_newline=name in ("smollm2", "qwen3"))
     print(f"  ids and masks: {'the same' if same else 'DIFFERENT'}")
-    shutil.rmtree(theirs)
-    fast = verdict(
-        "  times the speed", baseline.seconds / mine.seconds, at_least=5 if name == "smollm2" else 15
-    )
-    return verdict("  GB for all processes", mine.peak / 1e9, at_most=1.5) and fast and same
+    fast = verdict("  times the speed", baseline.seconds / mine.seconds, at_least=work.least_times)
+    return verdict("  GB for all processes", mine.peak / 1e9, at_most=1) and fast and same
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--tokenizers", nargs="+", choices=TWINS, default=["llama3", "qwen3", "mistral"])
-    parser.add_argument("--turns", type=int, default=3, help="how often mixprep runs; the baseline runs once")
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--rows", type=int, help="default: those of each work")
+    parser.add_argument("--tokenizers", nargs="+", choices=TWINS, help="default: those of each work")
+    parser.add_argument("--turns", type=int, default=3, help="how often each side runs")
     parser.add_argument("--baseline", nargs=4, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments, met = parser.parse_args(), []
     if arguments.baseline:
         run_baseline(arguments.baseline[0], *map(Path, arguments.baseline[1:]))
         return 0
     with scratch_folder() as folder:
         source = folder / "chats.jsonl"
-        write_conversations(source, arguments.rows)
-        print(f"{arguments.rows:,} conversations, {source.stat().st_size / 1e6:,.0f} MB; {machine()}")
-        met = [compare(name, source, arguments.turns) for name in arguments.tokenizers]
+        for key in arguments.works:
+            work = WORKS[key]
+            write_conversations(source, rows := arguments.rows or work.rows, key)
+            print(f"{key}: {rows:,} conversations, {source.stat().st_size / 1e6:,.0f} MB; {machine()}")
+            names = arguments.tokenizers or work.tokenizers
+            met += [compare(work, name, source, arguments.turns) for name in names]
     return 0 if all(met) else 1
 
 
