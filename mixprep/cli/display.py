@@ -107,7 +107,7 @@ class Display(logging.Handler):
         from rich.progress import BarColumn, Progress, TextColumn
 
         columns = TextColumn(what, markup=False), BarColumn(), TextColumn("{task.description}", markup=False)
-        # Refreshing by itself takes a thread, and a process with threads can't fork its workers.
+        # Refreshing by itself takes a thread, and a process with threads can't fork.
         with Progress(*columns, console=self.console, transient=True, auto_refresh=False) as bar:
             task = bar.add_task("", total=total)
             yield lambda done, status: bar.update(task, completed=done, description=status, refresh=True)

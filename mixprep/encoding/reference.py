@@ -13,7 +13,7 @@ from mixprep.ragged import Ragged
 
 # `tokenizers` keeps about 100 bytes for each token of a call.
 _BATCH_ROWS = 256
-# A batch call starts threads, after which the process can't fork its workers. Less text doesn't need them.
+# A batch call starts threads, after which the caller's process can't fork. Less text doesn't need them.
 _LEAST_BATCH_CHARACTERS = 100_000
 
 

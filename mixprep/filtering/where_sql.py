@@ -36,7 +36,7 @@ _SETTINGS: dict[str, Any] = {
     "allow_community_extensions": False,
     "python_enable_replacements": False,
     "memory_limit": "1GB",
-    # With no thread of DuckDB's, the process can still fork its workers.
+    # Each worker has one core.
     "threads": 1,
     "async_threads": 0,
 }

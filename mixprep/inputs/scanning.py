@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
@@ -187,9 +187,12 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
     return hasher.hexdigest(), lines, len(span)
 
 
-def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
+def scan(
+    inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions, before_reading: Callable[[], object]
+) -> list[ScannedInput]:
     """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
-    scanned = _scan([*inputs, *(each.index for each in inputs if each.index)], shard_bytes, run)
+    files = [*inputs, *(each.index for each in inputs if each.index)]
+    scanned = _scan(files, shard_bytes, run, before_reading)
     indexes = iter(scanned[len(inputs) :])
     return [
         replace(each, hash=digest([each.hash, next(indexes).hash])[:32]) if each.index else each
@@ -197,7 +200,9 @@ def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> li
     ]
 
 
-def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
+def _scan(
+    inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions, before_reading: Callable[[], object]
+) -> list[ScannedInput]:
     memory, scanned = _memory(), {}
     names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
     for number, opened in enumerate(inputs):
@@ -206,6 +211,7 @@ def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> l
             if known and known[0] == opened.stamp:
                 scanned[number] = ScannedInput(**vars(opened), hash=known[1], lines=known[2])
     if unknown := [number for number in range(len(inputs)) if number not in scanned]:
+        before_reading()
         scanned |= dict(zip(unknown, _read([inputs[n] for n in unknown], shard_bytes, run), strict=True))
     for number in unknown:
         # Should the file have changed meanwhile, it will never have this stamp again.

@@ -36,10 +36,7 @@ from mixprep.mixing.streams import Candidates, SourceStream, gather
 from mixprep.mixing.writing import Contents, mixture_files
 from mixprep.ragged import Array
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import run_tasks, worker_count
 from mixprep.storage.folder import Folder
-
-_MANY_ROWS = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -120,9 +117,6 @@ def select_supply(
     config: MixConfig, inputs: PlanInputs, of_sources: Sequence[Finding], run: RunOptions
 ) -> Supply:
     """Runs the filters and the holdout. `of_sources` is what was found while the inputs were prepared."""
-    if run.executor == "local" and sum(len(source.train.split) for source in inputs.sources) > _MANY_ROWS:
-        # Workers that were forked later would hold on to the plan's memory until the command ends.
-        list(run_tasks(int, range(worker_count(run)), run))
     with collected() as findings, about(in_config=True):
         earlier_run, tokenizer = inputs.earlier_run, choose_tokenizer(inputs.sources)
         if earlier_run:

@@ -78,6 +78,8 @@ class Recipe(ABC):
     keeps_input: ClassVar[bool] = False
     """Whether the input's columns are stored beside the tokens by default."""
     adds_pad_token: ClassVar[bool] = False
+    encodes: ClassVar[bool] = True
+    """Whether it turns text into ids, so that loading the encoder ahead pays."""
     ways_to_shorten: ClassVar[tuple[str, ...]] = ()
     """The values of `overlong` that it takes, other than `drop`."""
 

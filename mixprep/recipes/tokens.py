@@ -80,6 +80,7 @@ class TokensRecipe(Recipe):
 
     roles = ("input_ids", "attention_mask", *TOKEN_MASKS)
     option_names = ("max_length", "overlong", "end_token")
+    encodes = False
     ways_to_shorten = ("split", "truncate")
 
     @staticmethod

@@ -1,174 +1,142 @@
-"""Tasks in a pool of local processes.
+"""Tasks in a pool of local processes."""
 
-Where it is safe, workers are forks of the driver: they start at once, and share the modules and the tokenizer
-that it has loaded. Otherwise each is a new interpreter, and loads its own.
-"""
-
-import multiprocessing
 import os
 import pickle
 import shutil
-import signal
 import sys
 import tempfile
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from functools import partial
-from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar, cast
-
-from loky import BrokenProcessPool, ProcessPoolExecutor, process_executor
 
 from mixprep.errors import MixprepError
 from mixprep.running import worker
+from mixprep.running.server import ForkServer
 
 T = TypeVar("T")
 
-_THREADS = Path("/proc/self/task")
-_THREAD_EXIT_SECONDS = 0.1
-
-
-def can_fork() -> bool:
-    """Whether this process has no other thread, which might hold a lock that a fork would wait on forever."""
-    # Only Linux lists threads there, and only there are the system's libraries safe in a fork.
-    if threading.active_count() > 1 or not _THREADS.is_dir():
-        return False
-    # A thread that has been joined stays listed until the system has ended it, which a busy one puts off.
-    deadline = time.monotonic() + _THREAD_EXIT_SECONDS
-    while not _is_only_thread():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.001)
-    return True
-
-
-def _is_only_thread() -> bool:
-    try:
-        names = [(thread / "comm").read_text() for thread in _THREADS.iterdir()]
-    except OSError:
-        # One ended as we looked.
-        return False
-    # pyarrow always starts jemalloc's thread, and jemalloc prepares for a fork by itself.
-    return sum(not name.startswith("jemalloc") for name in names) == 1
+_DIED = (
+    "a worker process died, perhaps for lack of memory. Finished shards are kept: run the command again, if "
+    "need be with fewer --workers."
+)
 
 
 class WorkerPool:
-    """Processes that start with the first job, and run any number of jobs until they are closed."""
+    """Processes that start when a job needs them, and run any number of jobs until they are closed."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.closed = size, False
+    def __init__(self) -> None:
+        self.closed = False
         # A job that went through each worker's pipe would make them start one after another.
         self._folder = Path(tempfile.mkdtemp(prefix="mixprep-jobs-"))
-        self._executor: Any = None
+        self._server = ForkServer(self._folder)
+        self._workers: list[Connection] = []
+        self._idle = SimpleQueue[Connection]()
         self._jobs = 0
         self._sent: dict[str, worker.SentOnce] = {}
 
-    def run(self, job: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    def load(self, function: Callable[[], object]) -> None:
+        """Calls `function` in the background. The workers will share what it loads, unless they exist."""
+        if not self._workers:
+            # If the server has died, the first job says so.
+            with suppress(ConnectionError):
+                self._server.load(self._send(function))
+
+    def run(self, job: Callable[[Any], Any], items: Iterable[Any], size: int) -> Iterator[Any]:
         """The result for each item, in order. If that is cut short, the pool closes, and no task runs on."""
         pending: deque[Future[Any]] = deque()
         running: set[Future[Any]] = set()
-        try:
-            job_file = self._send(job)
-            for item in items:
-                pending.append(self._executor.submit(worker.run, job_file, item))
-                running.add(pending[-1])
-                if len(running) > 2 * self.size:
-                    finished, running = wait(running, return_when=FIRST_COMPLETED)
-                    if any(future.exception() for future in finished):
-                        break
-                while pending and pending[0].done():
+        # Each thread only hands a task to a worker, and waits for the answer.
+        with ThreadPoolExecutor(size) as threads:
+            try:
+                job_file = self._send(job)
+                self._grow_to(size)
+                for item in items:
+                    pending.append(threads.submit(self._ask, job_file, item))
+                    running.add(pending[-1])
+                    if len(running) > 2 * size:
+                        finished, running = wait(running, return_when=FIRST_COMPLETED)
+                        if any(future.exception() for future in finished):
+                            break
+                    while pending and pending[0].done():
+                        yield pending.popleft().result()
+                while pending:
                     yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-            Path(job_file).unlink()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, BrokenProcessPool):
-                raise MixprepError(
-                    "a worker process died, perhaps for lack of memory. Finished shards are kept: run the "
-                    "command again, if need be with fewer --workers."
-                ) from error
-            raise
+                Path(job_file).unlink()
+            except BaseException:
+                self._stop()
+                threads.shutdown(cancel_futures=True)
+                self.close()
+                raise
 
     def close(self) -> None:
-        self.closed = True
-        if self._executor:
-            self._executor.shutdown(kill_workers=True)
+        self._stop()
+        for connection in self._workers:
+            connection.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _send(self, job: Callable[[Any], Any]) -> str:
-        """Writes the job where workers find it, and starts them if this is the first."""
+    def _stop(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._server.close()
+
+    def _grow_to(self, size: int) -> None:
+        try:
+            while len(self._workers) < size:
+                self._workers.append(self._server.new_worker())
+                self._idle.put(self._workers[-1])
+        except ConnectionError as error:
+            raise MixprepError(_DIED) from error
+
+    def _ask(self, job_file: str, item: Any) -> Any:
+        task, connection = pickle.dumps((job_file, item), pickle.HIGHEST_PROTOCOL), self._idle.get()
+        try:
+            connection.send_bytes(task)
+            answer = connection.recv_bytes()
+        except (EOFError, OSError) as error:
+            raise MixprepError(_DIED) from error
+        finally:
+            self._idle.put(connection)
+        result, trace = pickle.loads(answer)
+        if trace:
+            raise result from RuntimeError(f"in a worker:\n{trace}")
+        return result
+
+    def _send(self, job: Callable[..., Any]) -> str:
+        """Writes the job where the server and the workers find it."""
         self._jobs += 1
         job_file = self._folder / f"job-{self._jobs}"
         with job_file.open("wb") as stream:
             pickler = _JobPickler(stream)
-            pickler.folder, pickler.parts = self._folder, {}
+            pickler.folder, pickler.sent = self._folder, self._sent
             pickler.dump(job)
-        new_parts = {file: part for file, part in pickler.parts.items() if file not in self._sent}
-        self._sent |= new_parts
-        if not self._executor and can_fork():
-            self._start(inherited=new_parts)
-            return str(job_file)
-        for file, part in new_parts.items():
-            Path(file).write_bytes(pickle.dumps(part))
-        if not self._executor:
-            self._start(inherited=None)
         return str(job_file)
-
-    def _start(self, inherited: dict[str, worker.SentOnce] | None) -> None:
-        """Forks the workers, which then have the parts `inherited`, or with None starts new interpreters."""
-        how: dict[str, Any]
-        if inherited is None:
-            # Unlike `multiprocessing`, loky doesn't import the user's script again in each worker.
-            how = {"env": worker.ONE_THREAD}
-            # If the tracker started later, it would undo the signal mask below.
-            resource_tracker.ensure_running()
-        else:
-            how = {"context": multiprocessing.get_context("fork")}
-        self._executor = ProcessPoolExecutor(
-            self.size,
-            initializer=_start_worker,
-            initargs=(str(self._folder), os.getpid(), inherited or {}),
-            **how,
-        )
-        # Workers inherit the mask, so Ctrl-C can't hit one that is starting.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            # loky starts its processes with the first task, and its threads after them.
-            self._executor.submit(int)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _JobPickler(pickle.Pickler):
-    """Leaves the `SentOnce` parts out of a job, and collects them by the file that is to hold each."""
+    """Leaves the `SentOnce` parts out of a job, and writes each that is not among `sent` to its own file."""
 
     folder: Path
-    parts: dict[str, worker.SentOnce]
+    sent: dict[str, worker.SentOnce]
 
     def persistent_id(self, value: Any) -> str | None:
         if not isinstance(value, worker.SentOnce):
             return None
-        file = str(self.folder / f"part-{id(value)}")
-        self.parts[file] = value
+        if (file := str(self.folder / f"part-{id(value)}")) not in self.sent:
+            Path(file).write_bytes(pickle.dumps(value))
+            self.sent[file] = value
         return file
-
-
-def _start_worker(*arguments: Any) -> None:
-    # loky would replace a worker that has grown, by a fork of the driver, which has threads by then.
-    process_executor._USE_PSUTIL = False
-    worker.start(*arguments)
 
 
 def call_apart(function: Callable[..., T], arguments: tuple[Any, ...], *, without: str) -> T:
     """Calls `function` in another process, in which the package `without` seems not to be installed."""
-    with closing(WorkerPool(1)) as pool:
-        [result] = pool.run(partial(_call_without, without, function), [arguments])
+    with closing(WorkerPool()) as pool:
+        [result] = pool.run(partial(_call_without, without, function), [arguments], 1)
     return cast(T, result)
 
 

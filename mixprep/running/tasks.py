@@ -6,12 +6,11 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from mixprep.running.options import RunOptions
-
-if TYPE_CHECKING:
-    from mixprep.running.pool import WorkerPool
+from mixprep.running.pool import WorkerPool
+from mixprep.running.server import can_fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,19 +40,14 @@ def for_small_job(options: RunOptions) -> RunOptions:
 
 
 class _CommandPool:
-    """The pool of one command. It starts when a job first needs it, and again if a job needs a larger one."""
+    """The pool of one command. A job that fails closes it, so the next gets a new one."""
 
     def __init__(self) -> None:
         self._pool: WorkerPool | None = None
 
-    def with_at_least(self, size: int, before_fork: Callable[[], object] | None) -> "WorkerPool":
-        from mixprep.running.pool import WorkerPool, can_fork
-
-        if self._pool is None or self._pool.closed or self._pool.size < size:
-            self.close()
-            if before_fork and can_fork():
-                before_fork()
-            self._pool = WorkerPool(size)
+    def opened(self) -> WorkerPool:
+        if self._pool is None or self._pool.closed:
+            self._pool = WorkerPool()
         return self._pool
 
     def close(self) -> None:
@@ -71,6 +65,9 @@ def one_pool() -> Iterator[None]:
         yield
         return
     pool = _CommandPool()
+    if can_fork():
+        # The server is a cheap fork only until a client of the Hub or of a store leaves a thread behind.
+        pool.opened()
     token = _command_pool.set(pool)
     try:
         yield
@@ -84,18 +81,22 @@ def command_key() -> object:
     return _command_pool.get() or object()
 
 
+def load_for_workers(function: Callable[[], object], options: RunOptions) -> None:
+    """Calls `function` in the background, so that the command's local workers start with what it loads.
+
+    It is pickled, and must start no thread.
+    """
+    if (shared := _command_pool.get()) and options.executor == "local" and worker_count(options) > 1:
+        shared.opened().load(function)
+
+
 def run_tasks(
-    job: Callable[[Item], Result],
-    items: Iterable[Item],
-    options: RunOptions,
-    *,
-    before_fork: Callable[[], object] | None = None,
+    job: Callable[[Item], Result], items: Iterable[Item], options: RunOptions
 ) -> Generator[Result, None, None]:
     """`job(item)` for each item, in order. Items are drawn only a little ahead of the workers.
 
     The job is pickled and each worker keeps one copy, so it may cache what is costly to load.
     A task may run twice, so it must write the same bytes each time.
-    `before_fork` is called if the workers are about to be forked: they then share what it has loaded.
 
     >>> list(run_tasks(abs, [-1, -2], RunOptions(workers=2)))
     [1, 2]
@@ -117,7 +118,7 @@ def run_tasks(
     shared = _command_pool.get()
     pool = shared or _CommandPool()
     try:
-        yield from pool.with_at_least(needed, before_fork).run(job, everything)
+        yield from pool.opened().run(job, everything, needed)
     finally:
         if not shared:
             pool.close()

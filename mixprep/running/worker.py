@@ -1,16 +1,18 @@
-"""The life of a worker process: how it is tuned, how it gets its jobs, and how it ends with its driver."""
+"""The life of a worker process: how it is tuned, how it gets its jobs, and how it ends with its server."""
 
 import gc
 import os
 import pickle
-import shutil
-import signal
 import threading
 import time
+import traceback
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 # Each worker has one core, so its libraries must not start a thread for every core.
 ONE_THREAD = dict.fromkeys(
@@ -30,7 +32,7 @@ class SentOnce:
 
 def tune_process() -> None:
     """Tunes a process that runs only mixprep: a worker, or the command line. Never call it in a user's."""
-    # Otherwise NumPy starts threads as it is imported, and a process with threads can't fork its workers.
+    # Otherwise NumPy starts threads as it is imported, and a process with threads can't fork.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Then Arrow's buffers are among the pages that are kept, too.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
@@ -50,23 +52,32 @@ def _keep_freed_pages() -> None:
         mallopt(_TOP_PAD, 16 << 20)
 
 
-def start(folder: str, driver: int, inherited: dict[str, Any]) -> None:
-    """Runs first in each worker. `folder` holds the pool's jobs; `inherited` are parts that a fork has."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=[driver, folder], daemon=True).start()
-    _parts.update(inherited)
-    os.environ.update(ONE_THREAD)
+def work(tasks: "Connection", server: int) -> None:
+    """Answers each task with its result and no trace, or with an error and its trace."""
+    threading.Thread(target=_die_with, args=[server], daemon=True).start()
     # A collection would write to every object that came with the fork, and so copy its page.
     gc.freeze()
-    tune_process()
+    with suppress(EOFError, OSError):
+        while True:
+            tasks.send_bytes(_answer(tasks.recv_bytes()))
 
 
-def run(job_file: str, item: Any) -> Any:
-    return _job(job_file)(item)
+def _answer(task: bytes) -> bytes:
+    try:
+        job_file, item = pickle.loads(task)
+        del task
+        return pickle.dumps((job_in(job_file)(item), ""), pickle.HIGHEST_PROTOCOL)
+    except BaseException as error:
+        trace = traceback.format_exc()
+        try:
+            pickle.loads(answer := pickle.dumps((error, trace)))
+        except Exception:
+            return pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+        return answer
 
 
 @lru_cache(maxsize=1)
-def _job(file: str) -> Any:
+def job_in(file: str) -> Any:
     with Path(file).open("rb") as stream:
         return _JobUnpickler(stream).load()
 
@@ -78,8 +89,7 @@ class _JobUnpickler(pickle.Unpickler):
         return _parts[file]
 
 
-def _die_with(driver: int, folder: str) -> None:
-    while os.getppid() == driver:
+def _die_with(server: int) -> None:
+    while os.getppid() == server:
         time.sleep(0.05)
-    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

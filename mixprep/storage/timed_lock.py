@@ -168,7 +168,6 @@ def timed_lock(folder: Folder, what: str, *, wait: bool = False, watch: bool = T
         if not wait:
             raise Locked.by_a_writer_of(what)
     ended = threading.Event()
-    # With a thread, workers can't be forked. The client of an object store has one anyway.
     renewer = threading.Thread(target=lock.renew_until, args=[ended], name="mixprep-lock", daemon=True)
     renewer.start()
     try:

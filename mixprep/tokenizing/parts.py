@@ -12,24 +12,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import shard_name
-from mixprep.encoding.encoder import fast_encoder_repays
 from mixprep.encoding.fast import NotExact
 from mixprep.errors import DataError, MixprepError, raise_together
 from mixprep.findings import announce
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import for_small_job, run_tasks
+from mixprep.running.tasks import load_for_workers, run_tasks
 from mixprep.storage.cache import ORIGIN, sources_cache
 from mixprep.storage.folder import Folder
-from mixprep.storage.location import Location
 from mixprep.storage.output import StagingDir
 from mixprep.tokenizing.drop_checks import where_columns
 from mixprep.tokenizing.outcome import Outcome
 from mixprep.tokenizing.passthrough import unify_schemas
-from mixprep.tokenizing.planning import TokenizePlan
+from mixprep.tokenizing.planning import TokenizePlan, suited_to
 from mixprep.tokenizing.tasks import (
     ChunkResult,
     ChunkTask,
@@ -40,8 +39,6 @@ from mixprep.tokenizing.tasks import (
     schema_in,
 )
 
-# Less input than this is done before a pool would have started.
-_SMALL_INPUT_BYTES, _FEW_REMOTE_FILES = 2_000_000, 50
 _THREADS = 8
 # In a record, this stands for the folder that the record is of, so that a cache may be moved.
 _HERE = ""
@@ -77,10 +74,7 @@ def make_parts(
 
     `other_bytes` is the command's other input for this tokenizer, which helps to repay the fast encoder.
     """
-    in_stores = sum(Location.of(each.file.location).remote for each in plan.inputs)
-    if plan.unpacked_bytes < _SMALL_INPUT_BYTES and in_stores < _FEW_REMOTE_FILES:
-        run = for_small_job(run)
-    size = plan.unpacked_bytes + other_bytes
+    run, size = suited_to(plan.inputs, run), plan.unpacked_bytes + other_bytes
     try:
         return _settled_parts(_PartMaker(plan, destinations, run, size), Variant())
     except NotExact as reason:
@@ -161,8 +155,9 @@ class _PartMaker:
 
     def _tokenize(self, wanted: Mapping[int, Variant], doing: str) -> dict[int, Part]:
         plan, inputs = self.plan, self.plan.inputs
-        may_be_fast = plan.options.encoder == "auto" and not any(v.reference for v in wanted.values())
-        fast = may_be_fast and (plan.spec is None or fast_encoder_repays(plan.spec, self.unpacked_bytes))
+        is_caught_out = any(variant.reference for variant in wanted.values())
+        fast = not is_caught_out and plan.setup.repays_fast_encoder(self.unpacked_bytes)
+        load_for_workers(partial(plan.setup.load_encoder, fast), self.run)
         job, total = TokenizeJob(plan.setup, fast), sum(inputs[number].size for number in wanted)
         errors = {number: damage for number in wanted if (damage := inputs[number].damage)}
         chunks: dict[int, list[ChunkResult]] = {number: [] for number in wanted}
@@ -178,7 +173,7 @@ class _PartMaker:
         reused, bad, read, first_bad = 0, 0, 0, None
         with track(doing, total, "bytes") as advance:
             tasks = self._tasks(wanted, total, errors)
-            for done in run_tasks(job, tasks, self.run, before_fork=job.load_encoder):
+            for done in run_tasks(job, tasks, self.run):
                 commit_before(done.input)
                 if done.error:
                     if done.input not in errors and len(waiting) > 1:

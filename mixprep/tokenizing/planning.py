@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from mixprep.dataset.kinds import RAW, RowKind
 from mixprep.dataset.provenance import Input
-from mixprep.encoding.encoder import Encoder
+from mixprep.encoding.encoder import Encoder, fast_encoder_repays
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
 from mixprep.errors import DataError, OptionError, raise_together, suggest
@@ -36,6 +37,7 @@ from mixprep.recipes.registry import ALL_ROLES, RECIPES, choose_recipe
 from mixprep.recipes.tokens import TokensRecipe
 from mixprep.records import digest, to_json
 from mixprep.running.options import RunOptions
+from mixprep.running.tasks import for_small_job, load_for_workers
 from mixprep.storage.build_key import BuildKey, KeyInput, options_of
 from mixprep.storage.location import Location
 from mixprep.tokenizing.options import TokenizeOptions
@@ -47,6 +49,7 @@ _REVISION = 1
 _PEEK_BYTES = 1 << 16
 _PEEK_FILES = 20
 _USUAL_COMPRESSION = 4
+_SMALL_INPUT_BYTES, _FEW_REMOTE_FILES = 2_000_000, 50
 
 # The key has the content of the tokenizer and of the row function, which stands for these.
 _NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
@@ -70,6 +73,15 @@ class TokenizeSetup:
     """The names in `where` that need a row's tokens."""
     row_function: RowFunction | None
     reading: ReadSettings
+
+    def repays_fast_encoder(self, text_bytes: int) -> bool:
+        return self.options.encoder == "auto" and (
+            not self.spec or fast_encoder_repays(self.spec, text_bytes)
+        )
+
+    def load_encoder(self, fast: bool) -> None:
+        if self.spec and RECIPES[self.options.recipe].encodes:
+            Encoder(self.spec, fast).load()
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,12 +156,22 @@ class TokenizePlan:
 
     @property
     def unpacked_bytes(self) -> int:
-        """About how many bytes of text the inputs hold."""
-        return sum(
-            each.size
-            * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
-            for each in self.inputs
-        )
+        return _unpacked_bytes(self.inputs)
+
+
+def _unpacked_bytes(inputs: Sequence[OpenedInput]) -> int:
+    """About how many bytes of text the inputs hold."""
+    return sum(
+        each.size * (_USUAL_COMPRESSION if each.layout.compression or each.layout.format == "parquet" else 1)
+        for each in inputs
+    )
+
+
+def suited_to(inputs: Sequence[OpenedInput], run: RunOptions) -> RunOptions:
+    """With no pool, if these inputs are done before one would have started."""
+    in_stores = sum(Location.of(each.file.location).remote for each in inputs)
+    is_small = _unpacked_bytes(inputs) < _SMALL_INPUT_BYTES and in_stores < _FEW_REMOTE_FILES
+    return for_small_job(run) if is_small else run
 
 
 def make_plan(
@@ -169,9 +191,12 @@ def make_plan(
     """
     where = where or options.where or {}
     with ExitStack() as spools:
-        setup, opened = set_up(files, options, spools, where=where, raw=raw, optional=optional)
+        setup, opened = set_up(files, options, spools, where=where, raw=raw, optional=optional, run=run)
         names = list(typed) or [f"{file.split}={file.name}" for file in files]
-        plan = TokenizePlan(setup, scan(opened, options.shard_bytes, run), names, where)
+        # An input that must be hashed is new, and will need the encoder, which can load meanwhile.
+        load = partial(setup.load_encoder, setup.repays_fast_encoder(_unpacked_bytes(opened)))
+        meanwhile = partial(load_for_workers, load, suited_to(opened, run))
+        plan = TokenizePlan(setup, scan(opened, options.shard_bytes, run, meanwhile), names, where)
         weakref.finalize(plan, spools.pop_all().close)
     return plan
 
@@ -184,11 +209,15 @@ def set_up(
     where: Where,
     raw: bool = False,
     optional: Collection[str] = (),
+    run: RunOptions | None = None,
 ) -> tuple[TokenizeSetup, list[OpenedInput]]:
     """The part of `make_plan` that reads only the first rows. The inputs last as long as `spools`."""
     row_filter = RowFilter(where)
     row_function = RowFunction.load(options.map) if options.map else None
     samples, inputs = sample_inputs(files, options, spools, row_function)
+    if run:
+        # The workers' imports are then done while the tokenizer is looked up.
+        load_for_workers(partial(import_module, "mixprep.tokenizing.tasks"), suited_to(inputs, run))
     setup = settle(samples, options, row_filter, row_function, raw=raw, optional=optional)
     _check_arrays(inputs, setup.reading, optional)
     return setup, inputs

@@ -9,7 +9,6 @@ import pyarrow as pa
 from mixprep.dataset.kinds import RAW
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import write_shard
-from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError
 from mixprep.inputs.pieces import Piece, pieces_of
 from mixprep.inputs.rows import Chunk, ReadSettings
@@ -102,10 +101,6 @@ class TokenizeJob:
     @cached_property
     def _converter(self) -> Converter:
         return Converter(self.setup, self.fast)
-
-    def load_encoder(self) -> None:
-        if self.setup.spec:
-            Encoder(self.setup.spec, self.fast).load()
 
     def __call__(self, task: ChunkTask) -> TaskResult:
         assert task.piece

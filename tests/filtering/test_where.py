@@ -1,8 +1,6 @@
 """`where` on batches. tests/tokenizing/test_choosing_rows.py has it on files."""
 
 import pickle
-import subprocess
-import sys
 
 import pyarrow as pa
 import pytest
@@ -144,18 +142,6 @@ def test_nan_is_null(values, where, expected):
 )
 def test_a_column_may_be_named_as_a_keyword(name, form):
     assert outcomes(form.replace("{}", name), [{name: 5, "é": 3}, {name: 1, "é": 3}]) == "TF"
-
-
-def test_sql_starts_no_thread_so_that_workers_can_be_forked():
-    script = """
-from mixprep.running.worker import tune_process
-tune_process()
-from mixprep.filtering.where import RowFilter
-from mixprep.running.pool import can_fork
-before = can_fork()
-assert RowFilter("n[1].a = 'x'").judge({"n": [[{"a": "x"}]]}, 1).passed.all() and can_fork() == before
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_typed_columns_keep_their_precision():

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mixprep.inputs.rows import RawRows
-from mixprep.running import pool
+from mixprep.running import server
 from mixprep.tokenizing.row_function import RowFunction
 from tests.factories import stored_rows, stored_texts, write_jsonl
 
@@ -96,8 +96,8 @@ def test_a_failure_in_a_helper_names_its_line(tokenize, rows, tmp_path):
     assert "code/helpers.py, line 2" in tokenize(rows, "--map", reference, status=1).err
 
 
-def test_times_in_nanoseconds_on_workers_that_are_not_forked(tokenize, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "can_fork", lambda: False)
+def test_times_in_nanoseconds_on_workers_of_a_new_interpreter(tokenize, tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "can_fork", lambda: False)
     times = pa.array([1_700_000_000_123_456_789 + n for n in range(4)], pa.timestamp("ns"))
     pq.write_table(pa.table({"text": list("abcd"), "at": times}), tmp_path / "in.parquet", row_group_size=1)
     reference = write(

@@ -3,11 +3,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
-from multiprocessing import active_children
 
+import psutil
 import pytest
 
+from mixprep.errors import MixprepError
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import one_pool, run_tasks
 from mixprep.running.worker import SentOnce
@@ -18,12 +20,14 @@ TWO = RunOptions(workers=2)
 @pytest.fixture(autouse=True)
 def leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    global others
+    others = set(psutil.Process().children(recursive=True))
     yield
-    assert not workers() and not list(tmp_path.iterdir())
+    assert set(psutil.Process().children(recursive=True)) <= others and not list(tmp_path.iterdir())
 
 
 def workers():
-    return {child.pid for child in active_children() if child.name.startswith(("LokyProcess", "ForkProcess"))}
+    return {each.pid for server in set(psutil.Process().children()) - others for each in server.children()}
 
 
 def own_pid(item):
@@ -72,42 +76,72 @@ def test_a_failed_job_ends_its_workers_and_the_next_gets_new_ones():
         assert list(run_tasks(abs, [-1, -2], TWO)) == [1, 2]
 
 
-def test_ctrl_c_spares_workers_that_are_starting():
+def test_ctrl_c_spares_a_server_and_workers_that_are_starting():
     def items():
         yield from (-5, -4)
-        assert len(workers()) == 2
-        for pid in workers():
-            os.kill(pid, signal.SIGINT)
+        while len(workers()) < 2:
+            for process in set(psutil.Process().children(recursive=True)) - others:
+                process.send_signal(signal.SIGINT)
+            time.sleep(0.005)
         yield from (-3, -2, -1)
 
     assert list(run_tasks(abs, items(), TWO)) == [5, 4, 3, 2, 1]
 
 
+def kill(target):
+    os.kill(os.getppid() if target == "server" else os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("target", ["worker", "server"])
+def test_a_process_that_dies_is_an_error_and_not_a_wait(target):
+    with pytest.raises(MixprepError, match="a worker process died"):
+        list(run_tasks(kill, [target] * 8, TWO))
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def fail(item):
+    raise NeedsTwo("this", "that")
+
+
+def test_an_error_that_cannot_be_sent_still_arrives_with_its_place():
+    with pytest.raises(RuntimeError, match="NeedsTwo: this and that") as caught:
+        list(run_tasks(fail, range(2), TWO))
+    assert "in fail" in str(caught.value.__cause__)
+
+
 SEES_WHAT_WAS_LOADED = """
 import _thread, sys, threading, time
-from mixprep.running import pool
+from functools import partial
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import run_tasks
-if sys.argv[1] == "thread":
+from mixprep.running.tasks import load_for_workers, one_pool, run_tasks
+def start_thread():
     threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
-if sys.argv[1].startswith("native"):
-    # As a library's thread, or one that was joined and has not yet ended, it is unknown to `threading`.
-    ends = sys.argv[1].endswith("ends")
-    pool._THREAD_EXIT_SECONDS = 60 if ends else 0.01
-    _thread.start_new_thread(time.sleep, (0.3 if ends else 1000,))
-def load():
-    sys.loaded = True
-questions = ["hasattr(__import__('sys'), 'loaded')"] * 4
-print(set(run_tasks(eval, questions, RunOptions(workers=2), before_fork=load)))
+if sys.argv[1] == "thread":
+    start_thread()
+if sys.argv[1] == "native thread":
+    _thread.start_new_thread(time.sleep, (1000,))
+sys.of_driver, two = True, RunOptions(workers=2)
+with one_pool():
+    if sys.argv[1] == "later thread":
+        start_thread()
+    load_for_workers(partial(exec, "import os, sys; sys.loaded_by = os.getpid()"), two)
+    question = "__import__('sys').loaded_by == os.getppid(), hasattr(__import__('sys'), 'of_driver')"
+    print(set(run_tasks(eval, [question] * 4, two)))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="the server loads for its workers only on Linux")
 @pytest.mark.parametrize(
-    ("beside", "forked"), [("nothing", True), ("thread", False), ("native", False), ("native ends", True)]
+    ("beside", "forked"),
+    [("nothing", True), ("later thread", True), ("thread", False), ("native thread", False)],
 )
-def test_workers_are_forks_only_of_a_process_without_threads(beside, forked):
+def test_workers_share_what_the_server_loads_and_no_process_with_threads_is_forked(beside, forked):
     done = subprocess.run(
         [sys.executable, "-c", SEES_WHAT_WAS_LOADED, beside], capture_output=True, text=True, timeout=120
     )
-    assert done.stdout.strip() == str({forked}), done.stderr
+    assert done.stdout.strip() == str({(True, forked)}), done.stderr

@@ -121,7 +121,7 @@ def test_a_pool_is_stopped(job, cli, tmp_path, victim, how, status, message):
     while len(list(tmp_path.glob(".out*/done/*/*.json"))) < 5:
         assert run.poll() is None
         time.sleep(0.005)
-    workers = [child for child in run.children() if "resource_tracker" not in " ".join(child.cmdline())]
+    workers = [worker for server in run.children() for worker in server.children()]
     os.kill({"driver": run.pid, "all": -run.pid, "worker": workers[0].pid}[victim], how)
     errors = run.communicate(timeout=60)[1]
     assert run.returncode == status and message in errors and "Traceback" not in errors

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sized
 from datetime import datetime
 from itertools import islice
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
@@ -21,7 +22,11 @@ from mixprep.findings import Option
 from mixprep.recipes.chat.conversation import Message, Refusal
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0", "length", "revindex", "revindex0"])
+_HARMLESS: dict[type, set[str]] = {
+    LoopContext: {"first", "last", "index", "index0", "length", "revindex", "revindex0"},
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
+    dict: {"get", "items", "keys", "values"},
+}
 _verdicts: dict[tuple[type, str], bool] = {}
 
 # The limits of one render. Some templates compare each message with all others, and get steps for that too.
@@ -107,6 +112,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         # A call takes as long as ten rounds of a loop.
         self._spend(10)
+        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+            # `getattr` has allowed this method, and it takes none of Jinja's own arguments.
+            keywords.pop("_loop_vars", None)
+            keywords.pop("_block_vars", None)
+            return function(*args, **keywords)
         if type(function) is Macro:
             # A value can also grow from one call of a recursion to the next.
             _check_size(sum(map(_size, (*args, *keywords.values()))))
@@ -125,7 +135,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+        if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
