@@ -14,6 +14,8 @@ from mixprep.recipes.forms import MESSAGE_KEYS
 Message = dict[str, Any]
 """In the form that `apply_chat_template` takes."""
 Span = tuple[int, int]
+Turns = list[tuple[tuple[int, ...], Span]]
+"""Each stretch of text that the model would generate, after the positions of the messages in it."""
 Part = tuple[Literal["content", "tool_calls"], int]
 """One text or one call of a message: its list, and its position there."""
 

@@ -8,7 +8,8 @@ and runs through the marker that ends it. No step depends on a template's name, 
 3. `TurnLayout` puts the text back, and requires exactly the template's render of the real row.
 4. `Masker` chooses among the turns, by `train_on` and by the weights that the row gives its messages.
 
-Steps 1 and 2 depend only on a conversation's shape, so `TurnLocator` does them once for each shape.
+Steps 1 and 2 depend only on a conversation's shape, so `TurnLocator` does them once for each shape. It
+does steps 1 to 3 only for the first rows with each kind of step, where delimited.py can read the others.
 The result is spans of characters, which tokens.py turns into labels.
 """
 
@@ -34,14 +35,14 @@ from mixprep.recipes.chat.conversation import (
     Refusal,
     Span,
     TemplateRefusal,
+    Turns,
     any_of,
     content_text,
     map_texts,
 )
+from mixprep.recipes.chat.delimited import DelimitedTurns, Reading
 from mixprep.recipes.chat.rendering import Printer, Render, Renderer, remembered
 
-Turns = list[tuple[tuple[int, ...], Span]]
-"""Each stretch of text that the model would generate, after the positions of the messages in it."""
 LostText = Literal["reasoning", "text"]
 
 # Letters and digits only, which no template escapes.
@@ -85,6 +86,7 @@ class Masker:
         self._finds_turns = train_on != "all" and not printer.generation_prompt
         self._markup = Markup(spec.added_tokens, spec.special_tokens.get("eos_token"))
         self._locators: dict[Renderer, TurnLocator] = {}
+        self._latest: tuple[Conversation, _Printed] | None = None
         if printer.default and self._finds_turns:
             try:
                 _ = self.locator(printer.default).delimiters
@@ -112,7 +114,9 @@ class Masker:
         ends = [position + 1 for position in answers]
         if self._train_on != "each":
             locator = self.locator(self._printer.renderer(conversation))
-            ends = locator.ends_of_rows(conversation, ends, hopeless)
+            if not locator.may_lose_text(conversation.messages):
+                return []
+            ends = locator.ends_of_rows(self._printed(conversation), ends, hopeless)
             if ends == [size]:
                 return []
         return list(
@@ -123,14 +127,23 @@ class Masker:
         """The conversation's text and the assistant's turns. Raises Refusal if those are unclear."""
         if self._printer.joins(conversation):
             return _joined(conversation.messages)
-        renderer = self._printer.renderer(conversation)
-        if conversation.prefill:
-            messages, text = renderer.continued(conversation)
-        else:
-            messages, text = renderer(conversation, self._printer.generation_prompt)
-        # Finding a turn takes two renders, so those that are only history are passed over.
-        first = min(conversation.answers(), default=0) if conversation.untrained else 0
-        return self.locator(renderer).locate(messages, conversation.tools, text, first)
+        printed = self._printed(conversation)
+        return printed.locator.locate(printed)
+
+    def _printed(self, conversation: Conversation) -> "_Printed":
+        """The latest is kept, so that a row which `pieces` leaves whole is rendered only once."""
+        if self._latest is None or self._latest[0] is not conversation:
+            renderer = self._printer.renderer(conversation)
+            if conversation.prefill:
+                messages, text = renderer.continued(conversation)
+            else:
+                messages, text = renderer(conversation, self._printer.generation_prompt)
+            # Finding a turn takes two renders, so those that are only history are passed over.
+            first = min(conversation.answers(), default=0) if conversation.untrained else 0
+            locator, tools = self.locator(renderer), conversation.tools
+            reading = locator.delimited.read(messages, tools, text, first) if self._finds_turns else None
+            self._latest = conversation, _Printed(locator, messages, tools, text, first, reading)
+        return self._latest[1]
 
     def trained_messages(self, conversation: Conversation) -> list[int]:
         """The positions of the assistant's messages that are trained."""
@@ -215,6 +228,19 @@ def _without(spans: list[Span], gap: Span) -> list[Span]:
     return [(start, end) for start, end in pieces if start < end]
 
 
+@dataclass(slots=True)
+class _Printed:
+    """A row's render, before its turns are established."""
+
+    locator: "TurnLocator"
+    messages: list[Message]
+    tools: list[Any] | None
+    text: str
+    first: int
+    """No turn before this message is wanted."""
+    reading: Reading | None
+
+
 class TurnLocator:
     """Finds the turns in the renders of one `Renderer`, and remembers the layout of each shape of row."""
 
@@ -239,25 +265,47 @@ class TurnLocator:
     def _keywords(self) -> re.Pattern[str]:
         return re.compile(f"({any_of(self.tags)})")
 
-    def locate(self, messages: list[Message], tools: list[Any] | None, text: str, first: int = 0) -> Rendered:
-        """The turns of `messages` in `text`, which is their render. Any before `first` may be left out."""
+    @cached_property
+    def delimited(self) -> DelimitedTurns:
+        found = self.delimiters
+        return DelimitedTurns(found.header, found.prompt, found.closer, self._markup.marker)
+
+    def locate(self, row: _Printed) -> Rendered:
+        """The turns in the row's render. Any before its `first` may be left out."""
+        if row.reading is None:
+            return self._by_outline(row)
+        omissions = Omissions(empty_think=frozenset(row.reading.empty_think))
+        read = Rendered(row.messages, row.text, row.reading.turns, omissions)
+        if self.delimited.is_confirmed(row.reading):
+            return read
+        found = self._by_outline(row)
+        lost = {n: what for n, what in found.omissions.lost.items() if n >= row.first or what != "reasoning"}
+        self.delimited.learn(
+            row.reading, read == replace(found, omissions=replace(found.omissions, lost=lost))
+        )
+        return found
+
+    def _by_outline(self, row: _Printed) -> Rendered:
         try:
-            return self._locate(messages, tools, text, first, blanks=True)
+            return self._locate(row.messages, row.tools, row.text, row.first, blanks=True)
         except Refusal as refusal:
             # A template may print an empty message in another way than one with text.
             try:
-                return self._locate(messages, tools, text, first, blanks=False)
+                return self._locate(row.messages, row.tools, row.text, row.first, blanks=False)
             except Refusal:
                 raise refusal from None
 
-    def ends_of_rows(self, conversation: Conversation, ends: list[int], hopeless: int) -> list[int]:
+    def may_lose_text(self, messages: list[Message]) -> bool:
+        """Templates drop only the reasoning of earlier turns, and text beside a call."""
+        earlier = (message for message in messages[:-1] if message["role"] == "assistant")
+        return any(len(message) > 2 or self._keywords.search(content_text(message)) for message in earlier)
+
+    def ends_of_rows(self, row: _Printed, ends: list[int], hopeless: int) -> list[int]:
         """Those of the turns' `ends` after which the template drops text, and the end of the last row."""
-        size, tools = len(conversation.messages), conversation.tools
-        # Templates drop only reasoning, and text beside a call.
-        earlier = (message for message in conversation.messages[:-1] if message["role"] == "assistant")
-        if not any(len(message) > 2 or self._keywords.search(content_text(message)) for message in earlier):
+        size, tools = len(row.messages), row.tools
+        if row.reading and not row.first and self.delimited.is_confirmed(row.reading):
             return [size]
-        outline = Outline(self._renderer(conversation)[0], self._keywords, blanks=False)
+        outline = Outline(row.messages, self._keywords, blanks=False)
 
         @cache
         def printed(end: int) -> set[str]:
@@ -552,6 +600,8 @@ class TurnDelimiters:
     """What the generation prompt adds."""
     header: str
     """The part of `prompt` that every assistant turn starts with."""
+    closer: str
+    """The end marker, if all turns have the same."""
     epilogue: str
     """What follows the end marker of the last turn. It is trained only if it is the EOS token."""
     last_closer: str | None
@@ -579,7 +629,7 @@ def _learn_delimiters(render: Render, markup: Markup, opening: list[Message]) ->
 
     closer = last[: markup.shared(last, between)]
     if not closer.strip():
-        return TurnDelimiters(prompt, header, "", last.strip())
+        return TurnDelimiters(prompt, header, "", "", last.strip())
     if not prompt and last[len(closer) :].strip():
         # The header of a further turn is always printed, and may begin as the user's does.
         theirs, mine = markup.pieces(before), markup.pieces(between)
@@ -588,7 +638,7 @@ def _learn_delimiters(render: Render, markup: Markup, opening: list[Message]) ->
         closer = closer[: len("".join(mine))]
         if not closer.strip():
             raise Refusal("its end marker can't be told from the header that it always prints last")
-    return TurnDelimiters(prompt, header, last[len(closer) :], None)
+    return TurnDelimiters(prompt, header, closer.strip(), last[len(closer) :], None)
 
 
 def _followed(asked: str, gap: str, markup: Markup) -> int:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -43,6 +44,9 @@ _EXCHANGE_KEYS = {
 _CALL_KEYS = frozenset(["type", "function", "name", "arguments", *TOOL_KEYS["id"]])
 # The reasoning itself comes before a summary of it.
 _THOUGHT_KEYS = (*PARTS["reasoning"], "reasoningtext", "text", "value", "content", "summary")
+# OpenRouter and LiteLLM give the reasoning as parts too.
+_REASONING_PARTS = ("reasoning_details", "thinking_blocks")
+_UNPRINTABLE = frozenset([*COLUMNS["media"], "tool_responses"])
 _TAGGED_CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(.*)", re.DOTALL)
 _OTHERS_MARKED = Remark(
     "others_marked",
@@ -79,7 +83,8 @@ class Extras:
     tools: Any = None
 
     def leave_unread(self, keys: dict[str, Any], *, mappable: bool = False) -> None:
-        self.remarks += [unread_key(self.column, key, value, mappable) for key, value in keys.items()]
+        for key, value in keys.items():
+            self.remarks.append(unread_key(self.column, key, value, mappable))
 
 
 def unread_key(column: str, key: str, value: Any, mappable: bool) -> Remark:
@@ -134,7 +139,10 @@ def structure(value: Any, role: str) -> Any:
 
 def pop_first(item: dict[str, Any], names: Iterable[str]) -> Any:
     """Removes and returns the value of the first of `names` that `item` has, or None."""
-    return next((item.pop(name) for name in names if name in item), None)
+    for name in names:
+        if name in item:
+            return item.pop(name)
+    return None
 
 
 class MessageReader:
@@ -147,6 +155,15 @@ class MessageReader:
         self.keys = dict(MESSAGE_KEYS) | {meaning: (fold(key),) for meaning, key in mapped.items()}
         self.keeps_developer = self.template_names("developer")
         self._known = {*meanings(self.keys), *COLUMNS["media"], "tool_call_id", "name", "refusal", "channel"}
+        self._flag_keys = frozenset(self.keys["weight"] + self.keys["masked"])
+        self._reasoning_keys = frozenset(self.keys["reasoning"] + _REASONING_PARTS)
+        self._tool_keys = frozenset(self.keys["tools"] + self.keys["calls"])
+        self._ending_keys = frozenset([*self.keys["finish_reason"], "status"])
+        self._spelling = lru_cache(maxsize=1024)(self._known_spelling)
+
+    def _known_spelling(self, key: Any) -> Any:
+        """Unknown keys keep their spelling, for templates that read them."""
+        return fold(key) if fold(str(key)) in self._known else key
 
     def template_names(self, word: str) -> bool:
         """Whether the template knows this role, key or variable. True where there is no template."""
@@ -175,12 +192,8 @@ class MessageReader:
                 content, role = item.get(content_key), self.speakers.get(str(item.get(role_key)))
                 if type(content) is str and role and role != "function_call" and not text_fault(content):
                     return [FlaggedMessage({"role": role, "content": content})]
-        # Nulls go, as in transformers. Unknown keys keep their spelling, for templates that read them.
-        given = {
-            fold(key) if fold(str(key)) in self._known else key: value
-            for key, value in item.items()
-            if value is not None
-        }
+        # Nulls go, as in transformers.
+        given = {self._spelling(key): value for key, value in item.items() if value is not None}
         name = pop_first(given, self.keys["role"])
         if name is None:
             return self._read_without_role(present(item), extras)
@@ -214,7 +227,8 @@ class MessageReader:
         self, role: str, content: Any, given: dict[str, Any], extras: Extras
     ) -> list[FlaggedMessage]:
         """`given` holds the other keys. Each step takes out those that it reads."""
-        _refuse_unprintable(given)
+        if not _UNPRINTABLE.isdisjoint(given):
+            _refuse_unprintable(given)
         if role == "assistant" and not content and given.get("refusal"):
             content = given.pop("refusal")
         message: Message = {"role": role} if content is None else {"role": role, "content": content}
@@ -223,12 +237,16 @@ class MessageReader:
             message, fault = _call_message(content)
         elif "channel" in given and not (self._template and self._template.names("channel")):
             message = _from_channel(message, given)
-        endings = [given.pop(key) for key in self.keys["finish_reason"] if key in given]
-        if any(map(is_cut_off, [*endings, given.get("status")])):
-            fault = "cut_off"
-        flagged = FlaggedMessage(message, self._is_trained(message["role"], given, extras), fault=fault)
-        self._read_reasoning(message, given)
-        self._read_tools(message, given, extras)
+        flagged = FlaggedMessage(message, fault=fault)
+        if not self._ending_keys.isdisjoint(given):
+            endings = [given.pop(key) for key in self.keys["finish_reason"] if key in given]
+            flagged.fault = "cut_off" if any(map(is_cut_off, [*endings, given.get("status")])) else fault
+        if not self._flag_keys.isdisjoint(given):
+            flagged.trained = self._is_trained(message["role"], given, extras)
+        if not self._reasoning_keys.isdisjoint(given):
+            self._read_reasoning(message, given)
+        if not self._tool_keys.isdisjoint(given):
+            self._read_tools(message, given, extras)
         results = []
         if isinstance(message.get("content"), list):
             results = self._read_parts(flagged, extras)
@@ -276,8 +294,9 @@ class MessageReader:
 
     def _read_reasoning(self, message: Message, given: dict[str, Any]) -> None:
         texts = {key: _thought(given.pop(key)) for key in self.keys["reasoning"] if key in given}
-        # OpenRouter and LiteLLM give the reasoning as parts too.
-        if thought := _thought([given.pop(key, []) for key in ("reasoning_details", "thinking_blocks")]):
+        if (parts := [given.pop(key) for key in _REASONING_PARTS if key in given]) and (
+            thought := _thought(parts)
+        ):
             texts = texts if any(texts.values()) else {"reasoning_content": thought}
         if texts and (message["role"] == "assistant" or any(texts.values())):
             message |= {key: text for key, text in texts.items() if key in REASONING_KEYS}
@@ -615,6 +634,8 @@ def _joined(first: FlaggedMessage, second: FlaggedMessage) -> FlaggedMessage | N
 
 def _in_order_of_calls(results: list[FlaggedMessage], calls: list[dict[str, Any]]) -> list[FlaggedMessage]:
     """Most templates print no ids, so only the order says which call a result answers."""
+    if len(results) == 1:
+        return results
     orders = {
         "tool_call_id": [call.get("id") for call in calls],
         "name": [call["function"]["name"] for call in calls],

@@ -11,6 +11,8 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import msgspec
+
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.recipes.chat.answers import REASONING_TAG, call_tags, own_tags
 from mixprep.recipes.chat.conversation import (
@@ -27,6 +29,7 @@ from mixprep.recipes.chat.tokens import Marked
 # Letters and digits only, which no template escapes.
 _STAND_IN = re.compile(r"mxq(\d+)qxm")
 _RESULT_TAGS = re.compile(r"^\s*<tool_response>|</tool_response>\s*(?:<tool_response>|\Z)")
+_pack = msgspec.msgpack.Encoder(enc_hook=str).encode
 
 
 def restored(value: Any, quoted: Sequence[str]) -> Any:
@@ -44,12 +47,13 @@ class Quotes:
         # A template takes what precedes `</think>` for reasoning, even if that is no token.
         self.tokens = {*markers, *filter(REASONING_TAG.fullmatch, template_tags)}
         self._any = re.compile(any_of(self.tokens))
+        self._any_in_bytes = re.compile(self._any.pattern.encode())
         self._hidden = re.compile(f"{self._any.pattern}|{_STAND_IN.pattern}")
 
     def hidden(self, conversation: Conversation) -> Conversation:
         """The conversation with a stand-in for each token that it quotes. It is the same if there is none."""
         settings = [conversation.tools, conversation.variables]
-        if not (any(map(self._is_in_message, conversation.messages)) or self._is_in(settings)):
+        if not self._may_quote(conversation.messages, settings):
             return conversation
         quoted: list[str] = []
 
@@ -124,13 +128,10 @@ class Quotes:
             borders = [found.end() if found.start() < at < found.end() else at for at in borders]
         return [text[start:end] for start, end in pairwise(borders)]
 
-    def _is_in_message(self, message: Message) -> bool:
-        is_more = len(message) > 2 or "content" not in message
-        return bool(self._any.search(content_text(message))) or (is_more and self._is_in(message))
-
-    def _is_in(self, value: Any) -> bool:
-        if isinstance(value, dict):
-            value = [*value, *value.values()]
-        if isinstance(value, list):
-            return any(map(self._is_in, value))
-        return isinstance(value, str) and self._any.search(value) is not None
+    def _may_quote(self, messages: list[Message], settings: list[Any]) -> bool:
+        """MessagePack holds every key and text as it is, so one search covers them all."""
+        in_parts = [content_text(message) for message in messages if type(message.get("content")) is list]
+        try:
+            return self._any_in_bytes.search(_pack([messages, settings, in_parts])) is not None
+        except (ValueError, OverflowError, TypeError):
+            return True

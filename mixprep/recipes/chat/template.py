@@ -9,7 +9,8 @@ from itertools import islice
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
+from jinja2 import TemplateError, TemplateSyntaxError, Undefined, meta, nodes, pass_context
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -27,6 +28,7 @@ _HARMLESS: dict[type, set[str]] = {
     str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
     dict: {"get", "items", "keys", "values"},
 }
+_usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _verdicts: dict[tuple[type, str], bool] = {}
 
 # The limits of one render. Some templates compare each message with all others, and get steps for that too.
@@ -52,9 +54,34 @@ def _size(value: Any) -> int:
     return len(value) if isinstance(value, str) else 8 * len(value) if isinstance(value, list | tuple) else 0
 
 
+class _DirectLookups(CodeGenerator):
+    """Compiles `a.b` and `a['b']` to a plain lookup where `a` is a dict with that key, as the sandbox would.
+
+    Most of a render's time would otherwise go into calling the sandbox.
+    """
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if node.attr in _DICT_ATTRIBUTES:
+            super().visit_Getattr(node, frame)
+        else:
+            self._look_up(node.node, node.attr, "getattr", frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            self._look_up(node.node, node.arg.value, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _look_up(self, owner: nodes.Node, key: str, method: str, frame: Frame) -> None:
+        self.write(f"(owner[{key!r}] if type(owner := ")
+        self.visit(owner, frame)
+        self.write(f") is dict and {key!r} in owner else environment.{method}(owner, {key!r}))")
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's rules, with limits on time and memory, and short cuts for the most frequent lookups."""
 
+    code_generator_class = _DirectLookups
     intercepted_binops = frozenset(["*", "**"])
     steps_left = _MOST_STEPS
 
@@ -133,10 +160,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else Undefined(None, obj, attribute)
+        if kind is _Namespace and attribute in vars(obj):
+            return vars(obj)[attribute]
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -164,15 +193,20 @@ class _GenerationMarks(Extension):
 class _Namespace(Namespace):
     """Takes no private names, with which a template could change how Python treats the object."""
 
+    # Its values are plain attributes, which are quicker to look up than those of Jinja's own.
+    __getattribute__ = object.__getattribute__
+
     def __init__(self, /, *args: Any, **values: Any) -> None:
-        super().__init__()
         for name, value in dict(*args, **values).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"a namespace can't have the attribute {name!r}")
-        super().__setitem__(name, value)
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {vars(self)!r}>"
 
 
 class _Dict:
@@ -191,6 +225,8 @@ def _raise(message: str) -> NoReturn:
 def _to_json(
     x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    if not (ensure_ascii or sort_keys) and indent is None and separators is None:
+        return _usual_json(x)
     return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
