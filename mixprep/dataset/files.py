@@ -14,7 +14,7 @@ from mixprep.dataset.manifest import MANIFEST, Shard
 from mixprep.dataset.shards import keys_in, map_file, read_arrow
 from mixprep.errors import DataError
 from mixprep.storage.cache import Lease
-from mixprep.storage.download import sha256_of
+from mixprep.storage.checksums import has_checksum
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import WAITING, CommitRecord
 
@@ -31,7 +31,7 @@ class StoredFile(Protocol):
     @property
     def bytes(self) -> int: ...
     @property
-    def sha256(self) -> str: ...
+    def checksum(self) -> str: ...
 
 
 def full_name(stored: StoredFile, under: str) -> str:
@@ -131,7 +131,7 @@ class DatasetFiles:
     def check_hash(self, stored: StoredFile, under: str = "") -> None:
         """Refuses a file whose content is not the recorded one."""
         self.check_size(stored, under)
-        if sha256_of(self.path(stored, under)) != stored.sha256:
+        if not has_checksum(self.path(stored, under), stored.checksum):
             raise DataError(
                 f"{self.home}/{full_name(stored, under)} is damaged: its hash differs from the recorded "
                 f"one. {_RESTORE}"

@@ -22,6 +22,10 @@ class IndexShard:
     bytes: int
     sha256: str
 
+    @property
+    def checksum(self) -> str:
+        return self.sha256
+
 
 class EpochCounts(TypedDict):
     tokens: int

@@ -33,7 +33,8 @@ class Shard:
     file: str
     rows: int
     bytes: int
-    sha256: str
+    checksum: str
+    """That of the file: see `checksums.py`."""
     content: str
     """A hash of the rows, which joins with those of the neighbouring shards: see `identity.py`."""
     tokens: int = 0

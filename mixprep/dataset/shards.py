@@ -4,7 +4,6 @@ After the stream, where readers of Arrow don't look, come its side columns and t
 bytes for each row, which end the file and so can be mapped or fetched alone.
 """
 
-import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from mixprep.dataset.provenance import Tally
 from mixprep.dataset.side_columns import encode_side_columns, side_columns_in
 from mixprep.errors import DataError
 from mixprep.ragged import Ints, Mask, Ragged, to_numpy
+from mixprep.storage.checksums import QUICK, SHA256, Hash, checksum_of
 from mixprep.storage.folder import Folder
 
 # Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
@@ -57,8 +57,9 @@ def write_arrow(
     batch: pa.RecordBatch,
     metadata: dict[bytes, bytes] | None = None,
     trailer: Sequence[pa.Buffer] = (),
+    hashed_by: Hash = SHA256,
 ) -> tuple[str, int, str]:
-    """Writes `batch`, and then `trailer`, as STEM-HASH.arrow. Returns that name, its size and its SHA-256.
+    """Writes `batch`, and then `trailer`, as STEM-HASH.arrow. Returns that name, its size and its checksum.
 
     With the hash in the name, a new file never replaces one that a live manifest points to.
     """
@@ -66,21 +67,19 @@ def write_arrow(
     with pa.ipc.new_stream(pa.PythonFile(parts, mode="w"), batch.schema) as writer:
         writer.write_batch(batch, custom_metadata=metadata)
     parts += trailer
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(part)
-    name = _hashed_name(stem, hasher.hexdigest())
+    checksum = checksum_of(parts, hashed_by)
+    name = _hashed_name(stem, checksum)
     folder.write(name, parts)
-    return name, sum(len(part) for part in parts), hasher.hexdigest()
+    return name, sum(len(part) for part in parts), checksum
 
 
-def _hashed_name(stem: str, sha256: str) -> str:
-    return f"{stem}-{sha256[:12]}.arrow"
+def _hashed_name(stem: str, checksum: str) -> str:
+    return f"{stem}-{checksum[:12]}.arrow"
 
 
-def shard_name(split: str, label: str, sha256: str) -> str:
+def shard_name(split: str, label: str, checksum: str) -> str:
     """The name that `write_shard` gives."""
-    return _hashed_name(f"{split}/data-{label}", sha256)
+    return _hashed_name(f"{split}/data-{label}", checksum)
 
 
 def pack_numbers(values: Ints) -> bytes:
@@ -102,11 +101,13 @@ def write_shard(folder: Folder, split: str, label: str, rows: ShardRows, kind: R
     metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
     trailer = [] if rows.side_columns is None else [encode_side_columns(rows.side_columns)]
     trailer += [] if rows.keys is None else [pa.py_buffer(rows.keys.astype(KEY_TYPE))]
-    name, size, sha256 = write_arrow(folder, f"{split}/data-{label}", batch, metadata or None, trailer)
+    name, size, checksum = write_arrow(
+        folder, f"{split}/data-{label}", batch, metadata or None, trailer, QUICK
+    )
     starts = _trained_starts(batch) if kind.has_tokens and "labels" in batch.schema.names else None
     keys = "" if rows.keys is None else hash_in_order(rows.keys)
     content, counts = hash_batch(batch, kind), kind.count_tokens(batch)
-    return Shard(name, len(batch), size, sha256, content, *counts, trained_starts=starts, keys=keys)
+    return Shard(name, len(batch), size, checksum, content, *counts, trained_starts=starts, keys=keys)
 
 
 def parse_shard(data: bytes) -> ShardRows:

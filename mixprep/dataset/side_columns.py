@@ -1,7 +1,7 @@
 """Columns that travel with a shard and are no part of its rows, or of the dataset's identity.
 
 They are a second Arrow stream after the shard's own. Readers stop at the end of the first stream, so only
-those who ask pay for them, and the shard's size and SHA-256 cover them wherever it is copied.
+those who ask pay for them, and the shard's size and checksum cover them wherever it is copied.
 
 A shard of conversations has `prompt`, `rest` and `system`: the plain text of each document. Ids can't give
 that back, since a chat template may print a system prompt or a tool list inside a user's turn. Shards of

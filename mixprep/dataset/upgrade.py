@@ -34,8 +34,13 @@ def manifest(old: Json) -> Json:
     return {name: value for name, value in old.items() if name != "request" and value is not None} | {
         "build_key": _NO_KEY,
         "findings": findings,
+        "splits": {name: _split(split) for name, split in old["splits"].items()},
         "columns": old.get("columns") or {},
     }
+
+
+def _split(old: Json) -> Json:
+    return old | {"shards": [shard | {"checksum": shard["sha256"]} for shard in old["shards"]]}
 
 
 def _finding(warning: str) -> Json:

@@ -60,6 +60,15 @@ class _Engines:
         return self._guarded[escape]
 
 
+def load_engines(spec: TokenizerSpec, fast: bool) -> None:
+    """Loads now what an encoder's first call would, so that the forks of this process share it."""
+    engines = _Engines.of(spec)
+    if fast:
+        engines.guarded(spec.always_escapes)
+    if spec.backend:
+        _ = engines.reference.tokenizer
+
+
 @atexit.register
 def _leave_engines_to_the_system() -> None:
     """Freeing Llama 3's token by token takes 0.1 s. In a cycle, they outlast the command line's exit."""
@@ -73,13 +82,6 @@ class Encoder:
     def __init__(self, spec: TokenizerSpec, fast: bool = True) -> None:
         self.spec, self.fast = spec, fast
         self._engines = _Engines.of(spec)
-
-    def load(self) -> None:
-        """Loads now what the first call would, so that workers that are forked afterwards share it."""
-        if self.fast:
-            self._engines.guarded(self.spec.always_escapes)
-        if self.spec.backend:
-            _ = self.reference
 
     def encode(
         self, texts: Sequence[str], special: bool = False, escape: bool = False, *, sample: bool = True

@@ -129,11 +129,13 @@ def describe(request: TokenizerRequest) -> TokenizerSpec:
         bos_id=tokenizer.bos_token_id,
         pipeline=digest([[pipeline.get(step) for step in _STEPS], prefix, suffix, escapes, eos_id])[:32],
     )
+    parsed = Pipeline(backend) if backend else None
     return TokenizerSpec(
         info=info,
         files=files,
         backend=backend,
-        lacking_bytes=Pipeline(backend).lacking_bytes if backend else "",
+        lacking_bytes=parsed.lacking_bytes if parsed else "",
+        token_sizes=parsed.table.sizes.tobytes() if parsed and parsed.table else b"",
         chat_templates=templates,
         special_tokens=special,
         added_tokens={token.content: number for number, token in sorted(added.items())},

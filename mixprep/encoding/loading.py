@@ -19,7 +19,7 @@ from mixprep.errors import OptionError
 from mixprep.records import digest
 from mixprep.running.tasks import command_key
 from mixprep.storage.cache import cache_home
-from mixprep.storage.download import sha256_of
+from mixprep.storage.checksums import sha256_of
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location
 from mixprep.version import __version__
@@ -28,7 +28,7 @@ _FILES = [
     *("*token*.json", "config.json", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.model.v*"),
     *("*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*"),
 ]
-_SPEC_VERSION = 4
+_SPEC_VERSION = 5
 """Raise it when `describe` gives another result for the same files."""
 
 

@@ -145,15 +145,21 @@ class TokenTable:
     """The text of each id as bytes, for a byte-level or SentencePiece pipeline."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._added, self._byte_level = pipeline.added_tokens, pipeline.is_byte_level
-        added = {token.id: token.content for token in self._added}
-        self._tokens = [""] * (max([*pipeline.vocabulary.values(), *added]) + 1)
-        for token, number in pipeline.vocabulary.items():
-            self._tokens[number] = token
-        for number, content in added.items():
-            self._tokens[number] = content
-        self.is_added = np.zeros(len(self._tokens), np.bool_)
-        self.is_added[list(added)] = True
+        self._pipeline, self._added, self._byte_level = (
+            pipeline,
+            pipeline.added_tokens,
+            pipeline.is_byte_level,
+        )
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        numbered = {number: token for token, number in self._pipeline.vocabulary.items()}
+        numbered |= {token.id: token.content for token in self._added}
+        return [numbered.get(number, "") for number in range(max(numbered) + 1)]
+
+    @cached_property
+    def is_added(self) -> Mask:
+        return np.isin(np.arange(len(self._tokens)), [token.id for token in self._added])
 
     @cached_property
     def sizes(self) -> NDArray[np.int32]:

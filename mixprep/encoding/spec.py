@@ -35,6 +35,8 @@ class TokenizerSpec(SentOnce):
     """The pipeline that AutoTokenizer built, as JSON. None if only Python code gives its ids."""
     lacking_bytes: str
     """`Pipeline.lacking_bytes`, which is kept here because it takes parsing the whole vocabulary."""
+    token_sizes: bytes
+    """`TokenTable.sizes`, kept here for the same reason. It is empty if there is no table."""
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
     added_tokens: dict[str, int]

@@ -34,6 +34,7 @@ def stand_in_tokenizer(pad_token: str) -> TokenizerSpec:
         files={},
         backend=backend.to_str().encode(),
         lacking_bytes="",
+        token_sizes=b"",
         chat_templates={"default": _TEMPLATE.replace("START", _START).replace("END", _END)},
         special_tokens={"eos_token": _END, "pad_token": pad_token},
         added_tokens=ids,

@@ -133,7 +133,7 @@ def _build(writer: ExportFormat, output: Output, build_key: BuildKey, run: RunOp
         _refuse_to_write_over(output, {f"{plan.stem}.bin" for plan in plans})
     staging = output.begin(digest([key, [plan.borders for plan in plans]]))
     written = {
-        file.file: ExportedFile(plan.split, file.rows, file.bytes, file.sha256, plan.stage)
+        file.file: ExportedFile(plan.split, file.rows, file.bytes, file.checksum, plan.stage)
         for plan, files in zip(plans, write_files(dataset, plans, options, staging, run), strict=True)
         for file in files
     }

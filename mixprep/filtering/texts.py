@@ -87,7 +87,7 @@ class TextSplit:
 
     def key_of(self, shard: int) -> object:
         """A JSON value with all that decides what is read from one shard."""
-        return [self.rows.info.shards[shard].sha256, self._text_columns, self._vocabulary]
+        return [self.rows.info.shards[shard].checksum, self._text_columns, self._vocabulary]
 
     @cached_property
     def _text_columns(self) -> dict[str, str]:

@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
@@ -187,12 +187,9 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
     return hasher.hexdigest(), lines, len(span)
 
 
-def scan(
-    inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions, before_reading: Callable[[], object]
-) -> list[ScannedInput]:
+def scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     """Each input with its hash. The cache remembers that, so a file is read only if it may have changed."""
-    files = [*inputs, *(each.index for each in inputs if each.index)]
-    scanned = _scan(files, shard_bytes, run, before_reading)
+    scanned = _scan([*inputs, *(each.index for each in inputs if each.index)], shard_bytes, run)
     indexes = iter(scanned[len(inputs) :])
     return [
         replace(each, hash=digest([each.hash, next(indexes).hash])[:32]) if each.index else each
@@ -200,25 +197,30 @@ def scan(
     ]
 
 
-def _scan(
-    inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions, before_reading: Callable[[], object]
-) -> list[ScannedInput]:
-    memory, scanned = _memory(), {}
-    names = [digest([str(Location.of(each.file.location).resolve()), shard_bytes])[:32] for each in inputs]
-    for number, opened in enumerate(inputs):
-        with suppress(OSError):
-            known = memory.finished(names[number], tuple[Stamp, str, list[int]])
-            if known and known[0] == opened.stamp:
-                scanned[number] = ScannedInput(**vars(opened), hash=known[1], lines=known[2])
-    if unknown := [number for number in range(len(inputs)) if number not in scanned]:
-        before_reading()
-        scanned |= dict(zip(unknown, _read([inputs[n] for n in unknown], shard_bytes, run), strict=True))
-    for number in unknown:
+def known_scan(opened: OpenedInput, shard_bytes: int) -> ScannedInput | None:
+    """What an earlier run found, if the file can't have changed since."""
+    with suppress(OSError):
+        known = _memory().finished(_scan_entry(opened, shard_bytes), tuple[Stamp, str, list[int]])
+        if known and known[0] == opened.stamp:
+            return ScannedInput(**vars(opened), hash=known[1], lines=known[2])
+    return None
+
+
+def _scan_entry(opened: OpenedInput, shard_bytes: int) -> str:
+    return digest([str(Location.of(opened.file.location).resolve()), shard_bytes])[:32]
+
+
+def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
+    known = [known_scan(opened, shard_bytes) for opened in inputs]
+    unknown = [opened for opened, scanned in zip(inputs, known, strict=True) if not scanned]
+    read = _read(unknown, shard_bytes, run) if unknown else []
+    for each in read:
         # Should the file have changed meanwhile, it will never have this stamp again.
-        if (each := scanned[number]).stamp.is_proof:
+        if each.stamp.is_proof:
             with suppress(OSError):
-                memory.commit(names[number], (each.stamp, each.hash, each.lines), {})
-    return [scanned[number] for number in range(len(inputs))]
+                _memory().commit(_scan_entry(each, shard_bytes), (each.stamp, each.hash, each.lines), {})
+    new = iter(read)
+    return [scanned or next(new) for scanned in known]
 
 
 def _read(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:

@@ -23,7 +23,7 @@ from mixprep.progress import log, track
 from mixprep.ragged import Ragged
 from mixprep.remote.opening import open_dataset, open_files
 from mixprep.remote.pushed import PushedManifest
-from mixprep.storage.download import sha256_of
+from mixprep.storage.checksums import sha256_of
 from mixprep.storage.fetched import CacheBudget
 from mixprep.storage.location import Location, PathOrUrl
 

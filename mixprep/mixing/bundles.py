@@ -10,7 +10,6 @@ There is a request for each piece. If tasks had a fixed size, the number of piec
 of the corpus. So they grow with its square root, and a task that is too large for memory uses the disk.
 """
 
-import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +37,7 @@ from mixprep.progress import track
 from mixprep.ragged import Array, Ints, offsets_of
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
+from mixprep.storage.checksums import has_checksum
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import StagingDir
 from mixprep.storage.retries import with_retries
@@ -172,7 +172,7 @@ class Bundles:
         for number, (start, stop) in enumerate(pairwise(starts)):
             shards, by_range = self._shards[number], by_bundle[number]
             # A source that has the same rows in other shards gives the same mixture from other bundles.
-            name = xxh3_128(repr([number, *((each.shard.sha256, each.first) for each in shards)]).encode())
+            name = xxh3_128(repr([number, *((each.shard.checksum, each.first) for each in shards)]).encode())
             name.update(ordered[start:stop].data)
             name.update(by_range.data)
             yield _BundleTask(number, name.hexdigest(), shards, ordered[start:stop], by_range)
@@ -283,7 +283,7 @@ def _read_shard(folder: Folder, shard: Shard) -> bytes:
     for _ in range(2):
         if (data := with_retries(lambda: folder.read(shard.file))) is None:
             DatasetFiles(folder).refuse_missing(shard.file)
-        if hashlib.sha256(data).hexdigest() == shard.sha256:
+        if has_checksum([data], shard.checksum):
             return data
     raise DataError(
         f"{folder}/{shard.file} is damaged: its SHA-256 is not the recorded one. Upload it or build it again."

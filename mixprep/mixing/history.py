@@ -33,7 +33,7 @@ from mixprep.ragged import Array, Ints, Mask, offsets_of, to_arrow, to_numpy
 from mixprep.records import digest
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.build_key import BuildKey, KeyInput
-from mixprep.storage.download import sha256_of
+from mixprep.storage.checksums import sha256_of
 from mixprep.storage.scratch import in_scratch, scratch_array
 
 _COLUMNS = {"source_row": np.uint64, "key": np.uint64, "row_hash": np.uint64, "times": np.uint32}

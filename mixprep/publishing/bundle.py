@@ -32,7 +32,7 @@ from mixprep.records import digest, to_json
 from mixprep.remote.pushed import MIXTURE, REBUILD, SIDE_FILES, PushedManifest, detach, scrub_tokenizer_file
 from mixprep.running.options import RunOptions
 from mixprep.storage.cache import LARGER_CACHE, announce_room
-from mixprep.storage.download import sha256_of
+from mixprep.storage.checksums import sha256_of
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import URL
 from mixprep.storage.output import StagingDir

@@ -167,7 +167,7 @@ class RepoState:
 
     def _has_shard(self, shard: Shard) -> bool:
         file = self.snapshot.files.get(self.prefix + shard.file)
-        return bool(file and file.size == shard.bytes and (not file.lfs or file.lfs.sha256 == shard.sha256))
+        return bool(file and file.size == shard.bytes and (not file.lfs or file.lfs.sha256 == shard.checksum))
 
     def check_foreign_data(self, config: str) -> str | None:
         """Refuses a push that would change how somebody else's data loads, unless it replaces that config.

@@ -97,7 +97,7 @@ def _find_origin(source: PathOrUrl, config: str | None, revision: str | None) ->
 @dataclass(frozen=True)
 class _WantedFile:
     name: str
-    sha256: str | None
+    checksum: str | None
     rows: tuple[str, int, Shard] | None = None
     """For a shard: its split, its position there, and its entry in the manifest."""
     keys: range | None = None
@@ -118,7 +118,7 @@ def _pull(origin: Folder, output: Output, run: RunOptions) -> bool:
     small = [_WantedFile(name, sha256) for name, sha256 in hashes.items() if not HASHED.fullmatch(name)]
     stops = key_stops(manifest)
     rows = [
-        _WantedFile(shard.file, shard.sha256, (split, number, shard), _key_range(shard, stops))
+        _WantedFile(shard.file, shard.checksum, (split, number, shard), _key_range(shard, stops))
         for split, info in manifest.splits.items()
         for number, shard in enumerate(info.shards)
     ]
@@ -210,7 +210,7 @@ class _Fetcher:
         scratch.mkdir(parents=True, exist_ok=True)
         try:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                download(self.origin, wanted.name, wanted.sha256, Path(folder, "file"))
+                download(self.origin, wanted.name, wanted.checksum, Path(folder, "file"))
                 yield Path(folder, "file")
         except DataError as error:
             # After a DataError, the files that have arrived would be cleared.

@@ -29,7 +29,8 @@ from mixprep.remote import small_columns
 from mixprep.remote.pushed import PushedManifest, key_stops
 from mixprep.remote.small_columns import SmallColumns
 from mixprep.storage.cache import announce_room
-from mixprep.storage.download import download, sha256_of
+from mixprep.storage.checksums import has_checksum, sha256_of
+from mixprep.storage.download import download
 from mixprep.storage.fetched import CacheBudget, FetchedFiles
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import CommitRecord
@@ -73,12 +74,14 @@ class RemoteFiles(DatasetFiles):
         return self._cache.get(_cached_name(sha256, ".file"), 0, fill)
 
     def path(self, stored: StoredFile, under: str = "") -> Path:
-        return self._cache.get(_cached_name(stored.sha256), stored.bytes, partial(self._fill, stored, under))
+        return self._cache.get(
+            _cached_name(stored.checksum), stored.bytes, partial(self._fill, stored, under)
+        )
 
     def header_path(self, shard: Shard) -> Path:
-        if self._cache.has(_cached_name(shard.sha256)) or self._remote_size(shard) <= FETCHED_WHOLE:
+        if self._cache.has(_cached_name(shard.checksum)) or self._remote_size(shard) <= FETCHED_WHOLE:
             return self.path(shard)
-        name = _cached_name(shard.sha256, ".columns")
+        name = _cached_name(shard.checksum, ".columns")
         return self._cache.get(name, shard.rows * small_columns.SMALL_BYTES, partial(self._fill_small, shard))
 
     def arrow(self, stored: StoredFile, under: str = "") -> pa.RecordBatch:
@@ -109,7 +112,7 @@ class RemoteFiles(DatasetFiles):
                 yield started.popleft().result()
 
     def keys(self, shard: Shard) -> Hashes:
-        if self._cache.has(_cached_name(shard.sha256)) or shard.bytes <= FETCHED_WHOLE:
+        if self._cache.has(_cached_name(shard.checksum)) or shard.bytes <= FETCHED_WHOLE:
             return super().keys(shard)
         size = shard.rows * KEY_TYPE.itemsize
 
@@ -118,7 +121,7 @@ class RemoteFiles(DatasetFiles):
             target.write_bytes(with_retries(read))
 
         try:
-            path = self._cache.get(_cached_name(shard.sha256, ".keys"), size, fill)
+            path = self._cache.get(_cached_name(shard.checksum, ".keys"), size, fill)
         except FileNotFoundError:
             self.refuse_missing(shard.file)
         with suppress(FileNotFoundError):
@@ -130,20 +133,20 @@ class RemoteFiles(DatasetFiles):
         return super().keys(shard)
 
     def fetch(self, shards: Sequence[Shard]) -> None:
-        self._cache.touch(_cached_name(shard.sha256) for shard in shards)
+        self._cache.touch(_cached_name(shard.checksum) for shard in shards)
         if missing := self._missing(shards):
             with ThreadPoolExecutor(_CONNECTIONS) as pool:
                 list(pool.map(self.path, missing))
 
     def prefetch(self, shards: Sequence[Shard]) -> None:
-        names = [_cached_name(shard.sha256) for shard in shards]
+        names = [_cached_name(shard.checksum) for shard in shards]
         self._cache.touch(reversed(names))
         spare = frozenset(names)
 
         def fetch(shard: Shard) -> None:
             # With no retries, as the reader would wait for them before it made its own.
             fill = partial(self._fill, shard, "", retry=False)
-            self._cache.get_ahead(_cached_name(shard.sha256), shard.bytes, fill, spare)
+            self._cache.get_ahead(_cached_name(shard.checksum), shard.bytes, fill, spare)
 
         # Threads don't survive a fork.
         if self._background is None or self._background.process != os.getpid():
@@ -163,9 +166,9 @@ class RemoteFiles(DatasetFiles):
         self.path(stored, under)
 
     def check_copy(self, stored: StoredFile) -> None:
-        copy = self._cache.root / _cached_name(stored.sha256)
+        copy = self._cache.root / _cached_name(stored.checksum)
         with suppress(FileNotFoundError):
-            if sha256_of(copy) != self._cached_sha256(stored):
+            if not has_checksum(copy, self._cached_checksum(stored)):
                 copy.unlink()
 
     def _origin(self) -> str:
@@ -175,25 +178,25 @@ class RemoteFiles(DatasetFiles):
     def _remote_size(self, shard: Shard) -> int:
         return shard.bytes
 
-    def _cached_sha256(self, stored: StoredFile) -> str:
-        return stored.sha256
+    def _cached_checksum(self, stored: StoredFile) -> str:
+        return stored.checksum
 
     def _missing(self, shards: Sequence[Shard]) -> list[Shard]:
-        return [shard for shard in shards if not self._cache.has(_cached_name(shard.sha256))]
+        return [shard for shard in shards if not self._cache.has(_cached_name(shard.checksum))]
 
     def _header(self, shard: Shard) -> pa.RecordBatch:
         with suppress(_Vanished):
             return _read_cached(self.header_path(shard))
         return _read_cached(self.header_path(shard))
 
-    def _download(self, name: str, sha256: str, target: Path, *, retry: bool = True) -> None:
+    def _download(self, name: str, checksum: str, target: Path, *, retry: bool = True) -> None:
         try:
-            download(self.home, name, sha256, target, retry=retry)
+            download(self.home, name, checksum, target, retry=retry)
         except FileNotFoundError:
             self.refuse_missing(name)
 
     def _fill(self, stored: StoredFile, under: str, target: Path, *, retry: bool = True) -> None:
-        self._download(full_name(stored, under), stored.sha256, target, retry=retry)
+        self._download(full_name(stored, under), stored.checksum, target, retry=retry)
 
     def _fill_small(self, shard: Shard, target: Path) -> None:
         def read(start: int, stop: int) -> bytes:
@@ -244,10 +247,10 @@ class PushedFiles(RemoteFiles):
     def _remote_size(self, shard: Shard) -> int:
         return self._sizes[shard.file]
 
-    def _cached_sha256(self, stored: StoredFile) -> str:
+    def _cached_checksum(self, stored: StoredFile) -> str:
         if stored.file not in self._sizes:
-            return stored.sha256
-        return (self._cache.root / _cached_name(stored.sha256, ".sha256")).read_text()
+            return stored.checksum
+        return (self._cache.root / _cached_name(stored.checksum, ".sha256")).read_text()
 
     def _fill(self, stored: StoredFile, under: str, target: Path, *, retry: bool = True) -> None:
         if not isinstance(stored, Shard):
@@ -256,12 +259,12 @@ class PushedFiles(RemoteFiles):
         from mixprep.remote.parquet import read_pushed_shard
 
         parquet = target.with_name("parquet")
-        self._download(stored.file, stored.sha256, parquet, retry=retry)
+        self._download(stored.file, stored.checksum, parquet, retry=retry)
         batch = pa.concat_batches(list(read_pushed_shard(parquet, stored, self.kind, str(self.home))))
         parquet.unlink()
         _write_stream(target, batch)
         Folder.at(self._cache.root).write(
-            _cached_name(stored.sha256, ".sha256"), [sha256_of(target).encode()]
+            _cached_name(stored.checksum, ".sha256"), [sha256_of(target).encode()]
         )
 
 
@@ -279,9 +282,9 @@ def with_local_sizes(pushed: PushedManifest) -> Manifest:
     return replace(pushed.as_plain(), splits=splits)
 
 
-def _cached_name(sha256: str, suffix: str = ".arrow") -> str:
+def _cached_name(checksum: str, suffix: str = ".arrow") -> str:
     # Hashed again, since a manifest from elsewhere may hold any text in place of a hash.
-    return digest(sha256)[:32] + suffix
+    return digest(checksum)[:32] + suffix
 
 
 class _Vanished(DataError):

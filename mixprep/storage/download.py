@@ -1,19 +1,14 @@
 """Fetching a file whose hash is known, with retries."""
 
-import hashlib
 from pathlib import Path
 
 from mixprep.errors import DataError
+from mixprep.storage.checksums import has_checksum
 from mixprep.storage.folder import Folder
 from mixprep.storage.retries import with_retries
 
 
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def download(folder: Folder, name: str, sha256: str | None, target: Path, *, retry: bool = True) -> None:
+def download(folder: Folder, name: str, checksum: str | None, target: Path, *, retry: bool = True) -> None:
     """Copies a file to `target`, which the caller moves into place, and checks its hash if one is given.
 
     Raises FileNotFoundError if the file is missing, and a DataError that names it if it is damaged.
@@ -24,9 +19,9 @@ def download(folder: Folder, name: str, sha256: str | None, target: Path, *, ret
             with_retries(lambda: folder.copy_to(name, target))
         else:
             folder.copy_to(name, target)
-        if sha256 is None or sha256_of(target) == sha256:
+        if checksum is None or has_checksum(target, checksum):
             return
         target.unlink()
     raise DataError(
-        f"{folder}/{name} is damaged: its SHA-256 is not the recorded one. Upload it or build it again."
+        f"{folder}/{name} is damaged: its checksum is not the recorded one. Upload it or build it again."
     )

@@ -32,6 +32,7 @@ from mixprep.errors import DataError, MixprepError, OptionError
 from mixprep.progress import log
 from mixprep.records import FORMAT_VERSION, from_json, to_json
 from mixprep.storage.cache import CHOOSE_A_CACHE, cache_entry_of
+from mixprep.storage.checksums import QUICK, checksum_of
 from mixprep.storage.folder import SCRATCH, AccessDenied, Folder, refuse_hub_output
 from mixprep.storage.location import PathOrUrl
 from mixprep.storage.lock import TIMED, locked, locked_folder
@@ -122,7 +123,7 @@ class StagingDir:
         # A file in a store is checked by the task that reads it.
         if not self.checks_hashes or self.data.remote:
             return True
-        return f"-{hashlib.sha256(self.data.read(name) or b'').hexdigest()[:12]}." in name
+        return f"-{checksum_of([self.data.read(name) or b''], QUICK)[:12]}." in name
 
 
 class Output:

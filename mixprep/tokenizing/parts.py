@@ -7,12 +7,10 @@ options that change tokens. Its files are written whole and always with the same
 record, which says where they went. Either command takes a part that the other has made.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import shard_name
@@ -21,14 +19,15 @@ from mixprep.errors import DataError, MixprepError, raise_together
 from mixprep.findings import announce
 from mixprep.progress import log, track
 from mixprep.running.options import RunOptions
-from mixprep.running.tasks import load_for_workers, run_tasks
+from mixprep.running.tasks import run_tasks
 from mixprep.storage.cache import ORIGIN, sources_cache
+from mixprep.storage.checksums import has_checksum
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import StagingDir
 from mixprep.tokenizing.drop_checks import where_columns
 from mixprep.tokenizing.outcome import Outcome
 from mixprep.tokenizing.passthrough import unify_schemas
-from mixprep.tokenizing.planning import TokenizePlan, suited_to
+from mixprep.tokenizing.planning import TokenizePlan, load_encoder, suited_to
 from mixprep.tokenizing.tasks import (
     ChunkResult,
     ChunkTask,
@@ -156,8 +155,8 @@ class _PartMaker:
     def _tokenize(self, wanted: Mapping[int, Variant], doing: str) -> dict[int, Part]:
         plan, inputs = self.plan, self.plan.inputs
         is_caught_out = any(variant.reference for variant in wanted.values())
-        fast = not is_caught_out and plan.setup.repays_fast_encoder(self.unpacked_bytes)
-        load_for_workers(partial(plan.setup.load_encoder, fast), self.run)
+        options = replace(plan.options, encoder="reference") if is_caught_out else plan.options
+        fast = load_encoder(options, plan.spec, self.unpacked_bytes, self.run)
         job, total = TokenizeJob(plan.setup, fast), sum(inputs[number].size for number in wanted)
         errors = {number: damage for number in wanted if (damage := inputs[number].damage)}
         chunks: dict[int, list[ChunkResult]] = {number: [] for number in wanted}
@@ -234,7 +233,7 @@ def copy_chunk(folder: Folder, chunk: ChunkResult, destination: Destination) -> 
     """The chunk, with its shard at `destination` and under the name that it has there."""
     if (shard := chunk.shard) is None:
         return chunk
-    name = shard_name(chunk.outcome.split, destination.label(chunk.chunk), shard.sha256)
+    name = shard_name(chunk.outcome.split, destination.label(chunk.chunk), shard.checksum)
     data = checked_bytes(folder, shard)
     if (folder, shard.file) != (destination.staging.data, name):
         destination.staging.data.write(name, [data])
@@ -243,7 +242,7 @@ def copy_chunk(folder: Folder, chunk: ChunkResult, destination: Destination) -> 
 
 def checked_bytes(folder: Folder, shard: Shard) -> bytes:
     data = folder.read(shard.file)
-    if data is None or hashlib.sha256(data).hexdigest() != shard.sha256:
+    if data is None or not has_checksum([data], shard.checksum):
         raise MixprepError(f"{folder}/{shard.file} is missing or damaged. Run the command again.")
     return data
 

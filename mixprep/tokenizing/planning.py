@@ -3,11 +3,12 @@
 import json
 import os
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from xxhash import xxh3_128_hexdigest
 
 from mixprep.dataset.kinds import RAW, RowKind
 from mixprep.dataset.provenance import Input
-from mixprep.encoding.encoder import Encoder, fast_encoder_repays
+from mixprep.encoding.encoder import Encoder, fast_encoder_repays, load_engines
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
 from mixprep.errors import DataError, OptionError, raise_together, suggest
@@ -28,7 +29,7 @@ from mixprep.inputs.files import InputFile
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, ReadSettings
-from mixprep.inputs.scanning import OpenedInput, ScannedInput, open_inputs, scan
+from mixprep.inputs.scanning import OpenedInput, ScannedInput, known_scan, open_inputs, scan
 from mixprep.recipes.accounting import is_always_reviewed
 from mixprep.recipes.base import Recipe
 from mixprep.recipes.chat.given import GivenPrompt
@@ -50,6 +51,8 @@ _PEEK_BYTES = 1 << 16
 _PEEK_FILES = 20
 _USUAL_COMPRESSION = 4
 _SMALL_INPUT_BYTES, _FEW_REMOTE_FILES = 2_000_000, 50
+_OnLoaded = Callable[[TokenizeOptions, TokenizerSpec], None]
+"""It is called as soon as the recipe is chosen and its tokenizer is loaded."""
 
 # The key has the content of the tokenizer and of the row function, which stands for these.
 _NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
@@ -73,15 +76,6 @@ class TokenizeSetup:
     """The names in `where` that need a row's tokens."""
     row_function: RowFunction | None
     reading: ReadSettings
-
-    def repays_fast_encoder(self, text_bytes: int) -> bool:
-        return self.options.encoder == "auto" and (
-            not self.spec or fast_encoder_repays(self.spec, text_bytes)
-        )
-
-    def load_encoder(self, fast: bool) -> None:
-        if self.spec and RECIPES[self.options.recipe].encodes:
-            Encoder(self.spec, fast).load()
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +168,16 @@ def suited_to(inputs: Sequence[OpenedInput], run: RunOptions) -> RunOptions:
     return for_small_job(run) if is_small else run
 
 
+def load_encoder(
+    options: TokenizeOptions, spec: TokenizerSpec | None, text_bytes: int, run: RunOptions
+) -> bool:
+    """Starts to load the workers' encoder for this much text, and returns whether that is the fast one."""
+    fast = options.encoder == "auto" and (spec is None or fast_encoder_repays(spec, text_bytes))
+    if spec and RECIPES[options.recipe].encodes:
+        load_for_workers(partial(load_engines, spec, fast), run)
+    return fast
+
+
 def make_plan(
     files: Sequence[InputFile],
     options: TokenizeOptions,
@@ -193,10 +197,7 @@ def make_plan(
     with ExitStack() as spools:
         setup, opened = set_up(files, options, spools, where=where, raw=raw, optional=optional, run=run)
         names = list(typed) or [f"{file.split}={file.name}" for file in files]
-        # An input that must be hashed is new, and will need the encoder, which can load meanwhile.
-        load = partial(setup.load_encoder, setup.repays_fast_encoder(_unpacked_bytes(opened)))
-        meanwhile = partial(load_for_workers, load, suited_to(opened, run))
-        plan = TokenizePlan(setup, scan(opened, options.shard_bytes, run, meanwhile), names, where)
+        plan = TokenizePlan(setup, scan(opened, options.shard_bytes, run), names, where)
         weakref.finalize(plan, spools.pop_all().close)
     return plan
 
@@ -215,10 +216,17 @@ def set_up(
     row_filter = RowFilter(where)
     row_function = RowFunction.load(options.map) if options.map else None
     samples, inputs = sample_inputs(files, options, spools, row_function)
-    if run:
-        # The workers' imports are then done while the tokenizer is looked up.
-        load_for_workers(partial(import_module, "mixprep.tokenizing.tasks"), suited_to(inputs, run))
-    setup = settle(samples, options, row_filter, row_function, raw=raw, optional=optional)
+    # An input that no run has seen will need workers, which can get ready while the rest is planned.
+    is_new = not known_scan(max(inputs, key=attrgetter("size")), options.shard_bytes)
+    run = suited_to(inputs, run) if run and is_new else RunOptions(workers=1)
+    load_for_workers(partial(import_module, "mixprep.tokenizing.tasks"), run)
+
+    def load_ahead(options: TokenizeOptions, spec: TokenizerSpec) -> None:
+        load_encoder(options, spec, _unpacked_bytes(inputs), run)
+
+    setup = settle(
+        samples, options, row_filter, row_function, raw=raw, optional=optional, on_loaded=load_ahead
+    )
     _check_arrays(inputs, setup.reading, optional)
     return setup, inputs
 
@@ -247,6 +255,7 @@ def settle(
     raw: bool = False,
     optional: Collection[str] = (),
     stand_in: TokenizerSpec | None = None,
+    on_loaded: _OnLoaded | None = None,
 ) -> TokenizeSetup:
     """Chooses the recipe and the columns to read, by `samples`. `stand_in` takes the tokenizer's place."""
     seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
@@ -258,7 +267,7 @@ def settle(
         options = _with_named_columns(options, seen, optional)
         if options.recipe == "auto":
             options = replace(options, recipe=_choose_recipe(samples, options))
-        recipe = _make_recipe(options, optional, stand_in)
+        recipe = _make_recipe(options, optional, stand_in, on_loaded)
         assert isinstance(recipe.options, TokenizeOptions)
         options, spec, keeps_all = recipe.options, recipe.encoder.spec, recipe.keeps_input
         roles = _roles_of(recipe, options, strict="columns" not in optional)
@@ -474,7 +483,10 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
 
 
 def _make_recipe(
-    options: TokenizeOptions, optional: Collection[str], stand_in: TokenizerSpec | None
+    options: TokenizeOptions,
+    optional: Collection[str],
+    stand_in: TokenizerSpec | None,
+    on_loaded: _OnLoaded | None,
 ) -> Recipe:
     """The recipe, whose `options` lack those of `optional` that it doesn't take."""
     recipe, defaults = RECIPES[options.recipe], options_of(_DEFAULTS)
@@ -490,6 +502,8 @@ def _make_recipe(
         # The text takes the place of the path, so that it is in the build key, and reaches every worker.
         options = replace(options, tools=_read_file("tools", os.fspath(options.tools), "a JSON file"))
     encoder = Encoder(stand_in or _load_tokenizer(options), fast=False)
+    if on_loaded:
+        on_loaded(options, encoder.spec)
     try:
         return recipe(options, encoder)
     except OptionError:

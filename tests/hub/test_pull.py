@@ -100,7 +100,7 @@ def test_other_rows_under_a_matching_hash_are_refused(hub, machine, data, repo, 
     first, second = sorted(name for name in repository.files() if name.startswith("data/train"))[:2]
     other = repository.files()[second]
     edit_manifest(
-        repository, lambda m: m["splits"]["train"]["shards"][0].update(sha256=sha256(other)), {first: other}
+        repository, lambda m: m["splits"]["train"]["shards"][0].update(checksum=sha256(other)), {first: other}
     )
     assert "rows differ" in machine.pull(repo, tmp_path / "out", status=1)["error"]
 

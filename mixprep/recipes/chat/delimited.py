@@ -117,7 +117,7 @@ def _answer(message: Message, text: str, at: int, end: int, with_reasoning: bool
             return None
     texts = [reasoning.strip() if with_reasoning else "", content.strip()]
     form: list[Hashable] = [*message, not reasoning, not texts[0], not content, not texts[1]]
-    types = set()
+    types = set[type]()
     for call in message.get("tool_calls", ()):
         texts.append(call["function"]["name"])
         arguments = call["function"]["arguments"]

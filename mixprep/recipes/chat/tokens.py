@@ -93,7 +93,7 @@ class SpanEncoder:
             return self._by_offsets(rows)
         texts = [row.text for row in rows]
         ids = self._encoder.encode(texts)
-        sizes = table.sizes.take(ids.values)
+        sizes = np.frombuffer(self._encoder.spec.token_sizes, np.int32).take(ids.values)
         if pipeline.added_space != "never":
             sizes[_added_spaces(texts, ids, sizes, table, pipeline.added_space)] -= 1
         mask, unsure = self._mask_by_sizes(rows, ids, sizes)
