@@ -50,6 +50,14 @@ LocalPipelineExecutor([reader, writer], logging_dir=out + "/logs").run()
 }
 
 
+WITH_THREADS = """
+import sys, threading, mixprep
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+source, out, tokenizer = sys.argv[1:]
+mixprep.tokenize(source, out, mixprep.TokenizeOptions(tokenizer=tokenizer))
+"""
+
+
 @dataclass(frozen=True)
 class Row:
     title: str
@@ -61,8 +69,8 @@ class Row:
 
 
 ROWS = {
-    "large": Row("the prose ten times", ("gpt2", "llama3", "qwen3"), "gigatoken", 1.25, 1.5),
-    "once": Row("the prose once", ("llama3", "qwen3", "mistral"), "gigatoken", 1.5),
+    "large": Row("the prose ten times", ("llama3", "qwen3"), "gigatoken", 1.15, 1),
+    "once": Row("the prose once", ("llama3", "qwen3", "mistral"), "gigatoken", 1.4),
     "tiny": Row("20 rows", ("llama3", "qwen3"), "tokenizers", 2),
     "languages": Row("ten languages", ("llama3",), "gigatoken"),
     "datatrove": Row("the prose ten times", ("gpt2",), "datatrove", 1 / 20),
@@ -77,7 +85,7 @@ def data_for(row: str) -> bytes:
     return prose() * (1 if row == "once" else 10)
 
 
-def ours(source: Path, tokenizer: Path) -> list[object]:
+def ours(source: Path, tokenizer: Path | str) -> list[object]:
     return [
         *MIXPREP,
         "tokenize",
@@ -110,6 +118,22 @@ def compare(row: Row, name: str, source: Path, turns: int) -> bool:
     return met
 
 
+def by_name(source: Path, name: str, turns: int) -> bool:
+    """A tokenizer's name on the Hub, and a caller that has threads, must cost little more than a folder."""
+    tokenizer, out = warm_tokenizer(name, source.parent), source.with_name("out")
+    source.write_bytes(prose() * 10)
+    from_python = [sys.executable, "-c", WITH_THREADS, source, out, TOKENIZERS[name]]
+    folder, *others = in_turns(
+        [ours(source, tokenizer), ours(source, TOKENIZERS[name]), from_python], out, turns
+    )
+    print(f"the prose ten times, {name}\n  by folder: {folder}")
+    met = []
+    for caller, run in zip(("the shell", "Python with threads"), others, strict=True):
+        print(f"  by name, from {caller}: {run}")
+        met.append(verdict("  times the time", run.seconds / folder.seconds, at_most=1.1))
+    return all(met)
+
+
 def growth(source: Path, name: str) -> bool:
     """Ten times the input may take ten times as long, and no more memory."""
     tokenizer, text = warm_tokenizer(name, source.parent), prose()
@@ -127,7 +151,9 @@ def growth(source: Path, name: str) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "growth"], default=["large", "once", "tiny"])
+    parser.add_argument(
+        "--rows", nargs="+", choices=[*ROWS, "name", "growth"], default=["large", "once", "tiny", "name"]
+    )
     parser.add_argument("--tokenizers", nargs="+", choices=TOKENIZERS, help="default: those of each row")
     parser.add_argument("--turns", type=int, default=5, help="how often each side runs")
     arguments, met = parser.parse_args(), []
@@ -135,6 +161,9 @@ def main() -> int:
     with scratch_folder() as folder:
         source = folder / "text.jsonl"
         for key in arguments.rows:
+            if key == "name":
+                met += [by_name(source, name, arguments.turns) for name in arguments.tokenizers or ["gpt2"]]
+                continue
             if key == "growth":
                 met += [growth(source, name) for name in arguments.tokenizers or ["llama3"]]
                 continue

@@ -74,7 +74,7 @@ def long_post_cost(folder: Path) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=129_722)
-    parser.add_argument("--turns", type=int, default=5, help="how often mixprep runs; the baseline runs once")
+    parser.add_argument("--turns", type=int, default=3, help="how often each side runs")
     parser.add_argument("--baseline", nargs=2, type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.baseline:
@@ -87,16 +87,16 @@ def main() -> int:
         print(f"{arguments.rows:,} rows, made by repeating {len(lines)} real ones; {machine()}")
         first = measure(*MIXPREP, "tokenize", source, "--out", folder / "first", "--tokenizer", TOKENIZER)
         print(f"mixprep, first use of the tokenizer: {first}")
-        command = [*MIXPREP, "tokenize", source, "--out", folder / "ours", "--tokenizer", TOKENIZER]
-        [ours] = in_turns([command], folder / "ours", arguments.turns)
-        print(f"mixprep: {ours}", flush=True)
-        theirs = measure(sys.executable, __file__, "--baseline", source, folder / "theirs")
-        print(f"datasets.map: {theirs}")
-        same = agree(folder / "ours", folder / "theirs")
+        out = folder / "out"
+        command = [*MIXPREP, "tokenize", source, "--out", out, "--tokenizer", TOKENIZER]
+        mapping = [sys.executable, __file__, "--baseline", source, out]
+        ours, theirs = in_turns([command, mapping], out, arguments.turns)
+        print(f"mixprep: {ours}\ndatasets.map: {theirs}")
+        same = agree(folder / "first", out)
         print(f"columns: {'the same' if same else 'DIFFERENT'}")
         print(f"times the speed, on first use of the tokenizer: {theirs.seconds / first.seconds:.1f}")
         met = [
-            verdict("times the speed", theirs.seconds / ours.seconds, at_least=45),
+            verdict("times the speed", theirs.seconds / ours.seconds, at_least=55),
             verdict("GB for all processes", ours.peak / 1e9, at_most=1),
             verdict("seconds more for a post of 1 MB", long_post_cost(folder), at_most=1),
             verdict("seconds for --help", measure(*MIXPREP, "--help").seconds, at_most=0.5),

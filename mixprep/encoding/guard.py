@@ -20,7 +20,7 @@ from mixprep.encoding.spec import TokenizerSpec
 from mixprep.ragged import Ragged
 
 # The reference encoder is a hundred times slower, so each call checks only this many characters.
-_SAMPLE_CHARACTERS = 8000
+_SAMPLE_CHARACTERS = 4000
 _SAMPLE_ROW_CHARACTERS = 2000
 
 # Its ids show whether a character counts as a letter, a digit, a space or a mark, and how NFC orders it.

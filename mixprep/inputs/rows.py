@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -47,6 +48,14 @@ def lookup(row: Mapping[str, Any], name: str) -> Any:
     return lookup(nested, inner) if isinstance(nested, dict) else None
 
 
+def parse_json(text: str) -> Any:
+    """`json.loads`, in half the time. Only Python's own parser takes NaN, and says well what is wrong."""
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(text)
+
+
 def parse_cell(text: str) -> Any:
     """The value that a cell of text stands for. Raises ValueError if it stands for none.
 
@@ -54,7 +63,7 @@ def parse_cell(text: str) -> Any:
     pandas and of `datasets` writes. Nothing is run.
     """
     try:
-        return json.loads(text)
+        return parse_json(text)
     except RecursionError:
         raise ValueError("it nests too deeply") from None
     except ValueError as error:

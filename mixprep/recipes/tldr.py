@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mixprep.arrow_types import to_array
 from mixprep.dataset.columns import Columns, id_dtype, pair_columns, sequence_columns
 from mixprep.dataset.kinds import PAIRS
 from mixprep.encoding.encoder import Encoder
@@ -147,7 +148,7 @@ class SummaryRecipe(Recipe):
             decoded = [text.lstrip() for text in self.encoder.round_trip(texts, ids)]
         else:
             decoded = self._decode(padded)
-        columns = {"query_token": padded.to_arrow(), "query": pa.array(decoded, pa.string())}
+        columns = {"query_token": padded.to_arrow(), "query": to_array(decoded, pa.string())}
         if self.options.preset:
             columns["query_token_len"] = to_arrow(ids.lengths.astype(np.int32))
         prompts = [query.strip() for query in decoded]
@@ -193,7 +194,7 @@ class SummaryRecipe(Recipe):
 
     def _text_columns(self, name: str, texts: list[str], ids: Ragged, limit: int) -> Columns:
         return {
-            name: pa.array(texts, pa.string()),
+            name: to_array(texts, pa.string()),
             f"{name}_token": Ragged.from_matrix(
                 ids.cut(limit).padded(limit, self.pad_id, self.dtype)
             ).to_arrow(),
@@ -268,8 +269,8 @@ class ComparisonsRecipe(SummaryRecipe):
             texts = [lookup(pairs[at][side], "text") for at in kept]
             sides.append(self.responses(layout, f"response{side}", texts, queries))
             policies.append([lookup(pairs[at][side], "policy") for at in kept])
-            made |= sides[side].columns | {f"response{side}_policy": pa.array(policies[side], pa.string())}
-        made["policies"] = pa.array(
+            made |= sides[side].columns | {f"response{side}_policy": to_array(policies[side], pa.string())}
+        made["policies"] = to_array(
             ["--".join(sorted(pair)) for pair in zip(*policies, strict=True)], pa.string()
         )
         counts.update(

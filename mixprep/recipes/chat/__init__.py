@@ -5,7 +5,8 @@
   refuses the rows that need an image or a sound.
 - quoting.py, answers.py: which control tokens are only quoted, and which turns are broken.
 - rendering.py, template.py: the chat template prints it.
-- masking.py: where a conversation is split, and which spans of its text are trained.
+- masking.py: where a conversation is split, and which spans of its text are trained. delimited.py spares it
+  most of its renders, with the same result.
 - checks.py: what in the result deserves a warning.
 - tokens.py: text and spans become ids and labels.
 - kept_text.py: what a trainer needs to get the same from the stored messages.

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from mixprep.inputs.rows import parse_json
 from mixprep.recipes.chat.conversation import Message, Span, content_text
 
 FAULTS = ("cut_off", "empty_answer", "bad_tool_call")
@@ -98,7 +99,7 @@ def fault_of(message: Message) -> str | None:
 def parsed_arguments(arguments: Any) -> dict[str, Any] | None:
     """A call's arguments as an object, or None if they are text that is not the JSON of one."""
     try:
-        parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        parsed = parse_json(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return None
     return parsed if isinstance(parsed, dict) else None

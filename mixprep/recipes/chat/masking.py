@@ -142,7 +142,8 @@ class Masker:
             first = min(conversation.answers(), default=0) if conversation.untrained else 0
             locator, tools = self.locator(renderer), conversation.tools
             reading = locator.delimited.read(messages, tools, text, first) if self._finds_turns else None
-            self._latest = conversation, _Printed(locator, messages, tools, text, first, reading)
+            is_sure = reading is not None and locator.delimited.is_confirmed(reading)
+            self._latest = conversation, _Printed(locator, messages, tools, text, first, reading, is_sure)
         return self._latest[1]
 
     def trained_messages(self, conversation: Conversation) -> list[int]:
@@ -239,6 +240,8 @@ class _Printed:
     first: int
     """No turn before this message is wanted."""
     reading: Reading | None
+    is_sure: bool
+    """Whether there is a reading that needs no confirming."""
 
 
 class TurnLocator:
@@ -275,8 +278,8 @@ class TurnLocator:
         if row.reading is None:
             return self._by_outline(row)
         omissions = Omissions(empty_think=frozenset(row.reading.empty_think))
-        read = Rendered(row.messages, row.text, row.reading.turns, omissions)
-        if self.delimited.is_confirmed(row.reading):
+        read = Rendered(row.messages, row.text, row.reading.turns, omissions, self._is_unended(row.messages))
+        if row.is_sure:
             return read
         found = self._by_outline(row)
         lost = {n: what for n, what in found.omissions.lost.items() if n >= row.first or what != "reasoning"}
@@ -303,7 +306,7 @@ class TurnLocator:
     def ends_of_rows(self, row: _Printed, ends: list[int], hopeless: int) -> list[int]:
         """Those of the turns' `ends` after which the template drops text, and the end of the last row."""
         size, tools = len(row.messages), row.tools
-        if row.reading and not row.first and self.delimited.is_confirmed(row.reading):
+        if row.is_sure and not row.first:
             return [size]
         outline = Outline(row.messages, self._keywords, blanks=False)
 
@@ -363,8 +366,10 @@ class TurnLocator:
                 "what the chat template prints around these messages depends on their text, "
                 "so the assistant's turns can't be established"
             )
-        unended = not self._renderer.adapter.ends_bare_calls and any("content" not in m for m in messages)
-        return Rendered(messages, text, turns, layout.omissions, unended)
+        return Rendered(messages, text, turns, layout.omissions, self._is_unended(messages))
+
+    def _is_unended(self, messages: list[Message]) -> bool:
+        return not self._renderer.adapter.ends_bare_calls and any("content" not in m for m in messages)
 
     def _lay_out(
         self, messages: list[Message], tools: list[Any] | None, blank: list[int], first: int

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,8 +48,9 @@ class _Shape:
     """The usual steps' result for the stand-ins."""
     searched: Set[str]
     """What the template looks for in a text."""
-    form: str
-    """The text, with a numbered field for each message."""
+    markup: list[str]
+    pieces: Callable[[list[str]], Sequence[str]]
+    """Given a chat's texts and then `markup`, the pieces of its render in order."""
     border_bases: Ints
     border_terms: Ints
     """The borders of the trained spans are at `border_bases + lengths of the texts @ border_terms`."""
@@ -146,8 +148,10 @@ class PlainChats:
             is_after = borders >= match.end()
             bases[is_after] -= len(match[0])
             terms[int(match[1]), is_after] += 1
-        form = HOLE.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
-        return [_Shape(example, searched, form, bases, terms, plain_text_by_roles(roles, self._tools))]
+        parts = HOLE.split(text)
+        pieces = itemgetter(*(int(part) if n % 2 else len(roles) + n // 2 for n, part in enumerate(parts)))
+        plain_text = plain_text_by_roles(roles, self._tools)
+        return [_Shape(example, searched, parts[::2], pieces, bases, terms, plain_text)]
 
     def _filled(
         self, shape: _Shape, positions: list[int], starts: Ints, texts: list[str], lengths: Ints
@@ -155,10 +159,10 @@ class PlainChats:
         model, count = shape.example, len(shape.border_terms)
         borders = shape.border_bases + lengths[starts[:, None] + np.arange(count)] @ shape.border_terms
         spans: list[Any] = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
-        fill, plain_text = shape.form.format, shape.plain_text
+        pieces, markup, plain_text = shape.pieces, shape.markup, shape.plain_text
         for position, start, its_spans in zip(positions, starts.tolist(), spans, strict=True):
             own = texts[start : start + count]
-            text = fill(*own)
+            text = "".join(pieces(own + markup))
             if position == positions[0] and text != self._rendered(model, own):
                 # The tracer should make this impossible, and one render for each batch and shape is cheap.
                 return

@@ -29,6 +29,10 @@ ROWS = [{"messages": CHAT}]
         "{% set n = namespace() %}{% set n.a | trim %} a {% endset %}{{ n.a }}",
         "{% for m in messages | reverse %}{{ loop.length }}{{ loop.last }}{{ m.role }}{% endfor %}",
         "{% set n = namespace(self=1) %}{% set n.a = dict(b=2) %}{{ n.a }} {{ dict.fromkeys('ab') }}",
+        "{% set m = {'a': {'b': none, 'get': 1}} %}{{ [m.a.b, m['a']['get'], m.a.get('b', 2), m.a.c is defined] }}",
+        "{% set m = {'a': 'b c'} %}{{ m.a['split']() }} {{ m['keys']() | list }} {{ m.a.split(sep='c') }}",
+        "{% for m in messages if m.role != messages[0]['role'] %}{{ m.role ~ loop.cycle(m.content) }}{% endfor %}",
+        "{% set n = namespace(a=1) %}{{ n }} {{ n['a'] }} {{ n.b is defined }} {{ {'a': n}.a.a }}",
         "{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}{{ range(2) }}",
     ],
 )
@@ -51,6 +55,9 @@ def test_the_recipes_import_no_transformers():
         "messages.append(1)",
         "messages[0].pop('role')",
         "namespace(_hidden=1)",
+        "namespace().__dict__.clear()",
+        "messages[0]['pop']('role')",
+        "messages[0].role.strip.__self__.__class__.__mro__",
         "raise_exception.__globals__.keys()",
     ],
 )
