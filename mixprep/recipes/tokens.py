@@ -171,7 +171,7 @@ class TokensRecipe(Recipe):
         return found
 
     def _without_end(self, rows: _IdRows) -> list[Remarked]:
-        if (end := self.vocabulary.end_id) is None:
+        if (end := end_id(self.options.end_token, self.encoder)) is None:
             return []
         ends = [end, *self.encoder.spec.control_tokens.values()]
         is_ended = np.isin(rows.ids.values[rows.ids.offsets[1:] - 1], ends)

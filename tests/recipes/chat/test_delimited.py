@@ -75,7 +75,7 @@ def test_once_most_kinds_of_step_are_known(name, special_text, all_markers, prep
 
 def test_a_template_that_ends_a_turn_later_than_it_seems_to(prepare, monkeypatch):
     template = chatml(
-        body="m.content ~ (m.tool_calls[0].function.name ~ '<|im_end|>' ~ m.tool_calls | tojson if m.tool_calls)"
+        body="m.content ~ (m.tool_calls[0].function.name ~ '<|im_end|>' ~ m.tool_calls if m.tool_calls)"
     )
     rows = [
         {"messages": [user("Go"), assistant("On", tool_calls=[call(f"f{n}", {"a": "tea"})])]}
