@@ -155,7 +155,10 @@ def machine() -> str:
 
 
 def verdict(what: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
-    """Prints a figure beside its target, and returns whether it meets it."""
+    """Prints a figure beside its target, if it has one, and returns whether it meets it."""
+    if at_least is None and at_most is None:
+        print(f"{what}: {value:.2f}", flush=True)
+        return True
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
     print(f"{what}: {value:.2f} (target: {target}; {'met' if met else 'MISSED'})", flush=True)

@@ -35,7 +35,9 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def compare(one_config: Path, many_config: Path, out: Path, turns: int) -> int:
+def compare(
+    one_config: Path, many_config: Path, out: Path, turns: int, most_times: float | None = 1.5
+) -> int:
     """Times both mixtures, and returns the exit status."""
     # The sources' cache lies in `out`, so each run tokenizes them again.
     options = ["--out", out / "mixture", "--cache-dir", out / "sources", "--json"]
@@ -47,7 +49,7 @@ def compare(one_config: Path, many_config: Path, out: Path, turns: int) -> int:
     print(f"as {len(results[1]['mixture']['sources'])} sources: {many}, and {cached / 1e6:,.0f} MB of cache")
     same = results[0]["splits"]["train"]["tokens"] == results[1]["splits"]["train"]["tokens"]
     print(f"tokens: {'the same' if same else 'DIFFERENT'}")
-    met = verdict("times the time of one source", many.seconds / one.seconds, at_most=1.5)
+    met = verdict("times the time of one source", many.seconds / one.seconds, at_most=most_times)
     return 0 if met and same else 1
 
 
@@ -62,7 +64,10 @@ def main() -> int:
         parts = cut(prose(), arguments.sources, arguments.bytes)
         one = write_config(folder, "one", [b"".join(parts)], tokenizer)
         many = write_config(folder, "many", parts, tokenizer)
-        return compare(one, many, folder / "out", arguments.turns)
+        # A tiny source's own cost is far more than its rows', so no ratio is a target there.
+        return compare(
+            one, many, folder / "out", arguments.turns, 1.5 if arguments.bytes >= 1_000_000 else None
+        )
 
 
 if __name__ == "__main__":

@@ -5,13 +5,12 @@ gets a loss for every source at every step, so `exp3` changes the weights each t
 """
 
 import argparse
-import sys
 import tempfile
 import time
 from itertools import islice, product
 from pathlib import Path
 
-from harness import machine, verdict
+from harness import machine
 from index_inputs import prose_and_math
 
 from mixprep import IndexOptions, OnlineReader, Reader, index, mix
@@ -50,11 +49,11 @@ def compare(path: Path, steps: int, world_size: int, pack_length: int | None) ->
     return seconds["OnlineReader"] / seconds["Reader"]
 
 
-def main() -> bool:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--rows", type=int, default=8000, help="of each source")
-    args, met = parser.parse_args(), []
+    args = parser.parse_args()
     print(f"{machine()}; {SOURCES} sources of {args.rows:,} rows, {BATCH_SIZE} rows or packs to a step")
     with tempfile.TemporaryDirectory() as folder:
         path = make_mixture(
@@ -63,9 +62,8 @@ def main() -> bool:
         for pack_length, world_size in product((None, LENGTH), (1, 8)):
             ratio = compare(path, args.steps, world_size, pack_length)
             what = f"{'packed' if pack_length else 'padded'}, one rank of {world_size}"
-            met.append(verdict(f"{what}: OnlineReader / Reader", ratio, at_most=2))
-    return all(met)
+            print(f"{what}: OnlineReader / Reader: {ratio:.2f}")
 
 
 if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+    main()

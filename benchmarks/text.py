@@ -109,9 +109,6 @@ def compare(row: Row, name: str, source: Path, turns: int) -> bool:
     print(f"{row.title}, {name}: {megabytes:,.1f} MB, {tokens:,} tokens")
     print(f"  mixprep, {result['encoder']} encoder: {mine}\n  {row.baseline}: {theirs}")
     ratio = mine.seconds / theirs.seconds
-    if row.most_times is None:
-        print(f"  times {row.baseline}'s time: {ratio:.2f}")
-        return True
     met = verdict(f"  times {row.baseline}'s time", ratio, at_most=row.most_times)
     if row.most_gigabytes:
         met &= verdict("  GB for all processes", mine.peak / 1e9, at_most=row.most_gigabytes)

@@ -96,7 +96,7 @@ class DelimitedTurns:
 
     def _context(self, messages: list[Message], text: str, at: int, end: int) -> tuple[Hashable, ...] | None:
         """The form of messages that are not the assistant's, or None unless they are in `text[at:end]`."""
-        forms = []
+        forms: list[Any] = []
         for message in messages:
             role, texts = message["role"], _texts_of(message)
             if texts is None or not _KEYS.get(role, _OTHERS_KEYS).issuperset(message):
@@ -108,7 +108,7 @@ class DelimitedTurns:
         return tuple(forms)
 
 
-def _answer(message: Message, text: str, at: int, end: int, with_reasoning: bool) -> Hashable | None:
+def _answer(message: Message, text: str, at: int, end: int, with_reasoning: bool) -> tuple[Any, ...] | None:
     """The form of an assistant's message, or None unless `text[at:end]` has its reasoning, text and calls."""
     content, reasoning, texts = (
         message.get("content"),
