@@ -34,7 +34,7 @@ def peaks(rows: int, strategies: list[str]) -> dict[str, int]:
         for strategy in strategies:
             flags = ["--strategy", strategy, "--batch-size", 512, *STRATEGIES[strategy], "--overwrite"]
             runs[f"index, {strategy}"] = measure(*MIXPREP, "index", folder / "mixed", *flags)
-        after = {"dataset": "mixed", "step": len(Reader(folder / "mixed")) // 2}
+        after = {"path": "mixed", "step": len(Reader(folder / "mixed")) // 2}
         (folder / "later.json").write_text(json.dumps(config | {"after": after}))
         runs["mix with after"] = measure(*MIXPREP, "mix", folder / "later.json", "--out", folder / "later")
     for what, run in runs.items():

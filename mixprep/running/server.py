@@ -79,7 +79,8 @@ class ForkServer:
     def close(self) -> None:
         """Returns once the server and its workers have ended."""
         if not self._has_workers:
-            os.kill(self.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
         # Closing would not be enough, since a later fork of the driver holds this end too.
         with socket.socket(fileno=os.dup(self._requests.fileno())) as end, suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)
