@@ -46,6 +46,7 @@ class WorkerPool:
             # If the server has died, the first job says so.
             with suppress(ConnectionError):
                 self._server.load(self._send(function))
+            worker.release_freed_pages()
 
     def run(self, job: Callable[[Any], Any], items: Iterable[Any], size: int) -> Iterator[Any]:
         """The result for each item, in order. If that is cut short, the pool closes, and no task runs on."""
@@ -128,7 +129,8 @@ class _JobPickler(pickle.Pickler):
         if not isinstance(value, worker.SentOnce):
             return None
         if (file := str(self.folder / f"part-{id(value)}")) not in self.sent:
-            Path(file).write_bytes(pickle.dumps(value))
+            with Path(file).open("wb") as stream:
+                pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)
             self.sent[file] = value
         return file
 

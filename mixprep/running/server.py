@@ -103,6 +103,7 @@ def serve(descriptor: int, folder: str) -> NoReturn:
                 # A worker will meet the same error, and can report it.
                 with suppress(Exception):
                     worker.job_in(os.fsdecode(request))()
+                worker.release_freed_pages()
                 continue
             with Connection(multiprocessing.reduction.recv_handle(requests)) as tasks:
                 workers.append(_fork(partial(worker.work, tasks, os.getpid()), closing=requests))

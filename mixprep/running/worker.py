@@ -52,6 +52,14 @@ def _keep_freed_pages() -> None:
         mallopt(_TOP_PAD, 16 << 20)
 
 
+def release_freed_pages() -> None:
+    """Loading a tokenizer leaves tens of megabytes freed, which only a worker would use again."""
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def work(tasks: "Connection", server: int) -> None:
     """Answers each task with its result and no trace, or with an error and its trace."""
     threading.Thread(target=_die_with, args=[server], daemon=True).start()
@@ -85,7 +93,8 @@ def job_in(file: str) -> Any:
 class _JobUnpickler(pickle.Unpickler):
     def persistent_load(self, file: str) -> Any:
         if file not in _parts:
-            _parts[file] = pickle.loads(Path(file).read_bytes())
+            with Path(file).open("rb") as stream:
+                _parts[file] = pickle.load(stream)
         return _parts[file]
 
 
