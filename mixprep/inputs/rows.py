@@ -52,7 +52,7 @@ def parse_json(text: str) -> Any:
     """`json.loads`, in half the time. Only Python's own parser takes NaN, and says well what is wrong."""
     try:
         return msgspec.json.decode(text)
-    except ValueError:
+    except (msgspec.DecodeError, UnicodeError):
         return json.loads(text)
 
 

@@ -21,6 +21,7 @@ ONE_THREAD = dict.fromkeys(
 
 # The numbers of glibc's `mallopt` settings.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+_COLLECT_SECONDS = 1
 
 _parts: dict[str, Any] = {}
 """The `SentOnce` objects that this worker has, by the file that holds each."""
@@ -65,9 +66,14 @@ def work(tasks: "Connection", server: int) -> None:
     threading.Thread(target=_die_with, args=[server], daemon=True).start()
     # A collection would write to every object that came with the fork, and so copy its page.
     gc.freeze()
+    collected = time.monotonic()
     with suppress(EOFError, OSError):
         while True:
             tasks.send_bytes(_answer(tasks.recv_bytes()))
+            # A store's client leaves its buffers in cycles, and too few objects to start the collector.
+            if time.monotonic() - collected > _COLLECT_SECONDS:
+                gc.collect()
+                collected = time.monotonic()
 
 
 def _answer(task: bytes) -> bytes:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from dataclasses import dataclass
 
 import psutil
@@ -97,6 +98,25 @@ def kill(target):
 def test_a_process_that_dies_is_an_error_and_not_a_wait(target):
     with pytest.raises(MixprepError, match="a worker process died"):
         list(run_tasks(kill, [target] * 8, TWO))
+
+
+class Cycle:
+    alive = weakref.WeakSet()
+
+    def __init__(self):
+        self.me = self
+        Cycle.alive.add(self)
+
+
+def leave_a_cycle(item):
+    earlier = len(Cycle.alive)
+    Cycle()
+    time.sleep(1.1)
+    return earlier
+
+
+def test_a_worker_frees_what_a_task_leaves_in_cycles():
+    assert list(run_tasks(leave_a_cycle, range(4), TWO)) == [0] * 4
 
 
 class NeedsTwo(Exception):
