@@ -100,16 +100,17 @@ def test_a_process_that_dies_is_an_error_and_not_a_wait(target):
         list(run_tasks(kill, [target] * 8, TWO))
 
 
-class Cycle:
-    alive = weakref.WeakSet()
+ALIVE = weakref.WeakSet()
 
+
+class Cycle:
     def __init__(self):
         self.me = self
-        Cycle.alive.add(self)
+        ALIVE.add(self)
 
 
 def leave_a_cycle(item):
-    earlier = len(Cycle.alive)
+    earlier = len(ALIVE)
     Cycle()
     time.sleep(1.1)
     return earlier
