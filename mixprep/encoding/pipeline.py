@@ -145,11 +145,8 @@ class TokenTable:
     """The text of each id as bytes, for a byte-level or SentencePiece pipeline."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._added, self._byte_level = (
-            pipeline,
-            pipeline.added_tokens,
-            pipeline.is_byte_level,
-        )
+        self._pipeline = pipeline
+        self._added, self._byte_level = pipeline.added_tokens, pipeline.is_byte_level
 
     @cached_property
     def _tokens(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The checksums of stored files, in hexadecimal. A checksum's length tells which kind it is.
 
-Shards of rows have XXH3-128, which finds damage as surely as SHA-256 in a tenth of the time. SHA-256 is for
-the files that others may check, such as those on the Hub and exports, and for all of format 1.
+Shards of rows have XXH3-128, which is quicker than SHA-256, and finds damage but not forgery. SHA-256 is
+for the files that others may check, such as those on the Hub and exports, and for all of format 1.
 """
 
 import hashlib

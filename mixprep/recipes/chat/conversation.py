@@ -21,6 +21,7 @@ Part = tuple[Literal["content", "tool_calls"], int]
 
 SYSTEM_ROLES = ("system", "developer")
 REASONING_KEYS = MESSAGE_KEYS["reasoning"]
+USUAL_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
 
 
 class Dropped(Exception):

@@ -11,12 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mixprep.recipes.chat.answers import EMPTY_REASONING
-from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Turns, content_text
+from mixprep.recipes.chat.conversation import REASONING_KEYS, USUAL_KEYS, Message, Turns, content_text
 
-_KEYS = {
-    "assistant": frozenset(["role", "content", "tool_calls", *REASONING_KEYS]),
-    "tool": frozenset(["role", "content", "name", "tool_call_id"]),
-}
+_RESULT_KEYS = frozenset(["role", "content", "name", "tool_call_id"])
 _OTHERS_KEYS = frozenset(["role", "content"])
 _MOST_KINDS = 10_000
 _SOUGHT_CHARACTERS = 40
@@ -99,7 +96,7 @@ class DelimitedTurns:
         forms: list[Any] = []
         for message in messages:
             role, texts = message["role"], _texts_of(message)
-            if texts is None or not _KEYS.get(role, _OTHERS_KEYS).issuperset(message):
+            if texts is None or not (_RESULT_KEYS if role == "tool" else _OTHERS_KEYS).issuperset(message):
                 return None
             for own in texts:
                 if self._closer in own or (at := _end_of(own, text, at, end)) < 0:
@@ -110,12 +107,9 @@ class DelimitedTurns:
 
 def _answer(message: Message, text: str, at: int, end: int, with_reasoning: bool) -> tuple[Any, ...] | None:
     """The form of an assistant's message, or None unless `text[at:end]` has its reasoning, text and calls."""
-    content, reasoning, texts = (
-        message.get("content"),
-        message.get("reasoning_content", ""),
-        _texts_of(message),
-    )
-    if texts is None or not _KEYS["assistant"].issuperset(message):
+    content, reasoning = message.get("content"), message.get("reasoning_content", "")
+    texts = _texts_of(message)
+    if texts is None or not USUAL_KEYS.issuperset(message):
         return None
     for key in REASONING_KEYS:
         if message.get(key, reasoning) != reasoning:

@@ -29,6 +29,7 @@ from mixprep.recipes.chat.answers import EMPTY_REASONING
 from mixprep.recipes.chat.conversation import (
     REASONING_KEYS,
     SYSTEM_ROLES,
+    USUAL_KEYS,
     Conversation,
     Dropped,
     Message,
@@ -52,7 +53,6 @@ _SPACES = re.compile(r"\s*")
 _OTHER_TEMPLATE = ("Give a template that takes it, with ", Option("chat_template"), ".")
 # Keys whose text some templates print as it is.
 _PRINTED_KEYS = ("function_calls", "functions", "tools")
-_USUAL_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
 
 
 @dataclass(frozen=True)
@@ -404,7 +404,7 @@ class TurnLocator:
             key: value
             for message in messages
             for key, value in message.items()
-            if key not in _USUAL_KEYS and not (message["role"] == "tool" and key in ("name", "tool_call_id"))
+            if key not in USUAL_KEYS and not (message["role"] == "tool" and key in ("name", "tool_call_id"))
         }
         return {
             key: value
