@@ -1,7 +1,9 @@
 """`mixprep diff`: what changed between two datasets. It reads lengths, keys and row hashes, and no tokens."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypedDict
 
 import numpy as np
@@ -71,27 +73,33 @@ class DiffResult(RowChanges):
 
 @dataclass(frozen=True)
 class _Rows:
-    """An entry for each row. `amounts` is its size in the unit of shares."""
+    """An entry for each row of a split. `amounts` is its size in the unit of shares."""
 
     hashes: Hashes
     lengths: Array
     tokens: Array
     amounts: Array
 
-    def __getitem__(self, rows: Array) -> "_Rows":
-        return _Rows(self.hashes[rows], self.lengths[rows], self.tokens[rows], self.amounts[rows])
-
-    def size(self, whole: "_Rows") -> RowTotals:
-        tokens = int(self.tokens.sum(dtype=np.int64))
+    def totals(self, rows: Array | slice) -> RowTotals:
+        lengths, tokens = self.lengths[rows], int(self.tokens[rows].sum(dtype=np.int64))
         return RowTotals(
-            rows=len(self.hashes),
+            rows=len(lengths),
             tokens=tokens,
-            share=int(self.amounts.sum(dtype=np.int64)) / (int(whole.amounts.sum(dtype=np.int64)) or 1),
-            length=percentiles(self.lengths) if tokens else None,
+            share=int(self.amounts[rows].sum(dtype=np.int64)) / (self._amount or 1),
+            length=percentiles(lengths) if tokens else None,
         )
+
+    @cached_property
+    def _amount(self) -> int:
+        return int(self.amounts.sum(dtype=np.int64))
+
+    def counted(self, rows: Array | slice) -> tuple[Hashes, Array]:
+        """Their distinct hashes, ascending, and how many have each."""
+        return np.unique(self.hashes[rows], return_counts=True)
 
 
 _NO_ROWS = _Rows(np.empty(0, np.uint64), *[np.empty(0, np.int32)] * 3)
+_ALL, _NONE = slice(None), slice(0)
 
 
 def diff(a: PathOrUrl, b: PathOrUrl) -> DiffResult:
@@ -162,16 +170,22 @@ def _tokenizer_changes(old: Manifest, new: Manifest) -> list[str]:
 
 
 def _compare_split(old: Dataset, new: Dataset, name: str, by_key: bool) -> SplitDiff:
-    a, b = _read(old, name, by_key), _read(new, name, by_key)
-    sources = {}
-    if old.is_mixture and new.is_mixture:
-        by_source = _by_source(old, name, a), _by_source(new, name, b)
-        for source in {**by_source[0], **by_source[1]}:
-            part_a, part_b = (found.get(source, _NO_ROWS) for found in by_source)
-            changes = _row_changes(part_a.hashes, part_b.hashes)
-            sources[source] = SourceDiff(a=part_a.size(a), b=part_b.size(b), **changes)
-    changes = _total(sources.values()) if sources else _row_changes(a.hashes, b.hashes)
-    return SplitDiff(a=a.size(a), b=b.size(b), sources=sources, **changes)
+    sides, sources = [_read(each, name, by_key) for each in (old, new)], {}
+    # NumPy sorts and gathers outside the interpreter's lock, so the two sides take a core each.
+    with ThreadPoolExecutor(len(sides)) as pool:
+
+        def changes(*rows: Array | slice) -> RowChanges:
+            return _row_changes(*pool.map(_Rows.counted, sides, rows))
+
+        if old.is_mixture and new.is_mixture:
+            by_source = list(pool.map(_by_source, (old, new), (name, name)))
+            for source in by_source[0] | by_source[1]:
+                rows = [found.get(source, _NONE) for found in by_source]
+                a, b = pool.map(_Rows.totals, sides, rows)
+                sources[source] = SourceDiff(a=a, b=b, **changes(*rows))
+        a, b = pool.map(_Rows.totals, sides, (_ALL, _ALL))
+        whole = _total(sources.values()) if sources else changes(_ALL, _ALL)
+    return SplitDiff(a=a, b=b, sources=sources, **whole)
 
 
 def _read(dataset: Dataset, name: str, by_key: bool) -> _Rows:
@@ -191,20 +205,19 @@ def _read(dataset: Dataset, name: str, by_key: bool) -> _Rows:
     )
 
 
-def _by_source(dataset: Dataset, split: str, rows: _Rows) -> dict[str, _Rows]:
+def _by_source(dataset: Dataset, split: str) -> dict[str, Array]:
     if split not in dataset.splits:
         return {}
     names, codes = dataset.splits[split].sources()
-    return {names[code]: rows[at] for code, at in groups(codes)}
+    return {names[code]: rows for code, rows in groups(codes)}
 
 
-def _row_changes(a: Hashes, b: Hashes) -> RowChanges:
-    kept = 0
-    if len(a) and len(b):
-        (in_a, times_a), (in_b, times_b) = (np.unique(side, return_counts=True) for side in (a, b))
+def _row_changes(a: tuple[Hashes, Array], b: tuple[Hashes, Array]) -> RowChanges:
+    (in_a, times_a), (in_b, times_b), kept = a, b, 0
+    if len(in_b):
         at = np.minimum(np.searchsorted(in_b, in_a), len(in_b) - 1)
-        kept = int(np.minimum(times_a, times_b[at])[in_b[at] == in_a].sum())
-    return RowChanges(added=len(b) - kept, removed=len(a) - kept, kept=kept)
+        kept = int(np.minimum(times_a, times_b[at]).sum(where=in_b[at] == in_a))
+    return RowChanges(added=int(times_b.sum()) - kept, removed=int(times_a.sum()) - kept, kept=kept)
 
 
 def _total(parts: Iterable[RowChanges]) -> RowChanges:
