@@ -33,8 +33,11 @@ class HashSet:
     def find(self, hashes: Hashes) -> tuple[Ints, Ints]:
         """The positions in `hashes` of those that are members, and the position of each in `members`."""
         maybe = np.flatnonzero(self._table[(hashes & self._low_bits).view(np.int64)])
-        places = np.minimum(np.searchsorted(self.members, hashes[maybe]), len(self.members) - 1)
-        found = self.members[places] == hashes[maybe]
+        wanted = hashes[maybe]
+        # Searches in ascending order stay in the processor's cache, which saves far more than the sort costs.
+        order, places = np.argsort(wanted), np.empty(len(wanted), np.int64)
+        places[order] = np.minimum(np.searchsorted(self.members, wanted[order]), len(self.members) - 1)
+        found = self.members[places] == wanted
         return maybe[found], places[found]
 
     def contains(self, hashes: Hashes) -> Mask:

@@ -470,9 +470,12 @@ class _Selector:
         usable, seen = self.kept.copy(), np.zeros(len(self.kept), bool)
         usable[: self.first_train] = False
         if earlier_run:
+            self.held = usable & (
+                earlier_run.was_held_out(self.keys) | earlier_run.was_held_out(self.contents)
+            )
+        if earlier_run and (holding or self.held.any()):
             seen = earlier_run.was_trained_on(self.keys) | earlier_run.was_trained_on(self.contents)
-            was_held = earlier_run.was_held_out(self.keys) | earlier_run.was_held_out(self.contents)
-            self.held = usable & was_held & ~seen
+            self.held &= ~seen
         if not holding and not self.held.any():
             return
         groups = self._groups()
