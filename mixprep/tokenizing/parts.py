@@ -178,6 +178,9 @@ class _PartMaker:
                     if done.input not in errors and len(waiting) > 1:
                         log.info(f"{inputs[done.input].file.name} has failed; going on with the other files")
                     errors.setdefault(done.input, done.error)
+                    if len(waiting) == 1:
+                        # The tasks that are under way are all of this input, so they need not finish.
+                        break
                 for outcome in (chunk.outcome for chunk in done.chunks):
                     bad, read = bad + outcome.tally.dropped.get("bad_row", 0), read + outcome.tally.rows_read
                     first_bad = first_bad or outcome.first_reject
@@ -185,8 +188,8 @@ class _PartMaker:
                 chunks[done.input] += done.chunks
                 reused += done.reused
                 advance(done.size)
-        commit_before(len(inputs))
-        raise_together([errors[number] for number in sorted(errors)], "files", keeps_work=bool(parts))
+            commit_before(len(inputs))
+            raise_together([errors[number] for number in sorted(errors)], "files", keeps_work=bool(parts))
         if reused and not any(variant.schema for variant in wanted.values()):
             log.info(f"kept {reused} finished shard(s) of an earlier run")
         return parts
