@@ -56,19 +56,19 @@ def main() -> None:
         prefix, out, tokenizer = folder / "corpus", folder / "out", warm_tokenizer("gpt2", folder)
         write(prefix, options.megabytes, options.length)
         copy = ["cp", "--reflink=never", f"{prefix}.bin", f"{prefix}.idx", out]
-        # mixprep waits until its files are on the disk, so the copy must too.
-        durable = ["sh", "-c", 'cp "$@" && sync "$4"/*', *copy]
         ours = [*MIXPREP, "tokenize", prefix, "--out", out / "ids", "--tokenizer", tokenizer, "--json"]
-        found = in_turns([copy, durable, ours], out, options.turns)
-        for name, took in zip(("cp", "cp and sync", "mixprep"), found, strict=True):
+        # A corpus is larger than the page cache, so what counts is when its bytes are on the disk.
+        durable = [["sh", "-c", '"$@" && sync', "sh", *command] for command in (copy, ours)]
+        found = in_turns([copy, ours, *durable], out, options.turns)
+        for name, took in zip(("cp", "mixprep", "cp and sync", "mixprep and sync"), found, strict=True):
             speed = options.megabytes / took.seconds
             print(f"  {name}: {speed:,.0f} MB/s, {took.cpu_seconds:.1f} s of CPU, {took}")
         equal = are_equal(prefix, out / "ids")
-        documents = json.loads(found[2].out)["splits"]["train"]["rows"]
+        documents = json.loads(found[3].out)["splits"]["train"]["rows"]
         print(f"{documents:,} documents; ids and borders equal: {equal}")
-        print(f"speed, as a share of cp's into the page cache: {found[0].seconds / found[2].seconds:.2f}")
+        verdict("speed into the page cache, as a share of cp's", found[0].seconds / found[1].seconds)
         quick = verdict(
-            "speed, as a share of cp and sync's", found[1].seconds / found[2].seconds, at_least=0.5
+            "speed to the disk, as a share of cp's", found[2].seconds / found[3].seconds, at_least=0.5
         )
     sys.exit(not (equal and quick))
 

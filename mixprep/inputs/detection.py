@@ -38,6 +38,11 @@ class FileLayout:
         """What a row's place in the file is counted in."""
         return {"parquet": "row", "arrow": "row", "megatron": "row", "ids": "token"}.get(self.format, "line")
 
+    @property
+    def has_plain_lines(self) -> bool:
+        """Whether its lines can be found, and counted, in any range of its bytes."""
+        return self in (FileLayout("jsonl"), FileLayout("text"))
+
 
 def without_compression(name: str) -> str:
     return re.sub(r"(?i)\.(gz|gzip|zst|zstd|bz2|xz)$", "", name)

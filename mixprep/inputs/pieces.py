@@ -82,7 +82,7 @@ def pieces_of(scanned: ScannedInput, reading: ReadSettings) -> Iterator[Piece]:
         with open_raw(file.location) as stream:
             for start, stop, before, share in row_group_runs(stream, file.name, reading):
                 yield Piece(file, layout, round(scanned.size * share), range(start, stop), before)
-    elif _by_lines(layout, reading) and layout == FileLayout(layout.format):
+    elif _by_lines(layout, reading) and layout.has_plain_lines:
         before = 0
         for number, lines in enumerate(scanned.lines):
             span = range(number * step, min((number + 1) * step, scanned.size))

@@ -57,7 +57,7 @@ class OpenedInput:
 class ScannedInput(OpenedInput):
     hash: str
     lines: list[int]
-    """The line breaks in each block of `shard_bytes`."""
+    """The line breaks in each block of `shard_bytes`, if it has plain lines."""
 
     def check_unchanged(self) -> None:
         for each in filter(None, (self, self.index)):
@@ -172,9 +172,9 @@ def _download(file: InputFile, spools: ExitStack, most: int | None) -> InputFile
     return copy
 
 
-def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
+def _scan_block(block: tuple[str, range, int, bool]) -> tuple[str, Counter[int], int]:
     """A hash of a range of bytes, its line breaks by the number of their shard, and its size."""
-    location, span, shard_bytes = block
+    location, span, shard_bytes, has_lines = block
     hasher, lines, at = xxh3_128(), Counter[int](), span.start
     # Local reads stay within the processor's cache; a remote read is one request.
     most = _BLOCK_BYTES if Location.of(location).remote else 1 << 18
@@ -182,7 +182,8 @@ def _scan_block(block: tuple[str, range, int]) -> tuple[str, Counter[int], int]:
         stream.seek(at)
         while data := stream.read(min(span.stop - at, most, shard_bytes - at % shard_bytes)):
             hasher.update(data)
-            lines[at // shard_bytes] += count_lines(data)
+            if has_lines:
+                lines[at // shard_bytes] += count_lines(data)
             at += len(data)
     return hasher.hexdigest(), lines, len(span)
 
@@ -207,7 +208,8 @@ def known_scan(opened: OpenedInput, shard_bytes: int) -> ScannedInput | None:
 
 
 def _scan_entry(opened: OpenedInput, shard_bytes: int) -> str:
-    return digest([str(Location.of(opened.file.location).resolve()), shard_bytes])[:32]
+    place = str(Location.of(opened.file.location).resolve())
+    return digest([place, shard_bytes, opened.layout.has_plain_lines])[:32]
 
 
 def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
@@ -226,9 +228,9 @@ def _scan(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> l
 def _read(inputs: Sequence[OpenedInput], shard_bytes: int, run: RunOptions) -> list[ScannedInput]:
     starts = [range(0, opened.size, _BLOCK_BYTES) for opened in inputs]
     blocks = [
-        (opened.file.location, range(start, min(start + _BLOCK_BYTES, opened.size)), shard_bytes)
+        (opened.file.location, span, shard_bytes, opened.layout.has_plain_lines)
         for opened, its_starts in zip(inputs, starts, strict=True)
-        for start in its_starts
+        for span in map(range, its_starts, [*its_starts[1:], opened.size])
     ]
     scanned = []
     with ExitStack() as stack:
