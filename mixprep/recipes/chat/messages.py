@@ -154,6 +154,10 @@ class MessageReader:
         mapped = dict(assignments("message_keys", options.message_keys, MESSAGE_KEYS))
         self.keys = dict(MESSAGE_KEYS) | {meaning: (fold(key),) for meaning, key in mapped.items()}
         self.keeps_developer = self.template_names("developer")
+        self.plain_speakers = {
+            name: role for name, role in self.speakers.items() if role != "developer" or self.keeps_developer
+        }
+        """Those whose role stays the same once a row is parsed."""
         self._known = {*meanings(self.keys), *COLUMNS["media"], "tool_call_id", "name", "refusal", "channel"}
         self._flag_keys = frozenset(self.keys["weight"] + self.keys["masked"])
         self._reasoning_keys = frozenset(self.keys["reasoning"] + _REASONING_PARTS)

@@ -1,13 +1,14 @@
-"""A short cut for plain chats, whose messages are each just a role and a text. It changes no result.
+"""A short cut for plain chats, which changes no result.
 
-Chats with the same roles in the same order have one shape. A shape is rendered and masked once, by the usual
-steps, with stand-ins for its texts, and each chat's texts are then put into that result. Any chat whose text
-could make a difference, to the template or to a warning, is left to the usual steps.
+In a plain chat each message is just a role and a text, and the last may have reasoning too. Chats that differ
+only in their texts have one shape. A shape is rendered and masked once, by the usual steps, with stand-ins
+for its texts, and each chat's texts are then put into that result. Any chat whose text could make a
+difference, to the template or to a warning, is left to the usual steps.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import chain, repeat
@@ -16,14 +17,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mixprep.dataset.side_columns import PlainText
 from mixprep.ragged import Ints, Mask, offsets_of, sparse_positions
-from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
-from mixprep.recipes.chat.conversation import SYSTEM_ROLES, Conversation, Dropped, Refusal, any_of
+from mixprep.recipes.chat.conversation import (
+    REASONING_KEYS,
+    SYSTEM_ROLES,
+    Conversation,
+    Dropped,
+    Refusal,
+    any_of,
+    map_texts,
+)
 from mixprep.recipes.chat.example import Example
 from mixprep.recipes.chat.masking import HOLE, hole
-from mixprep.recipes.chat.plain_text import plain_text_by_roles
+from mixprep.recipes.chat.messages import Extras, MessageReader
+from mixprep.recipes.chat.plain_text import plain_text
 from mixprep.recipes.chat.rendering import Renderer, remembered
 from mixprep.recipes.chat.tokens import Marked
 
@@ -42,6 +50,10 @@ _MAY_OPEN = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[0] for mark 
 _MAY_CLOSE = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[-1] for mark in _CLOSING)])
 
 
+_Ending = tuple[tuple[str, str], ...]
+"""The items of a last message that has reasoning, with stand-ins for its texts. Empty for any other."""
+
+
 @dataclass(frozen=True)
 class _Shape:
     example: Example
@@ -49,12 +61,11 @@ class _Shape:
     searched: Set[str]
     """What the template looks for in a text."""
     markup: list[str]
-    pieces: Callable[[list[str]], Sequence[str]]
-    """Given a chat's texts and then `markup`, the pieces of its render in order."""
+    pieces: Sequence[Callable[[list[str]], Sequence[str]]]
+    """Given a chat's texts and then `markup`, the pieces of its render and of each part of its plain text."""
     border_bases: Ints
     border_terms: Ints
     """The borders of the trained spans are at `border_bases + lengths of the texts @ border_terms`."""
-    plain_text: Callable[[list[str]], PlainText]
 
 
 class PlainChats:
@@ -71,21 +82,18 @@ class PlainChats:
         """
         self._tools = tools
         self._renderer, self._render, self._tags = renderer, render, frozenset(tags)
-        self._shapes: dict[bytes, list[_Shape]] = {}
+        self._shapes: dict[Hashable, list[_Shape]] = {}
 
     def examples(
-        self,
-        chats: Sequence[Any],
-        role_key: str = "role",
-        content_key: str = "content",
-        speakers: Mapping[str, str] = _OWN_NAMES,
-        system: str | None = None,
+        self, chats: Sequence[Any], reader: MessageReader | None = None, system: str | None = None
     ) -> list[Example]:
         """A rendered example for each of `chats` that is plain, with its position among them, in no order.
 
-        A chat that has no system message gets `system`.
+        Chats that are not parsed yet come with their `reader`. One that has no system message gets `system`.
         """
-        lists = [chat if type(chat) is list else () for chat in chats]
+        role_key, content_key = reader.plain_keys(chats) if reader else ("role", "content")
+        speakers = reader.plain_speakers if reader else _OWN_NAMES
+        lists = [chat if type(chat) is list else [] for chat in chats]
         if system:
             opening = [{role_key: "system", content_key: system}]
             firsts = [chat[0].get(role_key) if chat and type(chat[0]) is dict else None for chat in lists]
@@ -93,6 +101,9 @@ class PlainChats:
                 chat if speakers.get(str(first)) in (*SYSTEM_ROLES, None) else [*opening, *chat]
                 for chat, first in zip(lists, firsts, strict=True)
             ]
+        endings = _set_reasoning_apart(
+            lists, role_key, content_key, reader.keys["reasoning"] if reader else REASONING_KEYS
+        )
         messages = [m if type(m) is dict and len(m) == 2 else {} for m in chain.from_iterable(lists)]
         texts = [text if type(text) is str else "" for text in map(dict.get, messages, repeat(content_key))]
         numbers = {name: ROLES.index(role) for name, role in speakers.items() if role in ROLES}
@@ -100,14 +111,17 @@ class PlainChats:
         roles = bytes(map(numbers.get, names, repeat(len(ROLES))))
         starts = offsets_of(list(map(len, lists)))
 
-        by_roles, borders = defaultdict(list), starts.tolist()
-        for position, key in enumerate(map(roles.__getitem__, map(slice, borders, borders[1:]))):
-            by_roles[key].append(position)
+        alike, borders = defaultdict(list), starts.tolist()
+        of_chats = map(roles.__getitem__, map(slice, borders, borders[1:]))
+        for position, key in enumerate(zip(of_chats, endings, strict=True)):
+            alike[key].append(position)
         groups = [
             (shape, np.array(positions))
-            for key, positions in by_roles.items()
-            if len(positions) >= _FEWEST_CHATS and key and len(ROLES) not in key
-            for shape in remembered(self._shapes, key, partial(self._shape, key))
+            for (own, ending), positions in alike.items()
+            if len(positions) >= _FEWEST_CHATS and own and len(ROLES) not in own
+            for shape in remembered(
+                self._shapes, (own, ending, ending and reader), partial(self._shape, own, ending, reader)
+            )
         ]
         if not groups:
             return []
@@ -126,32 +140,41 @@ class PlainChats:
 
         return TemplateTracer(self._renderer.template, HOLE)
 
-    def _shape(self, key: bytes) -> list[_Shape]:
-        """The shape of chats with these roles, or none if they need the usual steps."""
+    def _shape(self, key: bytes, ending: _Ending, reader: MessageReader | None) -> list[_Shape]:
+        """The shape of chats whose texts have these roles, or none if they need the usual steps."""
         roles = [ROLES[number] for number in key]
         messages = [{"role": role, "content": hole(n)} for n, role in enumerate(roles)]
+        if ending:
+            messages[-2:] = [reader.read(dict(ending), Extras())[0].message if reader else dict(ending)]
+        conversation = Conversation(messages, tools=self._tools)
         try:
-            example = self._render(Example(0, [Conversation(messages, tools=self._tools)]))
+            example = self._render(Example(0, [conversation]))
         except (Dropped, Refusal):
             return []
         searched = self._tracer.searched_for(
             example.rendered[0].messages, self._tools, self._renderer.variables
         )
-        first = sum(role in SYSTEM_ROLES for role in roles)
-        if searched is None or not set(roles[first:]).isdisjoint(SYSTEM_ROLES):
+        opening = sum(role in SYSTEM_ROLES for role in roles)
+        if searched is None or not set(roles[opening:]).isdisjoint(SYSTEM_ROLES):
             return []
         text, borders = example.texts[0].text, np.array(example.texts[0].spans, np.int64).reshape(-1)
+        markup: list[str] = []
+        pieces = []
+        for whole in (text, *plain_text([conversation])):
+            parts = HOLE.split(whole)
+            if any(int(number) >= len(roles) for number in parts[1::2]):
+                return []
+            first = len(roles) + len(markup)
+            order = [int(part) if n % 2 else first + n // 2 for n, part in enumerate(parts)]
+            # With one position, `itemgetter` would give the text itself, so an empty one follows.
+            pieces.append(itemgetter(*order, first + len(parts[::2])))
+            markup += [*parts[::2], ""]
         bases, terms = borders.copy(), np.zeros((len(roles), len(borders)), np.int64)
         for match in HOLE.finditer(text):
-            if int(match[1]) >= len(roles):
-                return []
             is_after = borders >= match.end()
             bases[is_after] -= len(match[0])
             terms[int(match[1]), is_after] += 1
-        parts = HOLE.split(text)
-        pieces = itemgetter(*(int(part) if n % 2 else len(roles) + n // 2 for n, part in enumerate(parts)))
-        plain_text = plain_text_by_roles(roles, self._tools)
-        return [_Shape(example, searched, parts[::2], pieces, bases, terms, plain_text)]
+        return [_Shape(example, searched, markup, pieces, bases, terms)]
 
     def _filled(
         self, shape: _Shape, positions: list[int], starts: Ints, texts: list[str], lengths: Ints
@@ -159,35 +182,54 @@ class PlainChats:
         model, count = shape.example, len(shape.border_terms)
         borders = shape.border_bases + lengths[starts[:, None] + np.arange(count)] @ shape.border_terms
         spans: list[Any] = borders.reshape(len(positions), borders.shape[1] // 2, 2).tolist()
-        pieces, markup, plain_text = shape.pieces, shape.markup, shape.plain_text
+        (render, prompt, rest, system), markup, join = shape.pieces, shape.markup, "".join
         for position, start, its_spans in zip(positions, starts.tolist(), spans, strict=True):
-            own = texts[start : start + count]
-            text = "".join(pieces(own + markup))
+            own = texts[start : start + count] + markup
+            text = join(render(own))
             if position == positions[0] and text != self._rendered(model, own):
                 # The tracer should make this impossible, and one render for each batch and shape is cheap.
                 return
-            if text.isascii() or not text_fault(text):
-                yield Example(
-                    position,
-                    (),
-                    plain_text(own),
-                    (Marked(text, its_spans),),
-                    model.remarks,
-                    model.turns_lost_text,
-                )
+            said = join(prompt(own)), join(rest(own)), join(system(own))
+            yield Example(
+                position, (), said, (Marked(text, its_spans),), model.remarks, model.turns_lost_text
+            )
 
     def _rendered(self, model: Example, texts: list[str]) -> str | None:
-        messages = [
-            m | {"content": text} for m, text in zip(model.conversations[0].messages, texts, strict=True)
-        ]
+        fill = partial(HOLE.sub, lambda found: texts[int(found[1])])
+        messages = map_texts(model.conversations[0].messages, fill)
         try:
             return self._renderer(Conversation(messages, tools=self._tools))[1]
         except Refusal:
             return None
 
 
+def _set_reasoning_apart(
+    chats: list[list[Any]], role_key: str, content_key: str, reasoning_keys: Sequence[str]
+) -> list[_Ending]:
+    """Replaces each chat that ends with reasoning by one in which that is one more message, after the last.
+
+    The space around the reasoning, which many APIs leave there, goes into the chat's ending.
+    """
+    endings: list[_Ending] = [()] * len(chats)
+    for position, chat in enumerate(chats):
+        if not chat or type(last := chat[-1]) is not dict or len(last) <= 2:
+            continue
+        keys = [key for key in reasoning_keys if key in last]
+        if last.keys() != {role_key, content_key, *keys}:
+            continue
+        thought, role = last[keys[0]], str(last[role_key])
+        if type(thought) is str and all(last[key] == thought for key in keys):
+            core = thought.strip()
+            start = len(thought) - len(thought.lstrip())
+            stand_in = thought[:start] + hole(len(chat)) + thought[start + len(core) :]
+            own = {role_key: role, content_key: hole(len(chat) - 1)}
+            endings[position] = tuple([(key, own.get(key, stand_in)) for key in last])
+            chats[position] = [*chat[:-1], *[own | {content_key: text} for text in (last[content_key], core)]]
+    return endings
+
+
 def _special_texts(texts: list[str], tags: frozenset[str]) -> Mask:
-    """Which texts are empty, start or end in a special way, or hold one of `tags`.
+    """Which texts are empty, start or end in a special way, or hold one of `tags` or half a surrogate pair.
 
     A look at single bytes of all texts at once clears most of them, and only the others are searched.
     """
@@ -214,4 +256,6 @@ def _tag_search(tags: frozenset[str]) -> tuple[Mask, re.Pattern[str]]:
     starts_tag = np.zeros((256, 256), bool)
     for tag in tags:
         starts_tag[tuple(tag.encode("utf-8", "surrogatepass")[:2])] = True
-    return starts_tag, re.compile(any_of(tags))
+    # Surrogates start with these bytes.
+    starts_tag[0xED, 0xA0:] = True
+    return starts_tag, re.compile(f"{any_of(tags)}|[\ud800-\udfff]")

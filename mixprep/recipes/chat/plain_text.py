@@ -1,7 +1,6 @@
 """What a conversation says, as the plain text that the filters compare."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import msgspec
 
@@ -36,11 +35,3 @@ def _written(message: Message) -> str:
     for call in message.get("tool_calls", ()):
         lines += [call["function"]["name"], call["function"]["arguments"]]
     return "\n".join([str(line) for line in lines if line])
-
-
-def plain_text_by_roles(roles: Sequence[str], tools: list[Any] | None) -> Callable[[list[str]], PlainText]:
-    """`plain_text` for chats with these speakers and nothing but text, as a function of their contents."""
-    first = next((n for n, role in enumerate(roles) if role not in SYSTEM_ROLES), len(roles))
-    answer, join = roles.index("assistant") if "assistant" in roles else len(roles), TURN_BORDER.join
-    defined = [_encode(tools).decode()] if tools else []
-    return lambda texts: (join(texts[first:answer]), join(texts[answer:]), "\n".join(texts[:first] + defined))

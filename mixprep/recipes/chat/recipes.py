@@ -556,27 +556,22 @@ class ChatRecipe(ConversationRecipe):
         """As for the other recipes, but plain chats take a short cut."""
         if self._plain is None:
             return super().examples(batch, positions, left_out, roles)
-        columns, reader = columns_of(batch, self._roles), self._reader
+        columns, plain = columns_of(batch, self._roles), []
         is_as_given = not (left_out.bad or self._candidates or self._given.fields)
         if len(columns) == 1 and columns.keys() <= set(COLUMNS["conversation"]) and is_as_given:
             # With no other column to consider, a plain chat needs no parsing either.
             [(role, chats)] = columns.items()
-            speakers = {
-                name: r for name, r in reader.speakers.items() if r != "developer" or reader.keeps_developer
-            }
-            plain = self._plain.examples(chats, *reader.plain_keys(chats), speakers, self._given.system)
+            plain = self._plain.examples(chats, self._reader, self._given.system)
             roles.add(role)
-            done = {example.position for example in plain}
-            parsed = self._parsed(batch, [n for n in positions if n not in done], left_out, roles)
-        else:
-            parsed = self._parsed(batch, positions, left_out, roles)
-            chats = [None] * len(batch)
-            for example in parsed:
-                chats[example.position] = self._only_messages(example)
-            plain = self._plain.examples(chats)
-            done = {example.position for example in plain}
-            parsed = [example for example in parsed if example.position not in done]
-        return sorted(plain + self._rendered(parsed, batch, left_out), key=attrgetter("position"))
+        done = {example.position for example in plain}
+        parsed = dict(
+            enumerate(self._parsed(batch, [n for n in positions if n not in done], left_out, roles))
+        )
+        for made in self._plain.examples(list(map(self._only_messages, parsed.values()))):
+            made.position = parsed.pop(made.position).position
+            plain.append(made)
+        others = self._rendered(list(parsed.values()), batch, left_out)
+        return sorted(plain + others, key=attrgetter("position"))
 
     def render_each(self, examples: list[Example], batch: RawRows) -> list[Example | None]:
         """As for the other recipes, but plain chats take the short cut."""

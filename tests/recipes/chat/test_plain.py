@@ -56,7 +56,9 @@ def compare(prepare, monkeypatch):
     def run(rows, **options):
         taken, examples = [], plain.PlainChats.examples
         with monkeypatch.context() as patch:
-            patch.setattr(plain.PlainChats, "examples", lambda *args: taken.extend(examples(*args)) or taken)
+            patch.setattr(
+                plain.PlainChats, "examples", lambda *args: taken.extend(made := examples(*args)) or made
+            )
             short = prepare(rows, **options).prepared
             patch.setattr(plain.PlainChats, "examples", lambda *args: [])
             usual = prepare(rows, **options).prepared
@@ -88,6 +90,40 @@ def test_other_forms_take_it(compare):
     assert compare([{"instruction": a, "output": b[-1], "context": b[0]} for a, *b in texts if b]) > 15
 
 
+def with_reasoning(keys=("reasoning_content",), nulls=False):
+    draw, rows = random.Random(2), []
+    for chat, other in zip(chats(240), chats(241)[1:], strict=True):
+        thought = draw.choice(["", "\n"]) + other[0]["content"] + draw.choice(["", "\n"])
+        earlier = [dict.fromkeys(keys if nulls else ()) | message for message in chat[:-1]]
+        rows.append({"messages": [*earlier, chat[-1] | dict.fromkeys(keys, thought)]})
+    return rows
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "glm4moe"])
+def test_reasoning_takes_it_whether_the_template_prints_it_or_not(compare, name):
+    assert compare(with_reasoning(), template=SOURCES[name]) > 30
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        (["thinking"], {}),
+        (["reasoning", "reasoning_content"], {}),
+        (["thought"], {"message_keys": ("reasoning=thought",)}),
+        (["reasoning_content"], {"system": "Be brief.", "train_on": "last"}),
+        (["reasoning_content"], {"max_length": 40, "overlong": "drop-last-turns"}),
+    ],
+)
+@pytest.mark.parametrize("nulls", [False, True])
+def test_reasoning_takes_it_under_any_name(compare, keys, options, nulls):
+    assert compare(with_reasoning(keys, nulls), template=SOURCES["qwen3"], **options) > 30
+
+
+def test_two_texts_of_reasoning_in_one_message_do_not_take_it(compare):
+    answer = assistant("Yes.") | {"reasoning_content": "Hm.", "thinking": "Well."}
+    assert compare([{"messages": [user("Is it?"), answer]}] * 9, template=SOURCES["qwen3"]) == 0
+
+
 def test_the_look_at_single_bytes_misses_no_special_text():
     draw, tags = random.Random(1), frozenset(["|", "<think>", "\uff5cend", "fig"])
     spaces = [chr(point) for point in range(0x3001) if chr(point).isspace()]
@@ -98,7 +134,7 @@ def test_the_look_at_single_bytes_misses_no_special_text():
         or text != text.strip()
         or text.startswith(plain._OPENING)
         or text.endswith(plain._CLOSING)
-        or any(tag in text for tag in tags)
+        or any(tag in text for tag in (*tags, "\ud83d"))
         for text in texts
     ]
     assert plain._special_texts(texts, tags).tolist() == expected
