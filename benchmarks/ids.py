@@ -1,6 +1,6 @@
 """`mixprep tokenize` on files that megatron-core's builder wrote, against copying them, as whole processes.
 
-python benchmarks/ids.py [--megabytes 2000] [--length 1000]
+python benchmarks/ids.py [--megabytes 8000] [--length 1000]
 """
 
 import argparse
@@ -47,7 +47,7 @@ def are_equal(prefix: Path, out: Path) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=2000)
+    parser.add_argument("--megabytes", type=int, default=8000)
     parser.add_argument("--length", type=int, default=1000, help="the mean tokens of a document")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()

@@ -31,7 +31,7 @@ def label_dtype(vocabulary_size: int) -> np.dtype[Any]:
 
 def hash_rows(rows: Ragged) -> Hashes:
     """A hash of each row's bytes."""
-    return np.array(_hash_each(rows.values, rows.offsets.tolist()), np.uint64)
+    return np.fromiter(_hash_each(rows.values, rows.offsets.tolist()), np.uint64, len(rows))
 
 
 def _hash_each(values: Array, offsets: list[int]) -> list[int]:

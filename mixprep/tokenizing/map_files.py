@@ -5,7 +5,6 @@ key, and so that it runs on machines that lack them.
 """
 
 import ast
-import hashlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
+
+from mixprep.storage.checksums import sha256_of
 
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", sys.prefix, sys.base_prefix)
 
@@ -106,8 +107,7 @@ def files_read(modules: Modules, main: str) -> Iterator[dict[str, str]]:
         _recording.reset(token)
     for path in dict.fromkeys(paths):
         if _is_data(Path(path).absolute(), modules.folder):
-            with Path(path).open("rb") as stream:
-                hashes[path] = hashlib.file_digest(stream, "sha256").hexdigest()
+            hashes[path] = sha256_of(Path(path))
 
 
 def _is_data(path: Path, folder: Path) -> bool:
