@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.columns import sequence_columns
 from mixprep.dataset.commit import publish_dataset
 from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
@@ -30,12 +31,17 @@ def make_source(path: Path, rows: int, mean_length: int, *, lengths_only: bool =
             count = min(step, rows - start)
             lengths = np.rint(mean_length * random.lognormal(-0.32, 0.8, count)).clip(2).astype(np.int32)
             offsets = offsets_of(np.ones(count) if lengths_only else lengths)
-            columns = {
-                "input_ids": Ragged(random.integers(1, 50_000, offsets[-1], np.uint16), offsets).to_arrow(),
-                "length": to_arrow(lengths),
-                "trained_length": to_arrow(lengths),
-                "row_hash": to_arrow(random_bits(key, count, start)),
-            }
+            ids = Ragged(random.integers(1, 50_000, offsets[-1], np.uint16), offsets)
+            if lengths_only:
+                columns = {
+                    "input_ids": ids.to_arrow(),
+                    "length": to_arrow(lengths),
+                    "trained_length": to_arrow(lengths),
+                    "row_hash": to_arrow(random_bits(key, count, start)),
+                }
+            else:
+                # A reader refuses a row whose hash is not that of its ids.
+                columns = sequence_columns(ids, None, TOKENIZER.size)
             shards.append(
                 write_shard(
                     area.data,
