@@ -161,3 +161,20 @@ def test_forked_workers_and_new_ones_beside_torch_write_the_same(job, process, t
     places = [tmp_path / "in.jsonl", tmp_path / "beside", tiny]
     subprocess.run([sys.executable, "-c", BESIDE_TORCH, *places], check=True, timeout=300)
     assert files_in(tmp_path / "beside") | {"notes.txt": b"mine"} == new
+
+
+def test_a_lone_input_that_fails_does_not_wait_for_its_other_shards(tokenize, tmp_path):
+    waited, rows = tmp_path / "waited", [{"text": f"row {number:06}"} for number in range(8000)]
+    # Both lie past the rows that planning reads, and in neighbouring shards.
+    rows[5000], rows[5600] = {"text": 1}, {"text": "slow"}
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, time\n"
+        "def slow(row):\n"
+        "    if row['text'] == 'slow':\n"
+        "        time.sleep(20)\n"
+        f"        pathlib.Path({str(waited)!r}).touch()\n"
+        "    return row\n"
+    )
+    words = ["--map", f"{tmp_path}/slow.py:slow", "--workers", 2, "--shard-bytes", 10_000]
+    assert "line 5001" in tokenize(write_jsonl(tmp_path / "in.jsonl", rows), *words, status=1).err
+    assert not waited.exists()
