@@ -4,19 +4,29 @@ Code that treats kinds differently asks the kind. A new kind is one more object 
 `KindName`, and a recipe that makes it.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import IGNORE, Columns, pair_columns, sequence_columns, unpaired_columns
+from mixprep.dataset.columns import (
+    IGNORE,
+    Columns,
+    hash_pairs,
+    hash_unpaired,
+    pair_columns,
+    sequence_columns,
+    unpaired_columns,
+)
 from mixprep.ragged import Array, Ragged, offsets_of, to_numpy
 
 KindName = Literal["sequences", "pairs", "unpaired", "prompts", "raw"]
 ColumnReader = Callable[[str], Array]
 """Gives a numeric column of some rows, by its name."""
+ListReader = Callable[[str], list[int]]
+"""The same as a list, which is quicker for the few rows of a batch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,14 @@ class RowKind:
         trained = _trained(batch)
         return Ragged(ids.values[trained], offsets_of(ids.count(trained)))
 
+    def masks(self, row: Mapping[str, Any]) -> dict[str, list[bool]]:
+        """For each column of ids in one row, which of them are trained."""
+        return {"input_ids": [label != IGNORE for label in row.get("labels", row["input_ids"])]}
+
+    def row_hashes(self, sides: Sequence[list[int]], column: ListReader) -> list[int]:
+        """The `row_hash` of some rows, given what `hash_ids` makes of each of their sides."""
+        return sides[0]
+
     def count_tokens(self, batch: pa.RecordBatch) -> tuple[int, int]:
         """The tokens and the trained tokens of all rows together."""
         if not self.has_tokens:
@@ -99,12 +117,22 @@ class _Pairs(RowKind):
     def tokens(self, column: ColumnReader) -> Array:
         return np.asarray(column("trained_length") + 2 * column("prompt_length"))
 
+    def masks(self, row: Mapping[str, Any]) -> dict[str, list[bool]]:
+        return {name: [at >= row["prompt_length"] for at in range(len(row[name]))] for name in self.sides}
+
+    def row_hashes(self, sides: Sequence[list[int]], column: ListReader) -> list[int]:
+        chosen, rejected = sides
+        return list(hash_pairs(chosen, rejected, column("prompt_length")).data)
+
     def columns_from_ids(self, batch: pa.RecordBatch, vocabulary_size: int) -> Columns:
         chosen, rejected = (Ragged.from_arrow(batch[name]) for name in self.sides)
         return pair_columns(chosen, rejected, to_numpy(batch["prompt_length"]), vocabulary_size)
 
 
 class _Unpaired(RowKind):
+    def row_hashes(self, sides: Sequence[list[int]], column: ListReader) -> list[int]:
+        return list(hash_unpaired(sides[0], column("label")).data)
+
     def columns_from_ids(self, batch: pa.RecordBatch, vocabulary_size: int) -> Columns:
         ids, is_good = Ragged.from_arrow(batch["input_ids"]), to_numpy(batch["label"].cast(pa.uint8())) == 1
         return unpaired_columns(ids, _trained(batch), is_good, vocabulary_size)

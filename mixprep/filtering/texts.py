@@ -161,8 +161,8 @@ class TextSplit:
             whole = Ragged(ids.values, ids.offsets[offsets_of(counts)])
             return list(map(of_text, self._decoder.decode(whole, True)))
         if split.kind.is_paired:
-            batch = split.take(firsts, ["chosen_ids", "rejected_ids", "prompt_length"])
-            sides = [Ragged.from_arrow(batch[name]) for name in ("chosen_ids", "rejected_ids")]
+            batch = split.take(firsts, [*split.kind.sides, "prompt_length"])
+            sides = [Ragged.from_arrow(batch[name]) for name in split.kind.sides]
             prompt_lengths = to_numpy(batch["prompt_length"])
         else:
             batch = split.take(firsts, ["input_ids", "labels"])

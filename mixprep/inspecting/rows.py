@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 import numpy as np
 
 from mixprep.arrow_types import from_arrow
-from mixprep.dataset.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
+from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
+from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.errors import OptionError
@@ -83,16 +84,14 @@ class Step(TypedDict):
     entries: list[StepEntry]
 
 
-def describe_row(row: Mapping[str, Any], tokenizer: "Tokenizer | None", origin: str) -> RowDescription:
+def describe_row(
+    row: Mapping[str, Any], kind: RowKind, tokenizer: "Tokenizer | None", origin: str
+) -> RowDescription:
     """A row's ids, their texts and which are trained. With no tokenizer, ids stand for texts."""
-    if "chosen_ids" in row:
-        masks = {
-            side: [position >= row["prompt_length"] for position in range(len(row[f"{side}_ids"]))]
-            for side in ("chosen", "rejected")
-        }
-    else:
-        masks = {"input": [label != IGNORE for label in row.get("labels", row["input_ids"])]}
-    sides = {side: _describe_side(row[f"{side}_ids"], mask, tokenizer) for side, mask in masks.items()}
+    sides = {
+        name.removesuffix("_ids"): _describe_side(row[name], mask, tokenizer)
+        for name, mask in kind.masks(row).items()
+    }
     others = {name: value for name, value in row.items() if name not in TOKEN_COLUMNS + SCALAR_COLUMNS}
     return describe_raw_row(others, origin) | {"sides": sides}
 
@@ -148,7 +147,7 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
     if not split.kind.has_tokens:
         description = describe_raw_row(values, phrase)
     else:
-        description = describe_row(values, stored_tokenizer(dataset), phrase)
+        description = describe_row(values, split.kind, stored_tokenizer(dataset), phrase)
     return {
         "path": dataset.home.location,
         "split": split.name,

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from mixprep.dataset.columns import IGNORE, hash_ids, hash_pairs, hash_unpaired
+from mixprep.dataset.columns import IGNORE, hash_ids
 from mixprep.dataset.split import MappedShard, Split, StoredSplit
 from mixprep.dataset.views import LINK, JoinedSplit, LinkedSplit
 from mixprep.errors import DataError
@@ -53,7 +53,7 @@ class CheckedRows:
         self._parts = cast(list[StoredSplit], split.parts if isinstance(split, JoinedSplit) else [split])
         self._part_starts = [0, *accumulate(map(len, self._parts))]
         self._has_links = any(isinstance(part, LinkedSplit) for part in self._parts)
-        self._is_paired, self._is_marked = split.kind.is_paired, "label" in split.kind.batch_columns
+        self._is_paired, self._row_hashes = split.kind.is_paired, split.kind.row_hashes
         self._sound_texts: set[tuple[int, int]] = set()
 
     def whole(self, rows: Ints) -> list[SideRows]:
@@ -123,11 +123,7 @@ class CheckedRows:
 
     def _checked(self, own: list[Place], holders: list[Place]) -> list[SideRows]:
         sides = self._read(holders)
-        hashes = _hash_side(sides[0])
-        if sides[0].prompts:
-            hashes = hash_pairs(hashes, _hash_side(sides[1]), sides[0].prompts).tolist()
-        elif self._is_marked:
-            hashes = hash_unpaired(hashes, _values("label", holders)).tolist()
+        hashes = self._row_hashes(list(map(_hash_side, sides)), lambda name: _values(name, holders))
         if hashes != _values("row_hash", own):
             raise _Misfit
         return sides

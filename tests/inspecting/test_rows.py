@@ -8,6 +8,7 @@ from rich.console import Console
 from tokenizers import Tokenizer
 
 from mixprep.cli.display import print_row
+from mixprep.dataset.kinds import SEQUENCES
 from mixprep.inspecting.rows import describe_row, token_texts
 from tests.factories import BERT, GPT2, SMOL, T5, make_dataset, write_jsonl
 
@@ -38,7 +39,7 @@ def test_a_mask_that_cuts_a_character_is_not_hidden():
 
 
 def test_trained_tokens_are_coloured_on_a_terminal():
-    row = describe_row({"input_ids": [1, 2, 3], "labels": [-100, 2, -100]}, None, "here")
+    row = describe_row({"input_ids": [1, 2, 3], "labels": [-100, 2, -100]}, SEQUENCES, None, "here")
     console = Console(
         file=io.StringIO(), force_terminal=True, color_system="256", no_color=False, record=True
     )
@@ -49,7 +50,7 @@ def test_trained_tokens_are_coloured_on_a_terminal():
 
 def test_other_columns_become_json():
     row = {"input_ids": [1], "day": datetime.date(2024, 1, 2), "score": float("nan"), "blob": b"\xff"}
-    found = json.loads(json.dumps(describe_row(row, None, ""), allow_nan=False))
+    found = json.loads(json.dumps(describe_row(row, SEQUENCES, None, ""), allow_nan=False))
     assert found["columns"] == {"day": "2024-01-02", "score": "NaN", "blob": "b'\\xff'"}
 
 
