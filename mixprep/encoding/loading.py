@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -134,7 +134,8 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
 @lru_cache(maxsize=16)
 def _download(name: str, trust_remote_code: bool, command: object) -> Path:
     """A command asks the Hub once, so that all its sources get the same revision."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
     from tqdm import tqdm
 
     class NoBar(tqdm):  # type: ignore[misc]
@@ -145,12 +146,21 @@ def _download(name: str, trust_remote_code: bool, command: object) -> Path:
 
     repository, _, revision = name.partition("@")
     patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
+    snapshot = partial(snapshot_download, repository, allow_patterns=patterns, tqdm_class=NoBar)
     try:
-        return Path(
-            snapshot_download(
-                repository, revision=revision or None, allow_patterns=patterns, tqdm_class=NoBar
-            )
+        try:
+            return Path(snapshot(revision=revision or None))
+        except LocalEntryNotFoundError as error:
+            if not (
+                isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404
+            ):
+                raise
+        # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there, since
+        # it takes the commit from this file. With no network, asking for it first would retry for 23 s.
+        config = hf_hub_download(
+            repository, "tokenizer_config.json", revision=revision or None, tqdm_class=NoBar
         )
+        return Path(snapshot(revision=Path(config).parent.name))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise OptionError(

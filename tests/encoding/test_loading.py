@@ -1,6 +1,12 @@
 import base64
+import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from tokenizers import Regex, pre_tokenizers
@@ -161,6 +167,48 @@ def offline_hub(tmp_path, monkeypatch):
         return home / "snapshots" / commit
 
     return snapshot
+
+
+def mirror_of(folder, held, named):
+    """A server with the files of the commit `held`, whose page about the repository gives `named`."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+    pages = {"revision/main": {"id": "someone/tiny", "sha": named}, f"tree/{held}": tree}
+    bodies = {f"/api/models/someone/tiny/{key}": json.dumps(page).encode() for key, page in pages.items()}
+    bodies |= {f"/someone/tiny/resolve/{at}/{name}": files[name] for name in files for at in ("main", held)}
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = bodies.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if body else 404)
+            self.send_header("X-Repo-Commit", held)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            if not body and "/resolve/" in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    return ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
+
+
+@pytest.mark.parametrize(("has_config", "named"), [(True, "b" * 40), (False, "a" * 40)])
+def test_a_mirror_gives_the_commit_whose_files_it_holds(tmp_path, has_config, named):
+    folder = save(byte_backend([("a", "b")]), tmp_path / "tiny", eos_token="<eos>")
+    if not has_config:
+        (folder / "tokenizer_config.json").unlink()
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "ab"}])
+    words = ["tokenize", source, "--out", tmp_path / "out", "--tokenizer", "someone/tiny"]
+    with mirror_of(folder, "a" * 40, named) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env = os.environ | hub | {"NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+        subprocess.run([sys.executable, "-m", "mixprep", *words], env=env, check=True)
+        server.shutdown()
+    assert stored_rows(tmp_path / "out")[0]["input_ids"][0] == 256
 
 
 def test_a_class_that_transformers_picks_by_the_name_on_the_hub(offline_hub):
