@@ -150,10 +150,9 @@ def _download(name: str, trust_remote_code: bool, command: object) -> Path:
     try:
         try:
             return Path(snapshot(revision=revision or None))
-        except LocalEntryNotFoundError as error:
-            if not (
-                isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404
-            ):
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            if not isinstance(answer, HfHubHTTPError) or answer.response.status_code != 404:
                 raise
         # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there, since
         # it takes the commit from this file. With no network, asking for it first would retry for 23 s.
