@@ -1,5 +1,6 @@
 """The token columns of each kind of row, and the lengths and hash that are stored beside them."""
 
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ Columns = dict[str, pa.Array]
 Hashes = NDArray[np.uint64]
 
 _TOP_BIT = np.uint32(31)
+# Widened, this many ids are still in the processor's cache when they are hashed.
+_BLOCK_IDS = 1 << 16
 
 
 def id_dtype(vocabulary_size: int) -> np.dtype[Any]:
@@ -41,13 +44,19 @@ def _hash_each(values: Array, offsets: list[int]) -> list[int]:
 
 def hash_ids(ids: Array, offsets: list[int], untrained: Mask | None = None) -> list[int]:
     """The `row_hash` of sequences whose ids lie end to end. Lists are quicker for one batch's rows."""
-    # 32 bits whatever the stored type, so that an added token changes no hash; the top bit holds the mask.
-    values = ids.astype(np.uint32, copy=False)
-    if untrained is not None:
-        marked = untrained.astype(np.uint32)
-        marked <<= _TOP_BIT
-        values = np.bitwise_or(marked, values, out=marked)
-    return _hash_each(values, offsets)
+    hashes: list[int] = []
+    while (first := len(hashes)) < len(offsets) - 1:
+        start = offsets[first]
+        last = bisect_left(offsets, start + _BLOCK_IDS, first + 1, len(offsets) - 1)
+        block, borders = slice(start, offsets[last]), offsets[first : last + 1]
+        # 32 bits whatever the stored type, so that an added token changes no hash. The top bit is the mask.
+        values = ids[block].astype(np.uint32, copy=False)
+        if untrained is not None:
+            marked = untrained[block].astype(np.uint32)
+            marked <<= _TOP_BIT
+            values = np.bitwise_or(marked, values, out=marked)
+        hashes += _hash_each(values, [border - start for border in borders] if start else borders)
+    return hashes
 
 
 def hash_pairs(chosen: ArrayLike, rejected: ArrayLike, prompt_length: ArrayLike) -> Hashes:
