@@ -9,12 +9,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 import datasets
 import torch
-from harness import machine, verdict
+from harness import TURNS, machine, verdict
 from index_inputs import prose_and_math
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -35,12 +37,10 @@ def collate(rows: list[dict]) -> dict:
     }
 
 
-def rate(name: str, batches: Iterable[dict], steps: int | None) -> float:
+def rate(batches: Iterable[dict], steps: int | None) -> float:
     started = time.perf_counter()
     tokens = sum(int(batch["lengths"].sum()) for batch in islice(batches, steps))
-    found = tokens / (time.perf_counter() - started)
-    print(f"{name}: {found / 1e6:.1f}M tokens/s", flush=True)
-    return found
+    return tokens / (time.perf_counter() - started)
 
 
 def main() -> bool:
@@ -51,16 +51,23 @@ def main() -> bool:
     torch.set_num_threads(1)
     print(f"{machine()}; the prose and GSM8K, {size} rows a batch")
     with tempfile.TemporaryDirectory() as folder:
-        path, ours = prose_and_math(Path(folder)), {}
+        path, makers = prose_and_math(Path(folder)), {}
         for strategy, length in (("random", None), ("bins", None), ("pack", 2048)):
-            index(path, IndexOptions(strategy=strategy, batch_size=size, pack_length=length), overwrite=True)
-            ours[strategy] = rate(f"Reader, {strategy}", Reader(path), steps)
-        dataset, theirs = datasets.load_from_disk(path)["train"].select_columns("input_ids"), []
+            index(path, IndexOptions(strategy=strategy, batch_size=size, pack_length=length, name=strategy))
+            makers[f"Reader, {strategy}"] = partial(Reader, path, index=strategy)
+        dataset = datasets.load_from_disk(path)["train"].select_columns("input_ids")
         for form in (None, "numpy", "torch"):
-            loader = DataLoader(dataset.with_format(form), size, shuffle=True, collate_fn=collate)
-            theirs.append(rate(f"DataLoader, format {form}", loader, steps))
-    print(f"times the fastest of them: {ours['random'] / max(theirs):.1f}")
-    return verdict("times the DataLoader in the default format", ours["random"] / theirs[0], at_least=7)
+            makers[f"DataLoader, format {form}"] = partial(
+                DataLoader, dataset.with_format(form), size, shuffle=True, collate_fn=collate
+            )
+        # An epoch takes under a second, so the sides take turns, and noise doesn't decide.
+        turns = [{name: rate(make(), steps) for name, make in makers.items()} for _ in range(TURNS)]
+    rates = {name: median(turn[name] for turn in turns) for name in makers}
+    for name, found in rates.items():
+        print(f"{name}: {found / 1e6:.1f}M tokens/s (median of {TURNS})")
+    ours, theirs = rates["Reader, random"], [rates[name] for name in rates if name.startswith("DataLoader")]
+    print(f"times the fastest of them: {ours / max(theirs):.1f}")
+    return verdict("times the DataLoader in the default format", ours / theirs[0], at_least=7)
 
 
 if __name__ == "__main__":
