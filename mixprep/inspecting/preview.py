@@ -15,7 +15,6 @@ from mixprep.inputs.finding import find_inputs
 from mixprep.inputs.scanning import OpenedInput
 from mixprep.inspecting.rows import RowDescription, describe_row
 from mixprep.progress import log
-from mixprep.recipes.registry import RECIPES
 from mixprep.tokenizing.convert import Converted, Converter, without_short_rows
 from mixprep.tokenizing.drop_checks import EXPECTED_DROPS, findings_of_rows_read, where_columns
 from mixprep.tokenizing.options import TokenizeOptions
@@ -85,8 +84,8 @@ def _described(
     assert setup.spec and stored.lines is not None
     tokenizer, place = Encoder(setup.spec, fast=False).reference, f"{origin.file.name}, {origin.layout.unit}"
     names = [name for name in stored.batch.schema.names if name in (*TOKEN_COLUMNS, *SCALAR_COLUMNS, "label")]
-    rows, kind = stored.batch.select(names).slice(0, count).to_pylist(), RECIPES[setup.options.recipe].kind
+    rows = stored.batch.select(names).slice(0, count).to_pylist()
     return [
-        describe_row(row, kind, tokenizer, f"{place} {line}")
+        describe_row(row, setup.kind, tokenizer, f"{place} {line}")
         for row, line in zip(rows, stored.lines, strict=False)
     ]

@@ -77,6 +77,10 @@ class TokenizeSetup:
     row_function: RowFunction | None
     reading: ReadSettings
 
+    @property
+    def kind(self) -> RowKind:
+        return RECIPES[self.options.recipe].kind if self.spec else RAW
+
 
 @dataclass(frozen=True, eq=False)
 class TokenizePlan:
@@ -96,7 +100,7 @@ class TokenizePlan:
 
     @property
     def kind(self) -> RowKind:
-        return RECIPES[self.options.recipe].kind if self.spec else RAW
+        return self.setup.kind
 
     @cached_property
     def key(self) -> BuildKey:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from mixprep.dataset.kinds import RAW
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.shards import write_shard
 from mixprep.errors import DataError
@@ -132,12 +131,11 @@ class TokenizeJob:
         return results
 
     def _write_split(self, destination: Destination, name: str, converted: Converted) -> ChunkResult:
-        recipe, outcome, rows = self._converter.recipe, converted.outcome, converted.rows
+        kind, outcome, rows = self.setup.kind, converted.outcome, converted.rows
         if rows is None:
             return ChunkResult(name, outcome, self.fast)
-        kind, folder = recipe.kind if recipe else RAW, destination.staging.data
-        shard = write_shard(folder, outcome.split, destination.label(name), rows, kind)
-        shortest = int(to_numpy(rows.batch["length"]).min()) if recipe else 0
+        shard = write_shard(destination.staging.data, outcome.split, destination.label(name), rows, kind)
+        shortest = int(to_numpy(rows.batch["length"]).min()) if kind.has_tokens else 0
         return ChunkResult(name, outcome, self.fast, shard, converted.kept_schema, shortest)
 
 
