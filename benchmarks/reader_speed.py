@@ -60,7 +60,7 @@ def main() -> bool:
             makers[f"DataLoader, format {form}"] = partial(
                 DataLoader, dataset.with_format(form), size, shuffle=True, collate_fn=collate
             )
-        # An epoch takes under a second, so the sides take turns, and noise doesn't decide.
+        # A Reader's epoch takes under a second, so noise would decide a single turn.
         turns = [{name: rate(make(), steps) for name, make in makers.items()} for _ in range(TURNS)]
     rates = {name: median(turn[name] for turn in turns) for name in makers}
     for name, found in rates.items():
