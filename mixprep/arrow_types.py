@@ -131,7 +131,7 @@ def to_array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     """`values` as an array of `kind`, which is what `infer` gives for them, or a `merge` with that."""
     if kind == pa.string() and None not in values:
         # Raw pretraining text is only this, and pandas' import would add a quarter to filtering 50 MB of it.
-        return to_binary(list(map(str.encode, values))).view(pa.large_string()).cast(kind)
+        return to_binary(map(str.encode, values)).view(pa.large_string()).cast(kind)
     storage = _storage(kind)
     array = pa.array(values if storage == kind else [_encoded(value, kind) for value in values], storage)
     if isinstance(array, pa.ChunkedArray):

@@ -1,5 +1,6 @@
 """Rows of different lengths as one flat array with offsets."""
 
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -61,9 +62,10 @@ def to_arrow(values: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
-def to_binary(items: Sequence[bytes]) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets_of(list(map(len, items)))), pa.py_buffer(b"".join(items))]
-    return pa.Array.from_buffers(pa.large_binary(), len(items), buffers)
+def to_binary(items: Iterable[bytes]) -> pa.Array:
+    rows = Ragged.from_buffers(items, np.uint8)
+    buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -91,6 +93,18 @@ class Ragged:
     def from_arrays(rows: Sequence[Array], dtype: DTypeLike = np.uint32) -> "Ragged":
         values = np.concatenate(rows, dtype=dtype, casting="unsafe") if rows else np.empty(0, dtype)
         return Ragged(values, offsets_of([len(row) for row in rows]))
+
+    @staticmethod
+    def from_buffers(rows: Iterable[Any], dtype: DTypeLike) -> "Ragged":
+        """From bytes or arrays that hold `dtype`.
+
+        Give an iterator that makes each row as it is asked for. The row is then copied while it is still in
+        the processor's cache, which takes half the time of joining a list.
+        """
+        joined = io.BytesIO()
+        offsets = offsets_of(list(map(joined.write, rows)))
+        values = np.frombuffer(joined.getbuffer(), dtype)
+        return Ragged(values, offsets // values.itemsize)
 
     @staticmethod
     def from_matrix(matrix: Array) -> "Ragged":

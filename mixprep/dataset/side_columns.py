@@ -37,7 +37,7 @@ NO_TEXT = of_text("")
 
 def text_columns(texts: Sequence[PlainText]) -> pa.RecordBatch:
     columns = {
-        name: to_binary([text[part].encode("utf-8", "replace") for text in texts]).view(pa.large_string())
+        name: to_binary(text[part].encode("utf-8", "replace") for text in texts).view(pa.large_string())
         for part, name in enumerate(_NAMES)
     }
     return pa.record_batch(columns)

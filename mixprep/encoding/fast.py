@@ -74,7 +74,7 @@ class _Gigatoken:
     def __call__(self, texts: list[str]) -> Ragged:
         self._bound_memory()
         # `encode_batch` is no faster, and imports awkward, which takes a quarter of a second.
-        return Ragged.from_arrays(list(map(self._tokenizer.encode, texts)))
+        return Ragged.from_buffers(map(self._tokenizer.encode, texts), np.uint32)
 
     def _bound_memory(self) -> None:
         """Loads the engine again, to make it forget its words, whenever the process reaches a new peak."""

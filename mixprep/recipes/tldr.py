@@ -175,10 +175,11 @@ class SummaryRecipe(Recipe):
         if is_joined:
             whole = queries.prompt_ids.join(alone)
             self.encoder.check_sample(joined, whole)
+            shared = queries.prompt_ids.lengths
         else:
             whole = self.encoder.encode(joined, special=True)
-        ids = whole.cut(layout.joined_limit)
-        prompt_length = ids.common_prefix(queries.prompt_ids)
+            shared = whole.common_prefix(queries.prompt_ids)
+        ids, prompt_length = whole.cut(layout.joined_limit), np.minimum(shared, layout.joined_limit)
         columns = self._text_columns(name, texts, alone, layout.response_limit)
         columns |= self._text_columns(f"query_{name}", joined, whole, layout.joined_limit)
         if self.options.preset:

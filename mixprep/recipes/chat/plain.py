@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mixprep.ragged import Ints, Mask, offsets_of, sparse_positions
+from mixprep.ragged import Ints, Mask, Ragged, offsets_of, sparse_positions
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import (
     REASONING_KEYS,
@@ -233,9 +233,11 @@ def _special_texts(texts: list[str], tags: frozenset[str]) -> Mask:
 
     A look at single bytes of all texts at once clears most of them, and only the others are searched.
     """
-    encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
     # Two more bytes make it safe to look at the start of an empty last text, and past the last byte.
-    codes, offsets = np.frombuffer(b"".join([*encoded, b"  "]), np.uint8), offsets_of(list(map(len, encoded)))
+    encoded = Ragged.from_buffers(
+        (text.encode("utf-8", "surrogatepass") for text in [*texts, "  "]), np.uint8
+    )
+    codes, offsets = encoded.values, encoded.offsets[:-1]
     special: Mask = offsets[:-1] == offsets[1:]
     doubtful = _MAY_OPEN[codes[offsets[:-1]]] | _MAY_CLOSE[codes[offsets[1:] - 1]]
     for number in np.flatnonzero(doubtful).tolist():
