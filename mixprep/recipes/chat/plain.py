@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import chain, repeat
-from operator import itemgetter
+from itertools import chain, compress, repeat
+from operator import contains, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mixprep.ragged import Ints, Mask, Ragged, offsets_of, sparse_positions
+from mixprep.ragged import Ints, Mask, offsets_of
+from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.checks import PROMPT_ENDINGS
 from mixprep.recipes.chat.conversation import (
     REASONING_KEYS,
@@ -44,10 +45,6 @@ _OWN_NAMES = {role: role for role in ROLES}
 _FEWEST_CHATS = 4
 # Markers and JSON source, which get warnings, start and end with brackets.
 _OPENING, _CLOSING = ("<", "[", "{"), (">", "]", *PROMPT_ENDINGS)
-# The bytes that a text must start or end with to be special there. Any beyond ASCII may be part of a space.
-_SPACE_BYTES = [byte for byte in range(256) if byte > 127 or chr(byte).isspace()]
-_MAY_OPEN = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[0] for mark in _OPENING)])
-_MAY_CLOSE = np.isin(np.arange(256), [*_SPACE_BYTES, *(mark.encode()[-1] for mark in _CLOSING)])
 
 
 _Ending = tuple[tuple[str, str], ...]
@@ -229,35 +226,33 @@ def _set_reasoning_apart(
 
 
 def _special_texts(texts: list[str], tags: frozenset[str]) -> Mask:
-    """Which texts are empty, start or end in a special way, or hold one of `tags` or half a surrogate pair.
-
-    A look at single bytes of all texts at once clears most of them, and only the others are searched.
-    """
-    # Two more bytes make it safe to look at the start of an empty last text, and past the last byte.
-    encoded = Ragged.from_buffers(
-        (text.encode("utf-8", "surrogatepass") for text in [*texts, "  "]), np.uint8
+    """Which texts are empty, start or end in a special way, or hold one of `tags` or half a surrogate."""
+    special = np.array(
+        [
+            not text
+            or text.strip() != text
+            or text.startswith(_OPENING)
+            or text.endswith(_CLOSING)
+            or not (text.isascii() or text_fault(text) is None)
+            for text in texts
+        ]
     )
-    codes, offsets = encoded.values, encoded.offsets[:-1]
-    special: Mask = offsets[:-1] == offsets[1:]
-    doubtful = _MAY_OPEN[codes[offsets[:-1]]] | _MAY_CLOSE[codes[offsets[1:] - 1]]
-    for number in np.flatnonzero(doubtful).tolist():
-        text = texts[number]
-        special[number] |= text.startswith(_OPENING) or text.endswith(_CLOSING) or text != text.strip()
-    starts_tag, pattern = _tag_search(tags)
-    for first in np.flatnonzero(starts_tag.any(axis=1)).tolist():
-        places = sparse_positions(codes[:-2] == first)
-        places = places[starts_tag[first, codes[places + 1]]]
-        having = set((np.searchsorted(offsets, places, "right") - 1).tolist())
-        special[[number for number in having if pattern.search(texts[number])]] = True
+    for first, search in _tag_searches(tags).items():
+        # One character is found many times faster than a pattern, and most texts lack it.
+        having = compress(range(len(texts)), map(contains, texts, repeat(first)))
+        special[[number for number in having if search(texts[number])]] = True
     return special
 
 
 @lru_cache(maxsize=8)
-def _tag_search(tags: frozenset[str]) -> tuple[Mask, re.Pattern[str]]:
-    """For each two bytes, whether a tag may start with them, and a pattern for the tags."""
-    starts_tag = np.zeros((256, 256), bool)
-    for tag in tags:
-        starts_tag[tuple(tag.encode("utf-8", "surrogatepass")[:2])] = True
-    # Surrogates start with these bytes.
-    starts_tag[0xED, 0xA0:] = True
-    return starts_tag, re.compile(f"{any_of(tags)}|[\ud800-\udfff]")
+def _tag_searches(tags: frozenset[str]) -> dict[str, Callable[[str], object]]:
+    """For each character that tags start with, a search for those tags.
+
+    It looks at the next character first, since a tokenizer may have hundreds of tags that start with `<`.
+    """
+    searches: dict[str, Callable[[str], object]] = {}
+    for first in {tag[:1] for tag in tags}:
+        rests = [tag[1:] for tag in tags if tag[:1] == first]
+        rest = f"(?={any_of({rest[0] for rest in rests})})(?:{any_of(rests)})" if all(rests) else ""
+        searches[first] = re.compile(re.escape(first) + rest).search
+    return searches

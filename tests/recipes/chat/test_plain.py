@@ -124,7 +124,7 @@ def test_two_texts_of_reasoning_in_one_message_do_not_take_it(compare):
     assert compare([{"messages": [user("Is it?"), answer]}] * 9, template=SOURCES["qwen3"]) == 0
 
 
-def test_the_look_at_single_bytes_misses_no_special_text():
+def test_the_search_by_first_characters_misses_no_special_text():
     draw, tags = random.Random(1), frozenset(["|", "<think>", "\uff5cend", "fig"])
     spaces = [chr(point) for point in range(0x3001) if chr(point).isspace()]
     parts = [*ODD, *spaces, *tags, "ASSISTANT:", *["Plum", "fi", "g", "\uff5c"] * 9]
