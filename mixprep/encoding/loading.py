@@ -154,15 +154,20 @@ def _download(name: str, trust_remote_code: bool, command: object) -> Path:
             answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
             if not isinstance(answer, HfHubHTTPError) or answer.response.status_code != 404:
                 raise
-        # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there, since
-        # it takes the commit from this file. With no network, asking for it first would retry for 23 s.
-        config = hf_hub_download(
-            repository, "tokenizer_config.json", revision=revision or None, tqdm_class=NoBar
-        )
-        return Path(snapshot(revision=Path(config).parent.name))
+            # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there,
+            # since it takes the commit from this file. With no network, asking first would retry for 23 s.
+            try:
+                config = hf_hub_download(
+                    repository, "tokenizer_config.json", revision=revision or None, tqdm_class=NoBar
+                )
+            except LocalEntryNotFoundError:
+                # Its text blames the connection, though the server has answered.
+                raise answer from None
+            return Path(snapshot(revision=Path(config).parent.name))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
+        doubtful = "the name and the revision" if revision else "the name"
         raise OptionError(
             f"tokenizer {name} is no folder here, and can't be fetched from the Hub ({cause}). "
-            "Check the name; for a gated model, run `hf auth login`."
+            f"Check {doubtful}; for a gated model, run `hf auth login`."
         ) from error

@@ -2,6 +2,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -184,7 +185,7 @@ def mirror_of(folder, held, named):
             self.send_header("X-Repo-Commit", held)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
-            if not body and "/resolve/" in self.path:
+            if not body and re.search(f"/resolve/(main|{held})/", self.path):
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             return body
@@ -195,20 +196,35 @@ def mirror_of(folder, held, named):
     return ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
 
 
+def tokenize_through(server, tokenizer, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "ab"}])
+    words = ["tokenize", source, "--out", tmp_path / "out", "--tokenizer", tokenizer]
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env = os.environ | hub | {"NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+        command = [sys.executable, "-m", "mixprep", *words]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        server.shutdown()
+    return done
+
+
 @pytest.mark.parametrize(("has_config", "named"), [(True, "b" * 40), (False, "a" * 40)])
 def test_a_mirror_gives_the_commit_whose_files_it_holds(tmp_path, has_config, named):
     folder = save(byte_backend([("a", "b")]), tmp_path / "tiny", eos_token="<eos>")
     if not has_config:
         (folder / "tokenizer_config.json").unlink()
-    source = write_jsonl(tmp_path / "in.jsonl", [{"text": "ab"}])
-    words = ["tokenize", source, "--out", tmp_path / "out", "--tokenizer", "someone/tiny"]
-    with mirror_of(folder, "a" * 40, named) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "hub")}
-        env = os.environ | hub | {"NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
-        subprocess.run([sys.executable, "-m", "mixprep", *words], env=env, check=True)
-        server.shutdown()
+    done = tokenize_through(mirror_of(folder, "a" * 40, named), "someone/tiny", tmp_path)
+    assert not done.returncode, done.stderr
     assert stored_rows(tmp_path / "out")[0]["input_ids"][0] == 256
+
+
+def test_a_revision_that_a_mirror_lacks_is_not_blamed_on_the_connection(tmp_path):
+    folder = save(byte_backend([("a", "b")]), tmp_path / "tiny", eos_token="<eos>")
+    done = tokenize_through(mirror_of(folder, "a" * 40, "a" * 40), "someone/tiny@v9", tmp_path)
+    assert done.returncode
+    assert all(words in done.stderr for words in ("404", "Check the name and the revision"))
+    assert "connection" not in done.stderr
 
 
 def test_a_class_that_transformers_picks_by_the_name_on_the_hub(offline_hub):
