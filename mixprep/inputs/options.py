@@ -33,8 +33,9 @@ class ReadOptions:
     """A larger row is a bad row."""
     max_depth: int = 100
     """A row of JSON that nests deeper is a bad row."""
-    shard_bytes: int = 8_000_000
-    """How much input makes one shard. A worker needs 10 to 30 times as much memory."""
+    shard_bytes: int | None = None
+    """How much input makes one shard. Default: 8 MB, and 24 MB of a file of ids. For other files, a worker
+    needs 10 to 30 times as much memory."""
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -50,6 +51,16 @@ class ReadOptions:
             len(self.delimiter.replace("\\t", "\t")) != 1 or self.delimiter in '"\r\n'
         ):
             raise OptionError(f"delimiter is {self.delimiter!r}. Give one character, such as ; or \\t.")
+
+    @property
+    def chunk_bytes(self) -> int:
+        """`shard_bytes` or its default."""
+        return self.shard_bytes or 8_000_000
+
+    @property
+    def id_chunk_bytes(self) -> int:
+        """The same for files of ids. They don't grow in memory, and a large corpus gains by fewer shards."""
+        return self.shard_bytes or 24_000_000
 
 
 def check_encoding(name: str) -> str:

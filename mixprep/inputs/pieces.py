@@ -61,7 +61,7 @@ class Piece:
         return (cut_whole if reading.options.text_rows == "file" else cut_paragraphs)(stream, name, reading)
 
     def _cut_ids(self, stream: IO[bytes], ids: IdLayout, reading: ReadSettings) -> Iterator[Chunk]:
-        for span in spans_of(ids, reading.options.shard_bytes) if self.span is None else [self.span]:
+        for span in spans_of(ids, reading.options.id_chunk_bytes) if self.span is None else [self.span]:
             if self.layout.format == "megatron":
                 yield from cut_megatron(stream, self.file.location, self.file.name, ids, reading, span)
             else:
@@ -73,9 +73,9 @@ def _by_lines(layout: FileLayout, reading: ReadSettings) -> bool:
 
 
 def pieces_of(scanned: ScannedInput, reading: ReadSettings) -> Iterator[Piece]:
-    file, layout, step = scanned.file, scanned.layout, reading.options.shard_bytes
+    file, layout, step = scanned.file, scanned.layout, reading.options.chunk_bytes
     if layout.ids:
-        spans = spans_of(layout.ids, step)
+        spans = spans_of(layout.ids, reading.options.id_chunk_bytes)
         for span in spans:
             yield Piece(file, layout, scanned.size * len(span) // spans[-1].stop, span)
     elif layout.format == "parquet":

@@ -201,7 +201,7 @@ def make_plan(
     with ExitStack() as spools:
         setup, opened = set_up(files, options, spools, where=where, raw=raw, optional=optional, run=run)
         names = list(typed) or [f"{file.split}={file.name}" for file in files]
-        plan = TokenizePlan(setup, scan(opened, options.shard_bytes, run), names, where)
+        plan = TokenizePlan(setup, scan(opened, options.chunk_bytes, run), names, where)
         weakref.finalize(plan, spools.pop_all().close)
     return plan
 
@@ -221,7 +221,7 @@ def set_up(
     row_function = RowFunction.load(options.map) if options.map else None
     samples, inputs = sample_inputs(files, options, spools, row_function)
     # An input that no run has seen will need workers, which can get ready while the rest is planned.
-    is_new = not known_scan(max(inputs, key=attrgetter("size")), options.shard_bytes)
+    is_new = not known_scan(max(inputs, key=attrgetter("size")), options.chunk_bytes)
     run = suited_to(inputs, run) if run and is_new else RunOptions(workers=1)
     load_for_workers(partial(import_module, "mixprep.tokenizing.tasks"), run)
 

@@ -126,6 +126,18 @@ def test_a_document_may_be_far_longer_than_a_shard(read):
         read("a.npy", token_type="uint16", shard_bytes=50_000, max_row_bytes=200_000)
 
 
+def test_ids_get_larger_shards_than_text_unless_a_size_is_given(tiny, tmp_path):
+    source = write_array(tmp_path / "a.bin", [np.tile(np.uint16([5] * 999 + [END]), 15_000)])
+    counts, identities = [], set()
+    for size in (None, 8_000_000):
+        options = TokenizeOptions(tokenizer=str(tiny), token_type="uint16", shard_bytes=size)
+        out = tmp_path / f"out-{size}"
+        identities.add(mixprep.tokenize(source, out, options, RunOptions(workers=1))["identity"])
+        counts.append(len(list(out.glob("train/*.arrow"))))
+    assert counts == [2, 4]
+    assert len(identities) == 1
+
+
 def test_every_format_gives_one_identity_and_the_same_keys(read):
     rows, found = documents(), set()
     ids = np.concatenate(rows).astype(np.uint16)

@@ -101,7 +101,7 @@ def row_group_runs(file: Any, name: str, reading: ReadSettings) -> Iterator[tupl
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
         rows, size = rows + group.num_rows, size + group.total_byte_size
-        if size >= reading.options.shard_bytes or number + 1 == metadata.num_row_groups:
+        if size >= reading.options.chunk_bytes or number + 1 == metadata.num_row_groups:
             yield start, number + 1, before, rows / max(metadata.num_rows, 1)
             start, before, rows, size = number + 1, before + rows, 0, 0
 
@@ -165,14 +165,14 @@ def _parquet_batches(
             reading.too_large(name, before + 1, unit="row", fatal=True)
         # A dictionary stores once what many rows repeat, so a row may be as large as the dictionary.
         most = _MOST_BATCH_BYTES // max(sum(map(_dictionary_bytes, columns)), 1)
-        most = min(most, options.shard_bytes // max(row_bytes, 1), _MOST_ROWS_AT_ONCE)
+        most = min(most, options.chunk_bytes // max(row_bytes, 1), _MOST_ROWS_AT_ONCE)
         for batch in parquet.iter_batches(1, [number], names, use_threads=False):
             row_bytes = batch.nbytes // max(len(batch), 1)
             oversized = oversized + 1 if row_bytes > options.max_row_bytes else 0
             if oversized:
                 reading.too_large(name, before + 1, unit="row", fatal=oversized > _MOST_OVERSIZED_ROWS)
             before += len(batch)
-            parquet.reader.set_batch_size(max(min(most, options.shard_bytes // max(row_bytes, 1)), 1))
+            parquet.reader.set_batch_size(max(min(most, options.chunk_bytes // max(row_bytes, 1)), 1))
             yield batch
 
 
@@ -198,7 +198,7 @@ def cut_arrow(stream: Any, name: str, reading: ReadSettings) -> Iterator[Chunk]:
 
 
 def _slices(batch: pa.RecordBatch, reading: ReadSettings) -> Iterator[pa.RecordBatch]:
-    fitting = reading.options.shard_bytes * len(batch) // max(batch.nbytes, 1)
+    fitting = reading.options.chunk_bytes * len(batch) // max(batch.nbytes, 1)
     rows = int(np.clip(fitting, 1, _MOST_ROWS_AT_ONCE))
     return (batch.slice(start, rows) for start in range(0, len(batch), rows))
 
@@ -210,7 +210,7 @@ def _regroup(
     for batch in batches:
         held.append(batch)
         size += batch.nbytes
-        if size >= reading.options.shard_bytes:
+        if size >= reading.options.chunk_bytes:
             yield ColumnarChunk(name, pa.concat_batches(held), before + 1, schema)
             held, size, before = [], 0, before + sum(map(len, held))
     if held:

@@ -187,7 +187,7 @@ def cut_table(stream: IO[bytes], name: str, dialect: Dialect, reading: ReadSetti
             rows.append({column: cell for column, cell in zip(names, cells, strict=False) if column})
             lines.append(line)
         size += len(text)
-        if size >= reading.options.shard_bytes or reading.may_stop(name, unreadable, len(rows)):
+        if size >= reading.options.chunk_bytes or reading.may_stop(name, unreadable, len(rows)):
             yield Parsed(RawRows(rows, np.array(lines, np.int64), unreadable, all_text=True))
             rows, lines, unreadable, size = [], [], [], 0
     yield Parsed(RawRows(rows, np.array(lines, np.int64), unreadable, all_text=True))

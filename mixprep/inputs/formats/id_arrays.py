@@ -207,7 +207,7 @@ def cut_megatron(
     if len(large := np.flatnonzero(np.diff(borders) * layout.width > options.max_row_bytes)):
         reading.too_large(name, rows.start + int(large[0]) + 1, unit="row", fatal=True)
     # Long documents may lie together, so a run of them can be far more than a shard.
-    parts = (borders[:-1] - borders[0]) * layout.width // (2 * options.shard_bytes)
+    parts = (borders[:-1] - borders[0]) * layout.width // (2 * options.id_chunk_bytes)
     for first, stop in pairwise([*np.flatnonzero(np.diff(parts, prepend=-1)).tolist(), len(rows)]):
         own = borders[first : stop + 1]
         ids = Ragged(_ids(file, name, layout, int(own[0]), int(own[-1])), own - own[0])

@@ -133,7 +133,7 @@ class JsonChunk(Chunk):
 
 
 def cut_values(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[Chunk]:
-    data, line = stream.read(max(reading.options.shard_bytes, 3)).removeprefix(codecs.BOM_UTF8), 1
+    data, line = stream.read(max(reading.options.chunk_bytes, 3)).removeprefix(codecs.BOM_UTF8), 1
     in_array = False
     while True:
         line, data = _past_blanks(line, data)
@@ -147,9 +147,9 @@ def cut_values(stream: IO[bytes], name: str, reading: ReadSettings) -> Iterator[
             if closed:
                 continue
         line, data = _past_blanks(line, data)
-        if len(data) > reading.options.max_row_bytes + reading.options.shard_bytes:
+        if len(data) > reading.options.max_row_bytes + reading.options.chunk_bytes:
             reading.too_large(name, line, fatal=True)
-        wanted = min(max(reading.options.shard_bytes, len(data)), reading.options.max_row_bytes + 1)
+        wanted = min(max(reading.options.chunk_bytes, len(data)), reading.options.max_row_bytes + 1)
         if more := stream.read(wanted):
             data += more
         elif in_array or data:

@@ -56,7 +56,7 @@ def cut_paragraphs(stream: IO[bytes], name: str, reading: ReadSettings) -> Itera
             continue
         found.append((line, paragraph))
         size += len(paragraph)
-        if size >= reading.options.shard_bytes:
+        if size >= reading.options.chunk_bytes:
             yield Parsed(text_batch(found, name, reading))
             found, size = [], 0
     yield Parsed(text_batch(found, name, reading))
@@ -177,7 +177,7 @@ def _finish_line(stream: IO[bytes], data: bytes, name: str, first_line: int, rea
 
 def cut_stream(stream: IO[bytes], name: str, is_json: bool, reading: ReadSettings) -> Iterator[Chunk]:
     line = 1
-    while data := _finish_line(stream, stream.read(reading.options.shard_bytes), name, line, reading):
+    while data := _finish_line(stream, stream.read(reading.options.chunk_bytes), name, line, reading):
         if not data.isspace():
             yield LineChunk(name, is_json, data, line)
         line += count_lines(data)
