@@ -12,7 +12,7 @@ import numpy as np
 from harness import MIXPREP, in_turns, machine, scratch_folder, verdict, warm_tokenizer
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
-from mixprep.dataset.shards import read_arrow
+from mixprep.dataset.arrow_streams import read_arrow
 from mixprep.ragged import Ragged
 from mixprep.remote.opening import open_dataset
 

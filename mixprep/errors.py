@@ -7,6 +7,9 @@ from typing import Any
 
 from mixprep.findings import CarriesFinding, Finding, Word
 
+RESTORE = "Restore it, or build again with --overwrite."
+"""The fix for a stored file that is missing or damaged."""
+
 
 class MixprepError(CarriesFinding):
     """An operation failed."""

@@ -46,7 +46,7 @@ def sparse_positions(mask: Mask) -> Ints:
 
 
 # pyarrow's own conversions import pandas, which costs each process a quarter of a second and 40 MB. These
-# three keep it out of the reader, and out of workers that store only tokens.
+# keep it out of the reader, and out of workers that store only tokens.
 
 
 def to_numpy(array: pa.Array) -> Array:
@@ -66,6 +66,16 @@ def to_binary(items: Iterable[bytes]) -> pa.Array:
     rows = Ragged.from_buffers(items, np.uint8)
     buffers = [None, pa.py_buffer(rows.offsets), pa.py_buffer(rows.values)]
     return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
+
+
+def to_strings(texts: Iterable[str]) -> pa.Array:
+    """For names and messages. The bytes of a file's name that are no UTF-8 are spelled out."""
+    return to_binary(text.encode("utf-8", "backslashreplace") for text in texts).cast(pa.string())
+
+
+def take_texts(choices: Iterable[str], positions: Array) -> pa.Array:
+    """An Arrow column with `choices[position]` for each position."""
+    return to_strings(choices).take(to_arrow(positions))
 
 
 def is_list(kind: pa.DataType) -> bool:

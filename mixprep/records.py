@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from mixprep.errors import DataError
+from mixprep.errors import RESTORE, DataError
 from mixprep.version import __version__
 
 FORMAT_VERSION = 2
@@ -38,9 +38,7 @@ def from_json(data: bytes, kind: type[T], place: str, upgrade: Callable[[Json], 
             value = upgrade(value) | {"format_version": FORMAT_VERSION}
         return msgspec.convert(value, kind)
     except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(
-            f"{place} is damaged: {error}. Restore it, or build again with --overwrite."
-        ) from error
+        raise DataError(f"{place} is damaged: {error}. {RESTORE}") from error
 
 
 def digest(value: Any) -> str:

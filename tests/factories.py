@@ -12,6 +12,7 @@ from mixprep.dataset.columns import pair_columns, sequence_columns
 from mixprep.dataset.commit import publish_dataset
 from mixprep.dataset.kinds import KINDS
 from mixprep.dataset.manifest import Manifest, SplitInfo, TokenizerInfo
+from mixprep.dataset.origins import Tracer
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.encoding.loading import stored_tokenizer
@@ -86,6 +87,13 @@ def stored_texts(path, split="train"):
     """The texts of a dataset, decoded from its ids."""
     tokenizer = stored_tokenizer(open_dataset(path))
     return [tokenizer.decode(row["input_ids"]) for row in stored_rows(path, split)]
+
+
+def stored_lines(path, split="train"):
+    """Each row's line in its input."""
+    dataset = open_dataset(path)
+    rows = dataset.split(split)
+    return Tracer(dataset)(rows, np.arange(len(rows))).lines.tolist()
 
 
 def files_in(path):

@@ -8,19 +8,18 @@ from typing import NoReturn, Protocol
 
 import pyarrow as pa
 
+from mixprep.dataset.arrow_streams import map_file, read_arrow
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import MANIFEST, Shard
-from mixprep.dataset.shards import keys_in, map_file, read_arrow
-from mixprep.errors import DataError
+from mixprep.dataset.shards import keys_in
+from mixprep.errors import RESTORE, DataError
 from mixprep.storage.cache import Lease
 from mixprep.storage.checksums import has_checksum
 from mixprep.storage.folder import Folder
 from mixprep.storage.output import WAITING, CommitRecord
 
 INDEX_MARKER = re.compile(rf"index/([^/.][^/]*)/{re.escape(RECORD)}")
-
-_RESTORE = "Restore it, or build again with --overwrite."
 
 
 class StoredFile(Protocol):
@@ -125,7 +124,7 @@ class DatasetFiles:
         if size != stored.bytes:
             raise DataError(
                 f"{self.home}/{name} is damaged: it has {size:,} bytes and should have {stored.bytes:,}. "
-                + _RESTORE
+                + RESTORE
             )
 
     def check_hash(self, stored: StoredFile, under: str = "") -> None:
@@ -134,7 +133,7 @@ class DatasetFiles:
         if not has_checksum(self.path(stored, under), stored.checksum):
             raise DataError(
                 f"{self.home}/{full_name(stored, under)} is damaged: its hash differs from the recorded "
-                f"one. {_RESTORE}"
+                f"one. {RESTORE}"
             )
 
     def check_copy(self, stored: StoredFile) -> None:
@@ -151,7 +150,7 @@ class DatasetFiles:
                 f"{what} was {'removed' if record is None else 'replaced'} while it was being read. Open it "
                 "again; a saved state resumes only on the same rows and steps."
             )
-        raise DataError(f"{self.home}/{name} is missing. {_RESTORE}")
+        raise DataError(f"{self.home}/{name} is missing. {RESTORE}")
 
     def _stored_name(self, name: str) -> str:
         waits = name in self._waiting and self.home.size(f"{WAITING}/{name}") is not None

@@ -4,15 +4,16 @@ It is one compressed Arrow stream beside the manifest, and a dataset that droppe
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.arrow_streams import encode_stream, refusing_damage
+from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import LEDGER
-from mixprep.errors import DataError
-from mixprep.ragged import Ints, to_arrow, to_binary
+from mixprep.ragged import Ints, take_texts, to_arrow, to_strings
 
 SCHEMA = pa.schema(
     {
@@ -31,9 +32,7 @@ Texts: TypeAlias = str | Sequence[str] | pa.Array
 def _text_column(texts: Texts, rows: int) -> pa.Array:
     if isinstance(texts, pa.Array):
         return texts.cast(pa.string())
-    if isinstance(texts, str):
-        return _text_column([texts], 1).take(to_arrow(np.zeros(rows, np.int8)))
-    return to_binary([text.encode("utf-8", "backslashreplace") for text in texts]).cast(pa.string())
+    return take_texts([texts], np.zeros(rows, np.int8)) if isinstance(texts, str) else to_strings(texts)
 
 
 def entries(
@@ -55,23 +54,18 @@ def ledger_files(batches: Iterable[pa.RecordBatch]) -> dict[str, bytes]:
 
     Each batch is compressed as it comes, so the ledger takes a few bytes of memory for each entry.
     """
-    sink, rows = pa.BufferOutputStream(), 0
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_stream(sink, SCHEMA, options=options) as writer:
-        for batch in filter(len, batches):
-            writer.write_batch(batch)
-            rows += len(batch)
-    return {LEDGER: sink.getvalue().to_pybytes()} if rows else {}
+    filled = filter(len, batches)
+    if (first := next(filled, None)) is None:
+        return {}
+    return {LEDGER: b"".join(encode_stream(SCHEMA, chain([first], filled), compression="zstd"))}
 
 
-def read_ledger(path: Path) -> Iterator[pa.RecordBatch]:
-    """The entries of the ledger at `path`, a batch at a time."""
-    try:
-        with pa.OSFile(str(path)) as file:
-            for batch in pa.ipc.open_stream(file):
-                batch.validate(full=True)
-                yield batch
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(
-            f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
-        ) from error
+def read_ledger(dataset: Dataset) -> Iterator[pa.RecordBatch]:
+    """Its entries, a batch at a time."""
+    if LEDGER not in dataset.manifest.files:
+        return
+    path = dataset.file(LEDGER)
+    with refusing_damage(path), pa.OSFile(str(path)) as file:
+        for batch in pa.ipc.open_stream(file):
+            batch.validate(full=True)
+            yield batch

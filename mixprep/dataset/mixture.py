@@ -5,7 +5,6 @@ from typing import Literal
 
 from mixprep.dataset.index_options import StageShape
 from mixprep.dataset.provenance import Input, Link, Tally
-from mixprep.errors import DataError
 
 Unit = Literal["rows", "tokens", "trained_tokens"]
 UNITS: tuple[Unit, ...] = ("rows", "tokens", "trained_tokens")
@@ -165,14 +164,3 @@ class MixtureRecord:
 
     def tallies(self) -> dict[str, Tally]:
         return {source.name: source.tally for source in self.as_read()}
-
-    def origin(self, split: str, row: int, source: str) -> Link:
-        """The split of a prepared dataset in which that row's `source_row` counts.
-
-        `link_location` resolves it. A materialized mixture may have outlived that dataset.
-        """
-        for part in self.parts[split]:
-            if part.link.source == source if split == "train" else row < part.rows:
-                return part.link
-            row -= part.rows
-        raise DataError(f"the manifest lists no part of {source!r} in {split}. Mix again with --overwrite.")

@@ -14,14 +14,14 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from mixprep.dataset.arrow_streams import encode_stream, refusing_damage
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.manifest import Manifest
 from mixprep.dataset.mixture import MixtureRecord
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.shards import pack_numbers, unpack_numbers
 from mixprep.dataset.split import StoredSplit, groups
-from mixprep.errors import DataError
-from mixprep.ragged import Array, Ints, offsets_of, to_arrow, to_binary, to_numpy
+from mixprep.ragged import Ints, offsets_of, take_texts, to_arrow, to_binary, to_numpy
 
 ORIGINS = "origins.arrow"
 UNKNOWN = -1
@@ -45,12 +45,6 @@ class Origins:
         return take_texts(["", *(file.name for file in inputs)], self.files + 1)
 
 
-def take_texts(choices: Sequence[str], positions: Array) -> pa.Array:
-    """An Arrow column with `choices[position]` for each position."""
-    encoded = to_binary([text.encode("utf-8", "backslashreplace") for text in choices])
-    return encoded.cast(pa.string()).take(to_arrow(positions))
-
-
 def inputs_of(manifest: Manifest) -> list[Input]:
     """The files that a dataset's rows came from. For a mixture, those of each source in turn."""
     record = manifest.mixture
@@ -69,7 +63,7 @@ class Tracer:
         found = Origins.unknown(len(rows))
         shards, positions = split.locate(rows)
         for shard, at in groups(shards):
-            file, lines = split.info.shards[shard].input, split.annotation(shard, "origins")
+            file, lines = split.info.shards[shard].input, split.lines(shard)
             if file is not None and lines is not None:
                 found.files[at], found.lines[at] = file, lines[positions[at]]
         return found
@@ -90,12 +84,8 @@ class Tracer:
     @cached_property
     def _stored(self) -> "_OriginsFile":
         path = self.dataset.file(ORIGINS)
-        try:
+        with refusing_damage(path):
             return _OriginsFile(path.read_bytes())
-        except (pa.ArrowException, OSError, StopIteration, KeyError, ValueError) as error:
-            raise DataError(
-                f"{path} is damaged: {error}. Restore it, or mix again with --overwrite."
-            ) from error
 
 
 def _first_files(record: MixtureRecord) -> dict[str, int]:
@@ -137,10 +127,7 @@ def encode_origins(splits: Mapping[tuple[str, str], tuple[Tracer, StoredSplit]])
         {"table": to_arrow(np.array(table)), "start": to_arrow(np.array(start))}
         | {"rows": to_binary(rows), "files": to_binary(files), "lines": to_binary(lines)}
     ).replace_schema_metadata({"tables": json.dumps(names)})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return bytes(sink.getvalue())
+    return b"".join(encode_stream(batch.schema, [batch]))
 
 
 def _shard_records(tracer: Tracer, split: StoredSplit) -> Iterator[tuple[int, bytes, bytes, bytes]]:

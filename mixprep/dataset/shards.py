@@ -14,27 +14,20 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset import upgrade
+from mixprep.dataset.arrow_streams import Annotations, encode_stream, read_annotated
 from mixprep.dataset.columns import IGNORE
 from mixprep.dataset.identity import Hashes, hash_batch, hash_in_order
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import Shard
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.side_columns import encode_side_columns, side_columns_in
-from mixprep.errors import DataError
 from mixprep.ragged import Ints, Mask, Ragged, to_numpy
 from mixprep.storage.checksums import QUICK, SHA256, Hash, checksum_of
 from mixprep.storage.folder import Folder
 
 # Annotations: arrays in the batch's metadata. Unlike columns, they are no part of a dataset's identity.
-_ORIGINS, _CONTINUED = "origins", "continued"
+_ORIGINS, _CONTINUED = b"mixprep.origins", b"mixprep.continued"
 KEY_TYPE = np.dtype("<u8")
-
-
-class BufferList(list[Any]):
-    """A file that only collects the buffers written to it, which saves copying a shard."""
-
-    closed = False
-    write = list.append
 
 
 @dataclass(frozen=True)
@@ -55,18 +48,15 @@ def write_arrow(
     folder: Folder,
     stem: str,
     batch: pa.RecordBatch,
-    metadata: dict[bytes, bytes] | None = None,
-    trailer: Sequence[pa.Buffer] = (),
+    annotations: Annotations | None = None,
+    trailer: Sequence[Any] = (),
     hashed_by: Hash = SHA256,
 ) -> tuple[str, int, str]:
     """Writes `batch`, and then `trailer`, as STEM-HASH.arrow. Returns that name, its size and its checksum.
 
     With the hash in the name, a new file never replaces one that a live manifest points to.
     """
-    parts = BufferList()
-    with pa.ipc.new_stream(pa.PythonFile(parts, mode="w"), batch.schema) as writer:
-        writer.write_batch(batch, custom_metadata=metadata)
-    parts += trailer
+    parts = [*encode_stream(batch.schema, [batch], annotations), *trailer]
     checksum = checksum_of(parts, hashed_by)
     name = _hashed_name(stem, checksum)
     folder.write(name, parts)
@@ -98,12 +88,10 @@ def write_shard(folder: Folder, split: str, label: str, rows: ShardRows, kind: R
         arrays[_ORIGINS] = rows.lines
     if rows.documents is not None:
         arrays[_CONTINUED] = np.flatnonzero(rows.documents[1:] == rows.documents[:-1]) + 1
-    metadata = {f"mixprep.{name}".encode(): pack_numbers(values) for name, values in arrays.items()}
-    trailer = [] if rows.side_columns is None else [encode_side_columns(rows.side_columns)]
+    annotations = {name: pack_numbers(values) for name, values in arrays.items()}
+    trailer = [] if rows.side_columns is None else list(encode_side_columns(rows.side_columns))
     trailer += [] if rows.keys is None else [pa.py_buffer(rows.keys.astype(KEY_TYPE))]
-    name, size, checksum = write_arrow(
-        folder, f"{split}/data-{label}", batch, metadata or None, trailer, QUICK
-    )
+    name, size, checksum = write_arrow(folder, f"{split}/data-{label}", batch, annotations, trailer, QUICK)
     starts = _trained_starts(batch) if kind.has_tokens and "labels" in batch.schema.names else None
     keys = "" if rows.keys is None else hash_in_order(rows.keys)
     content, counts = hash_batch(batch, kind), kind.count_tokens(batch)
@@ -112,10 +100,8 @@ def write_shard(folder: Folder, split: str, label: str, rows: ShardRows, kind: R
 
 def parse_shard(data: bytes) -> ShardRows:
     """All that `write_shard` stored of tokenized rows."""
-    batch, metadata = pa.ipc.open_stream(data).read_next_batch_with_custom_metadata()
-    lines, continued = (
-        unpack_numbers(metadata[f"mixprep.{name}".encode()]) for name in (_ORIGINS, _CONTINUED)
-    )
+    batch, annotations = pa.ipc.open_stream(data).read_next_batch_with_custom_metadata()
+    lines, continued = unpack_numbers(annotations[_ORIGINS]), unpack_numbers(annotations[_CONTINUED])
     documents = np.cumsum(~np.isin(np.arange(len(batch)), continued), dtype=np.int64)
     return ShardRows(
         batch, keys_in(data, len(batch)), lines, documents, side_columns_in(pa.BufferReader(data))
@@ -127,41 +113,16 @@ def keys_in(data: "bytes | pa.Buffer", rows: int) -> Hashes:
     return np.frombuffer(data, KEY_TYPE, rows, len(data) - rows * KEY_TYPE.itemsize)
 
 
-def map_file(path: Path) -> pa.Buffer:
-    # The mapping outlives the descriptor, so any number of shards can be open.
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
-
-
 def _trained_starts(batch: pa.RecordBatch) -> int:
     trained, labels = to_numpy(batch["trained_length"]), Ragged.from_arrow(batch["labels"])
     partly = (trained > 0) & (trained < labels.lengths)
     return int(np.count_nonzero(labels.values[labels.offsets[:-1][partly]] != IGNORE))
 
 
-def _open(path: Path) -> Any:
-    try:
-        return pa.ipc.open_stream(map_file(path)).read_next_batch_with_custom_metadata()
-    except (pa.ArrowException, OSError, StopIteration) as error:
-        raise DataError(
-            f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
-        ) from error
-
-
-def read_arrow(path: Path) -> pa.RecordBatch:
-    """The file's rows, memory-mapped."""
-    return _open(path).batch
-
-
-def read_annotation(path: Path, name: str) -> Ints | None:
-    """The array that was stored with the shard under `name`, or None if there is none."""
-    metadata, key = _open(path).custom_metadata, f"mixprep.{name}".encode()
-    return unpack_numbers(metadata[key]) if metadata and key in metadata else None
-
-
 def read_origins(path: Path) -> Ints | None:
     """Each row's line in the input that `Shard.input` names."""
-    return read_annotation(path, _ORIGINS)
+    _, annotations = read_annotated(path)
+    return unpack_numbers(annotations[_ORIGINS]) if _ORIGINS in annotations else None
 
 
 def read_document_starts(path: Path, tally: Tally) -> Mask:
@@ -170,10 +131,10 @@ def read_document_starts(path: Path, tally: Tally) -> Mask:
     A document is what one input row became: the pieces of a long text, or a row for each turn of a chat.
     Its rows are consecutive, and lie in one shard.
     """
-    batch, continued = read_arrow(path), read_annotation(path, _CONTINUED)
+    batch, annotations = read_annotated(path)
     starts = np.ones(len(batch), bool)
-    if continued is not None:
-        starts[continued] = False
-    elif tally.counts.get("split_documents") and (lines := read_origins(path)) is not None:
-        starts = upgrade.document_starts(lines, to_numpy(batch["length"]))
+    if _CONTINUED in annotations:
+        starts[unpack_numbers(annotations[_CONTINUED])] = False
+    elif tally.counts.get("split_documents") and _ORIGINS in annotations:
+        starts = upgrade.document_starts(unpack_numbers(annotations[_ORIGINS]), to_numpy(batch["length"]))
     return starts

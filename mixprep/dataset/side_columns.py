@@ -8,12 +8,13 @@ that back, since a chat template may print a system prompt or a tool list inside
 earlier releases have only the first two, and no `TURN_BORDER` in them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from mixprep.errors import DataError
+from mixprep.dataset.arrow_streams import encode_stream, refusing_damage
 from mixprep.ragged import to_binary
 
 _STREAM_START = b"\xff\xff\xff\xff"
@@ -50,14 +51,10 @@ def texts_in(columns: pa.RecordBatch) -> list[PlainText]:
     return list(zip(*parts, strict=True))
 
 
-def encode_side_columns(batch: pa.RecordBatch) -> pa.Buffer:
-    """The bytes to write after a shard's stream. `batch` has a row for each of the shard's."""
+def encode_side_columns(batch: pa.RecordBatch) -> Iterator[Any]:
+    """The buffers to write after a shard's stream. `batch` has a row for each of the shard's."""
     # A negative level trades a little size for the speed that tokenizing needs.
-    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -3), use_threads=False)
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
+    return encode_stream(batch.schema, [batch], compression=pa.Codec("zstd", -3))
 
 
 def side_columns_in(shard: pa.NativeFile) -> pa.RecordBatch | None:
@@ -73,10 +70,5 @@ def side_columns_in(shard: pa.NativeFile) -> pa.RecordBatch | None:
 
 def read_side_columns(path: Path) -> pa.RecordBatch | None:
     """The side columns of the shard at `path`, or None if it has none."""
-    try:
-        with pa.memory_map(str(path)) as file:
-            return side_columns_in(file)
-    except (pa.ArrowException, OSError, StopIteration) as error:
-        raise DataError(
-            f"{path} is damaged: {error}. Restore it, or build again with --overwrite."
-        ) from error
+    with refusing_damage(path), pa.memory_map(str(path)) as file:
+        return side_columns_in(file)

@@ -18,7 +18,7 @@ from mixprep.dataset.files import DatasetFiles
 from mixprep.dataset.identity import Hashes, hash_batch, hash_raw_rows
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import Shard, SplitInfo
-from mixprep.dataset.shards import read_annotation, read_document_starts, read_origins
+from mixprep.dataset.shards import read_document_starts, read_origins
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, Mask, Ragged, is_list, offsets_of, to_arrow, to_numpy
 from mixprep.storage.cache import LARGER_CACHE
@@ -256,20 +256,13 @@ class StoredSplit(Split):
         """A shard's file on the local disk."""
         return self.files.path(self.info.shards[number])
 
-    def annotation(self, number: int, name: str) -> Ints | None:
-        """The array that was stored with a shard under `name`, if any."""
-        return read_annotation(self.files.header_path(self.info.shards[number]), name)
+    def lines(self, number: int) -> Ints | None:
+        """For each row of a shard, its line in the input that `Shard.input` names, if the shard has them."""
+        return read_origins(self.files.header_path(self.info.shards[number]))
 
     def document_starts(self, number: int) -> Mask:
         """For each row of a shard, whether it is the first that its input row became."""
         return read_document_starts(self.files.header_path(self.info.shards[number]), self.info.tally)
-
-    def origin(self, row: int) -> tuple[int, int] | None:
-        """The input that a tokenized row came from, and its line or row there, counted from 1."""
-        number, position = (int(found[0]) for found in self.locate(np.array([row])))
-        shard = self.info.shards[number]
-        origins = read_origins(self.files.header_path(shard))
-        return None if origins is None or shard.input is None else (shard.input, int(origins[position]))
 
     def fetch(self, numbers: Iterable[int]) -> None:
         """Returns once these shards are on the local disk. Several are fetched at once."""

@@ -28,7 +28,7 @@ _FILES = [
     *("*token*.json", "config.json", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.model.v*"),
     *("*.tiktoken", "*.spm", "*.codes", "chat_template.*", "additional_chat_templates/*"),
 ]
-_SPEC_VERSION = 5
+_REVISION = 5
 """Raise it when `describe` gives another result for the same files."""
 
 
@@ -106,7 +106,7 @@ def _files_in(folder: Path, patterns: list[str]) -> dict[str, Path]:
 
 def _cache_entry(request: TokenizerRequest) -> str:
     hashes = {name: sha256_of(path) for name, path in _files_in(Path(request.folder), _FILES).items()}
-    versions = [_SPEC_VERSION, __version__, version("transformers"), version("tokenizers")]
+    versions = [_REVISION, __version__, version("transformers"), version("tokenizers")]
     # With mistral-common, transformers reads a tekken.json in place of the tokenizer.json.
     reads_tekken = "tekken.json" in hashes and find_spec("mistral_common") is not None
     choices = [request.repository, request.pad_token, request.fix_mistral_regex, reads_tekken]

@@ -11,10 +11,10 @@ import pyarrow as pa
 import yaml
 
 from mixprep.arrow_types import as_text, from_arrow
+from mixprep.dataset.arrow_streams import encode_stream
 from mixprep.dataset.columns import IGNORE, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.commit import datasets_layout
 from mixprep.dataset.kinds import PAIRS, PROMPTS, SEQUENCES, UNPAIRED
-from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.exporting.formats import Contents, ExportFormat, FilePlan, FilesBySplit, parquet_of
 from mixprep.exporting.kept_text import TOOLS, VARIABLES, KeptText, was_built_with
@@ -90,7 +90,9 @@ class LlamaFactory(ExportFormat):
     def encode(self, plan: FilePlan, table: ExportTable) -> Contents:
         kind = self.dataset.kind
         rows = {SEQUENCES: _sequences, PAIRS: self._pairs, UNPAIRED: self._unpaired}[kind]
-        return {".arrow": _encode_stream(rows(plan, table))}
+        batches = rows(plan, table)
+        first = next(batches)
+        return {".arrow": encode_stream(first.schema, chain([first], batches))}
 
     def _pairs(self, plan: FilePlan, table: ExportTable) -> Iterator[pa.RecordBatch]:
         for batch in plan.batches(table, "chosen_ids", "rejected_ids", "prompt_length"):
@@ -131,16 +133,6 @@ class LlamaFactory(ExportFormat):
 
 def _no_media(rows: int) -> dict[str, pa.Array]:
     return dict.fromkeys(("images", "videos", "audios"), pa.nulls(rows))
-
-
-def _encode_stream(batches: Iterator[pa.RecordBatch]) -> Iterator[Any]:
-    first, written = next(batches), BufferList()
-    with pa.ipc.new_stream(pa.PythonFile(written, mode="w"), first.schema) as writer:
-        for batch in chain([first], batches):
-            writer.write_batch(batch)
-            yield from written
-            written.clear()
-    yield from written
 
 
 class Verl(ExportFormat):

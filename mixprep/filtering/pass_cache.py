@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_digest
 
-from mixprep.dataset.shards import read_arrow
+from mixprep.dataset.arrow_streams import encode_stream, read_arrow
 from mixprep.dataset.split import check_shards, groups
 from mixprep.filtering.texts import TextSplit
 from mixprep.progress import track
@@ -25,16 +25,16 @@ from mixprep.records import digest
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.cache import Lease, cache_home, make_cache_folder, sources_cache
+from mixprep.storage.checksums import is_sealed, sealed
 from mixprep.storage.folder import Folder
 
 Arrays = Mapping[str, Array]
 """Flat arrays of numbers, of any lengths."""
 
 # Raise this when a pass, or the rule for words, would give other arrays for the same shard.
-_VERSION = 3
+_REVISION = 3
 # Shards of fewer bytes in all are done before a pool would have started.
 _SMALL_JOB_BYTES = 16_000_000
-_CHECKSUM_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -81,20 +81,16 @@ class PassResult:
 
     def is_whole(self) -> bool:
         try:
-            data = memoryview(self.path.read_bytes())
+            return is_sealed(self.path.read_bytes())
         except FileNotFoundError:
             return False
-        return xxh3_64_digest(data[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]
 
     def write(self, arrays: Arrays) -> None:
         lists = {
             name: Ragged(values, offsets_of([len(values)])).to_arrow() for name, values in arrays.items()
         }
-        batch, sink = pa.record_batch(lists), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        data = sink.getvalue()
-        Folder(str(self.path.parent)).write(self.path.name, [data, xxh3_64_digest(data)])
+        batch = pa.record_batch(lists)
+        Folder(str(self.path.parent)).write(self.path.name, sealed(encode_stream(batch.schema, [batch])))
 
 
 def joined(entries: Sequence[PassResult], name: str) -> Array:
@@ -129,7 +125,7 @@ class PassCache:
 
     def entry(self, *key: object) -> PassResult:
         """Where the result that this JSON value stands for is kept. It may not be there yet."""
-        return PassResult(self._lease.folder.path(f"{digest([_VERSION, *key])[:32]}.arrow"))
+        return PassResult(self._lease.folder.path(f"{digest([_REVISION, *key])[:32]}.arrow"))
 
     def results(
         self, shard_pass: ShardPass, splits: Sequence[TextSplit], tasks: Sequence[ShardTask] | None = None

@@ -11,6 +11,7 @@ from mixprep.arrow_types import from_arrow
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.kinds import RowKind
+from mixprep.dataset.origins import parts_of
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.loading import stored_tokenizer
 from mixprep.errors import OptionError
@@ -141,7 +142,7 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
         source = f"source {origin['source']!r}: " if record else ""
         phrase += f", from {source}{origin['file']}, {origin['unit']} {origin['line']}"
     elif record:
-        link = record.origin(split.name, row, values["source"])
+        link = record.parts[split.name][parts_of(record, split, rows)[0][0]].link
         phrase += f", from source {values['source']!r}, row {values['source_row']} of its {link.split}"
     tracer.explain_gaps(int(origin["file"] is None))
     if not split.kind.has_tokens:

@@ -11,7 +11,6 @@ from mixprep.arrow_types import from_arrow, holds_json, text_array
 from mixprep.dataset import ledger
 from mixprep.dataset.columns import SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.manifest import LEDGER
 from mixprep.dataset.split import StoredSplit
 from mixprep.encoding.pipeline import Decoder
 from mixprep.errors import OptionError
@@ -170,7 +169,7 @@ def _ledger_batches(dataset: Dataset, split: str | None) -> Iterator[pa.RecordBa
     """With nulls for what is not known."""
     import pyarrow.compute as pc
 
-    for batch in ledger.read_ledger(dataset.file(LEDGER)) if LEDGER in dataset.manifest.files else ():
+    for batch in ledger.read_ledger(dataset):
         if split is not None:
             batch = batch.filter(pc.equal(batch["split"], split))
         for name, unknown in (("source", ""), ("file", ""), ("line", 0)):

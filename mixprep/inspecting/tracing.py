@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset.dataset import Dataset, link_location
-from mixprep.dataset.origins import ORIGINS, UNKNOWN, Tracer, inputs_of, parts_of, take_texts
+from mixprep.dataset.origins import ORIGINS, UNKNOWN, Tracer, inputs_of, parts_of
 from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit, groups, restore_order
 from mixprep.errors import MixprepError
 from mixprep.indexing.stored import SplitIndex
 from mixprep.inspecting.numbers import count_of
 from mixprep.progress import log
-from mixprep.ragged import Ints, to_arrow
+from mixprep.ragged import Ints, to_arrow, to_strings
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import Location
 
@@ -58,12 +58,11 @@ class RowTracer:
         origins = self._tracer(split, rows)
         known = origins.files != UNKNOWN
         files = pa.array(origins.files, mask=~known)
-        everything = np.arange(len(self._inputs))
         return pa.record_batch(
             {
-                "file": take_texts([file.name for file in self._inputs], everything).take(files),
+                "file": to_strings(file.name for file in self._inputs).take(files),
                 "line": pa.array(origins.lines, mask=~known),
-                "unit": take_texts([file.unit for file in self._inputs], everything).take(files),
+                "unit": to_strings(file.unit for file in self._inputs).take(files),
             }
         )
 

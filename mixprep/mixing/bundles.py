@@ -20,8 +20,9 @@ from math import isqrt
 
 import numpy as np
 import pyarrow as pa
-from xxhash import xxh3_64_digest, xxh3_128
+from xxhash import xxh3_128
 
+from mixprep.dataset.arrow_streams import encode_stream
 from mixprep.dataset.files import DatasetFiles, StoredFile
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.kinds import RowKind
@@ -30,16 +31,16 @@ from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import KEY_TYPE, keys_in
 from mixprep.dataset.split import StoredSplit, groups
 from mixprep.dataset.views import LinkedSplit, View, gather, gather_keys
-from mixprep.errors import DataError, MixprepError
 from mixprep.mixing.prepared import SourceSplit
 from mixprep.mixing.streams import chunks
 from mixprep.progress import track
 from mixprep.ragged import Array, Ints, offsets_of
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import run_tasks
-from mixprep.storage.checksums import has_checksum
+from mixprep.storage.checksums import SEAL_BYTES, has_checksum, is_sealed, sealed
+from mixprep.storage.download import WRONG_CHECKSUM, fetch_sound
 from mixprep.storage.folder import Folder
-from mixprep.storage.output import StagingDir
+from mixprep.storage.output import StagingDir, lost_file
 from mixprep.storage.retries import with_retries
 from mixprep.storage.scratch import scratch_array
 
@@ -55,7 +56,6 @@ IN_PLACE = -1
 """In place of a bundle's number, for a row that is read from its source."""
 
 _CONNECTIONS = 8
-_CHECKSUM_BYTES = 8
 _ALIGNMENT = 64
 # Where a piece lies. Its bytes are those of a shard with keys, and then a checksum.
 _PIECE = np.dtype(
@@ -112,7 +112,7 @@ class Pieces:
             name = f"{self.bundle_names[bundle]}-{file}"
             reads.append((stop - start, partial(_read_piece, self.folder, name, start, stop)))
             shards.append(Shard(name, rows, stop - start, "", "", keys="stored"))
-        split = _split_of(shards, [data[:-_CHECKSUM_BYTES] for data in _hold(reads)], kind)
+        split = _split_of(shards, [data[:-SEAL_BYTES] for data in _hold(reads)], kind)
         bundled, numbers = np.flatnonzero(self.bundle_of != IN_PLACE), np.full(len(self.bundle_of), IN_PLACE)
         numbers[bundled[np.argsort(self.bundle_of[bundled], kind="stable")]] = np.arange(len(split))
         return split, numbers
@@ -238,8 +238,10 @@ class _BundleWriter:
             batch = gather(views, split_of[at], rows[at], self.schema)
             keys, encoded, size = gather_keys(splits, split_of[at], rows[at]), [], 0
             for number, own in groups(range_of[at]):
-                encoded.append(_encode_piece(batch.slice(own[0], len(own)), keys[own]))
-                pieces.append((number, task.number, file, len(own), size, size := size + len(encoded[-1])))
+                stream = encode_stream(batch.schema, [batch.slice(own[0], len(own))])
+                encoded += (piece := sealed([*stream, keys[own].astype(KEY_TYPE).tobytes()]))
+                start, size = size, size + sum(map(len, piece))
+                pieces.append((number, task.number, file, len(own), start, size))
             with_retries(partial(self.staging.data.write, f"{task.name}-{file}", encoded))
             files[f"{task.name}-{file}"] = size
         table = np.array(pieces, _PIECE).tobytes()
@@ -253,40 +255,19 @@ def _row_bytes(split: StoredSplit) -> Ints:
     return np.asarray(np.ceil(weights * (split.stored_bytes / weights.sum())), np.int64)
 
 
-def _encode_piece(batch: pa.RecordBatch, keys: Hashes) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    sink.write(keys.astype(KEY_TYPE))
-    sink.write(bytes(_CHECKSUM_BYTES))
-    piece = sink.getvalue()
-    memoryview(piece).cast("B")[-_CHECKSUM_BYTES:] = xxh3_64_digest(piece[:-_CHECKSUM_BYTES])
-    return piece
-
-
 def _read_piece(folder: Folder, name: str, start: int, stop: int) -> bytes:
-    # A second try tells damage on the way from damage in the store.
-    for _ in range(2):
-        try:
-            data = with_retries(lambda: folder.read_range(name, start, stop))
-        except FileNotFoundError:
-            raise MixprepError(
-                f"{folder}/{name} was written but is not there. All workers must see the same output folder, "
-                "and only one run may write it."
-            ) from None
-        if xxh3_64_digest(memoryview(data)[:-_CHECKSUM_BYTES]) == data[-_CHECKSUM_BYTES:]:
-            return data
-    raise DataError(f"{folder}/{name}, which this run wrote, is damaged. Run the command again.")
+    refusal = f"{folder}/{name}, which this run wrote, is damaged. Run the command again."
+    try:
+        return fetch_sound(partial(folder.read_range, name, start, stop), is_sealed, refusal)
+    except FileNotFoundError:
+        raise lost_file(folder, name) from None
 
 
 def _read_shard(folder: Folder, shard: Shard) -> bytes:
-    for _ in range(2):
-        if (data := with_retries(lambda: folder.read(shard.file))) is None:
-            DatasetFiles(folder).refuse_missing(shard.file)
-        if has_checksum([data], shard.checksum):
-            return data
-    raise DataError(
-        f"{folder}/{shard.file} is damaged: its SHA-256 is not the recorded one. Upload it or build it again."
+    return fetch_sound(
+        lambda: folder.read(shard.file) or DatasetFiles(folder).refuse_missing(shard.file),
+        lambda data: has_checksum([data], shard.checksum),
+        f"{folder}/{shard.file} {WRONG_CHECKSUM}",
     )
 
 

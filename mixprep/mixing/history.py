@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from mixprep.dataset import upgrade
+from mixprep.dataset.arrow_streams import map_file
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.mixture import SEEN, AfterRecord, SeenRecord
 from mixprep.dataset.provenance import Link
-from mixprep.dataset.shards import map_file
 from mixprep.dataset.split import StoredSplit
 from mixprep.errors import DataError
 from mixprep.filtering.duplicates import HashSet, are_among, by_part, chunk_slices, part_count

@@ -7,7 +7,7 @@ from mixprep.dataset.commit import write_listing
 from mixprep.dataset.compatibility import check_alike
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.ledger import ledger_files, read_ledger
-from mixprep.dataset.manifest import LEDGER, ColumnUse, SplitInfo
+from mixprep.dataset.manifest import ColumnUse, SplitInfo
 from mixprep.dataset.provenance import Tally
 from mixprep.errors import DataError, OptionError
 from mixprep.remote.opening import open_dataset
@@ -52,8 +52,7 @@ def join_datasets(datasets: Sequence[Dataset], cache: Folder) -> Dataset:
         findings=list(dict.fromkeys(found for manifest in manifests for found in manifest.findings)),
         splits=splits,
     )
-    ledgers = (each.file(LEDGER) for each in datasets if LEDGER in each.manifest.files)
-    files = first.tokenizer_files() | ledger_files(batch for path in ledgers for batch in read_ledger(path))
+    files = first.tokenizer_files() | ledger_files(batch for each in datasets for batch in read_ledger(each))
     home = cache / key.digest()[:32]
     write_listing(home, joined, files, [each.home for each in datasets], member_of=lambda shard: shard.member)
     return open_dataset(home.location)

@@ -17,7 +17,7 @@ import pyarrow as pa
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes
 from mixprep.dataset.ledger import Texts
-from mixprep.dataset.origins import UNKNOWN, Tracer, take_texts
+from mixprep.dataset.origins import UNKNOWN, Tracer
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError, suggest
@@ -35,7 +35,7 @@ from mixprep.findings import note, warn
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
 from mixprep.mixing.history import EarlierRun
 from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
-from mixprep.ragged import Array, Ints, Mask, Ragged, to_arrow
+from mixprep.ragged import Array, Ints, Mask, Ragged, take_texts, to_arrow
 from mixprep.running.options import RunOptions
 from mixprep.storage.folder import Folder
 from mixprep.storage.scratch import in_scratch, scratch_array

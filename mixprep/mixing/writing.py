@@ -13,8 +13,8 @@ from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUM
 from mixprep.dataset.identity import hash_batch, identity_of
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.ledger import Texts, entries, ledger_files, read_ledger
-from mixprep.dataset.manifest import LEDGER, Shard, SplitInfo
-from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins, take_texts
+from mixprep.dataset.manifest import Shard, SplitInfo
+from mixprep.dataset.origins import ORIGINS, Tracer, encode_origins
 from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import ShardRows, write_shard
 from mixprep.dataset.split import StoredSplit, check_shards, groups
@@ -25,7 +25,7 @@ from mixprep.mixing.order import RowOrder
 from mixprep.mixing.prepared import OWN_COLUMNS, MixSource, SourceSplit
 from mixprep.mixing.selection import RowSelection
 from mixprep.progress import track
-from mixprep.ragged import Array, Ints, to_arrow, to_binary, to_numpy
+from mixprep.ragged import Array, Ints, take_texts, to_arrow, to_numpy
 from mixprep.running.options import RunOptions
 from mixprep.running.tasks import for_small_job, run_tasks
 from mixprep.storage.output import StagingDir
@@ -158,7 +158,7 @@ class _RowGatherer:
     def __init__(self, contents: Contents, *, with_tokens: bool) -> None:
         distinct, self._view_of = contents.distinct
         self.kind: RowKind = distinct[0][1].split.kind
-        self._names = [source.name.encode() for source, _ in contents.parts]
+        self._names = [source.name for source, _ in contents.parts]
         self._addresses = [
             (SplitAddress.of(source.name, source.dataset, part.split), part.columns, part.schema)
             for source, part in distinct
@@ -190,7 +190,7 @@ class _RowGatherer:
         views = [held[n] if n in held else self._view(n) for n in np.flatnonzero(is_used).tolist()]
         view_of = (np.cumsum(is_used) - 1).astype(view_of.dtype).take(view_of)
         batch = gather(views, view_of, rows, self._schema)
-        names = to_binary(self._names).cast(pa.string()).take(to_arrow(plan.part_of))
+        names = take_texts(self._names, plan.part_of)
         batch = batch.append_column("source", names).append_column("source_row", to_arrow(source_rows))
         splits = [cast(StoredSplit, view.split) for view in views]
         return ShardRows(batch, gather_keys(splits, view_of, rows) if with_keys else None)
@@ -320,10 +320,10 @@ def _drops_while_tokenizing(source: MixSource) -> Iterator[pa.RecordBatch]:
     """The source's own ledger, for the splits that the mixture uses and under its names."""
     dataset = source.dataset
     # What a mixture has dropped is its own affair, and is not counted again where it is a source.
-    if dataset.is_mixture or LEDGER not in dataset.manifest.files:
+    if dataset.is_mixture:
         return
     targets = {part.split.name: part.target for part in (source.train, *source.carried)}
-    for batch in read_ledger(dataset.file(LEDGER)):
+    for batch in read_ledger(dataset):
         splits = batch["split"].dictionary_encode()
         for number, at in groups(to_numpy(splits.indices)):
             if target := targets.get(splits.dictionary[number].as_py()):

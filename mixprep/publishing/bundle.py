@@ -21,7 +21,7 @@ from mixprep.dataset.manifest import KEYS, Manifest, Shard
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.shards import KEY_TYPE
 from mixprep.dataset.visuals import MARKER, VISUALS, PlotInfo, read_visuals
-from mixprep.errors import DataError
+from mixprep.errors import RESTORE, DataError
 from mixprep.exporting.files import plan_files, write_files
 from mixprep.exporting.options import ExportOptions
 from mixprep.exporting.tables import RowExport
@@ -65,7 +65,7 @@ class Upload:
 def _checked(path: Path, sha256: str) -> Upload:
     upload = Upload(path)
     if not path.is_file() or upload.sha256 != sha256:
-        raise DataError(f"{path} is missing or damaged. Restore it, or build again with --overwrite.")
+        raise DataError(f"{path} is missing or damaged. {RESTORE}")
     return upload
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mixprep.dataset.arrow_streams import BufferList
 from mixprep.dataset.identity import hash_batch, join_content
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import Shard, SplitInfo
 from mixprep.dataset.provenance import Tally
-from mixprep.dataset.shards import BufferList
 from mixprep.errors import DataError
 
 

@@ -16,12 +16,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from mixprep.dataset.arrow_streams import Annotations, encode_stream, map_file, read_arrow
 from mixprep.dataset.columns import TOKEN_COLUMNS
 from mixprep.dataset.files import INDEX_MARKER, DatasetFiles, StoredFile, full_name
 from mixprep.dataset.identity import Hashes, hash_batch, hash_in_order
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import KEYS, Manifest, Shard
-from mixprep.dataset.shards import KEY_TYPE, keys_in, map_file, read_arrow
+from mixprep.dataset.shards import KEY_TYPE, keys_in
 from mixprep.errors import DataError
 from mixprep.progress import log
 from mixprep.records import digest
@@ -309,9 +310,9 @@ def _agrees(found: SmallColumns, shard: Shard, kind: RowKind) -> bool:
     return not batch.num_columns or (len(batch) == shard.rows and kind.count_tokens(batch) == counts)
 
 
-def _write_stream(path: Path, batch: pa.RecordBatch, annotations: dict[bytes, bytes] | None = None) -> None:
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
-        writer.write_batch(batch, custom_metadata=annotations)
+def _write_stream(path: Path, batch: pa.RecordBatch, annotations: Annotations | None = None) -> None:
+    with path.open("wb") as file:
+        file.writelines(encode_stream(batch.schema, [batch], annotations))
 
 
 class _Background:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_128
+from xxhash import xxh3_64, xxh3_64_digest, xxh3_128
 
 Hash = Callable[[], Any]
 """Makes an object with `update` and `hexdigest`."""
@@ -17,6 +17,7 @@ Hash = Callable[[], Any]
 QUICK: Hash = xxh3_128
 SHA256: Hash = hashlib.sha256
 _QUICK_DIGITS = 32
+SEAL_BYTES = 8
 
 
 def checksum_of(content: Path | Iterable[Any], kind: Hash) -> str:
@@ -36,3 +37,14 @@ def sha256_of(path: Path) -> str:
 
 def has_checksum(content: Path | Iterable[Any], checksum: str) -> bool:
     return checksum_of(content, QUICK if len(checksum) == _QUICK_DIGITS else SHA256) == checksum
+
+
+def sealed(buffers: Iterable[Any]) -> list[Any]:
+    """The buffers and then their own checksum, for working data that no record lists."""
+    parts = list(buffers)
+    return [*parts, bytes.fromhex(checksum_of(parts, xxh3_64))]
+
+
+def is_sealed(data: bytes) -> bool:
+    """Whether these are the bytes that `sealed` gave."""
+    return xxh3_64_digest(memoryview(data)[:-SEAL_BYTES]) == data[-SEAL_BYTES:]

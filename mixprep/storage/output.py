@@ -222,10 +222,7 @@ class Output:
             )
         written = {name for name in self.data.sizes() if WORK not in name}
         if lost := sorted(set(parts) - written):
-            raise MixprepError(
-                f"{self.data}/{lost[0]} was written but is not there. All workers must see the same output "
-                "folder, and only one run may write it."
-            )
+            raise lost_file(self.data, lost[0])
         *small_files, marker = files
         commit = CommitRecord(
             build=self._build.id,
@@ -335,6 +332,13 @@ def claim(location: PathOrUrl, *, inside: Folder | None = None) -> Iterator[Outp
             if not getattr(error, "keeps_work", False):
                 output.abandon()
             raise
+
+
+def lost_file(folder: Folder, name: str) -> MixprepError:
+    return MixprepError(
+        f"{folder}/{name} was written but is not there. All workers must see the same output folder, and "
+        "only one run may write it."
+    )
 
 
 def finished_files(folder: Folder) -> set[str]:

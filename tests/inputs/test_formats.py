@@ -6,8 +6,7 @@ import zipfile
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 
-from mixprep.remote.opening import open_dataset
-from tests.factories import stored_rows, stored_texts, write_jsonl
+from tests.factories import stored_lines, stored_rows, stored_texts, write_jsonl
 from tests.inputs.writers import COMPRESSIONS, FORMATS
 
 PARTS = [*'"\\,;\t\n[]{} ', "\r\n", '\\"', "é", "番", "\u2028", "NA", "020", "2024-01-02", "word"]
@@ -34,8 +33,7 @@ def test_rows_know_their_lines(tokenize, tmp_path, shard_bytes):
     (path := tmp_path / "in.jsonl").write_text(
         '{"text": "a"}\n{"text": "b"}\n\n  \n{"text": "ccccccccc"}\n{"text": "d"}'
     )
-    split = open_dataset(tokenize(path, "--shard-bytes", shard_bytes).path).split("train")
-    assert [split.origin(row)[1] for row in range(len(split))] == [1, 2, 5, 6]
+    assert stored_lines(tokenize(path, "--shard-bytes", shard_bytes).path) == [1, 2, 5, 6]
 
 
 @pytest.mark.parametrize("name", ["in.json", "in.jsonl", "in.txt", "in", "in.csv.gz", "ü [1] a=b.parquet"])

@@ -65,9 +65,9 @@ def test_own_splits_carry_over_whole_and_lead_back_to_their_source(bench):
         "validation": 12,
         "test": 3,
     }
-    record = open_dataset(result["path"]).manifest.mixture
-    for number, row in enumerate(read(result, "validation")):
-        link = record.origin("validation", number, "a")
+    parts = open_dataset(result["path"]).manifest.mixture.parts["validation"]
+    links = [part.link for part in parts for _ in range(part.rows)]
+    for link, row in zip(links, read(result, "validation"), strict=True):
         assert (
             read(f"{result['path']}/{link.path}", link.split)[row["source_row"]]["input_ids"]
             == row["input_ids"]

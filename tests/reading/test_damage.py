@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mixprep import DataError, OnlineReader, Reader
+from mixprep.dataset.arrow_streams import read_arrow
 from mixprep.dataset.columns import unpaired_columns
-from mixprep.dataset.shards import read_arrow
 from mixprep.ragged import Ragged, offsets_of
 from tests.factories import make_dataset
 from tests.indexing.helpers import build, make_mixture, some_lengths, write_columns

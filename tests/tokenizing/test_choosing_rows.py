@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from mixprep.dataset.ledger import read_ledger
-from mixprep.dataset.manifest import LEDGER
 from mixprep.dataset.shards import read_document_starts
 from mixprep.errors import DataError
 from mixprep.filtering.where import RowFilter
@@ -18,7 +17,7 @@ from mixprep.storage.output import claim
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.planning import make_plan
 from mixprep.tokenizing.run import _build
-from tests.factories import TEMPLATE, files_in, stored_rows, stored_texts, write_jsonl
+from tests.factories import TEMPLATE, files_in, stored_lines, stored_rows, stored_texts, write_jsonl
 from tests.inputs.writers import FORMATS
 
 SCORED = [{"text": "x" * (n + 1), "score": score} for n, score in enumerate([4.5, 1, None, 10, 4, 2.5])]
@@ -36,7 +35,7 @@ def build(plan, out):
 
 
 def ledger(path):
-    return [entry for batch in read_ledger(path / LEDGER) for entry in batch.to_pylist()]
+    return [entry for batch in read_ledger(open_dataset(path)) for entry in batch.to_pylist()]
 
 
 def drops(path):
@@ -147,8 +146,7 @@ def test_map_keeps_drops_and_multiplies_rows_at_their_lines(tokenize, mapped, tm
     assert f"in.jsonl, line 4: clean() raised ZeroDivisionError at {tmp_path}/clean.py, line 5" in failed.err
     made = tokenize(*mapped, "--on-error", "skip", "--max-errors", 1)
     assert stored_texts(made.path) == ["B", "x", "c", "F", "x", "g"]
-    split = open_dataset(made.path).split("train")
-    assert [split.origin(row)[1] for row in range(6)] == [2, 3, 3, 6, 7, 7]
+    assert stored_lines(made.path) == [2, 3, 3, 6, 7, 7]
     assert drops(made.path) == [(1, "map"), (4, "bad_row"), (5, "map"), (8, "bad_row")]
     assert "returned a str" in ledger(made.path)[-1]["detail"]
     assert made.json["splits"]["train"]["counts"] == {"extra_rows_from_map": 2}
@@ -197,13 +195,9 @@ def test_each_line_is_stored_or_in_the_ledger(tokenize, tmp_path, seed):
     made = tokenize(
         path, *(word for pair in options.items() for word in pair), "--on-error", "skip", "--max-errors", 1
     )
-    summary, split, entries = (
-        made.json["splits"]["train"],
-        open_dataset(made.path).split("train"),
-        ledger(made.path),
-    )
+    summary, entries = made.json["splits"]["train"], ledger(made.path)
     assert Counter(entry["reason"] for entry in entries) == summary["dropped"]
-    lines = [split.origin(row)[1] for row in range(len(split))] + [entry["line"] for entry in entries]
+    lines = stored_lines(made.path) + [entry["line"] for entry in entries]
     assert set(lines) == set(range(1, 201))
     assert len(lines) == 200 + summary["counts"].get("extra_rows_from_splitting", 0)
 

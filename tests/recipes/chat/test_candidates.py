@@ -7,10 +7,9 @@ from collections import Counter
 import pytest
 
 from mixprep.dataset.ledger import read_ledger
-from mixprep.dataset.manifest import LEDGER
 from mixprep.recipes.chat.recipes import ChatRecipe, PreferenceRecipe
 from mixprep.remote.opening import open_dataset
-from tests.factories import SMOL, stored_rows, write_jsonl
+from tests.factories import SMOL, stored_lines, stored_rows, write_jsonl
 from tests.inputs.writers import FORMATS
 from tests.recipes.chat.samples import assistant, user
 from tests.recipes.chat.stock import SOURCES
@@ -204,9 +203,9 @@ def test_each_line_is_stored_or_in_the_ledger(tokenize, tmp_path, seed):
     made = tokenize(
         path, *flags, "--on-error", "skip", "--max-errors", 1, "--shard-bytes", 9000, tokenizer=SMOL
     )
-    summary, split = made.json["splits"]["train"], open_dataset(made.path).split("train")
-    entries = [entry for batch in read_ledger(made.path / LEDGER) for entry in batch.to_pylist()]
+    summary = made.json["splits"]["train"]
+    entries = [entry for batch in read_ledger(open_dataset(made.path)) for entry in batch.to_pylist()]
     assert Counter(entry["reason"] for entry in entries) == summary["dropped"] and len(summary["dropped"]) > 2
-    lines = [split.origin(row)[1] for row in range(len(split))] + [entry["line"] for entry in entries]
+    lines = stored_lines(made.path) + [entry["line"] for entry in entries]
     assert set(lines) == set(range(1, 151))
     assert len(lines) == 150 + summary["counts"].get("extra_rows_from_splitting", 0)
