@@ -31,13 +31,18 @@ class Option:
     name: str
     value: str | int | bool | tuple[str, ...] | None = None
 
+    def as_arguments(self) -> list[str]:
+        """As a command line has it."""
+        flag = ("--no-" if self.value is False else "--") + self.name.replace("_", "-")
+        if isinstance(self.value, bool | None):
+            return [flag]
+        if isinstance(self.value, tuple):
+            return [flag, *map(str, self.value)]
+        # By itself, such a value would be taken for another flag.
+        return [f"{flag}={self.value}"] if str(self.value).startswith("-") else [flag, str(self.value)]
+
     def as_flag(self) -> str:
-        flag = "--" + self.name.replace("_", "-")
-        if self.value is None or self.value is True:
-            return flag
-        if self.value is False:
-            return f"--no-{flag[2:]}"
-        return f"{flag} {' '.join(self.value) if isinstance(self.value, tuple) else self.value}"
+        return " ".join(self.as_arguments())
 
     def as_key(self) -> str:
         if self.value is None:

@@ -4,9 +4,9 @@ import pickle
 
 import pytest
 
-from mixprep import DataError, mix
+from mixprep import DataError, OptionError, mix
 from mixprep.findings import Option, about, collected, note, warn, warnings_in
-from tests.factories import write_jsonl
+from tests.factories import make_dataset, write_jsonl
 
 
 def test_one_finding_reads_as_a_flag_or_as_a_key_and_leaves_the_users_text():
@@ -61,6 +61,50 @@ def test_json_has_the_error_as_a_finding(cli, tiny, tmp_path):
     error = cli("mix", tmp_path / "c.json", "--dry-run", "--json", status=1).json["findings"][-1]
     assert [error[key] for key in ("level", "source", "option")] == ["error", "in", "on_error"]
     assert "add on_error: skip" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("index: {strategy: pack, batch_size: 2}", "line 2: index.strategy: .* such as pack_length: 2048"),
+        ("index: {seed: 1}", "line 2: index: .* as batch_size, for rows or packs, or as batch_tokens"),
+        ("sample_files: 3", "line 2: sample_files: sample_files is 3, which is no share"),
+    ],
+)
+def test_an_options_own_check_names_keys_in_a_config(tmp_path, keys, message):
+    (tmp_path / "c.yaml").write_text(f"seed: 1\n{keys}\nsources: [in.jsonl]\n")
+    with pytest.raises(OptionError, match=message) as raised:
+        mix(tmp_path / "c.yaml", tmp_path / "out")
+    assert raised.value.finding.summary()["option"]
+
+
+def test_what_inspect_warns_of_is_a_finding(cli, tmp_path):
+    # Every id is 1, so the long rows repeat themselves. The factory stores no lines.
+    path = make_dataset(tmp_path / "data", [40, 3, 40], size=2, prompt=1)
+    cli("index", path, "--batch-size", 1)
+    next((path / "index/default/train").iterdir()).unlink()
+    for flags, expected in [
+        ([], [("looping", 2), ("unusable_index", None)]),
+        (["--row", 1], [("unknown_origins", 1)]),
+    ]:
+        found = cli("inspect", path, *flags, "--json").json
+        assert [(each["code"], each["count"]) for each in found["findings"]] == expected
+        assert found["warnings"] == [each["message"] for each in found["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("value", "arguments"),
+    [
+        (True, ["--a-b"]),
+        (False, ["--no-a-b"]),
+        (0, ["--a-b", "0"]),
+        ("x y", ["--a-b", "x y"]),
+        ("-x", ["--a-b=-x"]),
+        (("x", "y"), ["--a-b", "x", "y"]),
+    ],
+)
+def test_an_option_on_a_command_line(value, arguments):
+    assert Option("a_b", value).as_arguments() == arguments
 
 
 @pytest.mark.parametrize("disabled", [False, True], ids=["logged", "logger disabled"])

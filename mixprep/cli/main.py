@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, get_args
 
 from mixprep.errors import MixprepError, OptionError, suggest
-from mixprep.findings import Finding, collected
+from mixprep.findings import Finding, Option, collected
 from mixprep.version import __version__
 
 # Command NAME is the class NameCommand in mixprep/cli/NAME.py.
@@ -54,7 +54,7 @@ def _number_flags(options: Any) -> Iterator[tuple[str, type]]:
         if is_dataclass(field.type):
             yield from _number_flags(field.type)
         elif kinds := {int, float} & {field.type, *get_args(field.type)}:
-            yield "--" + field.name.replace("_", "-"), kinds.pop()
+            yield Option(field.name).as_flag(), kinds.pop()
 
 
 def _spell_out_numbers(command: Any, arguments: Sequence[str]) -> list[str]:

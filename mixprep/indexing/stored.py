@@ -13,8 +13,8 @@ from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.index_options import NAME, IndexOptions, check_index_name
 from mixprep.dataset.index_record import RECORD, IndexRecord, IndexShard, parse_record
 from mixprep.errors import DataError, OptionError, suggest
+from mixprep.findings import warn
 from mixprep.indexing.steps import Steps, StepShape
-from mixprep.progress import log
 from mixprep.ragged import Array, Ints, to_numpy
 from mixprep.storage.folder import Folder
 
@@ -183,4 +183,4 @@ def usable_indexes(dataset: Dataset) -> Iterator[Index]:
         try:
             yield open_index(dataset, name)
         except DataError as error:
-            log.warning(f"index {name!r} is left out: {error}")
+            warn("unusable_index", f"index {name!r} is left out: ", *error.finding.words)

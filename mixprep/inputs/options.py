@@ -43,8 +43,8 @@ class ReadOptions:
         check_lists(self, "exclude")
         if self.sample_files is not None and not 0 < self.sample_files <= 1:
             raise OptionError(
-                Option("sample_files", f"{self.sample_files:g}"),
-                " is no share of the files. Give one such as 10% or 0.1.",
+                Option("sample_files"),
+                f" is {self.sample_files:g}, which is no share of the files. Give one such as 10% or 0.1.",
             )
         check_encoding(self.encoding or "utf-8")
         if self.delimiter is not None and (

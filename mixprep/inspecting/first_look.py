@@ -5,7 +5,7 @@ Each command has been tried on the sample by the code that `tokenize` runs, with
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
@@ -310,10 +310,8 @@ def _suggestion(path: str, trial: _Trial, reading: Options) -> Suggestion:
     )
 
 
-def _flags(options: Options) -> Iterator[str]:
-    for name, value in options.items():
-        yield Option(name).as_flag()
-        yield from value if isinstance(value, tuple) else [str(value)]
+def _flags(options: Options) -> list[str]:
+    return [word for name, value in options.items() for word in Option(name, value).as_arguments()]
 
 
 def _shortened(value: object) -> str:

@@ -11,6 +11,7 @@ from mixprep.dataset.index_options import MOST_RANKS
 from mixprep.dataset.mixture import Unit
 from mixprep.dataset.summary import Summary, summarize
 from mixprep.errors import OptionError
+from mixprep.findings import Option, warn
 from mixprep.indexing.stored import open_index, usable_indexes
 from mixprep.inputs.options import ReadOptions
 from mixprep.inspecting.audit import MEASURED, AuditEntry, audit
@@ -189,7 +190,7 @@ def _warn_of_faults(entries: list[AuditEntry]) -> None:
         counts = [cast(int, entry.get(key, 0)) for entry in entries]
         if any(counts):
             first = entries[np.flatnonzero(counts)[0]]
-            log.warning(
-                f"{count_of(sum(counts), 'row')} with {fault}. "
-                f"See one with --split {first['split']} --row {first['first_rows'][key]}"
+            words = Option("split", first["split"]), " ", Option("row", first["first_rows"][key])
+            warn(
+                key, f"{count_of(sum(counts), 'row')} with {fault}. See one with ", *words, count=sum(counts)
             )

@@ -17,10 +17,10 @@ from mixprep.errors import OptionError
 from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import rows_of, strings_in
 from mixprep.filtering.where import RowFilter
+from mixprep.findings import warn
 from mixprep.indexing.stored import SplitIndex, list_indexes, open_index
 from mixprep.inspecting.numbers import count_of
 from mixprep.inspecting.tracing import RowOrigin, RowTracer, first_steps, uses_of_rows
-from mixprep.progress import log
 from mixprep.ragged import Ints, Ragged, is_list, to_arrow, to_numpy
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import PathOrUrl
@@ -186,9 +186,11 @@ def _explain_unlisted(dataset: Dataset, split: str | None, listed: int) -> int:
     own = [tally for name, found in tallies.items() if split in (None, name) for tally in found]
     unlisted = max(sum(sum(tally.dropped.values()) for tally in own) - listed, 0)
     if unlisted:
-        log.warning(
+        warn(
+            "unlisted_drops",
             f"{count_of(unlisted, 'dropped row')} can't be listed: older and pulled datasets only count "
-            "them. To list them, build it again from its raw files, with --overwrite."
+            "them. To list them, build it again from its raw files, with --overwrite.",
+            count=unlisted,
         )
     return unlisted
 

@@ -11,9 +11,9 @@ from mixprep.dataset.origins import ORIGINS, UNKNOWN, Tracer, inputs_of, parts_o
 from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit, groups, restore_order
 from mixprep.errors import MixprepError
+from mixprep.findings import warn
 from mixprep.indexing.stored import SplitIndex
 from mixprep.inspecting.numbers import count_of
-from mixprep.progress import log
 from mixprep.ragged import Ints, to_arrow, to_strings
 from mixprep.remote.opening import open_dataset
 from mixprep.storage.location import Location
@@ -98,7 +98,11 @@ class RowTracer:
             )
         else:
             cause = "they come from a dataset that doesn't store them, such as one pulled from the Hub."
-        log.warning(f"file and line are not known for {count_of(missing, 'row')}: {cause}")
+        warn(
+            "unknown_origins",
+            f"file and line are not known for {count_of(missing, 'row')}: {cause}",
+            count=missing,
+        )
 
 
 def uses_of_rows(index: SplitIndex) -> Iterator[tuple[Ints, Ints]]:

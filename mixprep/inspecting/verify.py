@@ -17,9 +17,10 @@ from mixprep.dataset.index_record import RECORD
 from mixprep.dataset.manifest import MANIFEST, Manifest, Shard, matches_checksum
 from mixprep.encoding.loading import load_tokenizer
 from mixprep.errors import DataError, MixprepError
+from mixprep.findings import warn
 from mixprep.indexing.checking import misfits
 from mixprep.indexing.stored import Index, list_indexes, read_index
-from mixprep.progress import log, track
+from mixprep.progress import track
 from mixprep.ragged import Ragged
 from mixprep.remote.opening import open_dataset, open_files
 from mixprep.remote.pushed import PushedManifest
@@ -206,4 +207,4 @@ def _tokenizer_problems(manifest: Manifest, name: str, trust_remote_code: bool) 
             "otherwise."
         )
     elif given.identity != stored.identity:
-        log.warning(f"{name} gives the same ids, but has another chat template or pad token")
+        warn("other_template", f"{name} gives the same ids, but has another chat template or pad token")

@@ -31,7 +31,7 @@ from mixprep.filtering.prefixes import find_prefixes, has_conversations
 from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import RowFilter
-from mixprep.findings import note, warn
+from mixprep.findings import about, note, warn
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
 from mixprep.mixing.history import EarlierRun
 from mixprep.mixing.prepared import EvaluationInput, MixSource, SourceSplit
@@ -296,10 +296,8 @@ class _Selector:
         row_filter, is_train = RowFilter(source.where), documents.part is source.train
         lacking = [] if is_train else row_filter.missing(columns_offered(split))
         if not lacking:
-            try:
+            with about(source=source.name):
                 found = passes.evaluate_where(documents.text(), source.where, self.cache)
-            except OptionError as error:
-                raise OptionError(f"source {source.name!r}: {error}") from error
             lacking = [] if is_train else found.empty_columns
         if lacking:
             note(

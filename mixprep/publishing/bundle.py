@@ -124,15 +124,9 @@ def _flags(kind: Any, values: Mapping[str, Any]) -> list[str]:
     """Those of the options in `values` that differ from the defaults."""
     words = []
     for field in fields(kind):
-        value, flag = values.get(field.name), "--" + field.name.replace("_", "-")
-        if value is None or value == [] or value == field.default:
-            continue
-        if isinstance(value, list | tuple):
-            words += [flag, *map(str, value)]
-        elif str(value).startswith("-"):
-            words.append(f"{flag}={value}")
-        else:
-            words += [Option(field.name, value).as_flag()] if isinstance(value, bool) else [flag, str(value)]
+        value = values.get(field.name)
+        if value not in (None, [], field.default):
+            words += Option(field.name, tuple(value) if isinstance(value, list) else value).as_arguments()
     return words
 
 

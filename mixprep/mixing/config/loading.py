@@ -10,7 +10,7 @@ from typing import Any
 from mixprep.dataset.index_options import StageShape
 from mixprep.dataset.manifest import check_split_name
 from mixprep.errors import OptionError, suggest
-from mixprep.findings import note, worded
+from mixprep.findings import note
 from mixprep.mixing.config.document import read_document
 from mixprep.mixing.config.keys import AMOUNTS, Defaults, Expect, ExpectOfMixture, MixConfig, SourceConfig
 from mixprep.mixing.config.llamafactory import DatasetInfos
@@ -192,7 +192,7 @@ def _check_source(own: Entries, shared: Entries) -> None:
         try:
             check_split_name(target.text())
         except OptionError as error:
-            target.fail(str(error))
+            target.fail(*error.finding.words)
         if target.text() == "train":
             target.fail("rows are not carried into train. Add that split as a source of its own.")
 
@@ -300,7 +300,7 @@ def _check_stage_shape(config: MixConfig, shape: StageShape, node: Node) -> None
     try:
         config.index.with_shape(shape)
     except OptionError as error:
-        node.fail(worded(error.finding.words, in_config=True))
+        node.fail(*error.finding.words)
 
 
 def _check_keys_have_effect(config: MixConfig, top: Entries) -> None:

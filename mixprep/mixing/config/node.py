@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
@@ -12,6 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from mixprep.errors import OptionError, suggest
+from mixprep.findings import Word, about, worded
 from mixprep.quantities import COUNTS, parse_quantity
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -48,8 +48,9 @@ class Node:
             return {key: item.plain() for key, item in self.value.items()}
         return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
 
-    def fail(self, problem: str) -> NoReturn:
-        raise OptionError(": ".join(filter(None, [self.place, self.key, problem])))
+    def fail(self, *problem: Word) -> NoReturn:
+        with about(in_config=True):
+            raise OptionError(*(f"{part}: " for part in (self.place, self.key) if part), *problem)
 
     def refuse(self, wanted: str) -> NoReturn:
         kinds = {dict: "a mapping", list: "a list", type(None): "nothing"}
@@ -134,8 +135,9 @@ def build(kind: type[T], node: Node, entries: Mapping[str, Node], **ready: Any) 
     try:
         return kind(**values)
     except OptionError as error:
-        # Such messages start with the option's name, and may give its flag in brackets.
-        entries.get(str(error).split()[0], node).fail(re.sub(r" \(--[a-z-]+\)", "", str(error)))
+        # Most such messages start with the option's name.
+        words = error.finding.words
+        entries.get(worded(words, in_config=True).split()[0], node).fail(*words)
 
 
 def convert(node: Node, kind: Any) -> Any:
