@@ -1,5 +1,6 @@
 """Checks that option dataclasses run on themselves, so that the CLI, configs and Python agree."""
 
+import os
 from dataclasses import fields
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
@@ -17,6 +18,13 @@ def _choices(kind: type) -> dict[str, tuple[Any, ...]]:
                 optional = (None,) if type(None) in get_args(field.type) else ()
                 choices[field.name] = get_args(part) + optional
     return choices
+
+
+def paths_to_text(options: Any) -> None:
+    """Lets Python give a path object wherever a flag or a key takes the name of a file."""
+    for name, value in vars(options).items():
+        if isinstance(value, os.PathLike):
+            object.__setattr__(options, name, os.fsdecode(value))
 
 
 def check_choices(options: Any) -> None:

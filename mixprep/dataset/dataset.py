@@ -9,7 +9,7 @@ import msgspec
 from mixprep.dataset.files import DatasetFiles, JoinedFiles
 from mixprep.dataset.identity import join_content
 from mixprep.dataset.kinds import RowKind
-from mixprep.dataset.manifest import Manifest
+from mixprep.dataset.manifest import TOKENIZER_JSON, Manifest
 from mixprep.dataset.provenance import Link
 from mixprep.dataset.split import StoredSplit
 from mixprep.errors import OptionError, suggest
@@ -75,6 +75,10 @@ class Dataset:
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return {name: self.file(name).read_bytes() for name in self.manifest.tokenizer_hashes}
+
+    def tokenizer_json(self) -> bytes | None:
+        """None for raw rows, and for a tokenizer that is Python code."""
+        return self.file(TOKENIZER_JSON).read_bytes() if TOKENIZER_JSON in self.manifest.files else None
 
 
 def link_location(home: Folder, link: Link | str) -> str:

@@ -21,6 +21,7 @@ from mixprep.version import __version__
 MANIFEST = "mixprep.json"
 REJECTS = "rejects.jsonl"
 LEDGER = "dropped.arrow"
+TOKENIZER_JSON = "tokenizer/tokenizer.json"
 KEYS = "keys.bin"
 """In a pushed dataset, whose Parquet files can't hold them: the document keys of all shards, end to end."""
 

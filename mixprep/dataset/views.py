@@ -60,27 +60,16 @@ def _stored_name(part: Split, name: str) -> str:
     return "input_ids" if name == "labels" and part.schema.get_field_index(name) < 0 else name
 
 
-def _stored_names(part: Split, schema: pa.Schema) -> list[str]:
-    names = dict.fromkeys(_stored_name(part, name) for name in schema.names)
-    return [name for name in names if part.schema.get_field_index(name) >= 0]
-
-
-def _conform(part: Split, batch: pa.RecordBatch, schema: pa.Schema, rows: int) -> pa.RecordBatch:
-    arrays = []
-    for field in schema:
-        name = _stored_name(part, field.name)
-        is_stored = batch.schema.get_field_index(name) >= 0
-        arrays.append(convert(batch[name], field.type) if is_stored else pa.nulls(rows, field.type))
-    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+def _conformed(part: Split, schema: pa.Schema) -> "View":
+    """`part` with the columns of `schema`, which are null where it has none."""
+    stored, present = {name: _stored_name(part, name) for name in schema.names}, set(part.schema.names)
+    return View(part, {new: old for new, old in stored.items() if old in present}, schema)
 
 
 def gather(parts: Sequence[Split], part_of: Array, rows: Ints, schema: pa.Schema) -> pa.RecordBatch:
     """For each `i`, row `rows[i]` of `parts[part_of[i]]`. Plain text gets its ids as labels."""
     found = list(groups(part_of)) or [(0, np.empty(0, np.int64))]
-    batches = []
-    for number, at in found:
-        part = parts[number]
-        batches.append(_conform(part, part.take(rows[at], _stored_names(part, schema)), schema, len(at)))
+    batches = [_conformed(parts[number], schema).take(rows[at]) for number, at in found]
     return restore_order(batches, [at for _, at in found])
 
 
@@ -204,8 +193,7 @@ class JoinedSplit(Split):
         schema = self._schema_of(columns)
         places = [(part, number) for part in self.parts for number in range(len(part.info.shards))]
         for part, number in places if shards is None else (places[shard] for shard in shards):
-            for batch in part.batches(_stored_names(part, schema), [number]):
-                yield _conform(part, batch, schema, len(batch))
+            yield from _conformed(part, schema).batches(shards=[number])
 
     def _schema_of(self, columns: Sequence[str] | None) -> pa.Schema:
         return self.schema if columns is None else pa.schema(map(self.schema.field, columns))
@@ -243,7 +231,7 @@ class View(Split):
             yield self._convert(batch, names, len(batch))
 
     def _stored(self, names: Sequence[str]) -> list[str]:
-        return [self.columns[name] for name in names if name in self.columns]
+        return list(dict.fromkeys(self.columns[name] for name in names if name in self.columns))
 
     def _convert(self, batch: pa.RecordBatch, names: Sequence[str], rows: int) -> pa.RecordBatch:
         fields = [self.schema.field(name) for name in names]

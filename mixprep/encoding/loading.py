@@ -36,8 +36,7 @@ def stored_tokenizer(dataset: Dataset) -> Any | None:
     """A `tokenizers.Tokenizer`, or None if the dataset has no tokenizer.json."""
     from tokenizers import Tokenizer
 
-    name = "tokenizer/tokenizer.json"
-    return Tokenizer.from_file(str(dataset.file(name))) if name in dataset.manifest.files else None
+    return Tokenizer.from_buffer(data) if (data := dataset.tokenizer_json()) else None
 
 
 def load_tokenizer(
@@ -134,6 +133,19 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
 @lru_cache(maxsize=16)
 def _download(name: str, trust_remote_code: bool, command: object) -> Path:
     """A command asks the Hub once, so that all its sources get the same revision."""
+    repository, _, revision = name.partition("@")
+    try:
+        return _snapshot(repository, revision or None, [*_FILES, "*.py"] if trust_remote_code else _FILES)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        doubtful = "the name and the revision" if revision else "the name"
+        raise OptionError(
+            f"tokenizer {name} is no folder here, and can't be fetched from the Hub ({cause}). "
+            f"Check {doubtful}; for a gated model, run `hf auth login`."
+        ) from error
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
     from tqdm import tqdm
@@ -144,30 +156,18 @@ def _download(name: str, trust_remote_code: bool, command: object) -> Path:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords | {"disable": True})
 
-    repository, _, revision = name.partition("@")
-    patterns = [*_FILES, "*.py"] if trust_remote_code else _FILES
     snapshot = partial(snapshot_download, repository, allow_patterns=patterns, tqdm_class=NoBar)
     try:
-        try:
-            return Path(snapshot(revision=revision or None))
-        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-            answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
-            if not isinstance(answer, HfHubHTTPError) or answer.response.status_code != 404:
-                raise
-            # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there,
-            # since it takes the commit from this file. With no network, asking first would retry for 23 s.
-            try:
-                config = hf_hub_download(
-                    repository, "tokenizer_config.json", revision=revision or None, tqdm_class=NoBar
-                )
-            except LocalEntryNotFoundError:
-                # Its text blames the connection, though the server has answered.
-                raise answer from None
-            return Path(snapshot(revision=Path(config).parent.name))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        doubtful = "the name and the revision" if revision else "the name"
-        raise OptionError(
-            f"tokenizer {name} is no folder here, and can't be fetched from the Hub ({cause}). "
-            f"Check {doubtful}; for a gated model, run `hf auth login`."
-        ) from error
+        return Path(snapshot(revision=revision))
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not isinstance(answer, HfHubHTTPError) or answer.response.status_code != 404:
+            raise
+    # A mirror may name another commit than the one whose files it holds. AutoTokenizer works there, since
+    # it takes the commit from this file. With no network, asking first would retry for 23 s.
+    try:
+        config = hf_hub_download(repository, "tokenizer_config.json", revision=revision, tqdm_class=NoBar)
+    except LocalEntryNotFoundError:
+        # Its text blames the connection, though the server has answered.
+        raise answer from None
+    return Path(snapshot(revision=Path(config).parent.name))

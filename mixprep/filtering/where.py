@@ -31,6 +31,13 @@ Column: TypeAlias = pa.Array | list[Any]
 # The columns that only tokenizing gives.
 LENGTHS = ("length", "trained_length", "prompt_length")
 
+NULL_ADVICE = (
+    "For them, where is null: a value is missing, or is text that is no number, such as '4,5'. "
+    "coalesce(NAME, 0) gives such values a default."
+)
+NOTABLE_SHARE = 0.03
+"""To lose a larger share of a split's rows, without having asked for it, calls for a warning."""
+
 _MOST_VALUES_SHOWN = 10
 
 
@@ -51,6 +58,11 @@ def measures(kind: RowKind, columns: Collection[str]) -> tuple[str, ...]:
     if not kind.has_tokens:
         return ()
     return (*LENGTHS, REPETITION) if is_measured(kind, columns) else LENGTHS
+
+
+def beside_lengths(name: str) -> str:
+    """What an input's column is called once its rows are tokenized, and `length` counts their tokens."""
+    return f"original_{name}" if fold(name) in LENGTHS else name
 
 
 def find_column(names: Collection[str], name: str, *, prefer_input: bool = True) -> str | None:

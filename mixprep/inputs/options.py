@@ -75,3 +75,12 @@ def check_encoding(name: str) -> str:
 def fold(name: str) -> str:
     """A column or role name, less its case and the spaces around it."""
     return name.strip().casefold()
+
+
+def fold_paths(*paths: str) -> set[str]:
+    """The folded names of the columns that these may mean. A dot may be part of a name, or reach into one.
+
+    >>> sorted(fold_paths("Text", "meta.Lang"))
+    ['meta', 'meta.lang', 'text']
+    """
+    return {fold(part) for path in paths for part in (path, path.partition(".")[0])}

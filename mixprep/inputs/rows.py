@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from mixprep.errors import DataError
 from mixprep.findings import Option, Words
-from mixprep.inputs.options import ReadOptions, fold
+from mixprep.inputs.options import ReadOptions, fold, fold_paths
 from mixprep.ragged import Ints, Ragged, to_arrow
 
 Row = dict[str, Any]
@@ -192,7 +192,7 @@ class RawRows:
             return [row[name] for row in self.rows]
         except KeyError:
             pass
-        wanted = {fold(name), fold(name.partition(".")[0])}
+        wanted = fold_paths(name)
         if not any(fold(key) in wanted for key in self.names):
             return [None] * len(self.rows)
         return [lookup(row, name) for row in self.rows]

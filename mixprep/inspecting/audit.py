@@ -197,10 +197,9 @@ def _measure_ids(split: Split, tokenizer: TokenizerInfo, is_marker: Array | None
 
 def _marker_table(dataset: Dataset, tokenizer: TokenizerInfo) -> Array | None:
     """For each id, whether it is a control token that a template may print. None if that is not known."""
-    name = "tokenizer/tokenizer.json"
-    if name not in dataset.manifest.files:
+    if (data := dataset.tokenizer_json()) is None:
         return None
-    added = msgspec.json.decode(dataset.file(name).read_bytes(), type=_TokenizerFile).added_tokens
+    added = msgspec.json.decode(data, type=_TokenizerFile).added_tokens
     table = np.zeros(max([tokenizer.size, *(token.id + 1 for token in added)]), bool)
     table[[token.id for token in added if token.special and "unk" not in token.content.lower()]] = True
     return table

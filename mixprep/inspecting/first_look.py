@@ -12,7 +12,7 @@ from itertools import islice, takewhile
 from typing import TypedDict
 
 from mixprep.dataset.manifest import ColumnUse
-from mixprep.dataset.provenance import Tally
+from mixprep.dataset.provenance import Tally, describe_drops
 from mixprep.dataset.summary import ColumnsSummary
 from mixprep.encoding.spec import TokenizerSpec
 from mixprep.encoding.stand_in import stand_in_tokenizer
@@ -42,7 +42,7 @@ from mixprep.tokenizing.convert import Converter
 from mixprep.tokenizing.drop_checks import EXPECTED_DROPS, findings_of_rows_read, has_too_many_bad_rows
 from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import column_use
-from mixprep.tokenizing.planning import first_batches, sample_inputs, settle
+from mixprep.tokenizing.planning import first_batches, sample_inputs, settle, with_recipe
 
 _MOST_FILES = 8
 _LEAST_BATCHES = 4
@@ -138,8 +138,8 @@ class _Sample:
     def trial(self, given: Options) -> _Trial:
         try:
             with collected(shown=False) as notes:
-                options = replace(self.options, **given)
-                setup = settle(self.first_rows, options, RowFilter({}), stand_in=self.tokenizer)
+                options = with_recipe(self.first_rows, replace(self.options, **given))
+                setup = settle(self.first_rows, options, self.tokenizer, RowFilter({}))
             convert = Converter(setup, fast=False)
             outcomes = [each.outcome for origin, batch in self.batches for each in convert(batch, origin)]
         except MixprepError as error:
@@ -247,12 +247,8 @@ def _read_sample(files: Sequence[InputFile], options: TokenizeOptions) -> _Sampl
     return _Sample(options, first_rows, batches, stand_in_tokenizer(options.pad_token))
 
 
-def _rows_kept(tally: Tally) -> int:
-    return tally.rows_read + tally.counts.get("extra_rows_from_splitting", 0) - sum(tally.dropped.values())
-
-
 def _failure(tally: Tally, findings: Sequence[Finding], recipe: str) -> Words:
-    start, kept = f"With recipe {recipe}, ", _rows_kept(tally)
+    start, kept = f"With recipe {recipe}, ", tally.rows_kept
     for finding in findings:
         if finding.code in _WRONG_ROWS and 2 * (finding.count or 0) > tally.rows_read:
             cause = f"{start}most rows would be wrong, such as {finding.place}: "
@@ -264,7 +260,7 @@ def _failure(tally: Tally, findings: Sequence[Finding], recipe: str) -> Words:
     if not kept or kept < sum(
         count for reason, count in tally.dropped.items() if reason not in EXPECTED_DROPS
     ):
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in tally.dropped.items())
+        reasons = describe_drops(tally.dropped)
         return (f"{start}most of the {tally.rows_read:,} rows would be dropped ({reasons}).",)
     return ()
 
@@ -303,7 +299,7 @@ def _suggestion(path: str, trial: _Trial, reading: Options) -> Suggestion:
     return Suggestion(
         command=shlex.join([*words, *_flags(options), "--out", "prepared"]),
         options=options,
-        rows_kept=_rows_kept(trial.tally),
+        rows_kept=trial.tally.rows_kept,
         dropped=dict(trial.tally.dropped),
         columns={"read": trial.use.read, "unread": trial.use.unread},
         kept_columns=trial.use.unread if RECIPES[options["recipe"]].keeps_input else [],

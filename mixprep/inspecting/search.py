@@ -125,10 +125,11 @@ def _passing_rows(
 
 
 def _decoder(dataset: Dataset) -> Decoder:
-    name = "tokenizer/tokenizer.json"
-    if name not in dataset.manifest.files:
-        raise OptionError(f"{dataset.home} has no {name}, so its text can't be read. Use its other columns.")
-    return Decoder(dataset.file(name).read_bytes())
+    if (data := dataset.tokenizer_json()) is None:
+        raise OptionError(
+            f"{dataset.home} has no tokenizer.json, so its text can't be read. Use its other columns."
+        )
+    return Decoder(data)
 
 
 def _texts(split: StoredSplit, rows: Ints, decoder: Decoder | None) -> list[str]:

@@ -1,5 +1,6 @@
 """`mixprep verify`: checks a stored dataset and its indexes for damage."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +43,9 @@ class VerifyResult(TypedDict):
     indexes: list[str]
 
 
-def verify(path: PathOrUrl, *, tokenizer: str | None = None, trust_remote_code: bool = False) -> VerifyResult:
+def verify(
+    path: PathOrUrl, *, tokenizer: PathOrUrl | None = None, trust_remote_code: bool = False
+) -> VerifyResult:
     """Returns what was checked, or raises a DataError that names each damaged file.
 
     Every byte is read from `path` itself: at a URL, a copy in the cache counts for nothing.
@@ -60,7 +63,7 @@ def verify(path: PathOrUrl, *, tokenizer: str | None = None, trust_remote_code: 
             indexes = list_indexes(dataset)
             problems += [problem for name in indexes for problem in check_index(dataset, name)]
     if tokenizer:
-        problems += _tokenizer_problems(manifest, tokenizer, trust_remote_code)
+        problems += _tokenizer_problems(manifest, os.fsdecode(tokenizer), trust_remote_code)
     if problems:
         more = [f"... and {len(problems) - _MOST_SHOWN} more."] if len(problems) > _MOST_SHOWN else []
         raise DataError(
@@ -119,9 +122,7 @@ def _manifest_faults(files: DatasetFiles, manifest: Manifest) -> Iterator[str]:
     if not manifest.links and identity_of(manifest.splits) != manifest.identity:
         yield "its identity is not that of its shards"
     for name, split in manifest.splits.items() if manifest.command == "tokenize" else ():
-        tally = split.tally
-        extra = sum(count for key, count in tally.counts.items() if key.startswith("extra_rows"))
-        if tally.rows_read + extra != split.rows + sum(tally.dropped.values()):
+        if split.tally.rows_kept != split.rows:
             yield f"in {name}, the rows read are not those kept and dropped"
 
 

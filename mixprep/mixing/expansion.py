@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mixprep.dataset.provenance import Tally
+from mixprep.dataset.provenance import Tally, describe_drops
 from mixprep.errors import DataError, OptionError
 from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.where import RowFilter, column_texts
@@ -112,7 +112,7 @@ def leave_out(emptied: Sequence[tuple[SourceConfig, Tally]], entries_left: Conta
             raise DataError(
                 f"source {config.entry!r} has nothing to give: no row passes its where. Check the condition."
             )
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in tally.dropped.items())
+        reasons = describe_drops(tally.dropped)
         words = (
             f"{config.name!r} is left out, since where keeps none of its {tally.rows_read:,} rows ({reasons})"
         )

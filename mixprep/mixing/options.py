@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mixprep.checks import check_lists, check_positive
+from mixprep.checks import check_lists, check_positive, paths_to_text
 from mixprep.errors import OptionError
 
 
@@ -32,6 +32,7 @@ class MixOptions:
     """How deep a config's lists and mappings may nest."""
 
     def __post_init__(self) -> None:
+        paths_to_text(self)
         check_lists(self, "set")
         check_positive(self, "max_config_values", "max_config_depth")
         if self.max_config_depth > 200:

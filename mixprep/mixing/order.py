@@ -19,7 +19,7 @@ from mixprep.dataset.split import groups
 from mixprep.errors import OptionError
 from mixprep.mixing.amounts import Allotment, apportion
 from mixprep.mixing.config.keys import MixConfig
-from mixprep.mixing.streams import SourceStream, chunks, gather, refuse_huge_order
+from mixprep.mixing.streams import CHUNK_ROWS, SourceStream, chunks, gather, refuse_huge_order
 from mixprep.ragged import Array, Ints
 
 
@@ -35,13 +35,22 @@ class RowOrder:
         parts = np.arange(len(rows), dtype=np.min_scalar_type(len(rows)))
         return RowOrder(np.repeat(parts, [len(taken) for taken in rows]), list(rows))
 
+    def windows(self, size: int) -> Iterator[tuple[slice, list[tuple[int, Ints, Array]]]]:
+        """Runs of positions. Each part in a run comes with its places there, and the rows that fill them."""
+        used = [0] * len(self.rows)
+        for window in (slice(start, start + size) for start in range(0, len(self.part_of), size)):
+            members = []
+            for part, at in groups(self.part_of[window]):
+                members.append((part, at, self.rows[part][used[part] : used[part] + len(at)]))
+                used[part] += len(at)
+            yield window, members
+
     def values(self, columns: Sequence[Array]) -> Array:
         """Each position's value, given for each part a column of all the rows in its dataset."""
-        values, used = np.empty(len(self.part_of), columns[0].dtype), [0] * len(self.rows)
-        for out, part_of in zip(chunks(values), chunks(self.part_of), strict=True):
-            for part, at in groups(part_of):
-                out[at] = columns[part].take(self.rows[part][used[part] : used[part] + len(at)])
-                used[part] += len(at)
+        values = np.empty(len(self.part_of), columns[0].dtype)
+        for window, members in self.windows(CHUNK_ROWS):
+            for part, at, rows in members:
+                values[window][at] = columns[part].take(rows)
         return values
 
 

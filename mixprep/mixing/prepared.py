@@ -14,7 +14,7 @@ from mixprep.arrow_types import merge
 from mixprep.dataset.columns import MIXTURE_COLUMNS, SCALAR_COLUMNS, TOKEN_COLUMNS
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.identity import Hashes, hash_raw_rows
-from mixprep.dataset.manifest import TokenizerInfo
+from mixprep.dataset.manifest import TOKENIZER_JSON, TokenizerInfo
 from mixprep.dataset.provenance import Input
 from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import View, shared_schema
@@ -108,7 +108,7 @@ class MixSource:
         return dict(self.planned_tokenizer or self.dataset.tokenizer_files())
 
     def tokenizer_json(self) -> bytes | None:
-        return self.tokenizer_files().get("tokenizer/tokenizer.json")
+        return self.tokenizer_files().get(TOKENIZER_JSON)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 This is the only part of mixing that needs the recipes, so it is imported only for such a source.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from mixprep.dataset.commit import write_listing
 from mixprep.dataset.dataset import Dataset
 from mixprep.dataset.kinds import RowKind
 from mixprep.dataset.manifest import TokenizerInfo
-from mixprep.dataset.provenance import Input
+from mixprep.dataset.provenance import Input, Tally
 from mixprep.filtering.repetition import REPETITION
 from mixprep.findings import collected, report
 from mixprep.inputs.files import InputFile
@@ -29,7 +30,7 @@ from mixprep.storage.cache import Lease, make_cache_folder
 from mixprep.storage.folder import Folder
 from mixprep.tokenizing.assembling import assemble
 from mixprep.tokenizing.options import TokenizeOptions
-from mixprep.tokenizing.parts import in_cache, make_parts
+from mixprep.tokenizing.parts import Part, in_cache, make_parts
 from mixprep.tokenizing.planning import TokenizePlan, first_batches, make_plan
 
 
@@ -69,6 +70,10 @@ class RawSource:
         return {file.revision for file in self.files}
 
     @property
+    def unpacked_bytes(self) -> int:
+        return self.plan.unpacked_bytes
+
+    @property
     def options(self) -> TokenizeOptions:
         """Those of its keys that it takes."""
         return replace(self.plan.options, min_length=self._min_length)
@@ -77,21 +82,34 @@ class RawSource:
     def _min_length(self) -> int | None:
         return self.config.tokenize.min_length if self.plan.spec else None
 
-    def open(self, run: RunOptions, other_bytes: int = 0) -> Dataset:
-        """Its dataset in the cache. Parts that are missing, unfinished or damaged are made first.
+    @contextmanager
+    def _parts(self, run: RunOptions, other_bytes: int) -> Iterator[list[Part]]:
+        """Those that are missing, unfinished or damaged are made first. None is pruned within the block.
 
         `other_bytes` is the text of the config's other sources, which helps to repay a faster encoder.
         """
         if not self.cache.remote:
             make_cache_folder(self.cache.path())
         destinations = [in_cache(self.cache, key) for key in self.plan.part_keys]
-        # These keep `mixprep cache` from pruning, until the opened dataset has leases of its own.
-        folders = [Folder(self.home), *(each.staging.data for each in destinations)]
-        leases = list(map(Lease, folders))
-        manifest, files = assemble(self.plan, make_parts(self.plan, destinations, run, other_bytes))
-        write_listing(folders[0], manifest, files, folders[1:], member_of=lambda shard: shard.input)
-        dataset = open_dataset(self.home)
+        leases = [Lease(Folder(self.home)), *(Lease(each.staging.data) for each in destinations)]
+        yield make_parts(self.plan, destinations, run, other_bytes)
         del leases
+
+    def emptied_by_where(self, run: RunOptions, other_bytes: int) -> Tally | None:
+        """What became of its train rows, if `where` leaves none. The cache keeps the work that this takes."""
+        with self._parts(run, other_bytes) as parts:
+            outcomes = [chunk.outcome for part in parts for chunk in part.chunks]
+        tally = Tally.sum(each.tally for each in outcomes if each.split == self.config.split)
+        is_by_where = all(reason.startswith("where") for reason in tally.dropped)
+        return tally if is_by_where and not tally.rows_kept else None
+
+    def open(self, run: RunOptions, other_bytes: int = 0) -> Dataset:
+        """Its dataset in the cache, which lists its parts."""
+        with self._parts(run, other_bytes) as parts:
+            manifest, files = assemble(self.plan, parts)
+            members = [Folder(part.folder) for part in parts]
+            write_listing(Folder(self.home), manifest, files, members, member_of=lambda shard: shard.input)
+            dataset = open_dataset(self.home)
         for split in dataset.splits.values():
             # Local parts have just been written, or checked.
             split.is_checked = not self.cache.remote
@@ -174,11 +192,6 @@ def _tokenize_options(config: SourceConfig, base: str) -> TokenizeOptions:
     if options.tokenizer:
         roles = [f"{new}={old}" for old, new in config.rename.items() if old not in kept]
         changes |= {"tokenizer": tokenizer_at(base, options.tokenizer), "columns": (*options.columns, *roles)}
-    template = options.chat_template
-    if template and template.lower() != "none" and "{{" not in template and "{%" not in template:
-        changes["chat_template"] = beside(base, template)
-    if options.tools and not options.tools.lstrip().startswith(("[", "{")):
-        changes["tools"] = beside(base, options.tools)
-    if options.map:
-        changes["map"] = beside(base, options.map)
+    paths = {"chat_template": options.template_file, "tools": options.tools_file, "map": options.map}
+    changes |= {name: beside(base, path) for name, path in paths.items() if path}
     return replace(options, **changes)

@@ -30,7 +30,7 @@ from mixprep.filtering.pass_cache import PassCache
 from mixprep.filtering.prefixes import find_prefixes, has_conversations
 from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import TextSplit
-from mixprep.filtering.where import RowFilter
+from mixprep.filtering.where import NOTABLE_SHARE, NULL_ADVICE, RowFilter
 from mixprep.findings import about, note, warn
 from mixprep.mixing.config.keys import Decontaminate, MixConfig, SourceConfig, show
 from mixprep.mixing.history import EarlierRun
@@ -42,7 +42,6 @@ from mixprep.storage.scratch import in_scratch, scratch_array
 
 # However small the holdout, a prompt with this many answers may go to it whole.
 _FEW_ANSWERS = 20
-_WORRYING_SHARE_OF_NULLS = 0.03
 
 
 @dataclass(frozen=True)
@@ -112,16 +111,11 @@ class RowSelection:
         before = Tally(info.rows) if self.source.dataset.is_mixture else info.tally
         # A dropped document counts once, so its other rows no longer count as extra rows.
         uncounted, counts = info.rows - int(kept) - sum(dropped.values()), dict(before.counts)
-        for name in _extra_row_counts(before):
+        for name in before.extra_rows:
             less = min(uncounted, counts[name])
             counts[name] -= less
             uncounted -= less
         return Tally.sum([replace(before, counts=counts), Tally(0, dropped)])
-
-
-def _extra_row_counts(tally: Tally) -> list[str]:
-    """The counts of the rows that were made beyond one for each row read."""
-    return [name for name in tally.counts if name.startswith("extra_rows")]
 
 
 def filter_rows(
@@ -152,7 +146,7 @@ class _Documents:
         self.selection, self.source, self.part = selection, source, part
         split = part.split
         self._starts: Mask | None = None
-        if _extra_row_counts(split.info.tally):
+        if split.info.tally.extra_rows:
             starts = np.concatenate([split.document_starts(n) for n in range(len(split.info.shards))])
             self._starts = None if starts.all() else starts
         count = len(split) if self._starts is None else int(np.count_nonzero(self._starts))
@@ -618,12 +612,10 @@ def _warn_of_null_results(name: str, outcomes: Array) -> None:
     """Tokenizing gives this warning for a raw source."""
     nulls = [n for n, (reason, _) in enumerate(passes.WHERE_FAILURES, 1) if reason == "where_null"]
     count = sum(int(np.count_nonzero(outcomes == outcome)) for outcome in nulls)
-    if count > _WORRYING_SHARE_OF_NULLS * len(outcomes):
+    if count > NOTABLE_SHARE * len(outcomes):
         warn(
             "many_dropped",
-            f"{count / len(outcomes):.1%} of the rows of {name!r} were dropped (where_null). For them, where "
-            "is null: a value is missing, or is text that is no number. "
-            "coalesce(NAME, 0) gives it a default.",
+            f"{count / len(outcomes):.1%} of the rows of {name!r} were dropped (where_null). {NULL_ADVICE}",
             count=count,
             source=name,
         )
@@ -642,7 +634,7 @@ def _asked_for(config: SourceConfig) -> str:
 
 def _read_items(entry: Decontaminate, found: EvaluationInput) -> EvaluationSet:
     dataset = found.dataset
-    tokenizer_json = dataset.tokenizer_files().get("tokenizer/tokenizer.json")
+    tokenizer_json = dataset.tokenizer_json()
     splits = [TextSplit(found.name, dataset, split, None, tokenizer_json) for split in found.splits]
     return read_evaluation_set(
         found.name,

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mixprep.dataset.compatibility import check_alike, check_vocabulary
 from mixprep.dataset.dataset import Dataset
@@ -48,7 +48,7 @@ from mixprep.mixing.prepared import EvaluationInput, MixSource, UsedSplits, choo
 from mixprep.remote.opening import is_prepared, open_dataset
 from mixprep.running.options import RunOptions
 from mixprep.storage.build_key import BuildKey
-from mixprep.storage.cache import make_cache_folder, sources_cache
+from mixprep.storage.cache import sources_cache
 from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location
 from mixprep.tokenizing.options import TokenizeOptions
@@ -67,6 +67,9 @@ class PreparedSource:
 
     config: SourceConfig
     dataset: Dataset
+    cache: Folder
+    unpacked_bytes: ClassVar[int] = 0
+    """Of text to tokenize."""
 
     @property
     def kind(self) -> RowKind:
@@ -103,7 +106,15 @@ class PreparedSource:
         check_shards(self.dataset.splits.values())
         return self.dataset
 
-    def prepare(self) -> MixSource:
+    def emptied_by_where(self, run: RunOptions, other_bytes: int) -> Tally | None:
+        """What became of its train rows, if `where` leaves none. The cache keeps the work that this takes."""
+        text = TextSplit(self.config.name, self.dataset, self.dataset.split(self.config.split))
+        outcomes = evaluate_where(text, self.config.where, PassCache(self.cache, run)).outcomes
+        if not outcomes.all():
+            return None
+        return Tally(len(outcomes), dict(Counter(WHERE_FAILURES[each - 1][0] for each in outcomes.tolist())))
+
+    def prepare(self, run: RunOptions, other_bytes: int) -> MixSource:
         config, manifest = self.config, self.dataset.manifest
         train, carried = choose_splits(config, self.dataset, config.keep_columns or None, config.rename)
         report(*(finding for finding in manifest.findings if finding.level == "warning"))
@@ -141,7 +152,7 @@ class FoundInputs:
 
     def prepare(self, run: RunOptions, *, dry_run: bool = False) -> PlanInputs:
         """Tokenizes the raw files that the cache lacks, and gets the small columns of all sources."""
-        raw_bytes = sum(s.plan.unpacked_bytes for s in self.sources if not isinstance(s, PreparedSource))
+        raw_bytes = sum(source.unpacked_bytes for source in self.sources)
         sources, errors, emptied = [], list[DataError](), list[tuple[SourceConfig, Tally]]()
         for found in self.sources:
             # The findings of a prepared source keep the words of the command that made it.
@@ -149,15 +160,11 @@ class FoundInputs:
                 _listing(errors),
                 about(source=found.config.name, in_config=not isinstance(found, PreparedSource)),
             ):
-                other_bytes = (
-                    0 if isinstance(found, PreparedSource) else raw_bytes - found.plan.unpacked_bytes
-                )
-                if found.config.entry and (tally := self._emptied_by_where(found, run, other_bytes)):
-                    emptied.append((found.config, tally))
+                config, other_bytes = found.config, raw_bytes - found.unpacked_bytes
+                if config.entry and config.where and (tally := found.emptied_by_where(run, other_bytes)):
+                    emptied.append((config, tally))
                     continue
-                source = (
-                    found.prepare() if isinstance(found, PreparedSource) else found.prepare(run, other_bytes)
-                )
+                source = found.prepare(run, other_bytes)
                 _check_for_planning(source, dry_run=dry_run)
                 column = source.config.expand_by
                 sources.append(expansion.by_column(source, column) if column else source)
@@ -170,29 +177,6 @@ class FoundInputs:
                 splits = [dataset.split(name) for name in _evaluated_splits(entry, list(dataset.splits))]
                 evaluation_sets[entry] = EvaluationInput(found.config.name, dataset, splits, found.inputs)
         return PlanInputs(sources, evaluation_sets, self.earlier_run, self.cache)
-
-    def _emptied_by_where(self, found: "FoundSource", run: RunOptions, other_bytes: int) -> Tally | None:
-        """What became of its train rows, if `where` leaves none. The cache keeps the work that this takes."""
-        config = found.config
-        if not config.where:
-            return None
-        if isinstance(found, PreparedSource):
-            text = TextSplit(config.name, found.dataset, found.dataset.split(config.split))
-            outcomes = evaluate_where(text, config.where, PassCache(self.cache, run)).outcomes.tolist()
-            if not all(outcomes):
-                return None
-            return Tally(len(outcomes), dict(Counter(WHERE_FAILURES[each - 1][0] for each in outcomes)))
-        from mixprep.tokenizing.parts import in_cache, make_parts
-
-        if not self.cache.remote:
-            make_cache_folder(self.cache.path())
-        parts = make_parts(
-            found.plan, [in_cache(self.cache, key) for key in found.plan.part_keys], run, other_bytes
-        )
-        chunks = [chunk for part in parts for chunk in part.chunks if chunk.outcome.split == config.split]
-        tally = Tally.sum(chunk.outcome.tally for chunk in chunks)
-        is_by_where = all(reason.startswith("where") for reason in tally.dropped)
-        return tally if is_by_where and not any(chunk.shard for chunk in chunks) else None
 
 
 def _check_for_planning(source: MixSource, *, dry_run: bool) -> None:
@@ -375,7 +359,7 @@ def _as_found(
 ) -> "FoundSource":
     if isinstance(place, Dataset):
         _check_prepared_alike(config, place, base)
-        return PreparedSource(config, place)
+        return PreparedSource(config, place, cache)
     from mixprep.mixing.raw_sources import plan_raw_source
 
     return plan_raw_source(config, place, base, cache, run)

@@ -87,28 +87,16 @@ class Contents:
         )
         row_bytes = [_SCALAR_BYTES + _other_bytes(part) for _, part in self.parts]
         for split, order in self.splits.items():
-            number = 0
-            for part_of, rows, members in _windows(order, SHARD_BYTES // _SCALAR_BYTES):
-                sizes = np.empty(len(rows), np.int64)
-                for part, at in members:
-                    tokens = self.parts[part][1].tokens[rows[at]].astype(np.int64) if token_bytes else 0
-                    sizes[at] = row_bytes[part] + token_bytes * tokens
+            number, row_type = 0, np.min_scalar_type(max(int(rows.max(initial=0)) for rows in order.rows))
+            for window, members in order.windows(SHARD_BYTES // _SCALAR_BYTES):
+                part_of = order.part_of[window]
+                rows, sizes = np.empty(len(part_of), row_type), np.empty(len(part_of), np.int64)
+                for part, at, own in members:
+                    tokens = self.parts[part][1].tokens[own].astype(np.int64) if token_bytes else 0
+                    rows[at], sizes[at] = own, row_bytes[part] + token_bytes * tokens
                 for start, stop in pairwise(_borders(sizes)):
                     yield ShardPlan(split, number, part_of[start:stop], rows[start:stop])
                     number += 1
-
-
-def _windows(order: RowOrder, size: int) -> Iterator[tuple[Array, Array, list[tuple[int, Array]]]]:
-    """Runs of positions: their parts, their row numbers, and the positions of each part."""
-    used = [0] * len(order.rows)
-    kind = np.min_scalar_type(max(int(rows.max(initial=0)) for rows in order.rows))
-    for start in range(0, len(order.part_of), size):
-        part_of = order.part_of[start : start + size]
-        rows, members = np.empty(len(part_of), kind), list(groups(part_of))
-        for part, at in members:
-            rows[at] = order.rows[part][used[part] : used[part] + len(at)]
-            used[part] += len(at)
-        yield part_of, rows, members
 
 
 def _borders(sizes: Array) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mixprep.dataset.columns import IGNORE
 from mixprep.findings import Finding, Level, Option, Words
-from mixprep.inputs.options import fold
+from mixprep.inputs.options import fold, fold_paths
 from mixprep.inputs.rows import RawRows, lookup, parse_cell
 from mixprep.recipes.forms import (
     AMBIGUOUS_COLUMNS,
@@ -133,7 +133,7 @@ def columns_read(batch: RawRows, roles: Iterable[str]) -> dict[str, str]:
 
 def columns_unread(batch: RawRows, read: Mapping[str, str]) -> list[str]:
     """The columns that `read` doesn't name. A path such as `meta.tools` reads the column `meta`."""
-    used = {fold(part) for name in read.values() for part in (name, name.partition(".")[0])}
+    used = fold_paths(*read.values())
     return [name for name in dict.fromkeys([*batch.names, *batch.skipped]) if fold(name) not in used]
 
 

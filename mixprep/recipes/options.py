@@ -128,6 +128,17 @@ class RecipeOptions(TldrOptions, TextOptions, ChatOptions, CandidateOptions, Pro
                     f"The limit is {_MOST_PADDED_TOKENS:,}."
                 )
 
+    @property
+    def template_file(self) -> str | None:
+        """`chat_template`, unless it is `none` or the template itself."""
+        given = self.chat_template or "none"
+        return None if given.lower() == "none" or "{{" in given or "{%" in given else given
+
+    @property
+    def tools_file(self) -> str | None:
+        """`tools`, unless it is the JSON itself."""
+        return None if str(self.tools).lstrip().startswith(("[", "{")) else self.tools
+
 
 def assignments(option: str, entries: Iterable[str], names: Collection[str]) -> list[tuple[str, str]]:
     """The sides of each NAME=VALUE."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mixprep.checks import check_lists, check_positive, check_whole
+from mixprep.checks import check_lists, check_positive, check_whole, paths_to_text
 from mixprep.errors import OptionError
 
 
@@ -46,6 +46,7 @@ class FitOptions:
     """How strongly the proposal is held near the starting weights: the factor of its KL divergence."""
 
     def __post_init__(self) -> None:
+        paths_to_text(self)
         check_lists(self, "tasks", "higher_is_better", "max_share")
         if not 0 <= self.kl < float("inf"):
             raise OptionError(f"kl is {self.kl}. Give 0 or more, such as 0.05.")

@@ -20,7 +20,7 @@ from mixprep.dataset.split import take_rows
 from mixprep.encoding.encoder import Encoder
 from mixprep.errors import DataError, suggest
 from mixprep.filtering.repetition import REPETITION, repetition_of
-from mixprep.filtering.where import LENGTHS, Column, RowFilter
+from mixprep.filtering.where import LENGTHS, Column, RowFilter, beside_lengths
 from mixprep.findings import Option
 from mixprep.inputs.options import fold
 from mixprep.inputs.pieces import Piece
@@ -138,8 +138,7 @@ class Converter:
         chosen = self._choose_by_length(batch, made, progress, filtered)
 
         tally = progress.tally(len(rejects), made.counts)
-        extra_rows = made.counts.get("extra_rows_from_splitting", 0) + progress.extra_rows
-        if tally.rows_read + extra_rows != len(chosen) + sum(tally.dropped.values()):
+        if tally.rows_kept != len(chosen):
             raise RuntimeError(f"recipe {self.setup.options.recipe} lost count of rows of {origin.file.name}")
         columns = [*whole.names, *whole.skipped]
         known = set(columns)
@@ -164,10 +163,7 @@ class Converter:
 
     def columns_for(self, where: RowFilter, batch: RawRows) -> dict[str, Column]:
         """The batch's columns that `where` reads, by the names that they would have once stored."""
-        stored_names = {
-            f"original_{name}" if self.recipe and fold(name) in LENGTHS else name: name
-            for name in batch.names
-        }
+        stored_names = {beside_lengths(name) if self.recipe else name: name for name in batch.names}
         wanted = where.columns_in(stored_names, must_exist=False)
         source = batch.values if batch.table is None else batch.table.column
         return {name: source(stored_names[name]) for name in wanted}

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from mixprep.dataset.manifest import REJECTS, SplitInfo
-from mixprep.dataset.provenance import Tally
+from mixprep.dataset.provenance import Tally, describe_drops
 from mixprep.errors import DataError, OptionError, suggest
-from mixprep.filtering.where import LENGTHS
+from mixprep.filtering.where import NOTABLE_SHARE, NULL_ADVICE, beside_lengths
 from mixprep.findings import Finding, Option, Words
-from mixprep.inputs.options import fold
+from mixprep.inputs.options import fold, fold_paths
 from mixprep.recipes.chat.answers import FAULTS
 from mixprep.recipes.registry import RECIPES
 from mixprep.tokenizing.convert import Converter
@@ -15,7 +15,6 @@ from mixprep.tokenizing.options import TokenizeOptions
 from mixprep.tokenizing.outcome import Outcome, columns_seen, findings_about_rows
 from mixprep.tokenizing.planning import TokenizePlan, TokenizeSetup, first_batches
 
-_NOTABLE_SHARE = 0.03
 # To drop broken answers is right. Only where most are broken is the wrong column likely to have been read.
 _NOTABLE_BROKEN_SHARE = 0.5
 # The user asked for these drops, however many they are.
@@ -51,10 +50,7 @@ _FIXES: dict[str, Words] = {
         " would keep as text.",
     ),
     "map": ("The function of ", Option("map"), " must return the row to keep it."),
-    "where_null": (
-        "For them, where is null: a value is missing, or is text that is no number, such as '4,5'. "
-        "coalesce(NAME, 0) gives such values a default.",
-    ),
+    "where_null": (NULL_ADVICE,),
 }
 
 
@@ -63,7 +59,7 @@ def where_columns(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> list[str
     seen = columns_seen(outcomes)
     if setup.spec is None:
         return seen
-    return [*(f"original_{name}" if fold(name) in LENGTHS else name for name in seen), *setup.measures]
+    return [*map(beside_lengths, seen), *setup.measures]
 
 
 def has_too_many_bad_rows(tally: Tally, max_errors: float) -> bool:
@@ -93,7 +89,7 @@ def check_losses(plan: TokenizePlan, splits: Mapping[str, SplitInfo], outcomes: 
         if main_reason == "overlong" and longest:
             fix = (f"The longest has {longest:,} tokens, and the limit is {options.max_length:,}. ", *fix)
         raise DataError(
-            f"no row was kept of the {total.rows_read:,} read ({_reasons(total.dropped)}). ",
+            f"no row was kept of the {total.rows_read:,} read ({describe_drops(total.dropped)}). ",
             *(fix or ["Check the input."]),
             *_first_bad_row(outcomes),
         )
@@ -127,7 +123,7 @@ def _findings_of_split(
 ) -> Iterator[Finding]:
     dropped = split.tally.dropped
     if not split.rows:
-        why = f" ({_reasons(dropped)})" if dropped else ""
+        why = f" ({describe_drops(dropped)})" if dropped else ""
         yield Finding("empty_split", (f"split {name} has no rows, and is left out{why}",))
         return
     # `where` is null for a share of all rows. Only those that have passed it can be lost in other ways.
@@ -138,15 +134,15 @@ def _findings_of_split(
         (others, split.rows + sum(others.values())),
     ]:
         count = sum(lost.values())
-        if count / rows <= _NOTABLE_SHARE:
+        if count / rows <= NOTABLE_SHARE:
             continue
         reason = max(lost, key=lost.__getitem__)
         first = next((each for each in outcomes if each.split == name and reason in each.dropped_lines), None)
         example = f", such as {first.first_place(reason)}" if first else ""
         fix = _fix(reason, options)
-        cause = f"{count / rows:.1%} of the rows of {name} were dropped ({_reasons(lost)}){example}."
+        cause = f"{count / rows:.1%} of the rows of {name} were dropped ({describe_drops(lost)}){example}."
         sound = count - sum(lost.get(fault, 0) for fault in FAULTS)
-        warns = sound / rows > _NOTABLE_SHARE or count / rows > _NOTABLE_BROKEN_SHARE
+        warns = sound / rows > NOTABLE_SHARE or count / rows > _NOTABLE_BROKEN_SHARE
         words = (cause, " ", *fix) if fix else (cause,)
         yield Finding("many_dropped", words, "warning" if warns else "note", count=count)
 
@@ -159,7 +155,7 @@ def findings_of_rows_read(setup: TokenizeSetup, outcomes: Sequence[Outcome]) -> 
     for role, column in setup.roles.items():
         if role in found:
             continue
-        if {fold(column), fold(column.partition(".")[0])} & set(map(fold, seen)):
+        if fold_paths(column) & set(map(fold, seen)):
             mapping = Option("columns", (f"{role}={column}",))
             yield Finding(
                 "empty_column", (f"no row has a value for {column!r}, so ", mapping, " has no effect.")
@@ -195,7 +191,3 @@ def _where_hint(plan: TokenizePlan) -> str:
 def _first_bad_row(outcomes: Sequence[Outcome]) -> Words:
     first = next((each.first_reject for each in outcomes if each.first_reject), None)
     return (" The first bad row: ", *first.words) if first else ()
-
-
-def _reasons(dropped: Mapping[str, int]) -> str:
-    return ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from mixprep.checks import check_lists, check_positive
+from mixprep.checks import check_lists, check_positive, paths_to_text
 from mixprep.errors import OptionError
 from mixprep.inputs.options import ReadOptions, fold
 from mixprep.recipes.options import LengthOptions, RecipeOptions
@@ -65,6 +65,7 @@ class TokenizeOptions(EncoderOptions, ReadOptions, RecipeOptions, RowOptions, Co
     """The options of `tokenize`, and of a raw source in a mixture config."""
 
     def __post_init__(self) -> None:
+        paths_to_text(self)
         ReadOptions.__post_init__(self)
         RecipeOptions.__post_init__(self)
         if not 0 <= self.max_errors <= 1:

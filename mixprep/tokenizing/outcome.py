@@ -12,7 +12,7 @@ from mixprep.dataset.provenance import Tally
 from mixprep.dataset.shards import pack_numbers, unpack_numbers
 from mixprep.filtering.where import RowFilter
 from mixprep.findings import Finding, Words, worded
-from mixprep.inputs.options import fold
+from mixprep.inputs.options import fold, fold_paths
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import Unreadable
 from mixprep.inputs.scanning import OpenedInput
@@ -121,7 +121,7 @@ def column_use(outcomes: list[Outcome], where: RowFilter) -> ColumnUse:
         # Where rows give one role two columns, the second is listed under its own name.
         if fold(read.setdefault(role, column)) != fold(column):
             read.setdefault(column, column)
-    used = {fold(part) for column in read.values() for part in (column, column.partition(".")[0])}
+    used = fold_paths(*read.values())
     chosen_by = [
         name for name in where.columns_in(columns_seen(outcomes), must_exist=False) if fold(name) not in used
     ]

@@ -1,12 +1,11 @@
 """Settles what a run will do, from the options and the first rows of its inputs."""
 
 import json
-import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -26,7 +25,7 @@ from mixprep.filtering.where import LENGTHS, RowFilter, Where, measures
 from mixprep.findings import Option, note, warn
 from mixprep.inputs.decoding import decode_text
 from mixprep.inputs.files import InputFile
-from mixprep.inputs.options import fold
+from mixprep.inputs.options import fold, fold_paths
 from mixprep.inputs.pieces import Piece
 from mixprep.inputs.rows import RawRows, ReadSettings
 from mixprep.inputs.scanning import OpenedInput, ScannedInput, known_scan, open_inputs, scan
@@ -51,8 +50,6 @@ _PEEK_BYTES = 1 << 16
 _PEEK_FILES = 20
 _USUAL_COMPRESSION = 4
 _SMALL_INPUT_BYTES, _FEW_REMOTE_FILES = 2_000_000, 50
-_OnLoaded = Callable[[TokenizeOptions, TokenizerSpec], None]
-"""It is called as soon as the recipe is chosen and its tokenizer is loaded."""
 
 # The key has the content of the tokenizer and of the row function, which stands for these.
 _NAMING_OPTIONS = ("tokenizer", "chat_template", "fix_mistral_regex", "trust_remote_code", "map")
@@ -225,12 +222,13 @@ def set_up(
     run = suited_to(inputs, run) if run and is_new else RunOptions(workers=1)
     load_for_workers(partial(import_module, "mixprep.tokenizing.tasks"), run)
 
-    def load_ahead(options: TokenizeOptions, spec: TokenizerSpec) -> None:
+    _warn_of_absent_columns(_columns_in(samples), options, row_filter, raw)
+    spec = None
+    if not raw:
+        options = with_recipe(samples, options, optional)
+        spec = _load_tokenizer(options)
         load_encoder(options, spec, _unpacked_bytes(inputs), run)
-
-    setup = settle(
-        samples, options, row_filter, row_function, raw=raw, optional=optional, on_loaded=load_ahead
-    )
+    setup = settle(samples, options, spec, row_filter, row_function, optional)
     _check_arrays(inputs, setup.reading, optional)
     return setup, inputs
 
@@ -250,30 +248,48 @@ def sample_inputs(
     return _first_rows(inputs, options, row_function)
 
 
+def _columns_in(samples: Mapping[str, RawRows]) -> list[str]:
+    return list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
+
+
+def with_recipe(
+    samples: Mapping[str, RawRows], options: TokenizeOptions, optional: Collection[str] = ()
+) -> TokenizeOptions:
+    """The options with `auto` resolved by `samples`, and less those of `optional` that don't suit them."""
+    seen = _columns_in(samples)
+    if "columns" in optional:
+        options = _with_roles(options, _present(_mapped_roles(options), seen))
+    options = _with_named_columns(options, seen, optional)
+    if options.recipe == "auto":
+        options = replace(options, recipe=_choose_recipe(samples, options))
+    values, defaults = options_of(options), options_of(_DEFAULTS)
+    for name in (field.name for field in fields(RecipeOptions)):
+        if name in RECIPES[options.recipe].option_names or values[name] == defaults[name]:
+            continue
+        if name not in optional:
+            users = " and ".join(key for key, other in RECIPES.items() if name in other.option_names)
+            raise OptionError(f"{name} is for {users}, not for recipe {options.recipe}. Leave it out.")
+        options = _reset(options, name)
+    if options.tools_file is not None:
+        # The text takes the place of the path, so that it is in the build key, and reaches every worker.
+        options = replace(options, tools=_read_file("tools", options.tools_file, "a JSON file"))
+    return options
+
+
 def settle(
     samples: Mapping[str, RawRows],
     options: TokenizeOptions,
+    spec: TokenizerSpec | None,
     row_filter: RowFilter,
     row_function: RowFunction | None = None,
-    *,
-    raw: bool = False,
     optional: Collection[str] = (),
-    stand_in: TokenizerSpec | None = None,
-    on_loaded: _OnLoaded | None = None,
 ) -> TokenizeSetup:
-    """Chooses the recipe and the columns to read, by `samples`. `stand_in` takes the tokenizer's place."""
-    seen = list(dict.fromkeys(name for batch in samples.values() for name in (*batch.names, *batch.skipped)))
-    _warn_of_absent_columns(seen, options, row_filter, raw)
-    recipe, spec, roles, used, keeps_all = None, None, {}, [], True
-    if not raw:
-        if "columns" in optional:
-            options = _with_roles(options, _present(_mapped_roles(options), seen))
-        options = _with_named_columns(options, seen, optional)
-        if options.recipe == "auto":
-            options = replace(options, recipe=_choose_recipe(samples, options))
-        recipe = _make_recipe(options, optional, stand_in, on_loaded)
+    """Tries the recipe on `samples`, and chooses the columns to read. With no `spec`, rows stay raw."""
+    seen, recipe, roles, used = _columns_in(samples), None, {}, []
+    if spec:
+        recipe = _make_recipe(options, spec, optional)
         assert isinstance(recipe.options, TokenizeOptions)
-        options, spec, keeps_all = recipe.options, recipe.encoder.spec, recipe.keeps_input
+        options = recipe.options
         roles = _roles_of(recipe, options, strict="columns" not in optional)
         first = for_recipe(replace(next(iter(samples.values())), roles=roles), options)
         recipe.check_first_rows(first)
@@ -282,12 +298,13 @@ def settle(
         options = _with_roles(options, roles) if "columns" in optional or settled else options
         used = ["split", *(roles.get(role, role) for role in recipe.reads())]
         used += filter(is_always_reviewed, seen)
-    measured = measures(RAW if raw else RECIPES[options.recipe].kind, seen)
+    measured = measures(recipe.kind if recipe else RAW, seen)
     used += [name for path in row_filter.names for name in (path, path.removeprefix("original_"))]
-    looked_at = frozenset(fold(part) for name in used for part in (name, name.partition(".")[0]))
+    looked_at = frozenset(fold_paths(*used))
+    keeps_all = recipe is None or recipe.keeps_input
     stored = frozenset(map(fold, options.keep_columns)) or (None if keeps_all else frozenset())
     reading = _reading(options, None if row_function else looked_at, stored)
-    reading = replace(reading, reviews_text=not raw and "messages" in RECIPES[options.recipe].roles)
+    reading = replace(reading, reviews_text=recipe is not None and "messages" in recipe.roles)
     reading = replace(reading, vocabulary=recipe.vocabulary if isinstance(recipe, TokensRecipe) else None)
     return TokenizeSetup(options, spec, roles, row_filter, measured, row_function, reading)
 
@@ -351,8 +368,7 @@ def for_recipe(batch: RawRows, options: TokenizeOptions) -> RawRows:
     """The batch less the columns that `ignore_columns` and `only_columns` hide from the recipe."""
     hidden = set(map(fold, options.ignore_columns))
     if options.only_columns:
-        named = (*options.only_columns, *batch.roles.values())
-        shown = {fold(part) for name in named for part in (name, name.partition(".")[0])}
+        shown = fold_paths(*options.only_columns, *batch.roles.values())
         hidden |= set(map(fold, (*batch.names, *batch.skipped))) - shown
     return batch.without(hidden) if hidden else batch
 
@@ -416,7 +432,7 @@ def _with_roles(options: TokenizeOptions, roles: Mapping[str, str]) -> TokenizeO
 
 def _present(roles: Mapping[str, str], seen: Sequence[str]) -> dict[str, str]:
     names = set(map(fold, seen))
-    return {role: name for role, name in roles.items() if names & {fold(name), fold(name.partition(".")[0])}}
+    return {role: name for role, name in roles.items() if names & fold_paths(name)}
 
 
 def _with_named_columns(
@@ -486,38 +502,17 @@ def _choose_recipe(samples: Mapping[str, RawRows], options: TokenizeOptions) -> 
     return recipe
 
 
-def _make_recipe(
-    options: TokenizeOptions,
-    optional: Collection[str],
-    stand_in: TokenizerSpec | None,
-    on_loaded: _OnLoaded | None,
-) -> Recipe:
-    """The recipe, whose `options` lack those of `optional` that it doesn't take."""
-    recipe, defaults = RECIPES[options.recipe], options_of(_DEFAULTS)
-    given = [name for name, value in options_of(options).items() if value != defaults[name]]
-    for name in (field.name for field in fields(RecipeOptions)):
-        if name in recipe.option_names or name not in given:
-            continue
-        if name not in optional:
-            users = " and ".join(key for key, other in RECIPES.items() if name in other.option_names)
-            raise OptionError(f"{name} is for {users}, not for recipe {options.recipe}. Leave it out.")
-        options = _reset(options, name)
-    if options.tools is not None and not str(options.tools).lstrip().startswith(("[", "{")):
-        # The text takes the place of the path, so that it is in the build key, and reaches every worker.
-        options = replace(options, tools=_read_file("tools", os.fspath(options.tools), "a JSON file"))
-    encoder = Encoder(stand_in or _load_tokenizer(options), fast=False)
-    if on_loaded:
-        on_loaded(options, encoder.spec)
+def _make_recipe(options: TokenizeOptions, spec: TokenizerSpec, optional: Collection[str]) -> Recipe:
+    """The recipe, whose `options` lack those of `optional` whose values it can't take."""
+    recipe, encoder = RECIPES[options.recipe], Encoder(spec, fast=False)
     try:
         return recipe(options, encoder)
     except OptionError:
         # A recipe may take an option and not all its values: text has no turns to drop.
-        doubtful = set(optional) & set(given) & {"overlong", "train_on"}
-        if not doubtful:
+        milder = reduce(_reset, {"overlong", "train_on"}.intersection(optional), options)
+        if milder == options:
             raise
-        for name in doubtful:
-            options = _reset(options, name)
-        return recipe(options, encoder)
+        return recipe(milder, encoder)
 
 
 def _reset(options: TokenizeOptions, name: str) -> TokenizeOptions:
@@ -533,19 +528,16 @@ def _load_tokenizer(options: TokenizeOptions) -> TokenizerSpec:
         trust_remote_code=options.trust_remote_code,
         fix_mistral_regex=options.fix_mistral_regex,
         pad_token=options.pad_token if adds_pad_token else None,
-        chat_template=_read_template(options.chat_template),
+        chat_template=_read_template(options),
     )
 
 
-def _read_template(place: str | None) -> str | None:
+def _read_template(options: TokenizeOptions) -> str | None:
     """The template in a file, or given as text. None leaves the tokenizer's own, and "" stands for none."""
-    if place is None:
-        return None
-    if place.lower() in ("none", ""):
-        return ""
-    if "{{" in place or "{%" in place:
-        return place
-    return template_in(_read_file("chat_template", place, "a Jinja file, or `none`"))
+    if options.template_file:
+        return template_in(_read_file("chat_template", options.template_file, "a Jinja file, or `none`"))
+    given = options.chat_template
+    return "" if given and given.lower() == "none" else given
 
 
 def _read_file(option: str, place: str, wanted: str) -> str:

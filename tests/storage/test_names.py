@@ -8,7 +8,7 @@ from rich.text import Text
 
 import mixprep
 from mixprep.cli.display import make_console, print_table
-from tests.factories import write_jsonl
+from tests.factories import TEMPLATE, write_jsonl
 
 
 class Place(os.PathLike):
@@ -44,6 +44,28 @@ def test_any_path_like_serves_every_public_function(tiny, tmp_path, monkeypatch)
     mixprep.init(Place("starter"))
     made = {"data", "pulled", "mixed", "again", "exported", "plots", "starter", "weights.jsonl"}
     assert {path.name for path in tmp_path.iterdir()} - {"parts"} == made | {"in.jsonl", "mix.yaml"}
+
+
+def test_any_path_like_serves_every_option_that_names_a_file(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Add them.", "completion": "It is 3."}])
+    (tmp_path / "own.jinja").write_text("{{ tools | tojson }}" + TEMPLATE)
+    (tmp_path / "tools.json").write_text('[{"name": "add", "parameters": {}}]')
+    (tmp_path / "same.py").write_text("def row(row): return row")
+    names = {
+        "tokenizer": str(tiny),
+        "chat_template": "own.jinja",
+        "tools": "tools.json",
+        "map": "same.py:row",
+    }
+    mixprep.tokenize("in.jsonl", "data", mixprep.TokenizeOptions(**names))
+    places = {option: Place(name) for option, name in names.items()}
+    assert not mixprep.tokenize("in.jsonl", "data", mixprep.TokenizeOptions(**places))["changed"]
+    assert mixprep.verify("data", tokenizer=Place(tiny))["rows"] == 1
+    assert mixprep.mix({"sources": ["in.jsonl"]}, "mixed", mixprep.MixOptions(tokenizer=Place(tiny)))[
+        "changed"
+    ]
+    assert mixprep.FitOptions(predict=Place("other.csv")) == mixprep.FitOptions(predict="other.csv")
 
 
 CODE, SPELLED = "\x1b]0;title\x07\x9b2J", r"\x1b]0;title\x07\x9b2J"

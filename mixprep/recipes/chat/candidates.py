@@ -14,7 +14,7 @@ from typing import Any
 
 from mixprep.errors import OptionError, suggest
 from mixprep.findings import Option
-from mixprep.inputs.options import fold
+from mixprep.inputs.options import fold, fold_paths
 from mixprep.inputs.rows import RawRows, lookup
 from mixprep.recipes.chat.answers import fault_of
 from mixprep.recipes.chat.conversation import Dropped, Refusal
@@ -56,7 +56,7 @@ class ScoredAnswers:
         """A score whose name is misspelled would drop every row, and only the end of the run would tell."""
         keys = dict.fromkeys(key for answer in self._objects(batch) for key in answer)
         names = [*keys, *batch.names]
-        if {fold(self._score), fold(self._score.partition(".")[0])}.isdisjoint(map(fold, names)):
+        if fold_paths(self._score).isdisjoint(map(fold, names)):
             raise OptionError(
                 f"the first rows have no {self._score!r}, in {self.roles[LISTED]!r} or beside it. Name the "
                 "answers' scores with ",
