@@ -124,7 +124,9 @@ def as_text(value: Any) -> str | None:
 
 
 def text_array(values: Iterable[Any]) -> pa.Array:
-    return pa.array(map(as_text, values), pa.large_string())
+    """Each value `as_text`. Half of a surrogate pair, which Arrow can't hold, is spelled out."""
+    texts = (text and text.encode("utf-8", "backslashreplace") for text in map(as_text, values))
+    return pa.array(texts, pa.large_string())
 
 
 def to_array(values: Sequence[Any], kind: pa.DataType) -> pa.Array:

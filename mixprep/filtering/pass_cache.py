@@ -5,12 +5,10 @@ the pass's settings, so a change of amounts, seed or other sources repeats none.
 back and the driver stores them, so this cache need not be shared with a cluster.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +30,7 @@ Arrays = Mapping[str, Array]
 """Flat arrays of numbers, of any lengths."""
 
 # Raise this when a pass, or the rule for words, would give other arrays for the same shard.
-_REVISION = 3
+_REVISION = 4
 # Shards of fewer bytes in all are done before a pool would have started.
 _SMALL_JOB_BYTES = 16_000_000
 
@@ -46,18 +44,8 @@ class ShardTask:
     """Only these documents of the shard, ascending."""
 
 
-class ShardPass(ABC):
-    """It is pickled, and each worker keeps one copy."""
-
-    name: ClassVar[str]
-    """For the progress bar."""
-
-    @abstractmethod
-    def settings(self) -> object:
-        """A JSON value with all that decides the result, apart from the shard."""
-
-    @abstractmethod
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays: ...
+ShardPass = Callable[[TextSplit, ShardTask], Arrays]
+"""It is pickled, and each worker keeps one copy."""
 
 
 @dataclass(frozen=True)
@@ -128,34 +116,43 @@ class PassCache:
         return PassResult(self._lease.folder.path(f"{digest([_REVISION, *key])[:32]}.arrow"))
 
     def results(
-        self, shard_pass: ShardPass, splits: Sequence[TextSplit], tasks: Sequence[ShardTask] | None = None
+        self,
+        name: str,
+        shard_pass: ShardPass,
+        splits: Sequence[TextSplit],
+        settings: object = None,
+        tasks: Sequence[ShardTask] | None = None,
     ) -> list[PassResult]:
-        """The result of each task, or of each shard in turn. Only those missing or damaged are worked out."""
+        """The result of each task, or of each shard in turn. Only those missing or damaged are worked out.
+
+        `name`, which the progress bar shows, and the JSON value `settings` must stand for all that decides a
+        result, apart from the shard.
+        """
         if tasks is None:
             tasks = [
                 ShardTask(number, shard)
                 for number, split in enumerate(splits)
                 for shard in range(len(split.rows.info.shards))
             ]
-        settings, entries, missing = digest([shard_pass.name, shard_pass.settings()]), [], {}
+        key, entries, missing = digest([name, settings]), [], {}
         for task in tasks:
             documents = None if task.documents is None else xxh3_64_digest(task.documents.tobytes()).hex()
-            entry = self.entry(settings, splits[task.split].key_of(task.shard), documents)
+            entry = self.entry(key, splits[task.split].key_of(task.shard), documents)
             entries.append(entry)
             if not entry.is_whole():
                 missing[entry] = task
         if missing:
-            self._work_out(_Job(shard_pass, splits), missing)
+            self._work_out(name, _Job(shard_pass, splits), missing)
         return entries
 
-    def _work_out(self, job: _Job, missing: Mapping[PassResult, ShardTask]) -> None:
+    def _work_out(self, name: str, job: _Job, missing: Mapping[PassResult, ShardTask]) -> None:
         shards = [job.splits[task.split].rows.info.shards[task.shard] for task in missing.values()]
         # The result of a damaged shard would be kept under the hash of the whole one.
         check_shards((split.rows for split in job.splits), fetch=False)
         run = self.run
         if sum(shard.bytes for shard in shards) < _SMALL_JOB_BYTES:
             run = for_small_job(run)
-        with track(job.shard_pass.name, sum(shard.rows for shard in shards)) as advance:
+        with track(name, sum(shard.rows for shard in shards)) as advance:
             for arrays, entry, shard in zip(
                 run_tasks(job, missing.values(), run), missing, shards, strict=True
             ):

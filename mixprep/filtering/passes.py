@@ -6,7 +6,7 @@ Documents are numbered through the given splits, end to end.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -33,7 +33,6 @@ from mixprep.filtering.pass_cache import (
     Arrays,
     PassCache,
     PassResult,
-    ShardPass,
     ShardTask,
     joined,
     tasks_for,
@@ -57,25 +56,16 @@ def _fingerprint(*arrays: Array) -> list[str]:
 WHERE_FAILURES = (("where", False), ("where_null", False), ("where", True), ("where_null", True))
 
 
-@dataclass(frozen=True)
-class _WherePass(ShardPass):
-    name = "where"
-    where: Where
-    columns: list[str]
-
-    def settings(self) -> object:
-        return [repr(self.where), self.columns]
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        batch = read_offered(split.rows, task.shard, self.columns)
-        outcomes = np.zeros(len(batch), np.uint8)
-        # As in tokenizing, the conditions on the input come first, and then those on tokens.
-        parts = RowFilter(self.where).partition(measures(split.rows.kind, split.rows.schema.names))
-        for by_length, row_filter in zip((False, True), parts, strict=True):
-            for reason, rows in row_filter(batch).drops.items():
-                outcomes[rows & (outcomes == 0)] = WHERE_FAILURES.index((reason, by_length)) + 1
-        filled = [batch[name].null_count < len(batch) for name in self.columns]
-        return {"outcomes": outcomes, "filled": np.array(filled, np.uint8)}
+def _judge_rows(where: Where, columns: list[str], split: TextSplit, task: ShardTask) -> Arrays:
+    batch = read_offered(split.rows, task.shard, columns)
+    outcomes = np.zeros(len(batch), np.uint8)
+    # As in tokenizing, the conditions on the input come first, and then those on tokens.
+    parts = RowFilter(where).partition(measures(split.rows.kind, split.rows.schema.names))
+    for by_length, row_filter in zip((False, True), parts, strict=True):
+        for reason, rows in row_filter(batch).drops.items():
+            outcomes[rows & (outcomes == 0)] = WHERE_FAILURES.index((reason, by_length)) + 1
+    filled = [batch[name].null_count < len(batch) for name in columns]
+    return {"outcomes": outcomes, "filled": np.array(filled, np.uint8)}
 
 
 @dataclass(frozen=True)
@@ -88,24 +78,15 @@ class WhereOutcomes:
 
 def evaluate_where(split: TextSplit, where: Where, cache: PassCache) -> WhereOutcomes:
     columns = RowFilter(where).columns_in(columns_offered(split.rows))
-    entries = cache.results(_WherePass(where, columns), [split])
+    entries = cache.results("where", partial(_judge_rows, where, columns), [split], [repr(where), columns])
     filled = joined(entries, "filled").reshape(len(entries), len(columns))
     empty = [name for number, name in enumerate(columns) if not filled[:, number].any()]
     return WhereOutcomes(joined(entries, "outcomes"), empty)
 
 
-@dataclass(frozen=True)
-class _ColumnPass(ShardPass):
-    name = "group"
-    columns: list[str]
-    path: str
-
-    def settings(self) -> object:
-        return [self.columns, self.path]
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        texts = column_texts(split.rows.shard_columns(task.shard, self.columns), self.path)
-        return {"hashes": hash_values(texts)[split.rows.document_starts(task.shard)]}
+def _read_column(columns: list[str], path: str, split: TextSplit, task: ShardTask) -> Arrays:
+    texts = column_texts(split.rows.shard_columns(task.shard, columns), path)
+    return {"hashes": hash_values(texts)[split.rows.document_starts(task.shard)]}
 
 
 def hash_column(split: TextSplit, path: str, cache: PassCache) -> Hashes | None:
@@ -114,18 +95,15 @@ def hash_column(split: TextSplit, path: str, cache: PassCache) -> Hashes | None:
     None if there is no such column.
     """
     columns = RowFilter({path: ()}).columns_in(split.rows.schema.names, must_exist=False)
-    return joined(cache.results(_ColumnPass(columns, path), [split]), "hashes") if columns else None
-
-
-class _PromptPass(ShardPass):
-    name = "read prompts"
-
-    def settings(self) -> object:
+    if not columns:
         return None
+    entries = cache.results("group", partial(_read_column, columns, path), [split], [columns, path])
+    return joined(entries, "hashes")
 
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        batches = (split_words([text[0] for text in texts]) for texts in split.texts(task.shard))
-        return {"hashes": np.concatenate([_hash_words(words) for words in batches])}
+
+def _read_prompts(split: TextSplit, task: ShardTask) -> Arrays:
+    batches = (split_words([text[0] for text in texts]) for texts in split.texts(task.shard))
+    return {"hashes": np.concatenate([_hash_words(words) for words in batches])}
 
 
 def _hash_words(words: Ragged) -> Hashes:
@@ -136,58 +114,44 @@ def _hash_words(words: Ragged) -> Hashes:
 
 def hash_prompts(split: TextSplit, cache: PassCache) -> Hashes:
     """A hash of the words of each document's prompt, or 0 if it has none."""
-    return joined(cache.results(_PromptPass(), [split]), "hashes")
+    return joined(cache.results("read prompts", _read_prompts, [split]), "hashes")
 
 
-@dataclass(frozen=True)
-class _VerdictPass(ShardPass):
-    name = "read labels"
-    columns: dict[str, str]
-
-    def settings(self) -> object:
-        return self.columns
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        batch = split.rows.shard_columns(task.shard, list(dict.fromkeys(self.columns.values())))
-        return {"hashes": hash_verdicts(batch, self.columns)[split.rows.document_starts(task.shard)]}
+def _read_verdicts(columns: dict[str, str], split: TextSplit, task: ShardTask) -> Arrays:
+    batch = split.rows.shard_columns(task.shard, list(dict.fromkeys(columns.values())))
+    return {"hashes": hash_verdicts(batch, columns)[split.rows.document_starts(task.shard)]}
 
 
 def find_verdicts(split: TextSplit, cache: PassCache) -> Hashes | None:
     """A hash of each document's label or ground truth, or 0 if it has none. None if no column could."""
-    columns = verdict_columns(split)
-    return joined(cache.results(_VerdictPass(columns), [split]), "hashes") if columns else None
+    if not (columns := verdict_columns(split)):
+        return None
+    return joined(cache.results("read labels", partial(_read_verdicts, columns), [split], columns), "hashes")
 
 
-@dataclass(frozen=True)
-class _ContaminationPass(ShardPass):
-    name = "decontaminate"
-    sets: Sequence[EvaluationSet]
-
-    def settings(self) -> object:
-        return [each.index.key for each in self.sets]
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        found: list[list[Array]] = [[] for _ in self.sets]
-        count = 0
-        for texts in split.texts(task.shard):
-            messages = [messages_of(text) for text in texts]
-            words, starts = (
-                split_words(list(chain.from_iterable(messages))),
-                offsets_of(list(map(len, messages))),
-            )
-            for each, own in zip(self.sets, found, strict=True):
-                matches = each.index.match(words, starts)
-                own.append(np.stack([matches.documents + count, matches.items, matches.covered], axis=1))
-            count += len(texts)
-        arrays = {f"matches {number}": np.concatenate(own).ravel() for number, own in enumerate(found)}
-        return arrays | {"documents": np.array([count])}
+def _match_items(sets: Sequence[EvaluationSet], split: TextSplit, task: ShardTask) -> Arrays:
+    found: list[list[Array]] = [[] for _ in sets]
+    count = 0
+    for texts in split.texts(task.shard):
+        messages = [messages_of(text) for text in texts]
+        words, starts = (
+            split_words(list(chain.from_iterable(messages))),
+            offsets_of(list(map(len, messages))),
+        )
+        for each, own in zip(sets, found, strict=True):
+            matches = each.index.match(words, starts)
+            own.append(np.stack([matches.documents + count, matches.items, matches.covered], axis=1))
+        count += len(texts)
+    arrays = {f"matches {number}": np.concatenate(own).ravel() for number, own in enumerate(found)}
+    return arrays | {"documents": np.array([count])}
 
 
 def find_contaminated(
     splits: Sequence[TextSplit], sets: Sequence[EvaluationSet], cache: PassCache
 ) -> list[Matches]:
     """For each set, the documents that match one of its items."""
-    entries = cache.results(_ContaminationPass(sets), splits)
+    keys = [each.index.key for each in sets]
+    entries = cache.results("decontaminate", partial(_match_items, sets), splits, keys)
     starts, results = offsets_of(joined(entries, "documents")), []
     for number in range(len(sets)):
         by_shard = [entry[f"matches {number}"].reshape(-1, 3).copy() for entry in entries]
@@ -196,62 +160,48 @@ def find_contaminated(
     return results
 
 
-@dataclass(frozen=True)
-class _SignaturePass(ShardPass):
-    name = "find near-duplicates"
-    banding: Banding
-
-    def settings(self) -> object:
-        return [self.banding.bands, self.banding.width]
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        hashes, keys = [], []
-        for texts in split.texts(task.shard):
-            words, starts = _words_of_turns(texts)
-            shingles = shingles_of(words)
-            keys.append(band_keys(Ragged(shingles.values, shingles.offsets[starts]), self.banding))
-            systems = np.array([xxh3_64_intdigest(text[2].encode()) for text in texts], np.uint64)
-            own = hash_rows(Ragged(hash_rows(words), starts)) ^ systems
-            hashes.append(np.where(np.diff(words.offsets[starts]) == 0, np.uint64(0), own))
-        bands = {f"band {band}": own for band, own in enumerate(np.concatenate(keys, axis=1))}
-        return bands | {"words": np.concatenate(hashes)}
+def _read_signatures(banding: Banding, split: TextSplit, task: ShardTask) -> Arrays:
+    hashes, keys = [], []
+    for texts in split.texts(task.shard):
+        words, starts = _words_of_turns(texts)
+        shingles = shingles_of(words)
+        keys.append(band_keys(Ragged(shingles.values, shingles.offsets[starts]), banding))
+        systems = np.array([xxh3_64_intdigest(text[2].encode()) for text in texts], np.uint64)
+        own = hash_rows(Ragged(hash_rows(words), starts)) ^ systems
+        hashes.append(np.where(np.diff(words.offsets[starts]) == 0, np.uint64(0), own))
+    bands = {f"band {band}": own for band, own in enumerate(np.concatenate(keys, axis=1))}
+    return bands | {"words": np.concatenate(hashes)}
 
 
-class _ShinglePass(ShardPass):
-    name = "compare near-duplicates"
+def _read_shingles(split: TextSplit, task: ShardTask) -> Arrays:
+    arrays, starts, knows_turns = [], [0], []
+    is_sure = split.knows_turns(task.shard)
+    for texts in split.texts(task.shard, task.documents):
+        words, firsts = _words_of_turns(texts)
+        turns = shingles_of(words)
+        systems = list(dict.fromkeys(text[2] for text in texts))
+        system_sets = dict(zip(systems, _shingle_sets(systems), strict=True))
+        for (prompt, _, system), (first, stop) in zip(texts, pairwise(firsts.tolist()), strict=True):
+            arrays += [system_sets[system], *_words_by_line(prompt)]
+            arrays += [distinct(turns[turn]) for turn in range(first, stop)]
+            starts.append(len(arrays))
+            knows_turns.append(is_sure and bool(prompt))
+    sets = Ragged.from_arrays(arrays, np.uint64)
+    found = {"values": sets.values, "offsets": sets.offsets, "starts": np.array(starts)}
+    return found | {"knows_turns": np.array(knows_turns, np.uint8)}
 
-    def settings(self) -> object:
-        return None
 
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        arrays, starts, knows_turns = [], [0], []
-        is_sure = split.knows_turns(task.shard)
-        for texts in split.texts(task.shard, task.documents):
-            words, firsts = _words_of_turns(texts)
-            turns = shingles_of(words)
-            systems = list(dict.fromkeys(text[2] for text in texts))
-            system_sets = dict(zip(systems, _shingle_sets(systems), strict=True))
-            for (prompt, _, system), (first, stop) in zip(texts, pairwise(firsts.tolist()), strict=True):
-                arrays += [system_sets[system], *_words_by_line(prompt)]
-                arrays += [distinct(turns[turn]) for turn in range(first, stop)]
-                starts.append(len(arrays))
-                knows_turns.append(is_sure and bool(prompt))
-        sets = Ragged.from_arrays(arrays, np.uint64)
-        found = {"values": sets.values, "offsets": sets.offsets, "starts": np.array(starts)}
-        return found | {"knows_turns": np.array(knows_turns, np.uint8)}
+def _parts_in(result: PassResult) -> Callable[[int], Parts]:
+    """For a result of `_read_shingles`: gives a document by its position among those of the task."""
+    values = result["values"]
+    offsets, starts, knows_turns = (result[name].data for name in ("offsets", "starts", "knows_turns"))
 
-    @staticmethod
-    def reader(result: PassResult) -> Callable[[int], Parts]:
-        """Gives a document by its position among those of the task."""
-        values = result["values"]
-        offsets, starts, knows_turns = (result[name].data for name in ("offsets", "starts", "knows_turns"))
+    def parts(document: int) -> Parts:
+        borders = offsets[starts[document] : starts[document + 1] + 1]
+        system, words, lines, *turns = (values[start:stop] for start, stop in pairwise(borders))
+        return Parts(turns, bool(knows_turns[document]), system, words, lines)
 
-        def parts(document: int) -> Parts:
-            borders = offsets[starts[document] : starts[document + 1] + 1]
-            system, words, lines, *turns = (values[start:stop] for start, stop in pairwise(borders))
-            return Parts(turns, bool(knows_turns[document]), system, words, lines)
-
-        return parts
+    return parts
 
 
 def _words_of_turns(texts: Sequence[PlainText]) -> tuple[Ragged, Ints]:
@@ -290,7 +240,8 @@ def find_near_duplicates(
     unless they have the same hash in `verdicts`.
     """
     banding = Banding.for_threshold(threshold)
-    signatures = cache.results(_SignaturePass(banding), splits)
+    shape = [banding.bands, banding.width]
+    signatures = cache.results("find near-duplicates", partial(_read_signatures, banding), splits, shape)
     names = [entry.path.name for entry in signatures]
     result = cache.entry(names, _fingerprint(contents, verdicts, considered), first_droppable, str(threshold))
     if not result.is_whole():
@@ -323,11 +274,12 @@ def _compare(
     """Reads the shingles of the candidates alone, and measures their similarities."""
     starts = offsets_of([len(entry["words"]) for entry in signatures])
     shard_of = np.searchsorted(starts, candidates.documents, side="right") - 1
-    entries = cache.results(_ShinglePass(), splits, tasks_for(splits, starts, candidates.documents))
+    tasks = tasks_for(splits, starts, candidates.documents)
+    entries = cache.results("compare near-duplicates", _read_shingles, splits, tasks=tasks)
     firsts = np.flatnonzero(np.diff(shard_of, prepend=-1))
     entry_of = np.repeat(np.arange(len(firsts), dtype=np.int32), np.diff(firsts, append=len(shard_of))).data
 
-    reader = lru_cache(_MOST_MAPPED_ENTRIES)(lambda number: _ShinglePass.reader(entries[number]))
+    reader = lru_cache(_MOST_MAPPED_ENTRIES)(lambda number: _parts_in(entries[number]))
 
     def parts_of(candidate: int) -> Parts:
         return reader(entry_of[candidate])(candidate - int(firsts[entry_of[candidate]]))

@@ -7,20 +7,21 @@ numbers come before other values, so that a stray "n/a" is never taken for the b
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from mixprep.errors import DataError
-from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardPass, ShardTask, joined
+from mixprep.filtering.pass_cache import Arrays, PassCache, PassResult, ShardTask, joined
 from mixprep.filtering.repetition import columns_offered, read_offered
 from mixprep.filtering.texts import TextSplit
 from mixprep.filtering.where import RowValues
 from mixprep.findings import warn
 from mixprep.ragged import Array, Mask, offsets_of, to_numpy
 
-_TERM = re.compile(r"(.*?)(?:(?<=\W)(asc|desc))?(?:\s+nulls\s+(first|last))?", re.IGNORECASE | re.DOTALL)
+_TERM = re.compile(r"(.*?)(?:(?<=[^\w.])(asc|desc))?(?:\s+nulls\s+(first|last))?", re.IGNORECASE | re.DOTALL)
 _NUMBER = "TRY_CAST(it AS DOUBLE)"
 _FORMS = (
     f"coalesce({_NUMBER}, 'NaN')",
@@ -43,8 +44,8 @@ class Term:
 def parse_order(order_by: str) -> list[Term]:
     """Raises OptionError for SQL that is wrong or not allowed.
 
-    >>> [(term.text, term.descending) for term in parse_order("coalesce(rate, 0) DESC, length")]
-    [('coalesce(rate, 0)', True), ('length', False)]
+    >>> [(term.text, term.descending) for term in parse_order("coalesce(rate, 0) DESC, meta.desc")]
+    [('coalesce(rate, 0)', True), ('meta.desc', False)]
     """
     terms = []
     for part in _between_commas(order_by):
@@ -68,25 +69,16 @@ def _between_commas(text: str) -> Iterator[str]:
     return (data[start + 1 : stop].decode() for start, stop in pairwise([*commas, len(data)]))
 
 
-@dataclass(frozen=True)
-class _ValuePass(ShardPass):
-    name = "order"
-    term: Term
-    columns: list[str]
-
-    def settings(self) -> object:
-        return [self.term.text, self.columns]
-
-    def __call__(self, split: TextSplit, task: ShardTask) -> Arrays:
-        numbers, rests, texts = self.term.values(read_offered(split.rows, task.shard, self.columns)).columns
-        _, offsets, data = texts.cast(pa.large_string()).buffers()
-        ends = np.frombuffer(offsets, np.int64, len(texts) + 1)
-        arrays = {
-            "numbers": to_numpy(numbers),
-            "rests": to_numpy(rests),
-            "lengths": np.diff(ends).astype(np.uint32),
-        }
-        return arrays | {"texts": np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]}
+def _read_values(term: Term, columns: list[str], split: TextSplit, task: ShardTask) -> Arrays:
+    numbers, rests, texts = term.values(read_offered(split.rows, task.shard, columns)).columns
+    _, offsets, data = texts.cast(pa.large_string()).buffers()
+    ends = np.frombuffer(offsets, np.int64, len(texts) + 1)
+    arrays = {
+        "numbers": to_numpy(numbers),
+        "rests": to_numpy(rests),
+        "lengths": np.diff(ends).astype(np.uint32),
+    }
+    return arrays | {"texts": np.frombuffer(data, np.uint8)[ends[0] : ends[-1]]}
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,7 @@ def rank_rows(split: TextSplit, order_by: str, usable: Mask, cache: PassCache) -
     keys, first = list[Array](), None
     for term in parse_order(order_by):
         columns = term.values.columns_in(columns_offered(split.rows))
-        entries = cache.results(_ValuePass(term, columns), [split])
+        entries = cache.results("order", partial(_read_values, term, columns), [split], [term.text, columns])
         numbers, texts = joined(entries, "numbers"), _text_ranks(entries)
         is_number, sign = ~np.isnan(numbers), -1 if term.descending else 1
         is_null = ~is_number & (texts == 0)

@@ -18,7 +18,7 @@ from mixprep.storage.folder import Folder
 from mixprep.storage.location import Location, PathOrUrl
 from mixprep.storage.output import Output
 
-_REVISION = 1
+_REVISION = 2
 """Raise it when the same sources and config give other rows, another order, or another record."""
 # The key has what these name by its content, and `expect` only checks the rows.
 _NAMING_KEYS = ("path", "config", "revision", "decontaminate", "tokenize", "inherited", "expect")

@@ -147,9 +147,15 @@ def text_fault(value: Any) -> str | None:
     return None
 
 
-def text_faults(values: list[Any]) -> dict[int, str]:
-    """Why each value of a batch's column that isn't text can't be encoded, by position."""
-    # The readers have refused half surrogates already.
-    if set(map(type, values)) <= {str}:
-        return {}
-    return {at: fault for at, value in enumerate(values) if (fault := text_fault(value))}
+def is_all_text(values: list[Any], column: str) -> bool:
+    """Whether that shows at a glance, for the values of a batch's column.
+
+    The readers have refused half surrogates, but not within a cell of JSON, which a dot may reach into.
+    """
+    return "." not in column and set(map(type, values)) <= {str}
+
+
+def text_faults(values: list[Any], column: str) -> dict[int, BadRow]:
+    """The rows whose value in a column can't be encoded as text, by position."""
+    faults = enumerate(() if is_all_text(values, column) else map(text_fault, values))
+    return {at: BadRow(at, column, fault) for at, fault in faults if fault}

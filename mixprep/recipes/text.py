@@ -92,8 +92,7 @@ class TextRecipe(Recipe):
         for role, values in columns.items():
             if self._format:
                 values[:] = [str(value) if isinstance(value, int | float) else value for value in values]
-            for at, fault in text_faults(values).items():
-                bad.setdefault(at, BadRow(at, batch.name(role), fault))
+            bad = text_faults(values, batch.name(role)) | bad
         kept = np.delete(np.arange(len(batch)), list(bad))
         if bad:
             columns = {role: [values[at] for at in kept.tolist()] for role, values in columns.items()}

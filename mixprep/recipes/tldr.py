@@ -112,8 +112,7 @@ class SummaryRecipe(Recipe):
             # A format may print a number, but the post's own fields are text.
             if name not in ("subreddit", "title", "post", "article", self.options.truncate_field):
                 values[:] = [str(value) if isinstance(value, int | float) else value for value in values]
-            for at, fault in text_faults(values).items():
-                bad.setdefault(at, BadRow(at, names[name], fault))
+            bad |= text_faults(values, names[name]) | bad
 
     def queries(
         self, layout: RowLayout, fields: dict[str, list[Any]], bad: dict[int, BadRow], counts: Counter[str]
@@ -217,7 +216,7 @@ class TldrRecipe(SummaryRecipe):
 
     def __call__(self, batch: RawRows) -> TokenizedRows:
         summaries, counts = batch.column("summary"), Counter[str]()
-        bad = {at: BadRow(at, batch.name("summary"), fault) for at, fault in text_faults(summaries).items()}
+        bad = text_faults(summaries, batch.name("summary"))
         names = {field: batch.name(field) for field in self.layout.truncator.format.fields}
         fields = {field: batch.column(field) for field in names}
         self.check_fields(fields, names, bad)

@@ -6,7 +6,6 @@ So the key is the same for every model and every file format. Stored keys are co
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -15,8 +14,10 @@ from xxhash import xxh3_64_intdigest
 
 from mixprep.dataset.identity import Hashes
 from mixprep.hashing import scramble, stream
-from mixprep.inputs.rows import RawRows, parse_cell
+from mixprep.inputs.rows import RawRows
 from mixprep.ragged import Ints
+from mixprep.recipes.accounting import parsed_structure
+from mixprep.recipes.base import is_all_text
 
 _encode = msgspec.msgpack.Encoder(order="sorted", enc_hook=str).encode
 _as_json = msgspec.json.Encoder(enc_hook=str).encode
@@ -38,8 +39,8 @@ def row_keys(batch: RawRows, roles: Iterable[str]) -> Hashes:
     for role in roles:
         values = batch.column(role)
         if batch.all_text:
-            values = list(map(_parsed, values))
-        is_text = set(map(type, values)) == {str}
+            values = list(map(parsed_structure, values))
+        is_text = is_all_text(values, batch.name(role))
         each = map(xxh3_64_intdigest, map(str.encode, values)) if is_text else map(_hash, values)
         hashes = np.fromiter(each, np.uint64, len(values))
         # A null adds nothing, so that a column which other rows have doesn't change this one's key.
@@ -47,25 +48,19 @@ def row_keys(batch: RawRows, roles: Iterable[str]) -> Hashes:
     return keys
 
 
-def _parsed(cell: Any) -> Any:
-    """The list or object that a cell of a CSV file spells out."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        with suppress(ValueError):
-            return parse_cell(cell)
-    return cell
-
-
 def _hash(value: Any) -> int:
     if value is None:
         return 0
     if isinstance(value, str):
-        return xxh3_64_intdigest(value.encode())
+        return xxh3_64_intdigest(value.encode("utf-8", "surrogatepass"))
     try:
         data = _encode(value)
         # A float's own bytes may hold that of a null.
         has_null = _NULL in data and b"null" in _as_json(value)
         if not (has_null or (_FLOAT in data and _MAYBE_WHOLE.search(data))):
             return xxh3_64_intdigest(data)
+    except UnicodeEncodeError:
+        return _hash(ascii(value))
     except (OverflowError, TypeError):
         pass
     return xxh3_64_intdigest(_encode(_as_in_any_format(value)))

@@ -71,7 +71,7 @@ class KeptColumns:
             column = self.columns.get(field.name, [None] * self.rows)
             try:
                 arrays[field.name] = (to_array if isinstance(column, list) else convert)(column, field.type)
-            except (pa.ArrowException, TypeError) as error:
+            except (pa.ArrowException, TypeError, UnicodeError) as error:
                 raise DataError(
                     f"{place}: column {field.name!r} can't be stored as {field.type} ({error}). Give it one "
                     "type, or leave it out of ",

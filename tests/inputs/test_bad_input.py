@@ -1,11 +1,14 @@
+import csv
 import gzip
 import json
 import resource
 
 import pytest
 
-from tests.factories import stored_texts, write_jsonl
+from mixprep import inspect, mix
+from tests.factories import SMOL, stored_texts, write_jsonl
 from tests.inputs.writers import COMPRESSIONS, FORMATS
+from tests.recipes.chat.stock import SOURCES
 
 GOOD = b'{"text": "good"}\n'
 BAD_LINES = {
@@ -122,3 +125,56 @@ def test_files_with_nothing_to_tokenize(tokenize, tmp_path, data, message):
     (path := tmp_path / "in.jsonl").write_bytes(data)
     assert message in tokenize(path, status=1).err
     assert "Did you mean 'in.jsonl'?" in tokenize(tmp_path / "inn.jsonl", status=1).err
+
+
+def _chat(answer, **keys):
+    return [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": answer, **keys}]
+
+
+def _calling(text):
+    return _chat("", tool_calls=[{"function": {"name": "say", "arguments": json.dumps({"it": text})}}])
+
+
+# For each place in a cell of JSON: the cell's column, its value for a text, and the keys that read it.
+IN_A_CELL = {
+    "text": ("meta", lambda text: {"body": text}, {"columns": ["text=meta.body"]}),
+    "prompt": (
+        "meta",
+        lambda text: {"q": text, "a": "b"},
+        {"columns": ["prompt=meta.q", "completion=meta.a"]},
+    ),
+    "messages": ("messages", _chat, {}),
+    "nested messages": ("meta", lambda text: {"chat": _chat(text)}, {"columns": ["messages=meta.chat"]}),
+    "arguments": ("messages", _calling, {}),
+    "tools": (
+        "meta",
+        lambda text: {"chat": _chat("Hi."), "tools": [{"name": "say", "description": text}]},
+        {"columns": ["messages=meta.chat", "tools=meta.tools"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv"])
+@pytest.mark.parametrize("place", IN_A_CELL)
+def test_half_a_surrogate_pair_within_a_cell_of_json_is_a_bad_row(tmp_path, place, form):
+    column, value, keys = IN_A_CELL[place]
+    cells = [json.dumps(value(text)) for text in ("whole", "half \ud83d", "and another")]
+    with (path := tmp_path / f"in.{form}").open("w", newline="") as file:
+        if form == "csv":
+            csv.writer(file).writerows([[column, "id"], *([cell, 1] for cell in cells)])
+        else:
+            file.writelines(json.dumps({column: cell}) + "\n" for cell in cells)
+    template = {} if place == "text" else {"chat_template": SOURCES["qwen3"]}
+    source = {"path": path, "tokenizer": SMOL, "on_error": "skip"} | template | keys
+    assert mix({"sources": [source]}, tmp_path / "out")["splits"]["train"]["rows"] == 2
+    [bad] = inspect(tmp_path / "out", dropped=True)["rows"]
+    assert bad["line"] == 2 + (form == "csv") and "half of a surrogate pair" in bad["detail"]
+    # With no tokenizer, the cell is stored as it is, and the filters can read it.
+    assert mix({"sources": [path], "dedup": "near"}, tmp_path / "raw")["splits"]["train"]["rows"] == 3
+
+
+def test_half_a_surrogate_pair_within_a_cell_of_json_can_group_rows(tmp_path):
+    rows = [{"text": f"row {n}", "meta": json.dumps({"by": "\ud83d" * (n % 2) + "x"})} for n in range(4)]
+    source = {"name": "a", "path": write_jsonl(tmp_path / "in.jsonl", rows), "expand_by": "meta.by"}
+    sources = mix({"sources": [source]}, tmp_path / "out")["mixture"]["sources"]
+    assert {each["name"]: each["taken"]["rows"] for each in sources} == {"a.x": 2, "a.\\ud83dx": 2}

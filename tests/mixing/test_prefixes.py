@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import permutations
 
 import pytest
 
@@ -28,13 +29,15 @@ def keys(tiny):
 
 
 @pytest.mark.parametrize("dedup", [True, "near"])
-@pytest.mark.parametrize("form", ["raw", "plain", "each", "qwen3", "gptoss"])
+@pytest.mark.parametrize("form", ["raw", "plain", "each", "all", "qwen3", "gptoss"])
 def test_only_the_longest_of_each_branch_stays(bench, keys, dedup, form):
     branch = call("a", 2)
     branch["messages"][-1]["content"] = "Something else entirely."
     rows = [call("a", 1), call("a", 3), call("a", 2), call("b", 1), call("b", 2, "Be brief."), branch]
     bench.raw("log.jsonl", rows)
-    source = {"raw": {}, "plain": keys, "each": keys | {"train_on": "each"}}.get(form)
+    source = {"raw": {}, "plain": keys}.get(form)
+    if form in ("each", "all"):
+        source = keys | {"train_on": form}
     if source is None:
         source = {"tokenizer": SMOL, "chat_template": SOURCES[form]}
         if form == "gptoss":
@@ -46,6 +49,19 @@ def test_only_the_longest_of_each_branch_stays(bench, keys, dedup, form):
     }
     assert ledger == dict.fromkeys([1, 3], ("prefix", "the start of log: log.jsonl, line 2"))
     assert kept_lines(result) == [2, 4, 5, 6]
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize(
+    ("template", "kept"), [(TEMPLATE, [1, 2]), (SOURCES["qwen3"], [0, 1, 2])], ids=["plain", "qwen3"]
+)
+def test_rows_that_train_every_token_are_judged_alike_in_any_order(bench, tiny, order, template, kept):
+    """Qwen gives only the last answer a think block, so the longer one doesn't train that of the shorter."""
+    rows = [call("a", 1), call("a", 3), call("b", 1)]
+    bench.raw("log.jsonl", [rows[number] for number in order])
+    tokenizer = str(tiny) if template == TEMPLATE else SMOL
+    source = {"path": "log.jsonl", "train_on": "all", "tokenizer": tokenizer, "chat_template": template}
+    assert sorted(order[line - 1] for line in kept_lines(bench.mix(source, dedup=True))) == kept
 
 
 def test_nothing_goes_that_the_longer_one_does_not_train(bench, keys):

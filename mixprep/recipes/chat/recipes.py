@@ -124,8 +124,8 @@ class ConversationRecipe(Recipe):
     def parse(position: int, parser: RowParser) -> Example:
         """The row's conversations, not yet rendered. May raise Dropped or Refusal."""
 
-    @abstractmethod
-    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns: ...
+    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
+        return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
 
     @abstractmethod
     def text_columns(self, example: Example) -> dict[str, Any]:
@@ -606,9 +606,6 @@ class ChatRecipe(ConversationRecipe):
             tags |= {'"description', "'description"}
         return PlainChats(renderer, self._render, tags, asked.tools)
 
-    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
-        return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
-
     def text_columns(self, example: Example) -> dict[str, Any]:
         return {"messages": _messages(example)}
 
@@ -688,9 +685,6 @@ class PromptRecipe(ConversationRecipe):
         """The model goes on from a prompt, so it gets BOS and no EOS."""
         ids = side.ids.replace(rows, side.ids.take(rows).wrap(self.encoder.spec.prefix, ()))
         return MaskedIds(ids, np.zeros(len(ids.values), bool))
-
-    def columns(self, examples: list[Example], sides: list[MaskedIds]) -> Columns:
-        return sequence_columns(sides[0].ids, sides[0].trained, self.encoder.spec.info.size)
 
     def text_columns(self, example: Example) -> dict[str, Any]:
         return {"prompt": example.texts[0].text if example.joined else _messages(example)}
