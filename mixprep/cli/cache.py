@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Result
 from mixprep.cli.display import print_table
 from mixprep.progress import human_bytes
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _MOST_SHOWN = 30
 
@@ -35,7 +33,7 @@ class CacheCommand(Command):
 
         return dict(prune_cache(self.max_size, self.max_age, dry_run=self.dry_run))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         if removed := result["removed"]:
             freed = human_bytes(sum(entry["bytes"] for entry in removed))
             console.print(f"{'Would remove' if self.dry_run else 'Removed'} {freed}:")
@@ -47,7 +45,7 @@ class CacheCommand(Command):
         _print_entries(console, result["entries"])
 
 
-def _print_entries(console: "Console", entries: list[Result]) -> None:
+def _print_entries(console: Console, entries: list[Result]) -> None:
     largest = sorted(entries, key=lambda entry: -entry["bytes"])[:_MOST_SHOWN]
     rows = [
         [

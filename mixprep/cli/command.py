@@ -3,12 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+from rich.console import Console
 from tyro.conf import Positional, arg
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 Result = Mapping[str, Any]
 """What a command returns and `--json` prints. Each library function has a `TypedDict` for its own."""
@@ -29,5 +27,5 @@ class Command(ABC):
     def run(self) -> Result: ...
 
     @abstractmethod
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         """Prints the result for a person. The console has markup off, so users' text stays text."""

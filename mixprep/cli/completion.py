@@ -1,15 +1,13 @@
 import contextlib
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import tyro
+from rich.console import Console
 
 from mixprep.cli.command import Command, Result
 from mixprep.cli.main import COMMANDS, command_class, tyro_config
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,5 +25,5 @@ class CompletionCommand(Command):
             )
         return {"script": script.getvalue()}
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         print(result["script"])

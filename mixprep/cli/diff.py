@@ -1,14 +1,12 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+from rich.console import Console
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
 from mixprep.cli.display import print_table
 from mixprep.inspecting.numbers import percent
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +26,7 @@ class DiffCommand(Command):
 
         return diff(self.a, self.b)
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         for side in "ab":
             console.print(f"{side.upper()}: {result[side]['path']} (identity {result[side]['identity']})")
         for topic in ("options", "tokenizer"):

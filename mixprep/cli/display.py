@@ -128,7 +128,7 @@ def _status(done: int, total: int | None, unit: str, seconds: float) -> str:
     return f"{amount(done)} of {amount(total)}, {amount(rate)}/s, {left} left"
 
 
-def print_table(console: "Console", header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """The first column is aligned left and the others right. Whole numbers get separators."""
     from rich import box
     from rich.table import Table
@@ -154,7 +154,7 @@ def unused_columns(result: Result, source: str, unread: Iterable[str]) -> list[s
     return [name for name in unread if name not in used]
 
 
-def print_columns(console: "Console", result: Result) -> None:
+def print_columns(console: Console, result: Result) -> None:
     """The input's columns that were read, each after its role if that has another name, and the others."""
     columns, kept = result["columns"], result.get("kept_columns", [])
     lost = [name for name in columns["unread"] if name not in kept]
@@ -165,7 +165,7 @@ def print_columns(console: "Console", result: Result) -> None:
             console.print(f"{label}: {', '.join(names[:_MOST_COLUMNS])}{more}")
 
 
-def print_summary(console: "Console", summary: Result) -> None:
+def print_summary(console: Console, summary: Result) -> None:
     """Prints a dataset's `Summary`, with a column for each split."""
     splits = summary["splits"]
     facts = [f"{key} {summary[key]}" for key in ("recipe", "tokenizer", "encoder") if summary.get(key)]
@@ -191,7 +191,7 @@ def print_summary(console: "Console", summary: Result) -> None:
     print_table(console, ["", *splits], [[name, *cells] for name, cells in lines.items()])
 
 
-def print_row(console: "Console", row: Result) -> None:
+def print_row(console: Console, row: Result) -> None:
     """Prints a `RowDescription`, with its trained tokens coloured and marked."""
     console.print(row["origin"], style="bold")
     for name, side in row["sides"].items():
@@ -208,7 +208,7 @@ def print_row(console: "Console", row: Result) -> None:
         console.print(f"{name}: {text}")
 
 
-def _tokens(side: Result) -> "Text":
+def _tokens(side: Result) -> Text:
     line = Text()
     for trained, positions in groupby(range(len(side["ids"])), side["trained"].__getitem__):
         line.append(OPEN if trained else "", "bold green")

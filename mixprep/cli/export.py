@@ -1,7 +1,8 @@
 import shlex
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+from rich.console import Console
 from tyro.conf import arg
 
 from mixprep.cli.command import Command, Dir, Result
@@ -9,9 +10,6 @@ from mixprep.cli.display import print_table
 from mixprep.exporting.options import ExportOptions, TrainerName
 from mixprep.progress import human_bytes
 from mixprep.running.options import RunOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _RISKS = {
     "max_length": "cut long rows",
@@ -48,7 +46,7 @@ class ExportCommand(Command):
 
         return dict(export(self.path, self.out, ExportOptions(**vars(self.exporting)), self.running))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         path = result["path"]
         console.print(path if result["changed"] else f"{path} is up to date", style="bold")
         print_table(

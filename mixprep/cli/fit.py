@@ -1,6 +1,7 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+from rich.console import Console
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
@@ -8,9 +9,6 @@ from mixprep.cli.display import print_table, printable
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.running.options import RunOptions
 from mixprep.sweeping.options import FitOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +32,7 @@ class FitCommand(Command):
 
         return fit(self.weights, self.losses, self.out, self.fitting, self.running)
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         counts = (count_of(len(result[f"{noun}s"]), noun) for noun in ("run", "source", "task"))
         console.print(", ".join(counts), style="bold")
         header = ["task", "model", "rank correlation", "helped most by"]
@@ -59,7 +57,7 @@ def _task_line(name: str, task: Result) -> list[str]:
     return [name, task["model"], f"{task['spearman']:.2f}", helper]
 
 
-def _print_proposal(console: "Console", result: Result) -> None:
+def _print_proposal(console: Console, result: Result) -> None:
     lines = [
         [
             name,

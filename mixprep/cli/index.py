@@ -1,8 +1,9 @@
 """`mixprep index`, and the table of an index's figures."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rich.console import Console
 from tyro.conf import UseCounterAction
 
 from mixprep.cli.command import Command, Dir, Result
@@ -11,9 +12,6 @@ from mixprep.dataset.index_options import IndexOptions
 from mixprep.errors import OptionError
 from mixprep.progress import human_bytes
 from mixprep.storage.location import Location
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _COUNTS = {
     "steps": "steps",
@@ -68,12 +66,12 @@ class IndexCommand(Command):
 
         return dict(index(self.path, self.indexing.options(), overwrite=self.overwrite))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         console.print(result["path"], style="bold")
         print_index(console, result)
 
 
-def print_index(console: "Console", summary: Result) -> None:
+def print_index(console: Console, summary: Result) -> None:
     """Prints what `indexing.statistics.summarize_index` gives, with a column for each split."""
     options, splits = IndexOptions(**summary["options"]), list(summary["splits"].values())
     console.print(f"strategy {options.strategy}, {summary['step']} a step")
@@ -99,7 +97,7 @@ def print_index(console: "Console", summary: Result) -> None:
             _print_streaming(console, name, split["streaming"])
 
 
-def _print_streaming(console: "Console", split: str, cost: Result) -> None:
+def _print_streaming(console: Console, split: str, cost: Result) -> None:
     """Says what cache a reader of a URL needs."""
     first, later = cost["first_epoch"], cost["later_epochs"] or 0
     line = f"streaming {split} ({human_bytes(cost['dataset'])}) takes a cache of {human_bytes(first)}"

@@ -1,12 +1,10 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Dir, Result
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +22,7 @@ class InitCommand(Command):
 
         return init(self.path)
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         config, out = (shlex.quote(str(Path(self.path, name))) for name in ("mixture.yaml", "prepared"))
         console.print(f"{result['path']} has mixture.yaml and its data. Next:\n")
         console.print(f"  mixprep mix {config} --out {out} --visualize")

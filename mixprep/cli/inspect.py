@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+from rich.console import Console
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
@@ -19,9 +20,6 @@ from mixprep.cli.display import (
 )
 from mixprep.inputs.options import ReadOptions
 from mixprep.inspecting.numbers import count_of, percent
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _FINDINGS = {
     "nothing_trained": "nothing trained",
@@ -74,7 +72,7 @@ class InspectCommand(Command):
         limit = _ROWS_SHOWN if self.limit is None and not self.json else self.limit
         return dict(inspect(self.path, limit=limit, **{name: getattr(self, name) for name in names}))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         if "suggestions" in result:
             _print_sample(console, result)
             _print_suggestions(console, result)
@@ -95,7 +93,7 @@ class InspectCommand(Command):
             _print_indexes(console, result["indexes"])
 
 
-def _print_sample(console: "Console", look: Result) -> None:
+def _print_sample(console: Console, look: Result) -> None:
     files, names = look["sampled_files"], list(look["columns"])[:_COLUMNS_SHOWN]
     formats, splits = (", ".join(dict.fromkeys(file[key] for file in files)) for key in ("format", "split"))
     console.print(look["path"], style="bold")
@@ -113,7 +111,7 @@ def _print_sample(console: "Console", look: Result) -> None:
             console.print(f"{name}: {row[name]}")
 
 
-def _print_suggestions(console: "Console", look: Result) -> None:
+def _print_suggestions(console: Console, look: Result) -> None:
     if not look["suggestions"]:
         console.print(f"\nNo command was found that fits. {look['reason']}", style="yellow")
         return
@@ -130,7 +128,7 @@ def _print_suggestions(console: "Console", look: Result) -> None:
     console.print(best["command"], style="bold")
 
 
-def _print_rows_read(console: "Console", result: Result) -> None:
+def _print_rows_read(console: Console, result: Result) -> None:
     entries = [entry for entry in result["audit"] if entry["rows_read"] is not None]
     if not (result["mixture"] and entries):
         return
@@ -142,7 +140,7 @@ def _print_rows_read(console: "Console", result: Result) -> None:
     console.print(f"Its sources read {count_of(read, 'row')} to choose from, and dropped {dropped:,}.")
 
 
-def _print_shares(console: "Console", result: Result) -> None:
+def _print_shares(console: Console, result: Result) -> None:
     if mixture := result["mixture"]:
         unit = mixture["unit"]
         console.print(f"\nShares of train, in {unit.replace('_', ' ')}", style="bold")
@@ -159,7 +157,7 @@ def _print_shares(console: "Console", result: Result) -> None:
         print_table(console, ["source", "amount", "requested", "achieved", "epochs"], rows)
 
 
-def _print_histories(console: "Console", result: Result) -> None:
+def _print_histories(console: Console, result: Result) -> None:
     """What was said of each source when it was tokenized. Sources that got the same line share it."""
     sources: dict[str, dict[str | None, None]] = {}
     for entry in result["audit"]:
@@ -178,7 +176,7 @@ def _print_histories(console: "Console", result: Result) -> None:
         console.print(line if first is None else label + line, style=style)
 
 
-def _print_audit(console: "Console", result: Result) -> None:
+def _print_audit(console: Console, result: Result) -> None:
     if result["mixture"]:
         for split in result["splits"]:
             entries = {entry["source"]: entry for entry in result["audit"] if entry["split"] == split}
@@ -187,7 +185,7 @@ def _print_audit(console: "Console", result: Result) -> None:
         _print_entries(console, "Audit", "split", {entry["split"]: entry for entry in result["audit"]})
 
 
-def _print_entries(console: "Console", title: str, what: str, entries: dict[str, Result]) -> None:
+def _print_entries(console: Console, title: str, what: str, entries: dict[str, Result]) -> None:
     if not entries:
         return
     console.print(f"\n{title}", style="bold")
@@ -233,7 +231,7 @@ def _cells(entry: Result) -> dict[str, Any]:
     return cells | {"dropped": "-" if entry["dropped"] is None else sum(entry["dropped"].values())}
 
 
-def _print_indexes(console: "Console", indexes: Result) -> None:
+def _print_indexes(console: Console, indexes: Result) -> None:
     rows = [
         [name, index["options"]["strategy"], index["step"], split, steps]
         for name, index in indexes.items()
@@ -244,7 +242,7 @@ def _print_indexes(console: "Console", indexes: Result) -> None:
         print_table(console, ["index", "strategy", "step", "split", "steps"], rows)
 
 
-def _print_step(console: "Console", step: Result) -> None:
+def _print_step(console: Console, step: Result) -> None:
     entries = step["entries"]
     place = f"{step['split']}, index {step['index']}, epoch {step['epoch']}, stage {step['stage']}"
     console.print(f"step {step['step']:,} of {step['steps']:,} ({place})", style="bold")
@@ -257,7 +255,7 @@ def _print_step(console: "Console", step: Result) -> None:
     _print_lines(console, rows, keys)
 
 
-def _print_found(console: "Console", found: Result) -> None:
+def _print_found(console: Console, found: Result) -> None:
     console.print(f"{count_of(found['total'], 'row')} of {found['split']}", style="bold")
     rows = [row | {"steps": _some(row["steps"])} if "steps" in row else row for row in found["rows"]]
     _print_lines(console, rows, ["row", "source", "file", "line", "steps"])
@@ -269,7 +267,7 @@ def _some(steps: list[int]) -> str:
     return f"{shown} and {len(steps) - _STEPS_SHOWN:,} more" if len(steps) > _STEPS_SHOWN else shown
 
 
-def _print_dropped(console: "Console", dropped: Result) -> None:
+def _print_dropped(console: Console, dropped: Result) -> None:
     reasons = ", ".join(f"{reason} {count:,}" for reason, count in dropped["reasons"].items())
     title = count_of(dropped["total"], "dropped row")
     console.print(f"{title}: {reasons}" if reasons else title, style="bold")
@@ -282,7 +280,7 @@ def _print_dropped(console: "Console", dropped: Result) -> None:
     _print_rest(console, dropped)
 
 
-def _print_rest(console: "Console", result: Result) -> None:
+def _print_rest(console: Console, result: Result) -> None:
     if rest := result["total"] - len(result["rows"]):
         console.print(
             f"and {rest:,} more. See them with --limit or --json, or choose among them with --where."
@@ -290,7 +288,7 @@ def _print_rest(console: "Console", result: Result) -> None:
 
 
 def _print_lines(
-    console: "Console", rows: Sequence[Result], keys: Sequence[str], *, wrap: bool = False
+    console: Console, rows: Sequence[Result], keys: Sequence[str], *, wrap: bool = False
 ) -> None:
     """A line for each row, with those of `keys` that any has a value for, cut at the terminal's edge.
 

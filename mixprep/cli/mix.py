@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tyro
+from rich.console import Console
 
 from mixprep.cli.command import Command, Result
 from mixprep.cli.display import print_table, result_kind, unused_columns
@@ -13,10 +14,6 @@ from mixprep.errors import OptionError
 from mixprep.inspecting.numbers import percent
 from mixprep.mixing.options import MixOptions
 from mixprep.running.options import RunOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
 
 _MOST_NAMES = 5
 
@@ -62,7 +59,7 @@ class MixCommand(Command):
 
         return {**result, "visuals": visualize(self.out or result["path"])}
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         if "config" in result:
             import yaml
 
@@ -92,7 +89,7 @@ class MixCommand(Command):
             console.print(f"\nplots: {result['visuals']['out']}/report.html")
 
 
-def _print_amounts(console: "Console", mixture: Result) -> None:
+def _print_amounts(console: Console, mixture: Result) -> None:
     """What each source was asked for and gave, with its shares of the other splits beside train's."""
     unit, sources = mixture["unit"], mixture["sources"]
     console.print(f"train, in {unit.replace('_', ' ')}", style="bold")
@@ -113,7 +110,7 @@ def _print_amounts(console: "Console", mixture: Result) -> None:
     print_table(console, list(columns), zip(*columns.values(), strict=True))
 
 
-def _explain_shares(console: "Console", mixture: Result) -> None:
+def _explain_shares(console: Console, mixture: Result) -> None:
     """Says what set the mixture's size, and why a requested share was missed."""
     unit = mixture["unit"]
     if mixture["limited_by"]:
@@ -139,7 +136,7 @@ def _names(sources: "Sequence[Result]") -> str:
     return f"{names} and {len(sources) - _MOST_NAMES:,} more" if len(sources) > _MOST_NAMES else names
 
 
-def _print_tallies(console: "Console", result: Result) -> None:
+def _print_tallies(console: Console, result: Result) -> None:
     mixture: Result = result["mixture"]
     expanded = {entry["name"]: entry for entry in mixture["expanded"]}
     as_read = (expanded.get(source["entry"] or "", source) for source in mixture["sources"])
@@ -158,7 +155,7 @@ def _print_tallies(console: "Console", result: Result) -> None:
             console.print(f"{name!r} left unread: {', '.join(unused)}")
 
 
-def _print_units(console: "Console", mixture: Result) -> None:
+def _print_units(console: Console, mixture: Result) -> None:
     rows = []
     for source in mixture["sources"]:
         cells: list[Any] = [source["name"]]
@@ -169,7 +166,7 @@ def _print_units(console: "Console", mixture: Result) -> None:
     print_table(console, ["source", "rows", "share", "tokens", "share", "trained tokens", "share"], rows)
 
 
-def _print_stages(console: "Console", mixture: Result) -> None:
+def _print_stages(console: Console, mixture: Result) -> None:
     stages, unit = mixture["stages"], mixture["unit"]
     if len(stages) == 1:
         return
@@ -185,7 +182,7 @@ def _print_stages(console: "Console", mixture: Result) -> None:
     print_table(console, ["stage", *(str(number + 1) for number in range(len(stages)))], rows)
 
 
-def _print_dry_run(console: "Console", result: Result) -> None:
+def _print_dry_run(console: Console, result: Result) -> None:
     if "index" in result:
         steps = ", ".join(f"{name} {split['steps']:,}" for name, split in result["index"]["splits"].items())
         console.print(f"steps of the index {result['index']['name']}: {steps}")

@@ -1,14 +1,12 @@
 """The flags of `mixprep pull`."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Repo, Result
 from mixprep.cli.display import print_summary
 from mixprep.running.options import RunOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +33,6 @@ class PullCommand(Command):
             pull(self.repo, self.out, self.running, revision=self.revision, config_name=self.config_name)
         )
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         print_summary(console, result)
         console.print(f"{'Pulled from' if result['changed'] else 'Up to date with'} {result['source']}")

@@ -1,14 +1,12 @@
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Dir, Repo, Result
 from mixprep.cli.display import print_table
 from mixprep.progress import human_bytes
 from mixprep.publishing.options import PushOptions
 from mixprep.storage.location import URL, Address
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +27,7 @@ class PushCommand(Command):
 
         return push(self.path, self.repo, self.pushing)
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         files, place = result["files"], f"{result['url']} ({'private' if result['private'] else 'public'})"
         if result["dry_run"]:
             console.print(f"A push would upload to {place}:", style="bold")

@@ -1,7 +1,8 @@
 import shlex
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+from rich.console import Console
 from tyro.conf import Positional, Suppress, arg
 
 from mixprep.cli.command import Command, Result
@@ -10,9 +11,6 @@ from mixprep.cli.mix import _MixFlags
 from mixprep.inspecting.numbers import count_of, percent
 from mixprep.running.options import RunOptions
 from mixprep.sweeping.options import SweepOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _TRAINING = """\
 from mixprep import Reader
@@ -55,7 +53,7 @@ class SweepCommand(Command):
         overrides = tuple(text for texts in self.mixing.set for text in texts)
         return sweep(self.config, self.out, self.sweeping, replace(self.mixing, set=overrides), self.running)  # type: ignore[arg-type]
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         runs, unit = result["runs"], result["unit"].replace("_", " ")
         written = sum(run["changed"] for run in runs)
         console.print(printable(result["path"]), style="bold")

@@ -1,8 +1,9 @@
 """`mixprep tokenize`."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+from rich.console import Console
 from tyro.conf import Positional, arg
 
 from mixprep.cli.command import Command, Result
@@ -12,9 +13,6 @@ from mixprep.inputs.options import ReadOptions
 from mixprep.recipes.options import CandidateOptions, ChatOptions, PromptOptions, TextOptions, TldrOptions
 from mixprep.running.options import RunOptions
 from mixprep.tokenizing.options import CommonOptions, EncoderOptions, RowOptions, TokenizeOptions
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +57,7 @@ class TokenizeCommand(Command):
 
         return dict(tokenize(self.inputs, self.out, self.tokenizing, self.running))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         if self.preview is None:
             print_summary(console, result)
             return

@@ -1,12 +1,10 @@
 """The flags of `mixprep verify`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Dir, Result
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +26,7 @@ class VerifyCommand(Command):
 
         return dict(verify(self.path, tokenizer=self.tokenizer, trust_remote_code=self.trust_remote_code))
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         console.print(
             f"{result['path']} is whole: {result['rows']:,} rows in {result['shards']:,} shard(s), "
             f"and {len(result['indexes'])} index(es)."

@@ -1,11 +1,9 @@
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from mixprep.cli.command import Command, Dir, Result
 from mixprep.inspecting.numbers import count_of, percent
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _BAR = 40
 
@@ -35,7 +33,7 @@ class VisualizeCommand(Command):
             self.path, self.out, max_length=self.max_length, world_size=self.world_size, history=self.history
         )
 
-    def show(self, result: Result, console: "Console") -> None:
+    def show(self, result: Result, console: Console) -> None:
         for split, columns in result["lengths"].items():
             _print_histogram(console, split, columns["length"])
         console.print(f"{result['out']}{'' if result['changed'] else ' is up to date'}", style="bold")
@@ -45,7 +43,7 @@ class VisualizeCommand(Command):
         console.print(f"  {'report.html':<{width}}  Every plot with its numbers, in one file")
 
 
-def _print_histogram(console: "Console", split: str, lengths: Result) -> None:
+def _print_histogram(console: Console, split: str, lengths: Result) -> None:
     from rich.text import Text
 
     counts = [entry["rows"] for entry in lengths["histogram"]]

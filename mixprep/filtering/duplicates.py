@@ -17,15 +17,17 @@ def chunk_slices(length: int) -> Iterator[slice]:
         yield slice(start, min(start + _CHUNK, length))
 
 
+def distinct(hashes: Hashes) -> Hashes:
+    """In ascending order."""
+    ordered = np.sort(hashes)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
+
+
 class HashSet:
     """Hashes to look others up in. A table of their low bits rules out nearly all that are absent."""
 
     def __init__(self, hashes: Hashes) -> None:
-        ordered = np.sort(hashes)
-        is_new = np.ones(len(ordered), bool)
-        is_new[1:] = ordered[1:] != ordered[:-1]
-        self.members = ordered[is_new]
-        """Distinct, and ascending."""
+        self.members = distinct(hashes)
         self._low_bits = np.uint64((1 << min(len(self.members).bit_length() + 4, 27)) - 1)
         self._table = np.zeros(int(self._low_bits) + 1, bool)
         self._table[(self.members & self._low_bits).view(np.int64)] = True
@@ -71,11 +73,11 @@ def are_among(hashes: Hashes, others: Hashes, considered: Mask) -> Mask:
     return found
 
 
-def repeated_hashes(hashes: Hashes, considered: Mask) -> HashSet:
-    """The hashes that two or more of the `considered` rows have."""
+def repeated_hashes(hashes: Hashes, considered: Mask, most: int = 1) -> HashSet:
+    """The hashes that more than `most` of the `considered` rows have."""
     ordered = hashes[considered]
     ordered.sort()
-    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    repeats = ordered[most:][ordered[most:] == ordered[:-most]]
     del ordered
     return HashSet(repeats)
 

@@ -44,9 +44,3 @@ def with_related_rows(held: Mask, usable: Mask, relations: Sequence[Hashes]) -> 
         latest = related & usable & ~held
         held |= latest
     return held
-
-
-def too_common(groups: Hashes, usable: Mask, most: int) -> Mask:
-    """The rows whose group has more than `most` usable rows."""
-    ordered = np.sort(groups[usable])
-    return HashSet(ordered[most:][ordered[most:] == ordered[: max(len(ordered) - most, 0)]]).contains(groups)

@@ -16,7 +16,7 @@ import numpy as np
 
 from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes
-from mixprep.filtering.duplicates import repeated_hashes
+from mixprep.filtering.duplicates import distinct, repeated_hashes
 from mixprep.filtering.words import ngrams
 from mixprep.hashing import random_bits, scramble, stream
 from mixprep.ragged import Array, Ints, Mask, Ragged, offsets_of
@@ -116,11 +116,6 @@ class Parts(NamedTuple):
     prompt_words: Hashes = _NOTHING
     prompt_lines: Hashes = _NOTHING
     """For a prompt of several lines, its words, and for each a hash of the line that it is in."""
-
-
-def distinct(shingles: Hashes) -> Hashes:
-    ordered = np.sort(shingles)
-    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
 
 
 def _compared_sets(first: Parts, second: Parts) -> Iterator[tuple[Hashes, Hashes]]:

@@ -16,7 +16,7 @@ from mixprep.dataset.columns import hash_rows
 from mixprep.dataset.identity import Hashes, hash_values
 from mixprep.dataset.side_columns import PlainText
 from mixprep.filtering.decontamination import Matches
-from mixprep.filtering.duplicates import find_copies
+from mixprep.filtering.duplicates import distinct, find_copies
 from mixprep.filtering.evaluation_sets import EvaluationSet
 from mixprep.filtering.near_duplicates import (
     Banding,
@@ -25,7 +25,6 @@ from mixprep.filtering.near_duplicates import (
     Parts,
     band_keys,
     confirm,
-    distinct,
     find_candidates,
     shingles_of,
 )

@@ -50,7 +50,8 @@ class RankSharder:
 
     def entries(self, step: int, micro_batch: int, rank: int) -> dict[str, Array]:
         """The columns of `Steps`, for one batch. They are views: don't change them."""
-        if not (0 <= rank < self.world_size and 0 <= micro_batch < self.micro_batches):
+        is_whole = not (rank % 1 or micro_batch % 1)
+        if not (is_whole and 0 <= rank < self.world_size and 0 <= micro_batch < self.micro_batches):
             raise OptionError(
                 f"there is no micro-batch {micro_batch} of rank {rank}: both count from 0, and this reader "
                 f"has micro_batches={self.micro_batches} and world_size={self.world_size}."

@@ -74,7 +74,10 @@ class SplitIndex:
         return self.shard(number)[0].part(position, position + 1)
 
     def rows_from(self, step: int) -> tuple[Array, Ints]:
-        """The rows of `step` and of the later steps in its shard, and where each of those steps starts."""
+        """The rows of `step` and of the later steps in its shard, and where each of those steps starts.
+
+        Past the last step, there are no rows.
+        """
         if step > len(self):
             return np.empty(0, np.int64), np.zeros(1, np.int64)
         number, position = self.locate(step)

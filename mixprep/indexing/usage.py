@@ -1,12 +1,10 @@
 """What the steps of a stored index use: which rows, how much of each source, and how much of a cache."""
 
-from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
 
 from mixprep.dataset.dataset import Dataset
-from mixprep.dataset.mixture import Unit
 from mixprep.dataset.split import Split, StoredSplit
 from mixprep.dataset.views import LinkedSplit
 from mixprep.errors import OptionError
@@ -59,28 +57,18 @@ def rows_used(dataset: Dataset, step: int, index: str = "default") -> tuple[Arra
     return used.astype(np.int32), unreached
 
 
-@dataclass(frozen=True)
-class SourceAmounts:
-    names: list[str]
-    unit: Unit
-    amounts: Ints
-    """[steps, sources]"""
+def source_amounts(dataset: Dataset, index: Index, epoch: int | None = 1) -> tuple[list[str], Ints]:
+    """The sources' names, and as [steps, sources] what each train step of an epoch, or of all, holds of them.
 
-
-def source_amounts(
-    dataset: Dataset, index: Index, split: str = "train", epoch: int | None = 1
-) -> SourceAmounts:
-    """What each step of an epoch, or of all, holds of each source, in the mixture's unit.
-
-    A dataset that is no mixture has one source, with the name of the split, and is counted in rows.
+    Amounts are in the mixture's unit. A dataset that is no mixture is one source, `train`, counted in rows.
     """
-    table = read_table(dataset, dataset.split(split))
-    names, parts = table.source_names or [split], []
-    for steps in index.split(split).runs(epoch):
+    table = read_table(dataset, dataset.split("train"))
+    names, parts = table.source_names or ["train"], []
+    for steps in index.split("train").runs(epoch):
         cells = steps.step_of_entries() * len(names) + steps.columns.get("sources", 0)
         sizes = entry_amounts(steps, table.unit, table.lengths, table.amounts)
         parts.append(np.bincount(cells, sizes, len(steps) * len(names)).astype(np.int64))
-    return SourceAmounts(names, table.unit, np.concatenate(parts).reshape(-1, len(names)))
+    return names, np.concatenate(parts).reshape(-1, len(names))
 
 
 class StreamingCost(TypedDict):

@@ -23,9 +23,9 @@ from mixprep.dataset.split import groups
 from mixprep.errors import DataError, OptionError, suggest
 from mixprep.filtering import passes
 from mixprep.filtering.decontamination import Matches
-from mixprep.filtering.duplicates import HashSet, are_among, find_copies
+from mixprep.filtering.duplicates import HashSet, are_among, find_copies, repeated_hashes
 from mixprep.filtering.evaluation_sets import EvaluationSet, read_evaluation_set
-from mixprep.filtering.holdout import choose_held_out, too_common, with_related_rows
+from mixprep.filtering.holdout import choose_held_out, with_related_rows
 from mixprep.filtering.pass_cache import PassCache
 from mixprep.filtering.prefixes import find_prefixes, has_conversations
 from mixprep.filtering.repetition import columns_offered, read_offered
@@ -503,7 +503,7 @@ class _Selector:
                 kept = self.kept[documents.span]
                 available = int(np.count_nonzero(kept))
                 most = min(max(_asked(documents.config, available), _FEW_ANSWERS), max(available // 2, 1))
-                prompts[too_common(prompts, kept, most)] = 0
+                prompts[repeated_hashes(prompts, kept, most).contains(prompts)] = 0
             return prompts
         hashes = passes.hash_column(documents.text(), by, self.cache)
         if hashes is None and by == "prompt":

@@ -284,11 +284,11 @@ def _stored_order(split: Split, record: MixtureRecord) -> _Order:
 
 def _index_order(dataset: Dataset, index: Index, windows: int) -> _Order:
     """A single step has too few rows for shares to show, so steps are added up in about `windows` runs."""
-    found = source_amounts(dataset, index)
-    stage_borders = [*(step - 1 for step in index.split("train").stage_starts[0]), len(found.amounts)]
-    borders = _windows(stage_borders, len(found.amounts) / windows)
-    shares = _as_shares(np.add.reduceat(found.amounts, borders[:-1]), found.names)
-    extremes = _as_shares(found.amounts, found.names).agg(["min", "max"])
+    names, amounts = source_amounts(dataset, index)
+    stage_borders = [*(step - 1 for step in index.split("train").stage_starts[0]), len(amounts)]
+    borders = _windows(stage_borders, len(amounts) / windows)
+    shares = _as_shares(np.add.reduceat(amounts, borders[:-1]), names)
+    extremes = _as_shares(amounts, names).agg(["min", "max"])
     return _Order(f"index {index.name}", "step", stage_borders, borders, shares, extremes)
 
 

@@ -39,10 +39,10 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         world_size = found_size if world_size is None else world_size
         if rank is None:
             rank = 0 if world_size == 1 else found_rank
-    if not 0 <= rank < world_size:
+    if rank % 1 or world_size % 1 or not 0 <= rank < world_size:
         raise OptionError(
-            f"rank is {rank} and world_size is {world_size}. Ranks go from 0 to world_size - 1."
+            f"rank is {rank} and world_size is {world_size}. Ranks are 0, 1, and so on to world_size - 1."
         )
     if world_size > MOST_RANKS:
         raise OptionError(f"world_size is {world_size:,}. The limit is {MOST_RANKS:,} data-parallel ranks.")
-    return rank, world_size
+    return int(rank), int(world_size)

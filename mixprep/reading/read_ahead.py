@@ -1,18 +1,12 @@
 """Fetching a remote split's shards just ahead of the steps that need them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from mixprep.dataset.split import StoredSplit
+from mixprep.indexing.stored import SplitIndex
 from mixprep.indexing.usage import READ_AHEAD_SHARE
-from mixprep.ragged import Array
-
-RowsFrom = Callable[[int], tuple[Array, Array]]
-"""For a step: its rows and those of some steps after it, and the offset at which each of these steps starts.
-
-Past the last step, there are no rows.
-"""
 
 _MOST_SHARDS = 16
 _MOST_ROWS = 1 << 22
@@ -26,8 +20,8 @@ class ReadAhead:
     moves on only when a step starts on a new shard, so most steps cost nothing.
     """
 
-    def __init__(self, split: StoredSplit, rows_from: RowsFrom) -> None:
-        self._split, self._rows_from, self._remote = split, rows_from, split.home.remote
+    def __init__(self, split: StoredSplit, index: SplitIndex) -> None:
+        self._split, self._index, self._remote = split, index, split.home.remote
         limit, size = split.files.cache_limit, split.stored_bytes
         self._limit = None if limit is None or size <= limit * READ_AHEAD_SHARE else limit
         """None if no shard ever has to be evicted."""
@@ -85,7 +79,7 @@ class ReadAhead:
         """For each run of steps from `step` on: its shards in order, their first steps, and the next step."""
         scanned = 0
         while scanned < _MOST_ROWS:
-            rows, offsets = self._rows_from(step)
+            rows, offsets = self._index.rows_from(step)
             if not len(rows):
                 return
             count = max(int(np.searchsorted(offsets, _SCAN_ROWS, side="right")) - 1, 1)

@@ -98,7 +98,7 @@ class Reader(BaseReader):
             )
         self.rank, self.world_size, self.micro_batches = rank, world_size, micro_batches
         sharder = RankSharder(self._index, world_size, micro_batches)
-        read_ahead = ReadAhead(self._dataset.split(self.split), self._index.rows_from)
+        read_ahead = ReadAhead(self._dataset.split(self.split), self._index)
         self._batches = IndexBatches(self._builders, sharder, read_ahead, rank)
         self._planner = IndexPlanner(self._batches, self.steps, micro_batches)
         self._held_out = {}
@@ -157,6 +157,8 @@ class Reader(BaseReader):
         `after_step` is a step's number in the index, as in `batch["step"]`, so skipped steps count too.
         """
         step = self._planner.last_step if after_step is None else operator.index(after_step)
+        if not 0 <= step <= self.steps:
+            raise OptionError(f"after_step is {step:,}. Give 0, or one of the steps 1 to {self.steps:,}.")
         return asdict(self._state(step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -8,20 +8,12 @@ from torch.nn.functional import logsigmoid, pad
 
 from mixprep.dataset.kinds import RowKind
 from mixprep.errors import OptionError
+from mixprep.reading.batches import Batch
 from mixprep.torch.inputs import model_inputs, prefers_flat_row
 from mixprep.torch.loader import STAY_ON_CPU, TensorBatch
 from mixprep.torch.losses import token_losses
 
-_NOT_FOR_MODELS = STAY_ON_CPU | {
-    "sources",
-    "step",
-    "step_tokens",
-    "loss_tokens",
-    "epoch",
-    "stage",
-    "micro_batch",
-    "ends_step",
-}
+_NOT_FOR_MODELS = STAY_ON_CPU | Batch.__required_keys__
 
 # These of TRL's trainers start from text, whatever columns their dataset has.
 _TOKENIZING = ("DPOTrainer", "KTOTrainer", "GRPOTrainer", "RLOOTrainer")

@@ -35,7 +35,7 @@ def worst_step(path):
     """How far the first source is from half of a step, in packs."""
     dataset = open_dataset(path)
     assert list(misfits(dataset, open_index(dataset), "train")) == []
-    amounts = source_amounts(dataset, open_index(dataset), epoch=None).amounts
+    amounts = source_amounts(dataset, open_index(dataset), epoch=None)[1]
     return np.abs(amounts[:, 0] - amounts.sum(axis=1) / 2).max() / 64
 
 

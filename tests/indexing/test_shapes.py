@@ -170,7 +170,7 @@ def test_with_even_sources_each_step_of_each_epoch_holds_the_ratios(sources, uni
         assert build(path, epochs=2, window=20, **shape, **options)["splits"]["train"]["repeated_rows"] == 0
         dataset = open_dataset(path)
         assert list(misfits(dataset, open_index(dataset), "train")) == []
-        amounts = source_amounts(dataset, open_index(dataset), epoch=None).amounts
+        amounts = source_amounts(dataset, open_index(dataset), epoch=None)[1]
         return np.abs(amounts - amounts.sum(axis=1, keepdims=True) * list(weights.values())).max()
 
     # One pack holds at most 21 rows of 3 tokens, and the longest row has 240 tokens.

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from mixprep import DataError, OptionError, Reader
+from mixprep import DataError, OnlineReader, OptionError, Reader
 from mixprep.remote.opening import open_dataset
 from tests.factories import make_dataset
 from tests.indexing.helpers import SHAPES, STRATEGIES, build, some_lengths
@@ -80,6 +80,27 @@ def test_any_batch_can_be_had_without_moving_the_state(data):
     assert reader.rows(7, rank=1) == batch["rows"].tolist()
     assert reader.state_dict(after_step=7) == other.state_dict()
     assert reader.state_dict()["step"] == 0 and len(other) == 10
+
+
+def test_a_rank_between_two_others_is_refused_and_not_given_empty_batches(data):
+    for open_it in (
+        lambda: Reader(data, rank=1 / 2, world_size=2),
+        lambda: Reader(data, rank=0, world_size=5 / 2),
+        lambda: OnlineReader({"a": data}, 2, rank=1 / 2, world_size=2),
+        lambda: Reader(data, rank=0, world_size=2).batch(1, rank=1 / 2),
+        lambda: Reader(data, micro_batches=2).rows(1, 1 / 2),
+    ):
+        with pytest.raises(OptionError, match=r"[02]\.5"):
+            open_it()
+    assert Reader(data, rank=2 / 2, world_size=4 / 2).rows(1) == Reader(data, rank=1, world_size=2).rows(1)
+
+
+def test_a_state_that_could_not_be_loaded_is_not_given(data):
+    reader = Reader(data)
+    assert [reader.state_dict(after_step=step)["step"] for step in (0, reader.steps)] == [0, reader.steps]
+    for step in (-1, reader.steps + 1):
+        with pytest.raises(OptionError, match=f"after_step is {step}"):
+            reader.state_dict(after_step=step)
 
 
 def test_a_pickled_reader_goes_on_and_carries_no_tokens(tmp_path):

@@ -93,6 +93,8 @@ def test_tasks_can_be_chosen_and_weighted(fitted, swarm):
     assert first["weights"]["s0"] > mostly["weights"]["s0"] > both["weights"]["s0"]
     with pytest.raises(OptionError, match=r"--tasks names 't00', which is not there\. Did you mean 't0'"):
         fitted(*swarm, tasks=("t00",))
+    with pytest.raises(OptionError, match="--tasks gives each task the weight 0"):
+        fitted(*swarm, tasks=("t0=0",))
 
 
 def test_a_score_counts_like_the_loss_that_it_mirrors(fitted, swarm):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any
 
 from mixprep.findings import Option
 from mixprep.inputs.options import fold
@@ -17,6 +17,7 @@ from mixprep.recipes.base import text_fault
 from mixprep.recipes.chat.answers import parsed_arguments
 from mixprep.recipes.chat.conversation import REASONING_KEYS, Message, Part, Refusal, content_text
 from mixprep.recipes.chat.media import TEXT_ONLY
+from mixprep.recipes.chat.rendering import Printer
 from mixprep.recipes.forms import (
     COLUMNS,
     FLAG_WORDS,
@@ -53,16 +54,6 @@ _OTHERS_MARKED = Remark(
     "A message that is not the assistant's is marked to be trained, and it is not trained.",
     (Option("train_on", "all"), " trains every token."),
 )
-
-
-class TemplateKeys(Protocol):
-    """What the chat template does with the keys of a message."""
-
-    def may_read(self, key: str) -> bool: ...
-
-    def names(self, word: str) -> bool: ...
-
-    def prints(self, role: str, key: str) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -146,7 +137,7 @@ def pop_first(item: dict[str, Any], names: Iterable[str]) -> Any:
 
 
 class MessageReader:
-    def __init__(self, options: ChatOptions, template: TemplateKeys | None = None) -> None:
+    def __init__(self, options: ChatOptions, template: Printer | None = None) -> None:
         """With no `template`, the keys that are not in the table of forms are unread."""
         self._template, self._trains_all = template, options.train_on == "all"
         named = assignments("role_names", options.role_names, SPEAKERS)
