@@ -71,7 +71,7 @@ def fit(
         home, sweep = _find_sweep(weights, table, options)
         runs = join_tables(table, read_losses(losses, table.runs), sweep.sources if sweep else ())
         wanted = _assignments(options.tasks, runs.tasks, "tasks") or dict.fromkeys(runs.tasks, 1.0)
-        if not any(wanted.values()):
+        if options.tasks and not any(wanted.values()):
             raise OptionError(Option("tasks"), " gives each task the weight 0. Give one of them more.")
         scores = list(_assignments(options.higher_is_better, runs.tasks, "higher_is_better", numbers=False))
         runs = replace(runs, losses=np.where(np.isin(runs.tasks, scores), -runs.losses, runs.losses))
