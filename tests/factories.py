@@ -89,11 +89,16 @@ def stored_texts(path, split="train"):
     return [tokenizer.decode(row["input_ids"]) for row in stored_rows(path, split)]
 
 
-def stored_lines(path, split="train"):
-    """Each row's line in its input."""
+def stored_origins(path, split="train"):
+    """For each row, its input's position and its line there."""
     dataset = open_dataset(path)
     rows = dataset.split(split)
-    return Tracer(dataset)(rows, np.arange(len(rows))).lines.tolist()
+    origins = Tracer(dataset)(rows, np.arange(len(rows)))
+    return list(zip(origins.files.tolist(), origins.lines.tolist(), strict=True))
+
+
+def stored_lines(path):
+    return [line for _, line in stored_origins(path)]
 
 
 def files_in(path):

@@ -18,6 +18,7 @@ from mixprep.cli.display import (
     printable,
     unused_columns,
 )
+from mixprep.dataset.provenance import describe_drops
 from mixprep.inputs.options import ReadOptions
 from mixprep.inspecting.numbers import count_of, percent
 
@@ -120,7 +121,7 @@ def _print_suggestions(console: Console, look: Result) -> None:
         console.print("\nThese fit too", style="bold")
     for other in others:
         console.print(other["command"])
-    dropped = ", ".join(f"{reason}: {count:,}" for reason, count in best["dropped"].items())
+    dropped = describe_drops(best["dropped"])
     kept = f"Recipe {best['options']['recipe']} makes {count_of(best['rows_kept'], 'row')} of the sample"
     console.print(f"\n{kept}, and drops {dropped}" if dropped else f"\n{kept}", style="bold")
     print_columns(console, best)

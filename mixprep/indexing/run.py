@@ -77,7 +77,7 @@ def ensure_index(path: PathOrUrl, options: IndexOptions, *, overwrite: bool = Fa
         changed = freshness(output, _INDEX, key, overwrite=overwrite) is not Freshness.UP_TO_DATE
         tables = read_tables(dataset)
         if changed:
-            record = write_index(output.begin(key.digest()), dataset, options, tables)
+            record = _write_index(output.begin(key.digest()), dataset, tables, options)
             output.publish(record.files, {RECORD: to_json(record)}, _made_files(output))
         else:
             report(*read_index(dataset, options.name).record.findings)
@@ -99,12 +99,15 @@ def plan_index(tables: Mapping[str, RowTable], options: IndexOptions) -> dict[st
     return counts
 
 
-def write_index(
-    staging: StagingDir, dataset: Dataset, options: IndexOptions, tables: Mapping[str, RowTable] | None = None
-) -> IndexRecord:
+def write_index(staging: StagingDir, dataset: Dataset, options: IndexOptions) -> IndexRecord:
     """Writes the shards of steps, less those that a stopped run has finished, and returns their record."""
     _check_options(options, dataset.kind, dataset.is_mixture, str(dataset.home))
-    tables = tables or read_tables(dataset)
+    return _write_index(staging, dataset, read_tables(dataset), options)
+
+
+def _write_index(
+    staging: StagingDir, dataset: Dataset, tables: Mapping[str, RowTable], options: IndexOptions
+) -> IndexRecord:
     options = _filled_in(options, dataset.manifest.mixture)
     for table in tables.values():
         refuse_overlong(table, options)

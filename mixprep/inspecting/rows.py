@@ -142,7 +142,8 @@ def describe_stored_row(dataset: Dataset, split: StoredSplit, row: int) -> Store
         source = f"source {origin['source']!r}: " if record else ""
         phrase += f", from {source}{origin['file']}, {origin['unit']} {origin['line']}"
     elif record:
-        link = record.parts[split.name][parts_of(record, split, rows)[0][0]].link
+        [part], _ = parts_of(record, split, rows)
+        link = record.parts[split.name][part].link
         phrase += f", from source {values['source']!r}, row {values['source_row']} of its {link.split}"
     tracer.explain_gaps(int(origin["file"] is None))
     if not split.kind.has_tokens:

@@ -264,11 +264,13 @@ def _read_piece(folder: Folder, name: str, start: int, stop: int) -> bytes:
 
 
 def _read_shard(folder: Folder, shard: Shard) -> bytes:
-    return fetch_sound(
-        lambda: folder.read(shard.file) or DatasetFiles(folder).refuse_missing(shard.file),
-        lambda data: has_checksum([data], shard.checksum),
-        f"{folder}/{shard.file} {WRONG_CHECKSUM}",
-    )
+    def read() -> bytes:
+        if (data := folder.read(shard.file)) is None:
+            DatasetFiles(folder).refuse_missing(shard.file)
+        return data
+
+    refusal = f"{folder}/{shard.file} {WRONG_CHECKSUM}"
+    return fetch_sound(read, lambda data: has_checksum([data], shard.checksum), refusal)
 
 
 def _hold(reads: Sequence[tuple[int, Callable[[], bytes]]]) -> list[pa.Buffer]:

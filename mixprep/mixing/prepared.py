@@ -108,7 +108,8 @@ class MixSource:
         return dict(self.planned_tokenizer or self.dataset.tokenizer_files())
 
     def tokenizer_json(self) -> bytes | None:
-        return self.tokenizer_files().get(TOKENIZER_JSON)
+        planned = self.planned_tokenizer
+        return planned.get(TOKENIZER_JSON) if planned else self.dataset.tokenizer_json()
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class TextRecipe(Recipe):
         for role, values in columns.items():
             if self._format:
                 values[:] = [str(value) if isinstance(value, int | float) else value for value in values]
-            bad = text_faults(values, batch.name(role)) | bad
+            for at, row in text_faults(values, batch.name(role)).items():
+                bad.setdefault(at, row)
         kept = np.delete(np.arange(len(batch)), list(bad))
         if bad:
             columns = {role: [values[at] for at in kept.tolist()] for role, values in columns.items()}

@@ -112,7 +112,8 @@ class SummaryRecipe(Recipe):
             # A format may print a number, but the post's own fields are text.
             if name not in ("subreddit", "title", "post", "article", self.options.truncate_field):
                 values[:] = [str(value) if isinstance(value, int | float) else value for value in values]
-            bad |= text_faults(values, names[name]) | bad
+            for at, row in text_faults(values, names[name]).items():
+                bad.setdefault(at, row)
 
     def queries(
         self, layout: RowLayout, fields: dict[str, list[Any]], bad: dict[int, BadRow], counts: Counter[str]

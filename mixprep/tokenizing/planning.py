@@ -21,7 +21,7 @@ from mixprep.encoding.loading import load_tokenizer
 from mixprep.encoding.spec import TokenizerSpec, template_in
 from mixprep.errors import DataError, OptionError, raise_together, suggest
 from mixprep.filtering.repetition import REPETITION
-from mixprep.filtering.where import LENGTHS, RowFilter, Where, measures
+from mixprep.filtering.where import LENGTHS, RowFilter, Where, beside_lengths, measures
 from mixprep.findings import Option, note, warn
 from mixprep.inputs.decoding import decode_text
 from mixprep.inputs.files import InputFile
@@ -411,7 +411,7 @@ def _first_rows(
 def _warn_of_absent_columns(seen: list[str], options: TokenizeOptions, where: RowFilter, raw: bool) -> None:
     """At once, since only the end of a long run can tell that no row has such a column."""
     clashes = [] if raw else [name for name in seen if fold(name) in LENGTHS]
-    visible = [*seen, *(f"original_{name}" for name in clashes), *(() if raw else (*LENGTHS, REPETITION))]
+    visible = [*seen, *map(beside_lengths, clashes), *(() if raw else (*LENGTHS, REPETITION))]
     absent = [name for name in options.keep_columns if fold(name) not in map(fold, seen)]
     for name in (*absent, *where.missing(visible)):
         warn("absent_column", f"the first rows have no column {name!r}. {suggest(name, seen)}")

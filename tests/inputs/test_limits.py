@@ -15,7 +15,7 @@ from mixprep.inputs.formats import columnar, json_rows
 from mixprep.inputs.formats.columnar import cut_arrow, cut_parquet
 from mixprep.inputs.options import ReadOptions
 from mixprep.inputs.rows import ReadSettings
-from tests.factories import stored_lines, stored_texts
+from tests.factories import stored_origins, stored_texts
 from tests.inputs.writers import FORMATS
 
 GOOD = b'{"text": "good"}\n'
@@ -103,14 +103,14 @@ def test_blank_lines_are_not_parsed_one_by_one(tokenize, tmp_path, monkeypatch, 
     decoded = calls_of(monkeypatch, json_rows, "_decode")
     made = tokenize(path, "--shard-bytes", 100_000)
     assert stored_texts(made.path) == ["good", "b"] and len(decoded) < 9
-    assert stored_lines(made.path) == [1, 300_002]
+    assert stored_origins(made.path) == [(0, 1), (0, 300_002)]
 
 
 def test_paragraphs_keep_their_lines_across_many_blank_ones(tokenize, tmp_path):
     (path := tmp_path / "in.txt").write_bytes(b"a\n" + b" \n" * 100_000 + b"  b\nc\n")
     made = tokenize(path, "--text-rows", "paragraph")
     assert stored_texts(made.path) == ["a", "  b\nc"]
-    assert stored_lines(made.path) == [1, 100_002]
+    assert stored_origins(made.path) == [(0, 1), (0, 100_002)]
 
 
 @pytest.mark.parametrize("start", [b"", GOOD], ids=["all", "all but one"])

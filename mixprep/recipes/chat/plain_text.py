@@ -19,11 +19,12 @@ def plain_text(sides: Sequence[Conversation]) -> PlainText:
     first = next((n for n, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
     others = [message for side in sides[1:] for message in side.messages if message not in messages]
     system = [content_text(message) for message in messages if message["role"] in SYSTEM_ROLES]
-    try:
-        system += [_encode(tools).decode()] if tools else []
-    except UnicodeEncodeError:
-        # They hold half of a surrogate pair, for which the row is refused once it is rendered.
-        system.append(ascii(tools))
+    if tools:
+        try:
+            system.append(_encode(tools).decode())
+        except UnicodeEncodeError:
+            # They hold half of a surrogate pair, for which the row is refused once it is rendered.
+            system.append(ascii(tools))
     return _turns(messages[:first]), _turns(messages[first:] + others), "\n".join(system)
 
 
